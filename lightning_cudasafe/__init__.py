@@ -1,0 +1,28 @@
+"""Name the module, op, value and sample behind a CUDA device-side assert."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._bundle.bundle import load_bundle
+    from ._bundle.manifest import BundleError
+    from ._investigate.launch import replay
+    from ._report.model import Report
+    from .callback import CudaSafeCallback
+
+__all__ = ["BundleError", "CudaSafeCallback", "Report", "load_bundle", "replay"]
+
+# Lazy, so that `cudasafe show` does not wait for torch.
+_HOMES = {
+    "BundleError": "._bundle.manifest",
+    "CudaSafeCallback": ".callback",
+    "Report": "._report.model",
+    "load_bundle": "._bundle.bundle",
+    "replay": "._investigate.launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,68 @@
+"""Walk a batch of any container types, naming each part by a Python expression such as batch['a'][2].boxes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from pathlib import PurePath
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+ROOT = "batch"
+
+_MAX_DEPTH = 8  # batches can hold cycles
+_ATOMS = (Tensor, np.ndarray, np.generic, str, bytes, int, float, PurePath, Enum, type, ModuleType, nn.Module)
+
+
+def children(node: Any) -> list[tuple[str, Any, Any]]:
+    """(suffix of the expression, key or attribute name, child) for each direct part."""
+    if node is None or isinstance(node, _ATOMS):
+        return []
+    if isinstance(node, Mapping):
+        return [(f"[{key!r}]", key, child) for key, child in node.items()]
+    if isinstance(node, (list, tuple)):
+        names = getattr(node, "_fields", None)
+        return [(f".{names[i]}" if names else f"[{i}]", i, child) for i, child in enumerate(node)]
+    return [(f".{name}", name, getattr(node, name)) for name in _attributes(node) if hasattr(node, name)]
+
+
+def _attributes(node: Any) -> list[str]:
+    if is_dataclass(node):
+        return [field.name for field in fields(node)]
+    if callable(getattr(node, "keys", None)):  # graph batches keep their attributes in a private store
+        return [key for key in node.keys() if isinstance(key, str)]  # noqa: SIM118 (not a dict)
+    return [*getattr(node, "__dict__", ()), *getattr(node, "__slots__", ())]
+
+
+def walk(node: Any, path: str = ROOT, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Every part, parents first."""
+    yield path, node
+    if depth < _MAX_DEPTH:
+        for suffix, _, child in children(node):
+            yield from walk(child, path + suffix, depth + 1)
+
+
+def is_within(path: str, parent: str) -> bool:
+    return path == parent or path.startswith((f"{parent}[", f"{parent}."))
+
+
+def replace_parts(node: Any, parts: Mapping[str, Any], path: str = ROOT) -> Any:
+    """Put `parts` at their paths. Mutable containers are changed in place."""
+    if path in parts:
+        return parts[path]
+    changed = {
+        key: replace_parts(child, parts, path + suffix)
+        for suffix, key, child in children(node)
+        if any(is_within(part, path + suffix) for part in parts)
+    }
+    if isinstance(node, tuple):
+        items = [changed.get(i, item) for i, item in enumerate(node)]
+        return tuple.__new__(type(node), items)
+    for key, child in changed.items():
+        if isinstance(node, (list, Mapping)) or hasattr(node, "keys"):
+            node[key] = child  # type: ignore[index]
+        else:
+            object.__setattr__(node, key, child)  # it may be a frozen dataclass
+    return node

@@ -1,0 +1,122 @@
+"""manifest.json: everything about a crash that is not a tensor. Standard library only."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._report.loading import from_plain
+from .._report.model import Source, Step
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+REPORT = "report.json"
+COLLATION = "collation.json"
+
+
+class BundleError(Exception):
+    """A bundle cannot be read, or does not hold what was asked of it."""
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str  # "device_fault" if the device died, else "exception"
+    type: str
+    message: str
+    phase: str  # what the loop was doing when the error surfaced
+    source: Source | None
+
+    @property
+    def device_died(self) -> bool:
+        return self.kind == "device_fault"
+
+    @property
+    def headline(self) -> str:
+        first_line = self.message.strip().partition("\n")[0]
+        return f"{self.type}: {first_line}"
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What one DataLoader put into a step's batch."""
+
+    path: str  # "batch", or a part of it when loaders are combined
+    loader: int
+    default_collate: bool
+    size: int | None
+    indices: list[int] | None
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    serial: int  # counts every step of the run, across stages
+    step: Step
+    feeds: list[Feed]
+    loaders: int  # evaluation steps get a dataloader_idx only when there are several
+    epoch_length: int | None
+    accumulate: int
+    suspect: bool = True
+    finite_loss: bool | None = None
+
+    @property
+    def file(self) -> str:
+        return f"step-{self.serial:08d}.safetensors"
+
+
+@dataclass(frozen=True)
+class AnchorRecord:
+    serial: int  # of the step that it precedes
+    step: Step
+    contents: str  # "full", "no_optimizer_state", "no_weights" or "no_module"
+    finite: bool
+    placeholders: list[str]
+
+    @property
+    def file(self) -> str:
+        return f"anchor-{self.serial:08d}.safetensors"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The run's surroundings, as far as a replay must rebuild them."""
+
+    versions: dict[str, str]
+    lightning: str  # the package that the Trainer came from
+    entry: str  # "fit", "validate", "test" or "predict"
+    device: str
+    device_module: str
+    precision: str
+    world_size: int
+    trainer_arguments: dict[str, int | float | str | None]
+    working_directory: str
+    import_path: list[str]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    run_id: str
+    rank: int
+    created: str
+    cause: Cause
+    setup: Setup
+    steps: list[StepRecord]
+    anchors: list[AnchorRecord]
+
+    @property
+    def suspects(self) -> list[StepRecord]:
+        return [record for record in self.steps if record.suspect]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        plain = json.loads((folder / MANIFEST).read_bytes())
+        if plain["format_version"] > FORMAT_VERSION:
+            raise BundleError(
+                f"{folder} has bundle format {plain['format_version']}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade lightning_cudasafe."
+            )
+        return from_plain(Manifest, plain)
+    except (FileNotFoundError, NotADirectoryError):
+        raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}. Give the folder of one crash.") from None
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise BundleError(f"{folder / MANIFEST} cannot be read ({error}). Copy the bundle again.") from error

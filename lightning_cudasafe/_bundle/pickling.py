@@ -1,0 +1,142 @@
+"""Take a batch or a module apart into a pickle and its tensors, without reading the device."""
+
+import io
+import linecache
+import marshal
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+
+from . import revive
+from .tensorfile import file_order
+
+
+@dataclass(frozen=True)
+class Pickled:
+    structure: bytes
+    tensors: dict[str, Tensor]  # the live ones, in file order: copy them before anything else runs
+    placeholders: list[str]
+    lost_modules: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.structure) + sum(t.numel() * t.element_size() for t in self.tensors.values())
+
+
+def take_apart(
+    value: Any,
+    names: Mapping[int, str],
+    *,
+    leave_out: Callable[[Any], bool] = lambda value: False,
+    optimizer_state: bool = True,
+    weights: bool = True,
+) -> Pickled:
+    """`names` maps the ids of tensors to their keys in the file. What `leave_out` picks becomes a placeholder."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, names, leave_out, optimizer_state, weights)
+    pickler.dump(value)
+    return Pickled(buffer.getvalue(), file_order(pickler.tensors), sorted(pickler.placeholders), pickler.lost_modules)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(
+        self,
+        file: io.BytesIO,
+        names: Mapping[int, str],
+        leave_out: Callable[[Any], bool],
+        optimizer_state: bool,
+        weights: bool,
+    ) -> None:
+        super().__init__(file, protocol=5)
+        self._names, self._leave_out = names, leave_out
+        self._optimizer_state, self._weights = optimizer_state, weights
+        self._name_by_memory: dict[tuple[Any, ...], str] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.placeholders: set[str] = set()
+        self.lost_modules: list[str] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (type, FunctionType)):
+            return super().reducer_override(value)
+        if isinstance(value, CodeType):  # cloudpickle would drop the file name
+            return revive.code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        if type(value) in self.dispatch_table and not isinstance(value, io.IOBase):
+            return NotImplemented
+        if self._leave_out(value):
+            return self._placeholder(value)
+        try:
+            return self._reduce(value)
+        except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError):
+            if isinstance(value, nn.Module):
+                self.lost_modules.append(type(value).__name__)
+            return self._placeholder(value)
+
+    def _reduce(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and _is_plain(value):
+            return self._tensor(value)
+        if isinstance(value, Tensor) and not (value.is_cpu or value.is_meta or is_lazy(value)):
+            return value.detach().cpu().__reduce_ex__(self.proto)  # sparse and the like: rare, so it may block
+        if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
+            return revive.device, ()
+        if isinstance(value, torch.Generator):
+            state = value.get_state().numpy().tobytes()
+            return revive.generator, (value.initial_seed(), state, value.device.type != "cpu")
+        if isinstance(value, Optimizer):
+            return revive.blank, (type(value),), self._optimizer(value)
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # these refuse to be pickled
+            return revive.blank, (type(value),), vars(value)
+        return value.__reduce_ex__(self.proto)
+
+    def _placeholder(self, value: Any) -> Any:
+        self.placeholders.add(type(value).__name__)
+        return revive.Placeholder, (type(value).__name__,)
+
+    def _optimizer(self, optimizer: Optimizer) -> dict[str, Any]:
+        # Its own __getstate__ drops a subclass's attributes. `step` is a scheduler's wrapper, bound by weak reference.
+        state = {name: value for name, value in vars(optimizer).items() if name != "step"}
+        return state if self._optimizer_state else state | {"state": type(optimizer.state)(dict)}
+
+    def _tensor(self, tensor: Tensor) -> Any:
+        left_out = not self._weights and isinstance(tensor, nn.Parameter) and tensor.dim() > 1
+        name = None if left_out else self._name(tensor)
+        trains = tensor.requires_grad and tensor.is_leaf
+        layout = (tensor.dtype, tuple(tensor.shape), _stride_to_keep(tensor))
+        return revive.tensor, (name, *layout, not tensor.is_cpu, type(tensor), trains), vars(tensor) or None
+
+    def _name(self, tensor: Tensor) -> str:
+        """One name for each piece of memory, so that tied tensors stay tied."""
+        memory = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu, tensor.is_conj())
+        if memory not in self._name_by_memory:
+            name = self._names.get(id(tensor))
+            if name is None or name in self.tensors:
+                name = f"tensor {len(self.tensors)}"
+            self._name_by_memory[memory] = name
+            self.tensors[name] = tensor
+        return self._name_by_memory[memory]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if is_lazy(tensor) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def _stride_to_keep(tensor: Tensor) -> tuple[int, ...] | None:
+    """The strides, unless elements overlap or the gaps between them would cost much memory."""
+    if tensor.is_contiguous():
+        return None
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span:
+            return None
+        span += stride * (size - 1)
+    return tensor.stride() if span <= 16 * tensor.numel() else None

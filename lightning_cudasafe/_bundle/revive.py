@@ -1,0 +1,117 @@
+"""Rebuild what `pickling` took apart.
+
+Pickles in bundles name this module and its functions, so their names and arguments are part of the format.
+"""
+
+import linecache
+import marshal
+import pickle
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from . import tensorfile
+
+CPU = torch.device("cpu")
+
+
+@dataclass
+class _Loading:
+    stored: dict[str, Tensor]
+    device: torch.device
+    built: dict[str, Tensor] = field(default_factory=dict)
+
+
+_loading: ContextVar[_Loading] = ContextVar("loading")
+
+
+def load(path: Path, device: torch.device = CPU) -> Any:
+    """Unpickle a step or an anchor. What was on the run's device goes to `device`."""
+    stored, structure = tensorfile.read(path)
+    token = _loading.set(_Loading(stored, device))
+    try:
+        return pickle.loads(structure)
+    finally:
+        _loading.reset(token)
+
+
+class PlaceholderUsed(Exception):
+    pass
+
+
+class Placeholder:
+    """Stands for something that was not saved: a lock, a file, a dataset, the Trainer."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def __repr__(self) -> str:
+        return f"<a {self._kind} that was not saved>"
+
+    def __enter__(self) -> None:  # a replay has one thread, so a lock can do nothing
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise PlaceholderUsed(f"the step uses a {self._kind}, which could not be saved")
+
+    __call__ = __getitem__ = __iter__ = __next__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+
+def tensor(
+    name: str | None,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...] | None,
+    on_device: bool,
+    kind: type[Tensor],
+    requires_grad: bool,
+) -> Tensor:
+    loading = _loading.get()
+    place = loading.device if on_device else CPU
+    if name is None:  # a weight that did not fit the memory budget
+        data = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 0.02).to(place, dtype)
+    elif name in loading.built:
+        data = loading.built[name]
+    else:
+        data = torch.empty_strided(shape, stride, dtype=dtype) if stride else torch.empty(shape, dtype=dtype)
+        if data.numel():
+            data.copy_(loading.stored[name].view(dtype).view(shape))
+        data = loading.built[name] = data.to(place)
+    return Tensor._make_subclass(kind, data, requires_grad)  # how Parameter wraps data, without a subclass's __new__
+
+
+def device() -> torch.device:
+    return _loading.get().device
+
+
+def generator(seed: int, state: bytes, on_device: bool) -> torch.Generator:
+    place = _loading.get().device if on_device else CPU
+    rebuilt = torch.Generator(place).manual_seed(seed)
+    if not on_device or place != CPU:  # the CPU's generator cannot take a device's state
+        rebuilt.set_state(torch.tensor(list(state), dtype=torch.uint8))
+    return rebuilt
+
+
+def code(marshalled: bytes, lines: list[str]) -> CodeType:
+    """Code saved by value, with the text that it had, whatever has become of its file."""
+    rebuilt: CodeType = marshal.loads(marshalled)
+    if lines:
+        linecache.cache[rebuilt.co_filename] = (0, None, lines, rebuilt.co_filename)
+    return rebuilt
+
+
+def blank(kind: type) -> Any:
+    return object.__new__(kind)

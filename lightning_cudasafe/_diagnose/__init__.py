@@ -1,0 +1,1 @@
+"""Rules, tracing and provenance: what a failing step can be made to tell."""

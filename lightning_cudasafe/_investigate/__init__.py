@@ -1,0 +1,1 @@
+"""Choosing which replays to run, and drawing conclusions from them."""

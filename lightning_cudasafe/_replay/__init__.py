@@ -1,0 +1,1 @@
+"""Running recorded steps again, in other processes."""

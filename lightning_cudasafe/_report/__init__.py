@@ -1,0 +1,1 @@
+"""The report: frozen dataclasses and their views. Imports no torch."""

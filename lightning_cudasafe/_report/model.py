@@ -1,0 +1,137 @@
+"""What a diagnosis says. Text and JSON are views of `Report`. What is not known is None."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from .loading import from_plain
+
+SCHEMA_VERSION = 1
+
+Verdict = Literal["reproduced", "device_only", "different_failure", "not_reproduced", "replay_failed"]
+Blame = Literal["sample", "batch", "shape", "model", "state", "random_draw"]
+Value = int | float | str
+
+
+def as_value(number: float) -> Value:
+    """JSON has no NaN or infinity, so those become "nan", "inf" and "-inf"."""
+    return number if math.isfinite(number) else str(number)
+
+
+@dataclass(frozen=True)
+class Step:
+    stage: str
+    epoch: int
+    batch_idx: int
+    dataloader_idx: int
+    global_step: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    line: int
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the NaN or infinity that reached the failing op first arose."""
+
+    module: str | None
+    op: str
+    step: Step
+    source: Source | None
+    backward: bool
+
+
+@dataclass(frozen=True)
+class Culprit:
+    step: Step
+    inputs: list[str]
+    samples: list[int] | None = None
+    dataset_indices: list[int] | None = None
+    confirmed: bool | None = None
+    labels: list[dict[str, str]] = field(default_factory=list)  # each accused sample's own string fields
+
+
+@dataclass(frozen=True)
+class Link:
+    """A stop on the way from the batch to the failing op: first a batch element, then ops."""
+
+    name: str
+    value: Value | None
+
+
+@dataclass(frozen=True)
+class Caveat:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    name: str
+    shape: list[int]
+    dtype: str
+    low: Value | None  # of the finite elements
+    high: Value | None
+    nans: int
+    infinities: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One input of a kernel that has no rule, where it failed and where it did not."""
+
+    guilty: TensorSummary
+    healthy: TensorSummary
+
+
+@dataclass(frozen=True)
+class Advice:
+    text: str
+    command: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """The diagnosis of one bundle. docs/report.md describes each field."""
+
+    verdict: Verdict
+    bundle: str
+    error: str
+    step: Step | None = None
+    surfaced_step: Step | None = None
+    suspects: list[Step] = field(default_factory=list)
+    module: str | None = None
+    op: str | None = None
+    rule: str | None = None
+    value: Value | None = None
+    problem: str | None = None
+    fix: str | None = None
+    source: Source | None = None
+    origin: Origin | None = None
+    blame: Blame | None = None
+    culprit: Culprit | None = None
+    chain: list[Link] = field(default_factory=list)
+    explanation: str | None = None
+    comparisons: list[Comparison] = field(default_factory=list)
+    batch: list[TensorSummary] = field(default_factory=list)
+    caveats: list[Caveat] = field(default_factory=list)
+    advice: list[Advice] = field(default_factory=list)
+    schema_version: int = SCHEMA_VERSION
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2, allow_nan=False)
+
+    def __str__(self) -> str:
+        from .terminal import plain_text
+
+        return plain_text(self)
+
+
+def parse_report(text: str) -> Report:
+    return from_plain(Report, json.loads(text))

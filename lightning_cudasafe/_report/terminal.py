@@ -1,0 +1,164 @@
+"""The report as someone whose run just died reads it."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from pathlib import PurePath
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from .model import Culprit, Link, Origin, Report, Source, Step
+from .wording import command, listed, number, position, printable, spread
+
+Row = tuple[str, str]
+
+_MOST_ROWS = 8
+_VERDICTS = {
+    "reproduced": "reproduced on CPU",
+    "device_only": "reproduced on the device only",
+    "different_failure": "the replay failed in another way",
+    "not_reproduced": "not reproduced",
+    "replay_failed": "the replay could not run",
+}
+
+
+def print_report(report: Report, console: Console) -> None:
+    console.print()
+    heading = Text.assemble((printable(_headline(report)), "bold red"), "  ", (f"({_VERDICTS[report.verdict]})", "dim"))
+    console.print(heading)
+    table = Table.grid(padding=(0, 1))
+    table.add_column(style="cyan", width=8, no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, rows in groupby(_rows(report), key=lambda row: row[0]):
+        for index, (_, text) in enumerate(rows):
+            style = "bold" if label in ("input", "sample") else ""
+            table.add_row("" if index else label, Text(printable(text), style=style))
+    for line in console.render_lines(Padding.indent(table, 2), pad=False):
+        text_line = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text_line.rstrip()
+        console.print(text_line)
+    for advice in report.advice:
+        console.print(Padding.indent(Text(printable(advice.text)), 2))
+        if advice.command:
+            _print_command(advice.command, console)
+    console.print(Text("  Replay it with:"))
+    _print_command(command("cudasafe", "replay", report.bundle), console)
+
+
+def plain_text(report: Report) -> str:
+    buffer = io.StringIO()
+    print_report(report, Console(file=buffer, width=80, color_system=None, force_jupyter=False))
+    return buffer.getvalue().strip()
+
+
+def _print_command(line: str, console: Console) -> None:
+    console.print(Text(f"    {printable(line)}", style="bold"), soft_wrap=True)  # unbroken, so that it can be pasted
+
+
+def _headline(report: Report) -> str:
+    if report.rule is None:
+        return "cudasafe: no cause found"
+    return f"cudasafe: {report.rule.replace('_', ' ')} in {_place(report.module)}"
+
+
+def _place(module: str | None) -> str:
+    return "the step" if module is None else module or "the LightningModule"
+
+
+def _rows(report: Report) -> Iterator[Row]:
+    if report.verdict not in ("reproduced", "device_only"):
+        yield "error", report.error
+    if report.problem:
+        yield ("op", f"{report.op}: {report.problem}") if report.op else ("problem", report.problem)
+    if report.source:
+        yield "source", _source(report.source)
+    yield from _steps(report)
+    if report.origin:
+        yield from _origin(report.origin, report.step)
+    if report.culprit:
+        yield from _culprit(report.culprit, report)
+    if len(report.chain) > 1 or (report.chain and not report.culprit):
+        yield "chain", _chain(report.chain)
+    if report.explanation:
+        yield ("proof" if report.culprit and report.culprit.confirmed else "finding"), report.explanation
+    for pair in report.comparisons[:_MOST_ROWS]:
+        yield "ranges", f"{pair.guilty.name}: {spread(pair.guilty)} here, {spread(pair.healthy)} when healthy"
+    if report.culprit is None and report.blame is None:
+        yield from _batch(report)
+    if report.fix:
+        yield "fix", report.fix
+    for caveat in report.caveats:
+        yield "caveat", caveat.message
+
+
+def _source(source: Source) -> str:
+    return f"{PurePath(source.file).name}:{source.line}  {source.code}"
+
+
+def _steps(report: Report) -> Iterator[Row]:
+    surfaced = report.surfaced_step
+    if report.step is None:
+        for _, run in groupby(report.suspects, key=lambda step: replace(step, batch_idx=0, global_step=0)):
+            first, *rest = run
+            yield "suspects", position(first) + (f" to {rest[-1].batch_idx}" if rest else "")
+    elif surfaced in (None, report.step):
+        yield "step", position(report.step)
+    elif surfaced is not None:
+        yield "step", f"{position(report.step)} (the error surfaced in {_relative(surfaced, report.step)})"
+
+
+def _relative(step: Step, other: Step | None) -> str:
+    loop = (step.stage, step.epoch, step.dataloader_idx)
+    same_loop = other is not None and loop == (other.stage, other.epoch, other.dataloader_idx)
+    return f"batch {step.batch_idx}" if same_loop else position(step)
+
+
+def _origin(origin: Origin, failing: Step | None) -> Iterator[Row]:
+    op = f"the backward pass of {origin.op}" if origin.backward else origin.op
+    when = "" if origin.step == failing else f", earlier, in {_relative(origin.step, failing)}"
+    yield "origin", f"first non-finite in {op}, in {_place(origin.module)}{when}"
+    if origin.source:
+        yield "origin", _source(origin.source)
+
+
+def _culprit(culprit: Culprit, report: Report) -> Iterator[Row]:
+    if culprit.inputs:
+        first = _link(report.chain[0]) if report.chain else culprit.inputs[0]
+        others = f" (also {listed(culprit.inputs[1:], 3)})" if culprit.inputs[1:] else ""
+        yield "input", first + others
+    when = "" if culprit.step == report.step else f" of {_relative(culprit.step, report.step)}"
+    samples = culprit.samples or []
+    for index, sample in enumerate(samples[:_MOST_ROWS]):
+        text = f"sample {sample}{when}"
+        if culprit.dataset_indices:
+            text += f", dataset index {culprit.dataset_indices[index]}"
+        if culprit.labels and culprit.labels[index]:
+            fields = (f"{name}={_shortened(label)!r}" for name, label in culprit.labels[index].items())
+            text += f" ({listed(list(fields), 4)})"
+        yield "sample", text
+    if len(samples) > _MOST_ROWS:
+        yield "sample", f"and {len(samples) - _MOST_ROWS} more, in report.json"
+
+
+def _shortened(label: str) -> str:
+    return label if len(label) <= 120 else f"{label[:50]}...{label[-60:]}"
+
+
+def _link(link: Link) -> str:
+    return link.name if link.value is None else f"{link.name} = {number(link.value)}"
+
+
+def _chain(chain: list[Link]) -> str:
+    links = [_link(link) for link in chain]
+    return " -> ".join(links if len(links) <= 7 else [*links[:3], f"({len(links) - 6} more)", *links[-3:]])
+
+
+def _batch(report: Report) -> Iterator[Row]:
+    for summary in report.batch[:_MOST_ROWS]:
+        yield "batch", f"{summary.name}  {summary.dtype}{summary.shape}  {spread(summary)}"
+    if len(report.batch) > _MOST_ROWS:
+        yield "batch", f"and {len(report.batch) - _MOST_ROWS} more tensors, in report.json"

@@ -1,0 +1,55 @@
+"""Small pieces of text that several views and messages share."""
+
+import shlex
+from collections.abc import Sequence
+
+from .model import Step, TensorSummary, Value
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a sample id cannot steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def command(*words: str) -> str:
+    """A line that can be pasted into a shell."""
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(chr(b) if chr(b).isalnum() and b < 128 else f"\\x{b:02x}" for b in _bytes(word)) + "'"
+
+
+def _bytes(word: str) -> bytes:
+    return word.encode(errors="surrogateescape")
+
+
+def number(value: Value | None) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    short = f"{value:.6g}"
+    # 1.0000001 is outside [0, 1], and must not read as 1.
+    return f"{value:.9g}" if float(short).is_integer() and not value.is_integer() else short
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(items: Sequence[object], most: int = 8) -> str:
+    shown = ", ".join(map(str, items[:most]))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def position(step: Step) -> str:
+    loader = f", loader {step.dataloader_idx}" if step.dataloader_idx else ""
+    rank = f", rank {step.rank}" if step.rank else ""
+    return f"{step.stage}, epoch {step.epoch}{loader}, batch {step.batch_idx}{rank}"
+
+
+def spread(summary: TensorSummary) -> str:
+    parts = [] if summary.low is None else [f"{number(summary.low)}..{number(summary.high)}"]
+    parts += [f"{count} {name}" for count, name in ((summary.nans, "NaN"), (summary.infinities, "inf")) if count]
+    return ", ".join(parts) or "empty"
