@@ -23,6 +23,7 @@ class Cause:
     type: str
     message: str
     phase: str  # what the loop was doing when the error surfaced
+    step: Step  # the latest one at that moment
     source: Source | None
 
     @property

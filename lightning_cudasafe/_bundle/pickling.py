@@ -29,7 +29,7 @@ class Pickled:
 
     @property
     def nbytes(self) -> int:
-        return len(self.structure) + sum(t.numel() * t.element_size() for t in self.tensors.values())
+        return len(self.structure) + sum(t.nbytes for t in self.tensors.values())
 
 
 def take_apart(
@@ -45,6 +45,28 @@ def take_apart(
     pickler = _Pickler(buffer, names, leave_out, optimizer_state, weights)
     pickler.dump(value)
     return Pickled(buffer.getvalue(), file_order(pickler.tensors), sorted(pickler.placeholders), pickler.lost_modules)
+
+
+def is_larger_than(limit: int, value: Any, leave_out: Callable[[Any], bool]) -> bool:
+    """Gives up early, so that asking about a whole corpus is cheap."""
+    pickler = _Pickler(_Bounded(limit), {}, leave_out, optimizer_state=True, weights=True)
+    try:
+        pickler.dump(value)
+    except OverflowError:
+        return True
+    return sum(tensor.nbytes for tensor in pickler.tensors.values()) > limit
+
+
+class _Bounded(io.BytesIO):
+    def __init__(self, limit: int) -> None:
+        self._room = limit
+
+    def write(self, data: Any) -> int:
+        size = memoryview(data).nbytes
+        self._room -= size
+        if self._room < 0:
+            raise OverflowError
+        return size
 
 
 class _Pickler(cloudpickle.Pickler):
