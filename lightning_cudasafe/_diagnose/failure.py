@@ -1,0 +1,28 @@
+"""A failure in a replay, as a value that can be compared and sent between processes."""
+
+from dataclasses import dataclass, field
+
+from .._report.model import TensorSummary, Value
+from .sites import Site
+
+KERNEL_FAULT = "kernel_fault"  # the device died in a kernel that has no rule
+KERNEL_CHECK = "kernel_check"  # a kernel that has no rule rejected its operands
+EXCEPTION = "exception"  # raised outside any op
+
+
+@dataclass(frozen=True)
+class Failure:
+    serial: int
+    site: Site
+    rule: str
+    problem: str
+    value: Value | None = None
+    fix: str | None = None
+    excess: int | None = None
+    error: str | None = None  # the headline of the exception, if there was one
+    operands: list[TensorSummary] = field(default_factory=list)
+
+    def is_same(self, other: "Failure") -> bool:
+        if self.rule == EXCEPTION and self.site.source != other.site.source:
+            return False
+        return (self.site.op, self.site.module, self.rule) == (other.site.op, other.site.module, other.rule)

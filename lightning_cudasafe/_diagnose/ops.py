@@ -1,0 +1,56 @@
+"""Names and arguments of dispatched ops."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+# Kernels that differ by device, rank or need for gradients, but are one op to the user.
+_ALIASES = {
+    "nll_loss_forward": "nll_loss",
+    "nll_loss2d_forward": "nll_loss",
+    "multilabel_margin_loss_forward": "multilabel_margin_loss",
+    "embedding_bag_forward_only": "embedding_bag",
+    "cudnn_ctc_loss": "ctc_loss",
+    "index_put_impl": "index_put",
+    "unsafe_index": "index",
+    "unsafe_index_put": "index_put",
+    "native_batch_norm": "batch_norm",
+    "cudnn_batch_norm": "batch_norm",
+    "native_layer_norm": "layer_norm",
+    "to_copy": "to",
+}
+
+
+@cache
+def short_name(op: Any) -> str:
+    name = op._schema.name.rpartition("::")[2].strip("_")
+    return _ALIASES.get(name, name) if op.namespace == "aten" else name
+
+
+@cache
+def _defaults(op: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return _defaults(op) | dict(zip(_defaults(op), args, strict=False)) | kwargs
+
+
+def written_names(op: Any, arguments: dict[str, Any]) -> list[str]:
+    if short_name(op) == "batch_norm" and arguments.get("training"):  # its schema does not admit to this
+        return ["running_mean", "running_var"]
+    return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    return [map_tensors(function, item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found

@@ -1,0 +1,249 @@
+"""Watch every op of a replayed step: check its rule first, tape it, and catch the failure where it happens."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from .._bundle.revive import PlaceholderUsed
+from .._capture.device import Device
+from .._capture.faults import frames_of, is_out_of_memory
+from .._report.model import TensorSummary
+from . import fixes
+from .failure import EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, Failure
+from .flow import Part
+from .ops import bind, short_name, tensors_in
+from .rules import RULES, Violation, first_violation
+from .sites import Site, Sites
+from .summary import merged, summarise
+from .tape import Tape, is_dense
+
+
+class Halt(BaseException):
+    """Ends the step at a failure. Not an Exception, which a step might swallow."""
+
+
+@dataclass(frozen=True)
+class Caught:
+    failure: Failure
+    seeds: list[Part]  # the offending elements, on the host
+    tape_length: int
+
+
+class Watcher:
+    """With `fatal`, the run's device died, so a broken rule ends the replay whatever the step would do about it.
+
+    Otherwise the run raised an ordinary exception, and only an exception that escapes the step counts.
+    """
+
+    def __init__(self, module: nn.Module, device: Device, *, fatal: bool, halt_at_silent: bool) -> None:
+        self._module, self._device = module, device
+        self._fatal, self._halt_at_silent = fatal, halt_at_silent
+        self._sites = Sites(module)
+        self._tape: Tape | None = None
+        self._serial = 0
+        self._raised: tuple[BaseException, Caught] | None = None
+        self._unseen_inputs: list[list[TensorSummary]] = []
+        self.caught: Caught | None = None
+        self.silent: Failure | None = None  # the first broken rule of a kernel that does not assert
+        self.healthy_operands: dict[tuple[str | None, str | None, str], TensorSummary] = {}
+        self.drew = self.divided_by_zero = False
+
+    @contextmanager
+    def watching(self, serial: int, tape: Tape | None) -> Iterator[None]:
+        """Sets `caught` if the step fails. Raises what is the replay's own trouble."""
+        self._serial, self._tape = serial, tape
+        self._sites.begin_step()
+        try:
+            with ExitStack() as stack:
+                if not self._device.is_host:
+                    self._hook_modules(stack)
+                stack.enter_context(_AboveDispatcher(self))
+                stack.enter_context(_EveryOp(self))
+                yield
+            self._device.wait()
+        except Halt:
+            pass
+        except Exception as error:
+            if self.caught is None:
+                self.caught = self._explain(error)
+
+    def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.caught is not None:  # a bare `except:` got in the way
+            raise Halt
+        if op.namespace in ("profiler", "prim"):
+            return op(*args, **kwargs)
+        self.check_device()
+        name, arguments = short_name(op), bind(op, args, kwargs)
+        site = self._sites.here(name)
+        self.drew |= torch.Tag.nondeterministic_seeded in op.tags
+        violation = first_violation(name, arguments) if op.namespace == "aten" and name in RULES else None
+        if violation is not None and self._fatal:
+            safe = self._on_violation(violation, site)
+            arguments = {parameter: safe if value is violation.operand else value for parameter, value in arguments.items()}
+            args, kwargs = (), arguments
+        is_custom = op.namespace != "aten" and not self._device.is_host
+        operands = _summaries(arguments) if is_custom else []
+        entry = self._tape.before(op, arguments, site) if self._tape else None
+        try:
+            result = self._call(op, args, kwargs, arguments)
+            self._device.wait()
+        except Exception as error:
+            given = tensors_in(list(entry.arguments.values())) if entry else []
+            self._on_error(error, site, violation, given, operands)
+            raise
+        self._note_healthy(site, operands)
+        if entry is not None and self._tape:
+            self._tape.after(entry, arguments, result)
+        return result
+
+    def run_one_hot(self, function: Any, tensor: Tensor, num_classes: int = -1) -> Any:
+        """On the CPU it checks its labels itself, and on a device it leaves that to scatter."""
+        with _disable_current_modes():
+            violation = first_violation("one_hot", {"self": tensor, "num_classes": num_classes})
+            if violation is not None:
+                caught = self._from_violation(violation, self._sites.here("one_hot"))
+                if self._fatal:
+                    self._halt(caught)
+        try:
+            return function(tensor, num_classes)
+        except RuntimeError as error:
+            self._raised = self._raised if violation is None else (error, caught)
+            raise
+
+    def check_device(self) -> None:
+        """Every dispatched op has been waited for, so an error now is from a kernel that the dispatcher never saw."""
+        try:
+            self._device.wait()
+        except RuntimeError as error:
+            self._halt(self._unseen_kernel(error, replace(self._sites.here(None), source=None)))
+
+    def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: dict[str, Any]) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError as error:
+            if not (self._fatal and "ZeroDivisionError" in str(error)):
+                raise
+        self.divided_by_zero = True  # a device does not check this, so it cannot be what killed the run
+        divisor = arguments["other"]
+        return op(**arguments | {"other": divisor.masked_fill(divisor == 0, 1) if isinstance(divisor, Tensor) else 1})
+
+    def _on_violation(self, violation: Violation, site: Site) -> Tensor:
+        """Halts, unless the kernel would not assert: then returns an operand that is safe to go on with."""
+        caught = self._from_violation(violation, site)
+        if violation.asserts or self._halt_at_silent:
+            self._halt(caught)
+        self.silent = self.silent or caught.failure
+        return violation.operand.masked_fill(violation.offending, 0)
+
+    def _on_error(
+        self, error: Exception, site: Site, violation: Violation | None, given: list[Tensor], operands: list[TensorSummary]
+    ) -> None:
+        if _is_replays_trouble(error):
+            return
+        seeds = [(tensor, torch.ones(tensor.shape, dtype=torch.bool)) for tensor in given]
+        if self._device.is_dead(patience=1):
+            failure = Failure(self._serial, site, KERNEL_FAULT, _first_line(error), fix=fixes.KERNEL, operands=operands)
+            self._halt(self._catch(failure, seeds))
+        if violation is None:
+            caught = self._catch(Failure(self._serial, site, KERNEL_CHECK, _first_line(error)), seeds)
+        else:
+            caught = self._from_violation(violation, site)
+        self._raised = (error, caught)
+
+    def _explain(self, error: Exception) -> Caught:
+        site = self._sites.of(frames_of(error), _triton_kernel(error))
+        if self._device.is_dead(patience=1):
+            return self._unseen_kernel(error, site)
+        if _is_replays_trouble(error):
+            raise error
+        headline = f"{type(error).__name__}: {_first_line(error)}"
+        if self._raised is not None and self._raised[0] in (error, error.__cause__, error.__context__):
+            caught = self._raised[1]
+        else:
+            caught = self._catch(Failure(self._serial, site, EXCEPTION, headline), [])
+        return replace(caught, failure=replace(caught.failure, error=headline))
+
+    def _unseen_kernel(self, error: Exception, site: Site) -> Caught:
+        operands = self._unseen_inputs[-1] if self._unseen_inputs else []
+        failure = Failure(self._serial, site, KERNEL_FAULT, _first_line(error), fix=fixes.KERNEL, operands=operands)
+        return self._catch(failure, [])
+
+    def _from_violation(self, violation: Violation, site: Site) -> Caught:
+        v = violation
+        seeds = [(self._tape.host(v.operand), v.offending.cpu())] if self._tape else []
+        return self._catch(Failure(self._serial, site, v.rule, v.problem, v.value, v.fix, v.excess), seeds)
+
+    def _catch(self, failure: Failure, seeds: list[Part]) -> Caught:
+        return Caught(failure, seeds, len(self._tape.steps[-1].entries) if self._tape else 0)
+
+    def _halt(self, caught: Caught) -> None:
+        self.caught = caught
+        raise Halt
+
+    def _note_healthy(self, site: Site, operands: list[TensorSummary]) -> None:
+        for operand in operands:
+            known = self.healthy_operands.get(place := (site.op, site.module, operand.name))
+            self.healthy_operands[place] = operand if known is None else merged(known, operand)
+
+    def _hook_modules(self, stack: ExitStack) -> None:
+        """A module's inputs stand in for those of the unseen kernels that it launches."""
+
+        def before(module: nn.Module, args: tuple[Any, ...]) -> None:
+            with _disable_current_modes():
+                self._unseen_inputs.append(_summaries({f"module input {i}": arg for i, arg in enumerate(args)}))
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            self.check_device()
+            self._note_healthy(self._sites.here(None), self._unseen_inputs.pop())
+
+        for part in self._module.modules():
+            if not type(part).__module__.startswith("torch."):
+                stack.enter_context(part.register_forward_pre_hook(before))
+                stack.enter_context(part.register_forward_hook(after))
+
+
+class _EveryOp(TorchDispatchMode):
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._watcher.run_op(op, args, kwargs or {})
+
+
+class _AboveDispatcher(TorchFunctionMode):
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is nn.functional.one_hot and args:
+            return self._watcher.run_one_hot(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+
+def _summaries(arguments: dict[str, Any]) -> list[TensorSummary]:
+    return [summarise(name, value) for name, value in arguments.items() if isinstance(value, Tensor) and is_dense(value)]
+
+
+def _is_replays_trouble(error: Exception) -> bool:
+    """A kernel that this device lacks, something that was not saved, or too little memory."""
+    lacks_kernel = isinstance(error, NotImplementedError) or "not implemented for" in str(error)
+    return lacks_kernel or isinstance(error, (PlaceholderUsed, ImportError, OSError)) or is_out_of_memory(error)
+
+
+def _triton_kernel(error: Exception) -> str | None:
+    launchers = (frame for frame, _ in frames_of(error) if frame.f_globals.get("__name__") == "triton.runtime.jit")
+    return next((name for frame in launchers if (name := getattr(frame.f_locals.get("self"), "__name__", None))), None)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
