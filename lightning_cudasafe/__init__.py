@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ._report.model import Report
     from .callback import CudaSafeCallback
 
+__version__ = "0.1.0"
 __all__ = ["BundleError", "CudaSafeCallback", "Report", "load_bundle", "replay"]
 
 # Lazy, so that `cudasafe show` does not wait for torch.

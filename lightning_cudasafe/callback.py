@@ -1,25 +1,21 @@
 """The callback: Lightning's hooks on one side, capture and diagnosis on the other."""
 
 import os
-import sys
+from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pytorch_lightning
 from torch import Tensor
 
 from ._capture.session import Options, Session
 from ._investigate.launch import DEFAULT_TIME_LIMIT, replay
 from ._report import announce
 
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as _Callback
-else:
-    # The two packages have unrelated Callback classes. Importing one that the script does not use costs seconds.
-    _imported = [name for name in ("pytorch_lightning", "lightning.pytorch") if name in sys.modules]
-    _packages = _imported or ["pytorch_lightning", *(["lightning.pytorch"] if find_spec("lightning") else [])]
-    _Callback = type("_Callback", tuple(import_module(name).Callback for name in _packages), {})
+_Callback: Any = pytorch_lightning.Callback
+with suppress(ImportError):  # `lightning` is optional, and its Callback is an unrelated class
+    _Callback = type("_Callback", (_Callback, import_module("lightning.pytorch").Callback), {})
 
 
 class CudaSafeCallback(_Callback):
@@ -42,7 +38,11 @@ class CudaSafeCallback(_Callback):
         memory_budget: int | None = None,
         anchor_every: int | None = None,
     ) -> None:
-        for name, value in {"time_limit": time_limit, "memory_budget": memory_budget, "anchor_every": anchor_every}.items():
+        for name, value in {
+            "time_limit": time_limit,
+            "memory_budget": memory_budget,
+            "anchor_every": anchor_every,
+        }.items():
             if value is not None and value <= 0:
                 raise ValueError(f"{name} must be positive, got {value}")
         folder = None if dirpath is None else Path(dirpath).expanduser().absolute()

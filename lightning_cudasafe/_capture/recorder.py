@@ -66,10 +66,11 @@ class Recorder:
             self._confirm(self._suspects.popleft())
         self._in_use = []  # only now: freeing a pinned batch on a dead device aborts the process
 
-    def record(self, record: StepRecord, batch: Any, *, stays_unchanged: bool) -> int:
+    def record(self, record: StepRecord, batch: Any, settings: bytes, *, stays_unchanged: bool) -> int:
         """Returns the record's size. `stays_unchanged` promises that the step will not write to host tensors."""
         names = {id(part): path for path, part in walk(batch) if isinstance(part, Tensor)}
-        pickled = take_apart({"batch": batch, "rng": rng.get_states(self._device.place)}, names)
+        contents = {"batch": batch, "rng": rng.get_states(self._device.place), "settings": settings}
+        pickled = take_apart(contents, names)
         header = tensorfile.header(pickled.tensors, pickled.structure)
         held = _Held(record, self._spool.reserve(len(header) + pickled.nbytes))
         if all(tensor.is_cpu for tensor in pickled.tensors.values()):

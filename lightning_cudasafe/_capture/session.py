@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pickle
 import platform
 import sys
 import tempfile
@@ -9,12 +10,12 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import __version__
 from .._bundle.manifest import FORMAT_VERSION, Cause, Manifest, Setup, StepRecord
 from .._bundle.seal import seal
 from .._report import announce
@@ -26,6 +27,7 @@ from .device import Device
 from .feeds import Feeds
 from .patches import Patches
 from .recorder import Recorder
+from .settings import SettingsWatch
 
 BETWEEN_STEPS = "between steps"
 
@@ -49,6 +51,7 @@ class Session:
         self._recorder = Recorder(self._device, self._budget.batches)
         self._anchors = Anchors(trainer, self._device, self._budget.anchors, options.anchor_every, announce.warn)
         self._feeds, self._patches = Feeds(), Patches()
+        self._settings_watch, self._settings = SettingsWatch(trainer.lightning_module), b""
         self._latest: StepRecord | None = None
         self._last_train_step: int | None = None
         self._recording = self._anchoring = True
@@ -87,9 +90,11 @@ class Session:
         self._recorder.poll()
         serial = 0 if self._latest is None else self._latest.serial + 1
         step = taps.current_step(trainer, batch_idx, dataloader_idx)
+        if self._latest is None or not step.in_loop_of(self._latest.step):
+            self._settings = pickle.dumps(self._settings_watch.read())
         feeds, length = self._feeds.of(batch), taps.epoch_length(trainer)
         self._latest = StepRecord(serial, step, feeds, loaders, length, trainer.accumulate_grad_batches)
-        size = self._recorder.record(self._latest, batch, stays_unchanged=self._may_defer)
+        size = self._recorder.record(self._latest, batch, self._settings, stays_unchanged=self._may_defer)
         if serial == 0 and size * 8 > self._budget.batches:
             announce.warn("To stay within its memory budget, few past batches will be kept. Raise `memory_budget`.")
         if self._anchoring:
@@ -159,7 +164,9 @@ class Session:
             return
         kind = "device_fault" if died else "exception"
         source = faults.users_line(faults.frames_of(error))
-        folder, manifest = self._seal(Cause(kind, type(error).__name__, str(error), self.phase, self._latest.step, source))
+        folder, manifest = self._seal(
+            Cause(kind, type(error).__name__, str(error), self.phase, self._latest.step, source)
+        )
         taps.close_progress_bar(self._trainer)
         announce.say(f"The crash is saved in {folder}")
         save_collation(folder, manifest.steps, self._feeds.loaders())
@@ -196,7 +203,7 @@ def _setup(trainer: Any, device: Device) -> Setup:
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "lightning": sys.modules[package].__version__,
-            "lightning_cudasafe": version("lightning-cudasafe"),
+            "lightning_cudasafe": __version__,
         },
         lightning=package,
         entry=trainer.state.fn.value,

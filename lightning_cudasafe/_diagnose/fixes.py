@@ -15,7 +15,9 @@ OUTPUT_SIZE = "Pass the sum of the repeats as output_size, or leave it out."
 UNPOOL = "These indices come from a larger input. Pass the size before pooling as output_size."
 ASSERTION = "The code's own assertion failed. See what the source line requires."
 RATE = "A Poisson rate cannot be negative. Clamp it at 0, or pass it through softplus."
-BINCOUNT = "Negative values cannot be counted. If they mark unlabelled rows, drop those, or set the metric's ignore_index."
+BINCOUNT = (
+    "Negative values cannot be counted. If they mark unlabelled rows, drop those, or set the metric's ignore_index."
+)
 KERNEL = "The kernel trusts its inputs. Check or clamp them before the call."
 
 
@@ -47,7 +49,9 @@ def position(value: int, size: int) -> str:
 
 def label(value: int, classes: int) -> str:
     if value == classes:
-        return f"There are {classes} outputs, so labels end at {classes - 1}. Number the classes from 0, or add an output."
+        return (
+            f"There are {classes} outputs, so labels end at {classes - 1}. Number the classes from 0, or add an output."
+        )
     return unless_nonfinite(value, f"Map the labels to 0..{classes - 1}, or give the model an output for each class.")
 
 

@@ -101,7 +101,9 @@ def _moved(*names: str, choices: Callable[..., list[Part]] | None = None) -> Cal
         arguments |= {"value": 0} if "value" in arguments else {}
         reached = torch.zeros(total, dtype=torch.bool)
         reached[tensors_in(entry.op(**arguments))[0][mask].long()] = True
-        values = [(operand, reached[start : start + operand.numel()].view(operand.shape)) for operand, start in numbered]
+        values = [
+            (operand, reached[start : start + operand.numel()].view(operand.shape)) for operand, start in numbered
+        ]
         return Flow(values, choices(entry.arguments, mask) if choices else [])
 
     return rule
@@ -180,7 +182,10 @@ def _extreme(entry: Entry, mask: Tensor) -> Flow:
 
 def _product(entry: Entry, mask: Tensor) -> Flow:
     *added, left, right = _operands(entry)
-    parts = [(left, mask.any(-1, keepdim=True).expand(left.shape)), (right, mask.any(-2, keepdim=True).expand(right.shape))]
+    parts = [
+        (left, mask.any(-1, keepdim=True).expand(left.shape)),
+        (right, mask.any(-2, keepdim=True).expand(right.shape)),
+    ]
     return Flow(parts + [_unbroadcast(operand, mask) for operand in added], exact=False)
 
 
@@ -233,7 +238,9 @@ _FLOWS: dict[str, Callable[[Entry, Tensor], Flow]] = {
     "pack_padded_sequence": _moved("input"),
     "masked_scatter": _moved("self", "source", choices=partial(_same_shape, "mask")),
     "embedding": _moved("weight", choices=lambda a, mask: [(a["indices"], mask.any(-1))]),
-    "index_select": _moved("self", choices=lambda a, m: [(a["index"], _only_along(m, a["dim"]).view(a["index"].shape))]),
+    "index_select": _moved(
+        "self", choices=lambda a, m: [(a["index"], _only_along(m, a["dim"]).view(a["index"].shape))]
+    ),
     "index": _moved("self", choices=_index_choices),
     "index_put": _index_put,
     **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), _scatter),

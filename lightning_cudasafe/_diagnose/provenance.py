@@ -25,6 +25,7 @@ class Hit:
     copied: bool  # and none of them changed the value
     nonfinite: bool
     chain: list[Link]
+    element: tuple[int, ...]  # where the chain begins
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def _hit(serial: int, path: str, leaf: Tensor, everything: "_Slice", first: "_Sl
     route = everything.paths[key(leaf)]
     value = None if leaf.is_complex() else as_value(leaf[tuple(where)].item())
     chain = [Link(f"{path}{where or ''}", value), *walk.paths[key(leaf)].links]
-    return Hit(serial, path, mask, route.exact, route.copied, not leaf[mask].isfinite().all(), chain)
+    return Hit(serial, path, mask, route.exact, route.copied, not leaf[mask].isfinite().all(), chain, tuple(where))
 
 
 @dataclass(frozen=True)

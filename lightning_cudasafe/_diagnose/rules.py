@@ -40,9 +40,7 @@ def first_violation(op: str, arguments: Arguments) -> Violation | None:
         return None
 
 
-def _broken(
-    rule: str, operand: Tensor, offending: Tensor, noun: str, valid: str, fix: Callable[[Any], str]
-) -> Found:
+def _broken(rule: str, operand: Tensor, offending: Tensor, noun: str, valid: str, fix: Callable[[Any], str]) -> Found:
     if count := int(offending.sum()):
         value = operand[offending][0].item()
         problem = f"{noun} {number(value)}, valid {valid} ({count} of {operand.numel()} elements)"
@@ -95,7 +93,9 @@ def _embedding_bag(a: Arguments) -> Found:
 
 def _offsets(offsets: Tensor, total: int) -> Found:
     offending = (offsets.diff(prepend=offsets.new_zeros(1)) < 0) | (offsets > total)
-    return _broken("bad_offsets", offsets, offending, "offset", f"0..{total}, never decreasing", lambda _: fixes.OFFSETS)
+    return _broken(
+        "bad_offsets", offsets, offending, "offset", f"0..{total}, never decreasing", lambda _: fixes.OFFSETS
+    )
 
 
 def _grouped_mm(a: Arguments) -> Found:
@@ -156,7 +156,9 @@ def _multinomial(a: Arguments) -> Found:
     offending = ~weights.isfinite() | (weights < 0)
     yield from _broken("bad_sampling_weights", weights, offending, "weight", "finite and >= 0", fixes.weight)
     empty = (weights.sum(-1, keepdim=True) <= 0).expand_as(weights)
-    yield from _broken("bad_sampling_weights", weights, empty, "every weight is", "row sum > 0", lambda _: fixes.NO_MASS)
+    yield from _broken(
+        "bad_sampling_weights", weights, empty, "every weight is", "row sum > 0", lambda _: fixes.NO_MASS
+    )
 
 
 def _not_negative(rule: str, values: Tensor, noun: str, fix: str) -> Found:

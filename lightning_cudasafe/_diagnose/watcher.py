@@ -85,7 +85,9 @@ class Watcher:
         violation = first_violation(name, arguments) if op.namespace == "aten" and name in RULES else None
         if violation is not None and self._fatal:
             safe = self._on_violation(violation, site)
-            arguments = {parameter: safe if value is violation.operand else value for parameter, value in arguments.items()}
+            arguments = {
+                parameter: safe if value is violation.operand else value for parameter, value in arguments.items()
+            }
             args, kwargs = (), arguments
         is_custom = op.namespace != "aten" and not self._device.is_host
         operands = _summaries(arguments) if is_custom else []
@@ -142,7 +144,12 @@ class Watcher:
         return violation.operand.masked_fill(violation.offending, 0)
 
     def _on_error(
-        self, error: Exception, site: Site, violation: Violation | None, given: list[Tensor], operands: list[TensorSummary]
+        self,
+        error: Exception,
+        site: Site,
+        violation: Violation | None,
+        given: list[Tensor],
+        operands: list[TensorSummary],
     ) -> None:
         if _is_replays_trouble(error):
             return
@@ -231,7 +238,9 @@ class _AboveDispatcher(TorchFunctionMode):
 
 
 def _summaries(arguments: dict[str, Any]) -> list[TensorSummary]:
-    return [summarise(name, value) for name, value in arguments.items() if isinstance(value, Tensor) and is_dense(value)]
+    return [
+        summarise(name, value) for name, value in arguments.items() if isinstance(value, Tensor) and is_dense(value)
+    ]
 
 
 def _is_replays_trouble(error: Exception) -> bool:

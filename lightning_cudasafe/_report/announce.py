@@ -4,10 +4,13 @@ import atexit
 import multiprocessing
 import sys
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from rich.console import Console
+from rich.text import Text
 
 from .model import Report
 from .terminal import print_report
@@ -25,6 +28,23 @@ def warn(message: str) -> None:
         warnings.warn(f"cudasafe: {printable(message)}", stacklevel=2)
     except Warning:  # -W error must not let us stop training
         say(message)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """One changing line on a terminal. In a log, a line for each new kind of trial."""
+    console, seen = Console(stderr=True), set()
+
+    def log(line: str) -> None:
+        if (kind := line.partition(" (")[0]) not in seen:
+            seen.add(kind)
+            say(f"{kind}...")
+
+    if not console.is_terminal:
+        yield log
+        return
+    with console.status("cudasafe: starting a fresh process") as status:
+        yield lambda line: status.update(Text(f"cudasafe: {printable(line)}"))
 
 
 def print_after_traceback(report: Report) -> None:

@@ -28,6 +28,9 @@ class Step:
     global_step: int
     rank: int
 
+    def in_loop_of(self, other: "Step") -> bool:
+        return (self.stage, self.epoch, self.dataloader_idx) == (other.stage, other.epoch, other.dataloader_idx)
+
 
 @dataclass(frozen=True)
 class Source:

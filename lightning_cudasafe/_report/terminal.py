@@ -112,9 +112,7 @@ def _steps(report: Report) -> Iterator[Row]:
 
 
 def _relative(step: Step, other: Step | None) -> str:
-    loop = (step.stage, step.epoch, step.dataloader_idx)
-    same_loop = other is not None and loop == (other.stage, other.epoch, other.dataloader_idx)
-    return f"batch {step.batch_idx}" if same_loop else position(step)
+    return f"batch {step.batch_idx}" if other and step.in_loop_of(other) else position(step)
 
 
 def _origin(origin: Origin, failing: Step | None) -> Iterator[Row]:

@@ -1,0 +1,221 @@
+"""Decide who is to blame for a reproduced failure: samples, a shape, a draw, the model, or nobody that we can name."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from .._bundle.containers import is_within
+from .._diagnose.edits import others_than
+from .._diagnose.failure import Failure
+from .._diagnose.layout import Layout
+from .._diagnose.provenance import Hit, Trace
+from .._replay.trial import Trial
+from .._report.model import Blame, Link
+from .._report.wording import listed
+from .bench import Bench, OutOfTime, Share
+from .proof import Proof, Prover
+from .shape import find_too_long
+
+_OUTLIER = 10  # times the spread of the other samples
+_STEPS_SEARCHED_FOR_OUTLIERS = 64
+_MOST_OUTLIERS = 4
+
+
+@dataclass(frozen=True)
+class Finding:
+    blame: Blame | None
+    explanation: str
+    share: Share | None = None  # None when no batch is to blame
+    inputs: list[str] = field(default_factory=list)
+    samples: list[int] | None = None
+    confirmed: bool | None = None
+    chain: list[Link] = field(default_factory=list)
+
+
+class Inquiry:
+    def __init__(self, bench: Bench, trial: Trial, failure: Failure, trace: Trace | None, needs_draw: bool) -> None:
+        self._bench, self._trial, self._failure, self._needs_draw = bench, trial, failure, needs_draw
+        self._trace = trace or Trace([], None, [], False, False)
+        self._is_traced = trace is not None
+
+    def find(self) -> Finding:
+        trace = self._trace
+        if trace.poisoned:
+            return Finding("state", f"{listed(trace.state, 3)} held NaN before the steps that could be traced.")
+        with suppress(OutOfTime):
+            if self._is_chance():
+                return Finding(
+                    "random_draw", "A random draw is at fault, not the batch: with other seeds the step passes."
+                )
+        findings = []
+        for serial in self._candidate_steps():
+            for share in self._shares(serial):
+                findings.append(self._examine(share, self._hits(share)))
+                if findings[-1].share is not None:
+                    return findings[-1]
+        with suppress(OutOfTime):
+            if (found := self._too_long() or self._earlier_outlier()) is not None:
+                return found
+        return next((finding for finding in findings if finding.blame), findings[0])
+
+    def _is_chance(self) -> bool:
+        """A bad value that lies in the batch is the batch's, even if a draw decides whether it is picked."""
+        hits = self._trace.hits
+        if any(hit.copied or hit.nonfinite for hit in hits):
+            return False
+        if hits and not (self._needs_draw and self._trace.random):
+            return False
+        # With no hits it may be Python's or NumPy's draw, which the tape does not show.
+        trials = (replace(self._trial, seed=seed) for seed in (11, 12, 13, 14))
+        cures = (self._bench.run(trial, "trying other random draws").passed for trial in trials)
+        return all(cures) if hits else any(cures) and not self._any_share_is_cause()
+
+    def _any_share_is_cause(self) -> bool:
+        if self._is_traced and self._trace.random:
+            return False
+        shares = self._shares(self._failure.serial)
+        return any(self._examine(share, []).blame == "sample" for share in shares)
+
+    def _candidate_steps(self) -> list[int]:
+        """A sample that merely meets what an earlier one left behind is innocent, though replacing it is a cure."""
+        trace = self._trace
+        nonfinite = [hit.serial for hit in trace.hits if hit.nonfinite]
+        if nonfinite:
+            return [min(nonfinite)]
+        if trace.origin is not None:
+            return [trace.origin[0]]
+        copied = [hit.serial for hit in trace.hits if hit.copied]
+        exact = [hit.serial for hit in trace.hits if hit.exact]
+        return list(dict.fromkeys(copied[:1] or [self._failure.serial, *exact]))[:3]
+
+    def _shares(self, serial: int) -> list[Share]:
+        return sorted(self._bench.shares(serial, self._failure.serial), key=lambda share: not self._hits(share))
+
+    def _hits(self, share: Share) -> list[Hit]:
+        hits = [h for h in self._trace.hits if h.serial == share.record.serial and is_within(h.path, share.root)]
+        return sorted(hits, key=lambda hit: (not hit.nonfinite, not hit.copied, not hit.exact))
+
+    def _examine(self, share: Share, hits: list[Hit]) -> Finding:
+        layout = share.layout
+        holders = [hit for hit in hits if hit.copied or hit.nonfinite]  # they hold the bad value itself
+        leads = holders or hits
+        owners = [layout.samples_in(hit.path, hit.mask) if layout else None for hit in leads]
+        suspected = sorted({sample for found in owners for sample in found or ()})
+        traced = Finding(None, "No sample could be shown to be the cause.", chain=leads[0].chain if leads else [])
+        if holders:
+            traced = replace(traced, blame="batch", share=share, inputs=[hit.path for hit in holders])
+        if layout is None or (holders and None in owners):
+            return replace(traced, explanation="Which elements of this batch belong to which sample is not known.")
+        if holders and not share.healthy and _is_most(suspected, layout):
+            return _models_fault(suspected, layout, traced.chain)
+        prover = Prover(self._bench, self._trial, self._failure, share, layout)
+        try:
+            proof = prover.prove(suspected, certain=bool(holders))
+        except OutOfTime:
+            proof = Proof("unknown")
+        if proof.result == "confirmed":
+            if not proof.has_healthy_batch and _is_most(proof.samples, layout):
+                return _models_fault(proof.samples, layout, traced.chain)
+            return self._confirmed(share, layout, prover, list(proof.samples), leads)
+        if proof.result == "batch":
+            explanation = "Healthy samples cure the step, but no one or two samples are the cause."
+            return replace(traced, blame="batch", share=share, inputs=[h.path for h in leads], explanation=explanation)
+        if proof.result == "innocent" and not holders:
+            return self._not_the_batch(share)
+        if holders and proof.result == "unknown":
+            explanation = "Traced element by element. No trial could confirm or refute it."
+            return replace(traced, blame="sample", samples=suspected, explanation=explanation)
+        return traced
+
+    def _confirmed(self, share: Share, layout: Layout, prover: Prover, samples: list[int], hits: list[Hit]) -> Finding:
+        theirs = [hit for hit in hits if (layout.samples_in(hit.path, hit.mask) or set()) & set(samples)]
+        inputs = [hit.path for hit in theirs]
+        if not any(hit.copied or hit.nonfinite for hit in theirs) and not (len(theirs) == 1 and theirs[0].exact):
+            fields = sorted(inputs or layout.fields_of(samples), key=lambda path: -_oddness(layout, path, samples))
+            with suppress(OutOfTime):
+                inputs = (prover.curing_fields(samples, fields) if len(fields) > 1 else fields) or inputs
+        shown = [hit for hit in theirs if inputs and hit.path == inputs[0] and _starts_in(hit, layout, samples)]
+        noun = "sample" if len(samples) == 1 else "samples"
+        then = "the step passes" if share.record.serial == self._failure.serial else "the later step passes"
+        control = "; with the others replaced, it still fails" if len(samples) < layout.size else ""
+        explanation = f"With {noun} {listed(samples)} replaced, {then}{control}."
+        return Finding("sample", explanation, share, inputs, samples, True, shown[0].chain if shown else [])
+
+    def _not_the_batch(self, share: Share) -> Finding:
+        if not share.healthy:
+            return Finding(
+                "model", "The model is at fault, not a sample: the step fails whichever samples it is given."
+            )
+        state = f" The value comes from {listed(self._trace.state, 3)}." if self._trace.state else ""
+        return Finding("model", f"The model is at fault, not a sample: healthy samples fail here too.{state}")
+
+    def _too_long(self) -> Finding | None:
+        excess = self._failure.excess
+        for share in self._shares(self._failure.serial) if excess else ():
+            found = share.layout and excess and find_too_long(self._bench, self._trial, share, share.layout, excess)
+            if not (found and share.layout):
+                continue
+            explanation = (
+                f"The fault is a shape, not a value: dim {found.dim} of {found.paths[0]} is {found.width} long. "
+                f"Cut to {found.allowed}, the step passes."
+            )
+            samples = None if not found.samples or _is_most(found.samples, share.layout) else found.samples
+            return Finding("shape", explanation, share if samples or found.is_unusual else None, found.paths, samples)
+        return None
+
+    def _earlier_outlier(self) -> Finding | None:
+        """A wild sample can ruin the weights without making them non-finite."""
+        if not self._trace.origin and self._failure.value not in ("nan", "inf", "-inf") and not self._trace.hits:
+            return None
+        outliers = sorted(self._outliers(), key=lambda found: -found[0])
+        for _, share, layout, sample in outliers[:_MOST_OUTLIERS]:
+            prover = Prover(self._bench, self._trial, self._failure, share, layout)
+            proof = prover.prove([sample], certain=False)
+            if proof.result == "confirmed" and list(proof.samples) == [sample]:
+                return self._confirmed(share, layout, prover, [sample], [])
+        return None
+
+    def _outliers(self) -> Iterator[tuple[float, Share, Layout, int]]:
+        trained = [record for record in self._trial.steps[:-1] if record.step.stage == "train"]
+        for record in trained[-_STEPS_SEARCHED_FOR_OUTLIERS:]:
+            for share in self._bench.shares(record.serial, self._failure.serial):
+                layout = share.layout
+                for path in layout.rows if layout else ():
+                    assert layout is not None
+                    largest = max(range(layout.size), key=lambda sample: _magnitude(layout, path, sample))
+                    if (oddness := _oddness(layout, path, [largest])) > _OUTLIER:
+                        yield oddness, share, layout, largest
+
+
+def _is_most(samples: Sequence[int], layout: Layout) -> bool:
+    return len(samples) > max(layout.size / 2, 2)
+
+
+def _models_fault(samples: Sequence[int], layout: Layout, chain: list[Link]) -> Finding:
+    explanation = (
+        f"{len(samples)} of {layout.size} samples break the rule, and no batch of this loader has passed: "
+        "the model does not fit the data, and no one sample is at fault."
+    )
+    return Finding("model", explanation, chain=chain)
+
+
+def _starts_in(hit: Hit, layout: Layout, samples: list[int]) -> bool:
+    """Whether the element that the chain begins with is an accused sample's, and not a bystander's."""
+    mask = hit.mask.new_zeros(hit.mask.shape)
+    mask[hit.element] = True
+    return bool((layout.samples_in(hit.path, mask) or set()) & set(samples))
+
+
+def _magnitude(layout: Layout, path: str, sample: int) -> float:
+    values = layout.values(path, [sample])
+    return float(values.double().abs().nan_to_num(0).max()) if len(values) and not values.is_complex() else 0
+
+
+def _oddness(layout: Layout, path: str, samples: list[int]) -> float:
+    """How far these samples' values lie outside the range of the others', in widths of that range."""
+    theirs, rest = layout.values(path, samples), layout.values(path, others_than(samples, layout.size))
+    if not (len(theirs) and len(rest)) or theirs.is_complex():
+        return 0
+    theirs, rest = theirs.double().nan_to_num(1e300), rest.double().nan_to_num(0)
+    outside = max(float(theirs.max() - rest.max()), float(rest.min() - theirs.min()), 0)
+    return outside / (float(rest.max() - rest.min()) or max(float(rest.abs().max()), 1))

@@ -1,0 +1,51 @@
+"""Each way in which a replay differed from the run."""
+
+import platform
+from collections.abc import Iterator
+
+import torch
+
+from .._report.model import Caveat
+from .._report.wording import counted, listed
+from .bench import Bench
+from .blame import Finding
+from .ladder import Attempt
+
+_MISSING = {
+    "no_optimizer_state": "The optimizer's state did not fit the memory budget, so it started afresh.",
+    "no_weights": "The weights did not fit the memory budget, so random ones were used.",
+}
+
+
+def caveats(bench: Bench, attempt: Attempt, finding: Finding | None) -> list[Caveat]:
+    return [Caveat(code, message) for code, message in _caveats(bench, attempt, finding)]
+
+
+def _caveats(bench: Bench, attempt: Attempt, finding: Finding | None) -> Iterator[tuple[str, str]]:
+    trial, outcome, setup = attempt.trial, attempt.outcome, bench.manifest.setup
+    anchor, moved = trial.anchor, trial.device == "cpu" and setup.device != "cpu"
+    if (skipped := trial.steps[-1].serial + 1 - anchor.serial - len(trial.steps)) > 0:
+        yield "stale_weights", f"The weights lack the updates of {counted(skipped, 'earlier step')}."
+    if anchor.contents in _MISSING:
+        yield anchor.contents, _MISSING[anchor.contents]
+    if bench.stage.model is not None:
+        yield "fresh_model", "The given model was used, with those saved weights whose shapes fit and new optimizers."
+    if setup.precision.endswith("-mixed") and not trial.autocast:
+        yield "precision", f"The run used {setup.precision}, and the replay float32."
+    if moved and outcome.drew:
+        yield "random_draws", "Random numbers that the run drew on the device were drawn differently on the CPU."
+    if outcome.divided_by_zero:
+        yield "integer_division", "An integer was divided by zero. A device lets that pass, so the replay did too."
+    if anchor.placeholders:
+        yield "placeholders", f"Not saved, and replaced by placeholders: {listed(anchor.placeholders)}."
+    if setup.world_size > 1:
+        yield "one_rank", f"One rank of {setup.world_size} was replayed, without the others' gradients."
+    here = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name, version in here.items():
+        if version.split(".")[:2] != setup.versions[name].split(".")[:2]:
+            yield "versions", f"The run had {name} {setup.versions[name]}, and the replay {version}."
+    share = finding.share if finding and finding.samples else None
+    if share and share.layout and share.layout.assumed:
+        yield "sample_axis", "The loader does not say how many samples a batch has, so that was read from its shapes."
+    if share and share.indices and not share.order_checked:
+        yield "sample_order", "The dataset indices assume that the collate function keeps its samples in order."

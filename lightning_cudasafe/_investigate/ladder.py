@@ -1,0 +1,135 @@
+"""Climb from the cheapest replay to the most faithful one, until the failure is reproduced."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from .._bundle.manifest import AnchorRecord, Cause, Manifest, StepRecord
+from .._diagnose.failure import EXCEPTION, KERNEL_CHECK, Failure
+from .._replay.trial import NO_DEVICE, Outcome, Trial
+from .._report.wording import position
+from .bench import Bench, OutOfTime
+
+_SHORT_ROLL = 32  # steps; so few are worth running for the exact weights
+_AROUND_NONFINITE = 8
+_OTHER_SEEDS = (1, 2, 3)
+_ABOUT_VALUES = re.compile(r"out of (bounds|range)|ind(ex|ices)|between|negative|invalid|nan", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """`result` is "reproduced", "passed", "different", "chance" (it hung on a draw) or "trouble"."""
+
+    result: str
+    trial: Trial
+    outcome: Outcome
+    reason: str | None = None
+    needs_draw: bool = False  # other random numbers cure it
+
+
+def climb(bench: Bench, device: str) -> list[Attempt]:
+    """The last attempt is the reproduction, if there is one."""
+    attempts: list[Attempt] = []
+    for place, autocast in _rungs(bench.manifest, device):
+        for trial in plans(bench.manifest):
+            try:
+                attempts.append(attempt(bench, replace(trial, device=place, autocast=autocast)))
+            except OutOfTime:
+                return [*attempts, Attempt("trouble", trial, Outcome(), "the time limit was reached")]
+            if attempts[-1].result == "reproduced":
+                return attempts
+            if attempts[-1].result == "chance" or attempts[-1].reason == NO_DEVICE:
+                break
+    return attempts
+
+
+def _rungs(manifest: Manifest, device: str) -> list[tuple[str, bool]]:
+    setup = manifest.setup
+    if device != "cpu" or setup.device == "cpu":
+        return [(device, True)]
+    is_mixed = setup.precision.endswith("-mixed")  # CPU autocast is slow, so it comes second
+    return [("cpu", False), *[("cpu", True)] * is_mixed, (setup.device, True)]
+
+
+def plans(manifest: Manifest) -> Iterator[Trial]:
+    suspects = manifest.suspects
+    anchors = anchors_before(manifest, suspects[0])
+    anchor = next((anchor for anchor in reversed(anchors) if anchor.finite), anchors[-1])
+    since = roll_from(manifest, anchor)
+    if len(since.steps) - len(suspects) > _SHORT_ROLL:
+        yield Trial(anchor, suspects)
+        first_bad = next((record.serial for record in since.steps if record.finite_loss is False), None)
+        if first_bad is not None:
+            yield Trial(anchor, [r for r in since.steps if r.suspect or 0 <= first_bad - r.serial <= _AROUND_NONFINITE])
+    yield since
+    if anchor is not anchors[-1]:
+        yield roll_from(manifest, anchors[-1])
+
+
+def roll_from(manifest: Manifest, anchor: AnchorRecord) -> Trial:
+    return Trial(anchor, [r for r in manifest.steps if r.serial >= anchor.serial or r.suspect])
+
+
+def anchors_before(manifest: Manifest, record: StepRecord) -> list[AnchorRecord]:
+    """Oldest first. Once training has begun, the sanity check's anchor no longer describes the module."""
+    earlier = [anchor for anchor in manifest.anchors if anchor.serial <= record.serial] or manifest.anchors[:1]
+    return [anchor for anchor in earlier if anchor.step.stage != "sanity_check"] or earlier
+
+
+def attempt(bench: Bench, trial: Trial) -> Attempt:
+    where = "CPU" if trial.device == "cpu" else trial.device
+    is_long = len(trial.steps) - len(bench.manifest.suspects) > _SHORT_ROLL
+    outcome = bench.run(trial, f"replaying on {where}", share_of_time=0.5 if is_long else 1)
+    if outcome.failure is None:
+        return Attempt("passed" if outcome.passed else "trouble", trial, outcome, outcome.trouble)
+    failure, record = outcome.failure, bench.records[outcome.failure.serial]
+    trial = replace(trial.through(failure.serial), halt_at_silent=outcome.is_silent)
+    healthy = _failing_control(bench, trial, failure) if record.suspect else record
+    if healthy is not None and bench.stage.model is None:
+        reason = f"a step that was healthy in the run ({position(healthy.step)}) fails in it too: {failure.problem}"
+        return Attempt("trouble", trial, outcome, reason)
+    if not _matches(bench.manifest.cause, failure):
+        return Attempt("different", trial, outcome)
+    needs_draw = outcome.drew and _needs_draw(bench, trial)
+    if needs_draw and trial.device == "cpu" and _device_drew(bench):
+        return Attempt("chance", trial, outcome, "the CPU fails only by a random draw that the device made differently")
+    return Attempt("reproduced", trial, outcome, needs_draw=needs_draw)
+
+
+def _failing_control(bench: Bench, trial: Trial, failure: Failure) -> StepRecord | None:
+    """The last healthy step, if it fails in the same way."""
+    failing = bench.records[failure.serial]
+    if not trial.anchor.finite or any(r.step.stage == failing.step.stage for r in trial.steps[:-1]):
+        return None  # it would fail with good reason, or it has just passed
+    earlier = [record for record in bench.manifest.steps if record.serial < failure.serial]
+    control = next((r for r in reversed(earlier) if r.step.stage == failing.step.stage), None)
+    if control is None:
+        return None
+    anchor = next(a for a in (*reversed(anchors_before(bench.manifest, control)), trial.anchor) if a.finite)
+    result = bench.run(replace(trial, anchor=anchor, steps=[control]), "running the control").failure
+    return control if result is not None and result.is_same(failure) else None
+
+
+def _matches(cause: Cause, failure: Failure) -> bool:
+    if cause.device_died:  # an ordinary exception would have been one on the device too
+        return failure.rule != EXCEPTION and (
+            failure.rule != KERNEL_CHECK or bool(_ABOUT_VALUES.search(failure.problem))
+        )
+    if failure.error is None or not failure.error.startswith(f"{cause.type}:"):
+        return False
+    same_line = cause.source is not None and cause.source == failure.site.source
+    same_words = re.sub(r"\d+", "", cause.headline).startswith(re.sub(r"\d+", "", failure.error))
+    return same_words or (same_line and failure.rule not in (EXCEPTION, KERNEL_CHECK))
+
+
+def _needs_draw(bench: Bench, trial: Trial) -> bool:
+    """On the CPU, one other seed that cures it is enough to doubt a draw that was the device's to make."""
+    return any(bench.run(replace(trial, seed=seed), "trying other random draws").passed for seed in _OTHER_SEEDS)
+
+
+def _device_drew(bench: Bench) -> bool:
+    steps = bench.manifest.steps
+    if bench.manifest.setup.device == "cpu":
+        return False
+    states = {bench.recorded(record.serial)["rng"]["device"] for record in (steps[0], *steps[-2:])}
+    return len(states) > 1 or len(steps) == 1  # a step's own draws show only in the next one's state

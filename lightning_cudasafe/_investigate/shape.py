@@ -1,0 +1,61 @@
+"""An index that comes from a tensor's size rather than its values: a sequence longer than the position table."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .._diagnose.edits import cropped
+from .._diagnose.layout import Layout
+from .._replay.trial import Trial
+from .bench import Bench, Share
+
+_MOST_SIZES = 4
+
+
+@dataclass(frozen=True)
+class TooLong:
+    paths: list[str]
+    dim: int
+    width: int
+    allowed: int
+    samples: list[int] | None  # those that reach past the allowed width, where padding shows it
+    is_unusual: bool  # a healthy batch was narrower
+
+
+def find_too_long(bench: Bench, trial: Trial, share: Share, layout: Layout, excess: int) -> TooLong | None:
+    """Cut each dimension in turn by as much as the index was too large, and see whether that cures the step."""
+    by_size: dict[int, dict[str, int]] = {}
+    for path, rows in layout.rows.items():
+        for dim, size in enumerate(layout.leaves[path].shape):
+            if dim != rows.axis and size > excess:
+                by_size.setdefault(size, {}).setdefault(path, dim)
+    for width, axes in sorted(by_size.items(), reverse=True)[:_MOST_SIZES]:
+        path, dim = next(iter(axes.items()))
+        healthy = [peer.leaves[path].shape[dim] for peer in share.healthy if path in peer.leaves]
+        if max(healthy, default=0) >= width:
+            continue
+        shorter = replace(trial, batches={share.record.serial: cropped(layout, axes, width - excess)})
+        if bench.run(shorter, "trying a shorter batch").passed:
+            samples = _unpadded(layout, axes, width - excess)
+            return TooLong(list(axes), dim, width, width - excess, samples, bool(healthy))
+    return None
+
+
+def _unpadded(layout: Layout, axes: dict[str, int], allowed: int) -> list[int] | None:
+    """Only an attention mask tells padding from content for sure."""
+    for path, dim in axes.items():
+        mask = layout.leaves[path]
+        if mask.dim() == 2 and layout.rows[path].axis != dim and len(layout.rows[path].owners) == layout.size:
+            lengths = _lengths(mask.movedim(dim, 1))
+            if lengths is not None:
+                return (lengths > allowed).nonzero().flatten().tolist()
+    return None
+
+
+def _lengths(mask: Tensor) -> Tensor | None:
+    """If each row is ones and then zeros, or each the other way round, and the longest has no zeros."""
+    if not ((mask == 0) | (mask == 1)).all() or mask.bool().all() or not mask.bool().all(1).any():
+        return None
+    steps = mask.to(torch.int8).diff()
+    return mask.long().sum(1) if (steps <= 0).all() or (steps >= 0).all() else None

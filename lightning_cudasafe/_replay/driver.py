@@ -1,0 +1,151 @@
+"""Run recorded steps through a real Trainer, with its counters pinned and no loggers or callbacks.
+
+`fit` would run setup hooks and build new optimizers, so the Trainer is wired by hand, through private names.
+"""
+
+import math
+import pickle
+from contextlib import nullcontext, suppress
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._bundle.manifest import Setup, StepRecord
+from .._capture.settings import apply_settings
+from .._capture.state import named_state
+from .._report.model import Step
+
+_HOOK_STEMS = {"sanity_check": "validation", "validate": "validation", "test": "test", "predict": "predict"}
+
+
+class Driver:
+    def __init__(
+        self, setup: Setup, anchor: dict[str, Any], at: Step, device: torch.device, *, autocast: bool, model: Any
+    ) -> None:
+        """`anchor` was taken before step `at`. `model`, if given, replaces its module."""
+        self._pl = import_module(setup.lightning)
+        self._previous, self._is_fresh = at, model is not None
+        self.module = anchor["module"] if model is None else _with_saved_weights(model, anchor)
+        self.trainer = trainer = self._pl.Trainer(
+            accelerator="cpu",  # never set up; the strategy's device is what counts
+            strategy=self._pl.strategies.SingleDeviceStrategy(device),
+            logger=self._pl.loggers.logger.DummyLogger(),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **self._precision(setup.precision, device, anchor.get("scaler"), autocast),
+            **setup.trainer_arguments,
+        )
+        trainer.callbacks = []
+        trainer.state.fn = self._pl.trainer.states.TrainerFn(setup.entry)
+        trainer.state.status = self._pl.trainer.states.TrainerStatus.RUNNING
+        trainer.strategy.connect(self.module)
+        trainer._data_connector.attach_data(self.module, datamodule=anchor.get("datamodule"))
+        if self._is_fresh or (setup.device == "cpu" and device.type != "cpu"):
+            trainer.precision_plugin.convert_module(self.module).to(device)
+        self._set_up_optimizers(anchor, device)
+        if self._is_fresh:
+            self.module.train(at.stage == "train")
+
+    def prepare(self, record: StepRecord, settings: bytes) -> None:
+        """Put the Trainer and the module where they were just before this step."""
+        step, loop = record.step, self.trainer.fit_loop.epoch_loop
+        self.trainer.state.stage = self._pl.trainer.states.RunningStage(step.stage)
+        self.trainer.accumulate_grad_batches = record.accumulate
+        self.trainer.fit_loop.max_batches = record.epoch_length or math.inf
+        self.trainer.fit_loop.epoch_progress.current.processed = step.epoch
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step.global_step
+        loop.manual_optimization.optim_step_progress.total.completed = step.global_step
+        if step.stage == "train":
+            loop.batch_progress.current.ready = step.batch_idx
+        if not step.in_loop_of(self._previous):
+            self._enter_loop(step)
+            apply_settings(self.module, pickle.loads(settings), modes_only=self._is_fresh)
+        self._previous = step
+
+    def run(self, record: StepRecord, batch: Any) -> None:
+        if record.step.stage == "train":
+            is_last = record.step.batch_idx + 1 == record.epoch_length
+            with suppress(StopIteration):  # on_train_batch_start may end the epoch
+                self.trainer.fit_loop.epoch_loop.advance(_OneBatch(batch, is_last))
+        else:
+            with torch.no_grad():  # inference mode would hand us ops that are not yet decomposed
+                self._evaluate(record, batch)
+
+    def _evaluate(self, record: StepRecord, batch: Any) -> None:
+        trainer, step, call = self.trainer, record.step, self._pl.trainer.call
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = self.module._on_before_batch_transfer(batch, dataloader_idx=step.dataloader_idx)
+        batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=step.dataloader_idx)
+        loader = [step.dataloader_idx] if record.loaders > 1 else []
+        stem, arguments = _HOOK_STEMS[step.stage], [batch, step.batch_idx, *loader]
+        if step.stage != "predict":
+            trainer._logger_connector.on_batch_start(batch, *loader)
+        call._call_lightning_module_hook(trainer, f"on_{stem}_batch_start", *arguments)
+        loop = trainer.predict_loop if step.stage == "predict" else trainer._evaluation_loop
+        named = loop._build_kwargs(batch, step.batch_idx, step.dataloader_idx if loader else None)
+        step_arguments = loop._build_step_args_from_hook_kwargs(named, f"{stem}_step")
+        output = call._call_strategy_hook(trainer, f"{stem}_step", *step_arguments)
+        call._call_lightning_module_hook(trainer, f"on_{stem}_batch_end", output, *arguments)
+
+    def _enter_loop(self, step: Step) -> None:
+        """Start hooks make what steps expect to find. End hooks stay muted: they write the user's files."""
+        previous, hooks = self._previous, []
+        if step.stage == "train" and (step.epoch != previous.epoch or previous.stage == "sanity_check"):
+            hooks = ["on_train_epoch_start"]
+        elif step.stage != "train" and (step.stage, step.epoch) != (previous.stage, previous.epoch):
+            hooks = [f"on_{_HOOK_STEMS[step.stage]}_{name}" for name in ("model_eval", "start", "epoch_start")]
+        for hook in hooks:
+            with suppress(Exception):  # it may want the dataset; if the step needs it too, the control will show
+                self._pl.trainer.call._call_lightning_module_hook(self.trainer, hook)
+
+    def _precision(self, precision: str, device: torch.device, saved: Any, autocast: bool) -> dict[str, Any]:
+        plugins: list[Any] = [import_module(f"{self._pl.__name__}.plugins.environments").LightningEnvironment()]
+        if precision not in ("16-mixed", "bf16-mixed"):
+            return {"plugins": plugins, "precision": precision if precision.endswith("-true") else "32-true"}
+        # The scaler stays even without autocast: the steps that it skipped must not poison the replay's weights.
+        scaler = torch.amp.GradScaler(device.type) if precision == "16-mixed" else None
+        if scaler is not None and saved:
+            vars(scaler).update(saved)
+        mixed = self._pl.plugins.MixedPrecision(precision, device.type, scaler)  # the flag would give bfloat16 on CPU
+        if not autocast:
+            mixed.autocast_context_manager = nullcontext
+        return {"plugins": [*plugins, mixed]}
+
+    def _set_up_optimizers(self, anchor: dict[str, Any], device: torch.device) -> None:
+        strategy = self.trainer.strategy
+        if not self._is_fresh:
+            strategy.optimizers, strategy.lr_scheduler_configs = anchor["optimizers"], anchor["schedulers"]
+            for parameter, gradient in anchor["gradients"]:
+                parameter.grad = gradient.to(parameter.device)
+        elif self.trainer.state.fn == "fit":
+            strategy.setup_optimizers(self.trainer)
+        for optimizer in strategy.optimizers:
+            for group in optimizer.param_groups:
+                if group.get("capturable") and device.type == "cpu":
+                    group["capturable"] = False
+            for parameter, state in optimizer.state.items():
+                for name, value in state.items() if isinstance(state, dict) else ():
+                    if isinstance(value, torch.Tensor) and value.dim() and isinstance(parameter, torch.Tensor):
+                        state[name] = value.to(parameter.device)
+
+
+class _OneBatch:
+    """As much of a data fetcher as the training loop asks for."""
+
+    def __init__(self, batch: Any, is_last: bool) -> None:
+        self._batch, self.done = batch, is_last
+
+    def __next__(self) -> tuple[Any, int, int]:
+        return self._batch, 0, 0
+
+
+def _with_saved_weights(model: nn.Module, anchor: dict[str, Any]) -> nn.Module:
+    saved = anchor["weights"] if anchor["module"] is None else dict(named_state(anchor["module"]))
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if name in saved and isinstance(tensor, torch.Tensor) and saved[name].shape == tensor.shape:
+                tensor.copy_(saved[name])
+    return model

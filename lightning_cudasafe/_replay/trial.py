@@ -1,0 +1,159 @@
+"""One trial: some recorded steps, run from an anchor under the watcher."""
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from .._bundle import revive
+from .._bundle.manifest import AnchorRecord, BundleError, Setup, StepRecord
+from .._capture import rng
+from .._capture.budget import memory_limit
+from .._capture.device import Device
+from .._capture.faults import is_out_of_memory, leak
+from .._capture.state import named_state
+from .._diagnose.failure import Failure
+from .._diagnose.layout import leaves_of
+from .._diagnose.provenance import Trace, trace
+from .._diagnose.tape import Tape, is_dense
+from .._diagnose.watcher import Watcher
+from .._report.model import TensorSummary
+from .driver import Driver
+from .redirect import redirected_to_cpu
+
+NO_DEVICE = "the device is not available here"
+NO_MEMORY = "there was not enough memory"
+
+_TAPED_STEPS = 40
+
+
+@dataclass(frozen=True)
+class Trial:
+    anchor: AnchorRecord
+    steps: list[StepRecord]
+    device: str = "cpu"
+    autocast: bool = True
+    batches: Mapping[int, Any] = field(default_factory=dict)  # by serial, instead of the recorded ones
+    seed: int | None = None  # for the last step, instead of its recorded random states
+    halt_at_silent: bool = False
+    traced: frozenset[int] | None = None  # trace the failure, and be sure to tape these steps
+
+    def through(self, serial: int) -> "Trial":
+        return replace(self, steps=[record for record in self.steps if record.serial <= serial])
+
+
+@dataclass
+class Outcome:
+    failure: Failure | None = None
+    trouble: str | None = None  # why the trial itself could not run
+    is_silent: bool = False  # the failure is of a kernel that does not assert
+    poisoned_at: int | None = None  # the first step after which the module held a new NaN or infinity
+    drew: bool = False
+    divided_by_zero: bool = False
+    healthy_operands: dict[tuple[str | None, str | None, str], TensorSummary] = field(default_factory=dict)
+    trace: Trace | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None and self.trouble is None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What all the trials of one bundle have in common."""
+
+    folder: Path
+    setup: Setup
+    fatal: bool
+    model: bytes | None  # a pickled module to use instead of the anchor's
+
+    def run(self, trial: Trial) -> Outcome:
+        try:
+            device = _claim(trial.device)
+            return Outcome(trouble=NO_DEVICE) if device is None else self._run(trial, device)
+        except Exception as error:
+            leak(error)
+            first_line = str(error).strip().partition("\n")[0][:300]
+            return Outcome(trouble=NO_MEMORY if is_out_of_memory(error) else f"{type(error).__name__}: {first_line}")
+
+    def run_unwatched(self, trial: Trial) -> None:
+        device = _claim(trial.device)
+        if device is None:
+            raise BundleError(f"Cannot run on {trial.device}: {NO_DEVICE}.")
+        driver = self._driver(trial, device)
+        with self._redirection(device):
+            for record in trial.steps:
+                driver.run(record, self._prepare(driver, record, device))
+        Device(device).wait()
+
+    def _redirection(self, device: torch.device) -> AbstractContextManager[None]:
+        return redirected_to_cpu(self.setup.device.partition(":")[0]) if device.type == "cpu" else nullcontext()
+
+    def _driver(self, trial: Trial, device: torch.device) -> Driver:
+        anchor = revive.load(self.folder / trial.anchor.file, device)
+        model = None if self.model is None else cloudpickle.loads(self.model)
+        return Driver(self.setup, anchor, trial.anchor.step, device, autocast=trial.autocast, model=model)
+
+    def _prepare(self, driver: Driver, record: StepRecord, device: torch.device) -> Any:
+        """Returns the recorded batch."""
+        recorded = revive.load(self.folder / record.file, device)
+        driver.prepare(record, recorded["settings"])
+        rng.set_states(recorded["rng"], device)
+        return recorded["batch"]
+
+    def _run(self, trial: Trial, device: torch.device) -> Outcome:
+        driver, outcome = self._driver(trial, device), Outcome()
+        watcher = Watcher(driver.module, Device(device), fatal=self.fatal, halt_at_silent=trial.halt_at_silent)
+        tape = None if trial.traced is None else Tape(memory_limit() // 8, trial.traced)
+        taped = {record.serial for record in trial.steps[-_TAPED_STEPS:]} | (trial.traced or set())
+        state = list(named_state(driver.module, driver.trainer.optimizers))
+        nonfinite = _nonfinite(driver) if len(trial.steps) > 1 else set()
+        leak(driver, watcher)
+        # Anomaly mode's own NaN check would fire on a gradient scaler's routine overflows.
+        with self._redirection(device), torch.autograd.set_detect_anomaly(tape is not None, check_nan=False):
+            for record in trial.steps:
+                batch = self._prepare(driver, record, device)
+                batch = trial.batches.get(record.serial, batch)
+                if trial.seed is not None and record is trial.steps[-1]:
+                    rng.reseed(trial.seed, device)
+                if tape is not None and record.serial in taped:
+                    tape.begin_step(record.serial, leaves_of(batch))
+                with watcher.watching(record.serial, tape if record.serial in taped else None):
+                    driver.run(record, batch)
+                if watcher.caught is not None:
+                    break
+                if outcome.poisoned_at is None and record is not trial.steps[-1] and _nonfinite(driver) - nonfinite:
+                    outcome.poisoned_at = record.serial
+        outcome.failure = watcher.caught.failure if watcher.caught else watcher.silent
+        outcome.is_silent = watcher.caught is None and watcher.silent is not None
+        outcome.drew, outcome.divided_by_zero = watcher.drew, watcher.divided_by_zero
+        outcome.healthy_operands = watcher.healthy_operands
+        if tape is not None and watcher.caught is not None:
+            state += named_state(driver.module, driver.trainer.optimizers)
+            outcome.trace = trace(tape, watcher.caught.tape_length, watcher.caught.seeds, state)
+        return outcome
+
+
+def _claim(name: str) -> torch.device | None:
+    if name == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # optimizers query CUDA even for CPU parameters
+        return revive.CPU
+    with suppress(RuntimeError):  # torch does not know a device whose backend is not installed
+        device = torch.device(name)
+        module = torch.get_device_module(device)
+        if module.is_available():
+            index = device.index if device.index is not None and device.index < module.device_count() else 0
+            torch.accelerator.set_device_index(index)
+            return torch.device(device.type, index)
+    return None
+
+
+def _nonfinite(driver: Driver) -> set[str]:
+    tensors = named_state(driver.module, driver.trainer.optimizers)
+    dense = ((name, t) for name, t in tensors if not torch.nn.parameter.is_lazy(t) and is_dense(t))
+    return {name for name, tensor in dense if tensor.is_floating_point() and not tensor.isfinite().all()}
