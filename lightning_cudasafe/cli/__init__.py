@@ -1,0 +1,17 @@
+"""The `cudasafe` command. Each subcommand is a module of wiring that imports torch only once it runs."""
+
+import typer
+
+from .demo import demo
+from .replay import replay
+from .show import show
+
+app = typer.Typer(
+    help="Explain a CUDA device-side assert from the bundle that CudaSafeCallback left. "
+    "A bundle holds training data, and replaying or loading one runs its code.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for subcommand in (show, replay, demo):
+    app.command()(subcommand)

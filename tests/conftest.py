@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+# The device must be registered before the process's first backward pass.
+try:
+    import simdevice
+except ImportError as error:
+    if os.environ.get("CI"):
+        raise
+    simdevice, NO_SIMULATOR = None, f"the simulated device cannot be built: {error}"
+    collect_ignore = ["simdevice"]
+
+
+@pytest.fixture
+def sim():
+    """The simdevice module, with a fresh device."""
+    if simdevice is None:
+        pytest.skip(NO_SIMULATOR)
+    simdevice.reset()
+    yield simdevice
+    simdevice.reset()
+
+
+@pytest.fixture(params=["cpu", "sim"])
+def device(request):
+    if request.param == "sim":
+        request.getfixturevalue("sim")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

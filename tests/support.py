@@ -1,0 +1,93 @@
+"""What most tests need: a tiny model, data with a planted fault, and ways to crash a real Trainer."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_cudasafe import CudaSafeCallback
+
+TESTS = Path(__file__).parent
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+CLASSES = 4
+
+
+class Classifier(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(6, CLASSES)
+        self.criterion = nn.CrossEntropyLoss()
+
+    def loss(self, batch):
+        return self.criterion(self.net(batch[0]), batch[1])
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("loss", self.loss(batch))
+
+    test_step = validation_step
+
+    def predict_step(self, batch, batch_idx):
+        return F.nll_loss(self.net(batch[0]), batch[1], reduction="none")
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+def labelled(size=64, bad=(), label=CLASSES):
+    """A dataset for Classifier, with `label` at the indices in `bad`."""
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(0, CLASSES, (size,), generator=generator)
+    labels[list(bad)] = label
+    return TensorDataset(torch.randn(size, 6, generator=generator), labels)
+
+
+def loader(size=64, bad=(), **options):
+    return DataLoader(labelled(size, bad), **{"batch_size": 8} | options)
+
+
+def trainer(device, *callbacks, lightning=pl, **options):
+    """A quiet one-epoch Trainer on "cpu", "sim" or "cuda"."""
+    if device == "sim":
+        import simdevice
+
+        options |= simdevice.trainer_kwargs(lightning, options.pop("precision", None))
+    else:
+        options = {"accelerator": device, "devices": 1} | options
+    return lightning.Trainer(**QUIET | {"max_epochs": 1} | options, callbacks=list(callbacks))
+
+
+def crash(folder, device, model, *loaders, entry="fit", callbacks=(), capture=None, **options):
+    """Run until the expected crash, and return its bundle, not yet diagnosed."""
+    callback = CudaSafeCallback(folder / "bundles", diagnose=False, **capture or {})
+    with pytest.raises((RuntimeError, IndexError)):
+        getattr(trainer(device, *callbacks, callback, **options), entry)(model, *loaders)
+    (bundle,) = (folder / "bundles").iterdir()
+    return bundle
+
+
+def run(*arguments, cwd, timeout=300, **variables):
+    """A real Python process that can import this folder's modules."""
+    path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "COLUMNS": "80"} | variables
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
+
+
+def run_script(folder, source, **variables):
+    (folder / "train.py").write_text(textwrap.dedent(source))
+    return run("train.py", cwd=folder, **variables)
+
+
+def cudasafe(*arguments, cwd, **variables):
+    return run("-m", "lightning_cudasafe", *arguments, cwd=cwd, **variables)
