@@ -62,7 +62,7 @@ def replace_parts(node: Any, parts: Mapping[str, Any], path: str = ROOT) -> Any:
         return tuple.__new__(type(node), items)
     for key, child in changed.items():
         if isinstance(node, (list, Mapping)) or hasattr(node, "keys"):
-            node[key] = child  # type: ignore[index]
+            node[key] = child
         else:
             object.__setattr__(node, key, child)  # it may be a frozen dataclass
     return node

@@ -132,7 +132,8 @@ class _Pickler(cloudpickle.Pickler):
         name = None if left_out else self._name(tensor)
         trains = tensor.requires_grad and tensor.is_leaf
         layout = (tensor.dtype, tuple(tensor.shape), _stride_to_keep(tensor))
-        return revive.tensor, (name, *layout, not tensor.is_cpu, type(tensor), trains), vars(tensor) or None
+        arguments = (name, *layout, not tensor.is_cpu, type(tensor), trains)
+        return revive.tensor, arguments, vars(tensor) or None, None, None, revive.attributes
 
     def _name(self, tensor: Tensor) -> str:
         """One name for each piece of memory, so that tied tensors stay tied."""

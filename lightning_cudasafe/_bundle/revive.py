@@ -93,6 +93,11 @@ def tensor(
     return Tensor._make_subclass(kind, data, requires_grad)  # how Parameter wraps data, without a subclass's __new__
 
 
+def attributes(target: Tensor, state: dict[str, Any]) -> None:
+    """Tensor.__setstate__ expects a legacy tuple."""
+    vars(target).update(state)
+
+
 def device() -> torch.device:
     return _loading.get().device
 

@@ -138,7 +138,7 @@ class Anchors:
         if self._always_nonfinite is None:
             self._always_nonfinite = nonfinite
         data = [piece.numpy().data for pieces in pending.pieces.values() for piece in pieces]
-        buffers = [pending.header, *data, pending.structure]
+        buffers: list[tensorfile.Buffer] = [pending.header, *data, pending.structure]
         slot = self._spool.reserve(sum(map(len, buffers)))
         self._spool.write(slot, buffers)
         self._held.append((replace(pending.record, finite=nonfinite <= self._always_nonfinite), slot))

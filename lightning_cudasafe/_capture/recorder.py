@@ -74,7 +74,7 @@ class Recorder:
         header = tensorfile.header(pickled.tensors, pickled.structure)
         held = _Held(record, self._spool.reserve(len(header) + pickled.nbytes))
         if all(tensor.is_cpu for tensor in pickled.tensors.values()):
-            buffers = [header, *map(tensorfile.host_bytes, pickled.tensors.values()), pickled.structure]
+            buffers: list[Buffer] = [header, *map(tensorfile.host_bytes, pickled.tensors.values()), pickled.structure]
             self._write(held.slot, buffers, in_background=stays_unchanged)
         else:
             pieces = [piece.numpy().data for copies in Staging().copy(pickled.tensors).values() for piece in copies]

@@ -21,8 +21,8 @@ def get_states(device: torch.device) -> dict[str, Any]:
 
 def set_states(states: dict[str, Any], device: torch.device) -> None:
     random.setstate(states["python"])
-    name, key, *rest = states["numpy"]
-    np.random.set_state((name, np.frombuffer(key, np.uint32), *rest))
+    name, key, position, has_gauss, gauss = states["numpy"]
+    np.random.set_state((name, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
     torch.set_rng_state(_as_tensor(states["torch"]))
     if device.type != "cpu" and states["device"] is not None:
         torch.get_device_module(device).set_rng_state(_as_tensor(states["device"]), device)

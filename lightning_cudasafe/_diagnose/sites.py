@@ -44,6 +44,12 @@ class Sites:
     def of(self, frames: Iterable[tuple[FrameType, int]], op: str | None) -> Site:
         """Frames show a module running through any method, where hooks show only `forward`."""
         stack = list(frames)
-        owners = (id(frame.f_locals.get("self")) for frame, _ in stack if frame.f_code.co_varnames[:1] == ("self",))
+        owners = (id(frame.f_locals.get("self")) for frame, _ in stack if _is_method(frame))
         module = next((self._names[owner] for owner in owners if owner in self._names), None)
         return Site(op, module, users_line(stack))
+
+
+def _is_method(frame: FrameType) -> bool:
+    """Lightning's own methods only pass through: to a datamodule's hook, say, which runs in no module."""
+    is_lightnings = frame.f_globals.get("__name__", "").startswith(("pytorch_lightning.", "lightning."))
+    return frame.f_code.co_varnames[:1] == ("self",) and not is_lightnings

@@ -27,7 +27,7 @@ class Driver:
         """`anchor` was taken before step `at`. `model`, if given, replaces its module."""
         self._pl = import_module(setup.lightning)
         self._previous, self._is_fresh = at, model is not None
-        self.module = anchor["module"] if model is None else _with_saved_weights(model, anchor)
+        self.module: Any = anchor["module"] if model is None else _with_saved_weights(model, anchor)
         self.trainer = trainer = self._pl.Trainer(
             accelerator="cpu",  # never set up; the strategy's device is what counts
             strategy=self._pl.strategies.SingleDeviceStrategy(device),
@@ -55,7 +55,8 @@ class Driver:
         self.trainer.state.stage = self._pl.trainer.states.RunningStage(step.stage)
         self.trainer.accumulate_grad_batches = record.accumulate
         self.trainer.fit_loop.max_batches = record.epoch_length or math.inf
-        self.trainer.fit_loop.epoch_progress.current.processed = step.epoch
+        epochs = self.trainer.fit_loop.epoch_progress.current
+        epochs.processed = epochs.completed = step.epoch
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step.global_step
         loop.manual_optimization.optim_step_progress.total.completed = step.global_step
         if step.stage == "train":

@@ -1,5 +1,6 @@
 """The inverse of `dataclasses.asdict`."""
 
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import cache
 from types import UnionType
@@ -7,7 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
-_hints = cache(get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def from_plain(kind: type[T], plain: dict[str, Any]) -> T:
