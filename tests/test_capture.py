@@ -7,6 +7,7 @@ import random
 import stat
 import threading
 import warnings
+import zlib
 
 import numpy as np
 import pytest
@@ -164,6 +165,14 @@ def test_a_bundle_is_private_versioned_and_readable_without_us(tmp_path):
     assert written["setup"]["versions"].items() >= {"torch": torch.__version__, "lightning": pl.__version__}.items()
     assert load_file(bundle / "step-00000001.safetensors")["batch[1]"][1] == 4
     assert load_file(bundle / "anchor-00000000.safetensors")["net.weight"].shape == (4, 6)
+
+
+def test_the_manifest_has_each_data_files_size_and_checksum(tmp_path):
+    bundle = crash(tmp_path, "cpu", Classifier(), loader(bad=[9]))
+    data = {path.name: path.read_bytes() for path in bundle.glob("*.safetensors")}
+    assert len(data) >= 3
+    assert manifest(bundle)["files"] == {name: [len(content), zlib.crc32(content)] for name, content in data.items()}
+    assert load_bundle(bundle).batch[1][1] == 4
 
 
 @pytest.mark.parametrize(

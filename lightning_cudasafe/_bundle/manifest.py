@@ -1,7 +1,7 @@
 """manifest.json: everything about a crash that is not a tensor. Standard library only."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._report.loading import from_plain
@@ -102,6 +102,7 @@ class Manifest:
     setup: Setup
     steps: list[StepRecord]
     anchors: list[AnchorRecord]
+    files: dict[str, list[int]] = field(default_factory=dict)  # name -> [size, CRC-32], filled in by `seal`
 
     @property
     def suspects(self) -> list[StepRecord]:

@@ -5,8 +5,9 @@ import os
 import shutil
 import tempfile
 import time
+import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from .manifest import MANIFEST, Manifest
@@ -17,9 +18,8 @@ def seal(dirpath: Path, manifest: Manifest, files: Mapping[str, Iterable[bytes]]
     folder = dirpath / f"{time.strftime('%Y%m%d-%H%M%S')}-rank{manifest.rank}-{manifest.run_id[:6]}"
     partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=dirpath))
     try:
-        for name, chunks in files.items():
-            _write(partial / name, chunks)
-        _write(partial / MANIFEST, [json.dumps(asdict(manifest)).encode()])
+        checks = {name: _write(partial / name, chunks) for name, chunks in files.items()}
+        _write(partial / MANIFEST, [json.dumps(asdict(replace(manifest, files=checks))).encode()])
         partial.rename(folder)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
@@ -39,6 +39,11 @@ def add_file(folder: Path, name: str, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _write(path: Path, chunks: Iterable[bytes]) -> None:
+def _write(path: Path, chunks: Iterable[bytes]) -> list[int]:
+    """Returns the file's size and CRC-32."""
+    size = checksum = 0
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.writelines(chunks)
+        for chunk in chunks:
+            file.write(chunk)
+            size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+    return [size, checksum]
