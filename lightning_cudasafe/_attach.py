@@ -2,7 +2,9 @@
 
 import json
 import os
+import time
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 _VARIABLE = "CUDASAFE_ATTACH"
@@ -20,3 +22,14 @@ def callbacks() -> list[Any]:
     callback, arguments = json.loads(os.environ[_VARIABLE])
     module, _, name = callback.partition(":")
     return [getattr(import_module(module), name)(**arguments)]
+
+
+def write_note(notes: Path, folder: Path, bundles: list[str]) -> None:
+    """Tell the command of a folder that bundles go to, and of those that it already holds."""
+    (notes / f"{time.time_ns()}-{os.getpid()}").write_text(json.dumps([str(folder), bundles]))
+
+
+def read_notes(notes: Path) -> dict[Path, list[str]]:
+    """The earliest note on each folder counts."""
+    found = [json.loads(text) for note in sorted(notes.iterdir(), reverse=True) if (text := note.read_text())]
+    return {Path(folder): bundles for folder, bundles in found}

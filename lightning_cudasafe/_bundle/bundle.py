@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .._report.model import Report, Step, parse_report
-from .manifest import REPORT, BundleError, StepRecord, read_manifest
+from .integrity import verify_file
+from .manifest import MANIFEST, REPORT, BundleError, StepRecord, read_manifest
 
 
 class Bundle:
@@ -51,6 +52,7 @@ class Bundle:
     def _load(self, record: StepRecord) -> Any:
         from . import revive
 
+        verify_file(self.path, self._manifest, record.file)
         before = sys.path[:]
         sys.path += self._manifest.setup.import_path
         try:
@@ -63,13 +65,22 @@ class Bundle:
 
 def load_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Open the folder that a crash left. Only open bundles that you trust."""
-    return Bundle(Path(path).expanduser().absolute())
+    return Bundle(bundle_folder(path))
+
+
+def bundle_folder(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def bundles_in(folder: Path) -> list[Path]:
+    """Oldest first. One that is still being written has a name that starts with a dot."""
+    return sorted(file.parent for file in folder.glob(f"*/{MANIFEST}") if not file.parent.name.startswith("."))
 
 
 def read_report(folder: Path) -> Report | None:
     try:
         return parse_report((folder / REPORT).read_text(encoding="utf-8"))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError) as error:
         raise BundleError(f"{folder / REPORT} cannot be read ({error}). Delete it and replay the bundle.") from error

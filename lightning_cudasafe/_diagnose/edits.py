@@ -26,6 +26,9 @@ def substitute(layout: Layout, donor: Layout, swaps: Mapping[int, int], only: st
     for path, rows in layout.rows.items():
         for sample, other in swaps.items() if only in (None, path) else ():
             targets, sources = rows.of(sample), donor.rows[path].of(other)
+            if rows.nodes is not None:
+                leaves[path][:, targets] = _ring((rows.nodes == sample).nonzero().flatten(), len(targets))
+                continue
             if not len(sources):  # an empty bag has nothing to give
                 sources = torch.cat([donor.rows[path].of(each) for each in swaps.values()])
             if len(sources):
@@ -43,6 +46,12 @@ def substitute(layout: Layout, donor: Layout, swaps: Mapping[int, int], only: st
             elif only and layout.item_holding(only) == (name, sample) and only.replace(item, others, 1) in offered:
                 parts[only] = copy.deepcopy(offered[only.replace(item, others, 1)])
     return replace_parts(batch, parts)
+
+
+def _ring(nodes: torch.Tensor, count: int) -> torch.Tensor:
+    """Edges for a graph of these nodes. Another graph's would not fit them."""
+    steps = torch.arange(count)
+    return nodes[torch.stack([steps, steps + 1]) % len(nodes)]
 
 
 def cropped(layout: Layout, axes: Mapping[str, int], width: int) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .._report.model import TensorSummary, Value
+from .._report.model import Picture, TensorSummary, Value
 from .sites import Site
 
 KERNEL_FAULT = "kernel_fault"  # the device died in a kernel that has no rule
@@ -19,6 +19,7 @@ class Failure:
     value: Value | None = None
     fix: str | None = None
     excess: int | None = None
+    picture: Picture | None = None
     error: str | None = None  # the headline of the exception, if there was one
     operands: list[TensorSummary] = field(default_factory=list)
 

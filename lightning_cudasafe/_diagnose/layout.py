@@ -47,6 +47,7 @@ class Rows:
     axis: int
     owners: Tensor
     owner_column: bool = False  # column 0 holds the owner, as in many detectors' targets
+    nodes: Tensor | None = None  # for a graph's edge list: the owner of each node
 
     def of(self, sample: int) -> Tensor:
         return (self.owners == sample).nonzero().flatten()
@@ -176,7 +177,23 @@ def _ragged_rows(path: str, leaves: Mapping[str, Tensor], size: int) -> dict[str
             found[name] = Rows(0, owners)
     if leaf.dim() == 2 and leaf.shape[1] > 1 and _is_owner_vector(leaf[:, 0], size):
         found[path] = Rows(0, leaf[:, 0].long(), owner_column=True)
+    if leaf.dim() == 2 and len(leaf) == 2 and leaf.dtype == torch.long and leaf.numel():
+        found |= {name: rows for name, guide in leaves.items() if (rows := _edge_rows(leaf, guide, size))}
     return found
+
+
+def _edge_rows(edges: Tensor, nodes: Tensor, size: int) -> Rows | None:
+    """Graphs are joined in order, so an edge with one stray end still lies among its own graph's edges."""
+    if nodes.dim() != 1 or nodes.dtype != torch.long or len(nodes) <= size or not _is_owner_vector(nodes, size):
+        return None
+    ends = nodes[edges.clamp(0, len(nodes) - 1)].masked_fill((edges < 0) | (edges >= len(nodes)), -1)
+    sound = (ends[0] == ends[1]) & (ends[0] >= 0)
+    before = ends[0].masked_fill(~sound, 0).cummax(0).values
+    after = ends[0].masked_fill(~sound, size).flip(0).cummin(0).values.flip(0)
+    possible = (ends >= before) & (ends <= after)
+    if sound.float().mean() < 0.8 or not (sound & possible[0] | (possible[0] ^ possible[1])).all():
+        return None
+    return Rows(1, torch.where(possible[0], ends[0], ends[1]), nodes=nodes)
 
 
 def _owners(guide: Tensor, total: int, size: int) -> Tensor | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 # Kernels that differ by device, rank or need for gradients, but are one op to the user.
@@ -42,6 +43,14 @@ def written_names(op: Any, arguments: dict[str, Any]) -> list[str]:
     if short_name(op) == "batch_norm" and arguments.get("training"):  # its schema does not admit to this
         return ["running_mean", "running_var"]
     return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
+def draws(op: Any, arguments: dict[str, Any]) -> bool:
+    """Attention and RNN kernels are tagged as random even with no dropout."""
+    return torch.Tag.nondeterministic_seeded in op.tags and 0 not in (
+        arguments.get("dropout_p"),
+        arguments.get("dropout"),
+    )
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._report.model import Link, as_value
 from .flow import Flow, Part, flow
-from .ops import tensors_in
+from .ops import draws, tensors_in
 from .sites import Site
 from .tape import Entry, Key, Tape, TapedStep, key
 
@@ -51,13 +51,19 @@ _COPYING |= {"flip", "roll", "constant_pad_nd", "sort", "where", "masked_fill", 
 
 
 @torch.no_grad()
-def trace(tape: Tape, length: int, seeds: list[Part], state: Iterable[tuple[str, Tensor]]) -> Trace:
-    """Walk back from the last step's first `length` entries. This undoes the steps, so it works once."""
+def trace(
+    tape: Tape, length: int, seeds: list[Part], state: Iterable[tuple[str, Tensor]], *, are_bad_values: bool
+) -> Trace:
+    """Walk back from the last step's first `length` entries. This undoes the steps, so it works once.
+
+    Unless `are_bad_values`, the seeds are only what the op was given.
+    """
     named = [(name, tensor, tape.known_key(tensor)) for name, tensor in state]
     weights = {known for _, tensor, known in named if known and isinstance(tensor, nn.Parameter)}
     from_batch = _derived_from_batches(tape.steps, weights)
     # The second follows one element, so that the values along a chain belong together.
-    everything, first = _Slice(seeds, weights, from_batch), _Slice(_first_element(seeds), weights, from_batch)
+    everything = _Slice(seeds, weights, from_batch, are_bad_values)
+    first = _Slice(_first_element(seeds) if are_bad_values else seeds, weights, from_batch, are_bad_values)
     last = tape.steps[-1]
     for entry in reversed(last.entries[length:]):
         entry.undo()
@@ -87,8 +93,6 @@ def _derived_from_batches(steps: list[TapedStep], weights: set[Key]) -> set[Key]
 
 
 def _first_element(seeds: list[Part]) -> list[Part]:
-    if len(seeds) != 1 or not seeds[0][1].any():
-        return seeds
     operand, mask = seeds[0]
     return [(operand, mask & (mask.flatten().cumsum(0).view(mask.shape) == 1))]
 
@@ -120,6 +124,7 @@ class _Slice:
     seeds: list[Part]
     weights: set[Key]
     from_batch: set[Key]
+    are_bad_values: bool
     wanted: dict[Key, Tensor] = field(default_factory=dict)  # a mask over each whole storage
     paths: dict[Key, _Path] = field(default_factory=dict)
     holds_nan: set[Key] = field(default_factory=set)
@@ -128,8 +133,7 @@ class _Slice:
 
     def __post_init__(self) -> None:
         for operand, mask in self.seeds:
-            whole = len(self.seeds) > 1 or (operand.numel() > 1 and bool(mask.all()) and len(operand.unique()) > 1)
-            self._want(operand, mask, _Path(copied=not whole))
+            self._want(operand, mask, _Path(copied=self.are_bad_values))
 
     def reaches(self, storage: Key) -> bool:
         return storage in self.wanted and bool(self.wanted[storage].any())
@@ -154,7 +158,7 @@ class _Slice:
 
     def pass_through(self, entry: Entry, output: _Output, serial: int) -> None:
         found = flow(entry, output.index, output.mask)
-        self.random |= torch.Tag.nondeterministic_seeded in entry.op.tags
+        self.random |= draws(entry.op, entry.arguments)
         values = _nonfinite_sources(entry, found, output.values)
         if _starts_nonfinite(entry, output.values, values):
             self.origin = (serial, entry.site)  # the walk goes backwards, so the earliest one stays

@@ -17,7 +17,8 @@ from .._report.model import TensorSummary
 from . import fixes
 from .failure import EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, Failure
 from .flow import Part
-from .ops import bind, short_name, tensors_in
+from .ops import bind, draws, short_name, tensors_in
+from .picture import draw
 from .rules import RULES, Violation, first_violation
 from .sites import Site, Sites
 from .summary import merged, summarise
@@ -50,6 +51,7 @@ class Watcher:
         self._raised: tuple[BaseException, Caught] | None = None
         self._unseen_inputs: list[list[TensorSummary]] = []
         self.caught: Caught | None = None
+        self.stopped_by: BaseException | None = None  # its traceback holds the step's frames
         self.silent: Failure | None = None  # the first broken rule of a kernel that does not assert
         self.healthy_operands: dict[tuple[str | None, str | None, str], TensorSummary] = {}
         self.drew = self.divided_by_zero = False
@@ -71,7 +73,7 @@ class Watcher:
             pass
         except Exception as error:
             if self.caught is None:
-                self.caught = self._explain(error)
+                self.caught, self.stopped_by = self._explain(error), error
 
     def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.caught is not None:  # a bare `except:` got in the way
@@ -81,7 +83,7 @@ class Watcher:
         self.check_device()
         name, arguments = short_name(op), bind(op, args, kwargs)
         site = self._sites.here(name)
-        self.drew |= torch.Tag.nondeterministic_seeded in op.tags
+        self.drew |= draws(op, arguments)
         violation = first_violation(name, arguments) if op.namespace == "aten" and name in RULES else None
         if violation is not None and self._fatal:
             safe = self._on_violation(violation, site)
@@ -182,16 +184,17 @@ class Watcher:
         return self._catch(failure, [])
 
     def _from_violation(self, violation: Violation, site: Site) -> Caught:
-        v = violation
-        seeds = [(self._tape.host(v.operand), v.offending.cpu())] if self._tape else []
-        return self._catch(Failure(self._serial, site, v.rule, v.problem, v.value, v.fix, v.excess), seeds)
+        v, offending = violation, violation.offending.cpu()
+        picture = draw(f"the operand of {site.op}", offending)
+        failure = Failure(self._serial, site, v.rule, v.problem, v.value, v.fix, v.excess, picture)
+        return self._catch(failure, [(self._tape.host(v.operand), offending)] if self._tape else [])
 
     def _catch(self, failure: Failure, seeds: list[Part]) -> Caught:
         return Caught(failure, seeds, len(self._tape.steps[-1].entries) if self._tape else 0)
 
     def _halt(self, caught: Caught) -> None:
-        self.caught = caught
-        raise Halt
+        self.caught, self.stopped_by = caught, Halt()
+        raise self.stopped_by
 
     def _note_healthy(self, site: Site, operands: list[TensorSummary]) -> None:
         for operand in operands:

@@ -1,6 +1,5 @@
 """What an investigation works with: the bundle, a time budget, and a way to run trials."""
 
-import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +7,8 @@ from functools import cache, cached_property
 from typing import Any
 
 from .._bundle import revive
-from .._bundle.manifest import COLLATION, Feed, Manifest, StepRecord
+from .._bundle.integrity import read_collation
+from .._bundle.manifest import Feed, Manifest, StepRecord
 from .._diagnose.layout import Collated, Layout, find_layout
 from .._replay.isolation import TrialDied, isolated
 from .._replay.trial import Outcome, Stage, Trial
@@ -30,6 +30,7 @@ class Share:
     indices: list[int] | None  # in the batch's order
     order_checked: bool
     healthy: list[Layout]  # other batches of the same loader, nearest first
+    healthy_batch: Any  # the nearest one whole, or None
 
 
 class Bench:
@@ -71,7 +72,8 @@ class Bench:
         indices, checked = self._indices(record, feed)
         if layout is None or indices is None or len(indices) != layout.size:
             indices = None
-        return Share(record, feed.path, layout, indices, checked, [donor for donor in donors if donor is not None])
+        laid_out = [donor for donor in donors if donor is not None]
+        return Share(record, feed.path, layout, indices, checked, laid_out, peers[0].batch if healthy else None)
 
     def _collated(self, record: StepRecord, feed: Feed) -> Collated:
         probes = [probe for probe in self._probes if probe["loader"] == feed.loader]
@@ -88,8 +90,7 @@ class Bench:
 
     @cached_property
     def _probes(self) -> list[dict[str, Any]]:
-        file = self.stage.folder / COLLATION
-        return list(json.loads(file.read_bytes())) if file.exists() else []
+        return read_collation(self.stage.folder)
 
     def _load(self, serial: int) -> Any:
         return revive.load(self.stage.folder / self.records[serial].file)

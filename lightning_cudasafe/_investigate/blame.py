@@ -10,9 +10,10 @@ from .._diagnose.failure import Failure
 from .._diagnose.layout import Layout
 from .._diagnose.provenance import Hit, Trace
 from .._replay.trial import Trial
-from .._report.model import Blame, Link
+from .._report.model import Blame
 from .._report.wording import listed
 from .bench import Bench, OutOfTime, Share
+from .ladder import needs_draw
 from .proof import Proof, Prover
 from .shape import find_too_long
 
@@ -29,14 +30,13 @@ class Finding:
     inputs: list[str] = field(default_factory=list)
     samples: list[int] | None = None
     confirmed: bool | None = None
-    chain: list[Link] = field(default_factory=list)
+    lead: Hit | None = None  # the batch elements to show
 
 
 class Inquiry:
-    def __init__(self, bench: Bench, trial: Trial, failure: Failure, trace: Trace | None, needs_draw: bool) -> None:
-        self._bench, self._trial, self._failure, self._needs_draw = bench, trial, failure, needs_draw
+    def __init__(self, bench: Bench, trial: Trial, failure: Failure, trace: Trace | None) -> None:
+        self._bench, self._trial, self._failure = bench, trial, failure
         self._trace = trace or Trace([], None, [], False, False)
-        self._is_traced = trace is not None
 
     def find(self) -> Finding:
         trace = self._trace
@@ -47,6 +47,8 @@ class Inquiry:
                 return Finding(
                     "random_draw", "A random draw is at fault, not the batch: with other seeds the step passes."
                 )
+            if not trace.hits and (found := self._too_long()) is not None:
+                return found
         findings = []
         for serial in self._candidate_steps():
             for share in self._shares(serial):
@@ -54,27 +56,17 @@ class Inquiry:
                 if findings[-1].share is not None:
                     return findings[-1]
         with suppress(OutOfTime):
-            if (found := self._too_long() or self._earlier_outlier()) is not None:
+            if (found := self._earlier_outlier()) is not None:
                 return found
         return next((finding for finding in findings if finding.blame), findings[0])
 
     def _is_chance(self) -> bool:
         """A bad value that lies in the batch is the batch's, even if a draw decides whether it is picked."""
         hits = self._trace.hits
-        if any(hit.copied or hit.nonfinite for hit in hits):
-            return False
-        if hits and not (self._needs_draw and self._trace.random):
+        if any(hit.copied or hit.nonfinite for hit in hits) or (hits and not self._trace.random):
             return False
         # With no hits it may be Python's or NumPy's draw, which the tape does not show.
-        trials = (replace(self._trial, seed=seed) for seed in (11, 12, 13, 14))
-        cures = (self._bench.run(trial, "trying other random draws").passed for trial in trials)
-        return all(cures) if hits else any(cures) and not self._any_share_is_cause()
-
-    def _any_share_is_cause(self) -> bool:
-        if self._is_traced and self._trace.random:
-            return False
-        shares = self._shares(self._failure.serial)
-        return any(self._examine(share, []).blame == "sample" for share in shares)
+        return needs_draw(self._bench, self._trial)
 
     def _candidate_steps(self) -> list[int]:
         """A sample that merely meets what an earlier one left behind is innocent, though replacing it is a cure."""
@@ -101,13 +93,15 @@ class Inquiry:
         leads = holders or hits
         owners = [layout.samples_in(hit.path, hit.mask) if layout else None for hit in leads]
         suspected = sorted({sample for found in owners for sample in found or ()})
-        traced = Finding(None, "No sample could be shown to be the cause.", chain=leads[0].chain if leads else [])
+        traced = Finding(None, "No sample could be shown to be the cause.", lead=leads[0] if leads else None)
         if holders:
             traced = replace(traced, blame="batch", share=share, inputs=[hit.path for hit in holders])
+        if layout is None and not holders:
+            return self._by_whole_batch(share, traced, leads)
         if layout is None or (holders and None in owners):
             return replace(traced, explanation="Which elements of this batch belong to which sample is not known.")
         if holders and not share.healthy and _is_most(suspected, layout):
-            return _models_fault(suspected, layout, traced.chain)
+            return _models_fault(suspected, layout, traced.lead)
         prover = Prover(self._bench, self._trial, self._failure, share, layout)
         try:
             proof = prover.prove(suspected, certain=bool(holders))
@@ -115,14 +109,14 @@ class Inquiry:
             proof = Proof("unknown")
         if proof.result == "confirmed":
             if not proof.has_healthy_batch and _is_most(proof.samples, layout):
-                return _models_fault(proof.samples, layout, traced.chain)
+                return _models_fault(proof.samples, layout, traced.lead)
             return self._confirmed(share, layout, prover, list(proof.samples), leads)
         if proof.result == "batch":
             explanation = "Healthy samples cure the step, but no one or two samples are the cause."
             return replace(traced, blame="batch", share=share, inputs=[h.path for h in leads], explanation=explanation)
-        if proof.result == "innocent" and not holders:
-            return self._not_the_batch(share)
-        if holders and proof.result == "unknown":
+        if not holders:
+            return self._by_whole_batch(share, traced, leads)
+        if proof.result == "unknown":
             explanation = "Traced element by element. No trial could confirm or refute it."
             return replace(traced, blame="sample", samples=suspected, explanation=explanation)
         return traced
@@ -139,15 +133,24 @@ class Inquiry:
         then = "the step passes" if share.record.serial == self._failure.serial else "the later step passes"
         control = "; with the others replaced, it still fails" if len(samples) < layout.size else ""
         explanation = f"With {noun} {listed(samples)} replaced, {then}{control}."
-        return Finding("sample", explanation, share, inputs, samples, True, shown[0].chain if shown else [])
+        return Finding("sample", explanation, share, inputs, samples, True, shown[0] if shown else None)
 
-    def _not_the_batch(self, share: Share) -> Finding:
-        if not share.healthy:
-            return Finding(
-                "model", "The model is at fault, not a sample: the step fails whichever samples it is given."
-            )
-        state = f" The value comes from {listed(self._trace.state, 3)}." if self._trace.state else ""
-        return Finding("model", f"The model is at fault, not a sample: healthy samples fail here too.{state}")
+    def _by_whole_batch(self, share: Share, traced: Finding, hits: list[Hit]) -> Finding:
+        """Swapping samples leaves shapes and shared fields as they are, so it cannot clear the batch."""
+        if share.healthy_batch is None:
+            explanation = "The step fails whichever of its samples it is given, so no sample is accused."
+            return replace(traced, explanation=explanation)
+        other = replace(self._trial, batches={share.record.serial: share.healthy_batch})
+        with suppress(OutOfTime):
+            outcome = self._bench.run(other, "swapping in a healthy batch")
+            if outcome.passed:
+                explanation = "A healthy batch passes in this step's place, but no sample could be singled out."
+                inputs = [hit.path for hit in hits]
+                return replace(traced, blame="batch", share=share, inputs=inputs, explanation=explanation)
+            if outcome.failure is not None and outcome.failure.is_same(self._failure):
+                state = f" The value comes from {listed(self._trace.state, 3)}." if self._trace.state else ""
+                return Finding("model", f"The model is at fault, not a sample: a healthy batch fails here too.{state}")
+        return traced
 
     def _too_long(self) -> Finding | None:
         excess = self._failure.excess
@@ -191,12 +194,12 @@ def _is_most(samples: Sequence[int], layout: Layout) -> bool:
     return len(samples) > max(layout.size / 2, 2)
 
 
-def _models_fault(samples: Sequence[int], layout: Layout, chain: list[Link]) -> Finding:
+def _models_fault(samples: Sequence[int], layout: Layout, lead: Hit | None) -> Finding:
     explanation = (
         f"{len(samples)} of {layout.size} samples break the rule, and no batch of this loader has passed: "
         "the model does not fit the data, and no one sample is at fault."
     )
-    return Finding("model", explanation, chain=chain)
+    return Finding("model", explanation, lead=lead)
 
 
 def _starts_in(hit: Hit, layout: Layout, samples: list[int]) -> bool:

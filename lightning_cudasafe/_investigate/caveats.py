@@ -9,7 +9,7 @@ from .._report.model import Caveat
 from .._report.wording import counted, listed
 from .bench import Bench
 from .blame import Finding
-from .ladder import Attempt
+from .ladder import Attempt, drew_differently
 
 _MISSING = {
     "no_optimizer_state": "The optimizer's state did not fit the memory budget, so it started afresh.",
@@ -23,7 +23,7 @@ def caveats(bench: Bench, attempt: Attempt, finding: Finding | None) -> list[Cav
 
 def _caveats(bench: Bench, attempt: Attempt, finding: Finding | None) -> Iterator[tuple[str, str]]:
     trial, outcome, setup = attempt.trial, attempt.outcome, bench.manifest.setup
-    anchor, moved = trial.anchor, trial.device == "cpu" and setup.device != "cpu"
+    anchor = trial.anchor
     if (skipped := trial.steps[-1].serial + 1 - anchor.serial - len(trial.steps)) > 0:
         yield "stale_weights", f"The weights lack the updates of {counted(skipped, 'earlier step')}."
     if anchor.contents in _MISSING:
@@ -32,12 +32,12 @@ def _caveats(bench: Bench, attempt: Attempt, finding: Finding | None) -> Iterato
         yield "fresh_model", "The given model was used, with those saved weights whose shapes fit and new optimizers."
     if setup.precision.endswith("-mixed") and not trial.autocast:
         yield "precision", f"The run used {setup.precision}, and the replay float32."
-    if moved and outcome.drew:
+    if drew_differently(bench, trial, outcome):
         yield "random_draws", "Random numbers that the run drew on the device were drawn differently on the CPU."
     if outcome.divided_by_zero:
         yield "integer_division", "An integer was divided by zero. A device lets that pass, so the replay did too."
-    if anchor.placeholders:
-        yield "placeholders", f"Not saved, and replaced by placeholders: {listed(anchor.placeholders)}."
+    if unsaved := [name for name in anchor.placeholders if name != "Trainer"]:  # the replay has its own
+        yield "placeholders", f"Not saved, and replaced by placeholders: {listed(unsaved)}."
     if setup.world_size > 1:
         yield "one_rank", f"One rank of {setup.world_size} was replayed, without the others' gradients."
     here = {"python": platform.python_version(), "torch": str(torch.__version__)}

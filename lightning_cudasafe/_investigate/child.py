@@ -31,6 +31,7 @@ def main() -> None:
     manifest = read_manifest(folder)
 
     from .._bundle import revive
+    from .._replay.fresh_model import builder
     from .._replay.isolation import prepare_to_fork
     from .._replay.trial import Stage
     from .bench import Bench
@@ -38,7 +39,7 @@ def main() -> None:
 
     prepare_to_fork()
     import_what_the_run_had(manifest, request["import_path"])
-    model = Path(MODEL).read_bytes() if Path(MODEL).exists() else None
+    model = builder(Path(MODEL).absolute()) if Path(MODEL).exists() else None
     with suppress(Exception):  # this imports the user's code once for all trials, which report any error
         revive.load(folder / manifest.anchors[0].file)
     stage = Stage(folder, manifest.setup, manifest.cause.device_died, model)

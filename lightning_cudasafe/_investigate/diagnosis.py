@@ -4,16 +4,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from .._diagnose.failure import KERNEL_FAULT, Failure
+from .._diagnose.picture import draw
 from .._diagnose.provenance import Trace
 from .._diagnose.summary import summarise, summarise_step
 from .._replay.trial import NO_DEVICE, NO_MEMORY
-from .._report.model import Advice, Comparison, Culprit, Origin, Report
+from .._report.model import Advice, Comparison, Culprit, Origin, Picture, Report
 from .._report.wording import command
 from .bench import Bench, OutOfTime
 from .blame import Finding, Inquiry
 from .caveats import caveats
 from .ladder import Attempt, anchors_before, attempt, climb, roll_from
-from .launch import bare_report
+from .launch import bare_report, failed_report
 
 
 def diagnose(bench: Bench, device: str) -> Report:
@@ -39,7 +40,7 @@ def _inquire(bench: Bench, found: Attempt) -> tuple[Trace | None, Finding]:
         traced = bench.run(replace(found.trial, traced=frozenset(essential)), "tracing the value", share_of_time=0.7)
         if traced.failure is not None and traced.failure.is_same(failure) and traced.failure.serial == failure.serial:
             trace = traced.trace
-    return trace, Inquiry(bench, found.trial, failure, trace, found.needs_draw).find()
+    return trace, Inquiry(bench, found.trial, failure, trace).find()
 
 
 def _from_older_anchor(bench: Bench, found: Attempt, trace: Trace | None, finding: Finding) -> Attempt | None:
@@ -82,7 +83,8 @@ def _reproduced(bench: Bench, found: Attempt, trace: Trace | None, finding: Find
         _with_failure(bench, report, failure),
         blame=finding.blame,
         culprit=_culprit(finding),
-        chain=finding.chain,
+        chain=finding.lead.chain if finding.lead else [],
+        picture=_picture(failure, finding),
         explanation=finding.explanation,
         caveats=caveats(bench, found, finding),
     )
@@ -98,6 +100,11 @@ def _reproduced(bench: Bench, found: Attempt, trace: Trace | None, finding: Find
         )
         report = replace(report, comparisons=_comparisons(found, failure, finding), advice=[sanitizer])
     return report
+
+
+def _picture(failure: Failure, finding: Finding) -> Picture | None:
+    lead = finding.lead
+    return draw(lead.path, lead.mask) if lead and (lead.copied or lead.nonfinite) else failure.picture
 
 
 def _culprit(finding: Finding) -> Culprit | None:
@@ -131,9 +138,7 @@ def _unreproduced(bench: Bench, attempts: list[Attempt]) -> Report:
     best = on_device[-1] if on_device else min(reversed(ran), key=lambda each: _ORDER.index(each.result))
     advice = _device_advice(bench, attempts)
     if best.result == "trouble":
-        report = bare_report(
-            folder, manifest, "replay_failed", f"The replay failed for its own reasons: {best.reason}."
-        )
+        report = failed_report(folder, manifest, best.reason)
     elif best.result == "different":
         assert best.outcome.failure is not None
         explanation = "This is not the failure that the run had, so nobody is accused."
@@ -141,9 +146,15 @@ def _unreproduced(bench: Bench, attempts: list[Attempt]) -> Report:
             bench, bare_report(folder, manifest, "different_failure", explanation), best.outcome.failure
         )
     else:
-        places = "CPU and on the device" if on_device and ran[0].trial.device == "cpu" else best.trial.device
-        explanation = f"The suspects pass on {places.replace('cpu', 'CPU')}, so nobody is accused."
-        if best.result == "chance":
+        places = (
+            "CPU and on the device"
+            if on_device and ran[0].trial.device == "cpu"
+            else best.trial.device.replace("cpu", "CPU")
+        )
+        explanation = f"The suspects pass on {places}, so nobody is accused."
+        if bench.stage.model is not None:
+            explanation = f"With the given model, the suspects pass on {places}."
+        elif best.result == "chance":
             explanation = f"Nobody is accused: {best.reason}."
         report = bare_report(folder, manifest, "not_reproduced", explanation)
         if bench.stage.model is None:

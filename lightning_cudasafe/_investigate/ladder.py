@@ -12,7 +12,7 @@ from .bench import Bench, OutOfTime
 
 _SHORT_ROLL = 32  # steps; so few are worth running for the exact weights
 _AROUND_NONFINITE = 8
-_OTHER_SEEDS = (1, 2, 3)
+_OTHER_SEEDS = (1, 2, 3, 4)
 _ABOUT_VALUES = re.compile(r"out of (bounds|range)|ind(ex|ices)|between|negative|invalid|nan", re.IGNORECASE)
 
 
@@ -24,13 +24,12 @@ class Attempt:
     trial: Trial
     outcome: Outcome
     reason: str | None = None
-    needs_draw: bool = False  # other random numbers cure it
 
 
 def climb(bench: Bench, device: str) -> list[Attempt]:
     """The last attempt is the reproduction, if there is one."""
     attempts: list[Attempt] = []
-    for place, autocast in _rungs(bench.manifest, device):
+    for place, autocast in rungs(bench.manifest, device):
         for trial in plans(bench.manifest):
             try:
                 attempts.append(attempt(bench, replace(trial, device=place, autocast=autocast)))
@@ -43,7 +42,7 @@ def climb(bench: Bench, device: str) -> list[Attempt]:
     return attempts
 
 
-def _rungs(manifest: Manifest, device: str) -> list[tuple[str, bool]]:
+def rungs(manifest: Manifest, device: str) -> list[tuple[str, bool]]:
     setup = manifest.setup
     if device != "cpu" or setup.device == "cpu":
         return [(device, True)]
@@ -88,12 +87,11 @@ def attempt(bench: Bench, trial: Trial) -> Attempt:
     if healthy is not None and bench.stage.model is None:
         reason = f"a step that was healthy in the run ({position(healthy.step)}) fails in it too: {failure.problem}"
         return Attempt("trouble", trial, outcome, reason)
-    if not _matches(bench.manifest.cause, failure):
+    if not matches(bench.manifest.cause, failure):
         return Attempt("different", trial, outcome)
-    needs_draw = outcome.drew and _needs_draw(bench, trial)
-    if needs_draw and trial.device == "cpu" and _device_drew(bench):
+    if drew_differently(bench, trial, outcome) and needs_draw(bench, trial):
         return Attempt("chance", trial, outcome, "the CPU fails only by a random draw that the device made differently")
-    return Attempt("reproduced", trial, outcome, needs_draw=needs_draw)
+    return Attempt("reproduced", trial, outcome)
 
 
 def _failing_control(bench: Bench, trial: Trial, failure: Failure) -> StepRecord | None:
@@ -110,7 +108,7 @@ def _failing_control(bench: Bench, trial: Trial, failure: Failure) -> StepRecord
     return control if result is not None and result.is_same(failure) else None
 
 
-def _matches(cause: Cause, failure: Failure) -> bool:
+def matches(cause: Cause, failure: Failure) -> bool:
     if cause.device_died:  # an ordinary exception would have been one on the device too
         return failure.rule != EXCEPTION and (
             failure.rule != KERNEL_CHECK or bool(_ABOUT_VALUES.search(failure.problem))
@@ -122,14 +120,15 @@ def _matches(cause: Cause, failure: Failure) -> bool:
     return same_words or (same_line and failure.rule not in (EXCEPTION, KERNEL_CHECK))
 
 
-def _needs_draw(bench: Bench, trial: Trial) -> bool:
-    """On the CPU, one other seed that cures it is enough to doubt a draw that was the device's to make."""
+def needs_draw(bench: Bench, trial: Trial) -> bool:
+    """One other seed that cures the step is enough: a sample that fails only by luck is not accused."""
     return any(bench.run(replace(trial, seed=seed), "trying other random draws").passed for seed in _OTHER_SEEDS)
 
 
-def _device_drew(bench: Bench) -> bool:
+def drew_differently(bench: Bench, trial: Trial, outcome: Outcome) -> bool:
+    """Whether the CPU made random draws that the device made in the run."""
     steps = bench.manifest.steps
-    if bench.manifest.setup.device == "cpu":
+    if not outcome.drew or trial.device != "cpu" or bench.manifest.setup.device == "cpu":
         return False
     states = {bench.recorded(record.serial)["rng"]["device"] for record in (steps[0], *steps[-2:])}
     return len(states) > 1 or len(steps) == 1  # a step's own draws show only in the next one's state

@@ -1,16 +1,16 @@
 """One trial: some recorded steps, run from an anchor under the watcher."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
+from torch import nn
 
-from .._bundle import revive
+from .._bundle import revive, tensorfile
 from .._bundle.manifest import AnchorRecord, BundleError, Setup, StepRecord
 from .._capture import rng
 from .._capture.budget import memory_limit
@@ -70,12 +70,15 @@ class Stage:
     folder: Path
     setup: Setup
     fatal: bool
-    model: bytes | None  # a pickled module to use instead of the anchor's
+    model: Callable[[], nn.Module] | None  # builds a module to use instead of the anchor's
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: Trial, on_failure: Callable[[Failure, BaseException], None] | None = None) -> Outcome:
+        """`on_failure` gets the exception that ended the step, while its frames are still there."""
         try:
             device = _claim(trial.device)
-            return Outcome(trouble=NO_DEVICE) if device is None else self._run(trial, device)
+            return Outcome(trouble=NO_DEVICE) if device is None else self._run(trial, device, on_failure)
+        except BundleError as error:
+            return Outcome(trouble=str(error).removesuffix("."))
         except Exception as error:
             leak(error)
             first_line = str(error).strip().partition("\n")[0][:300]
@@ -95,8 +98,17 @@ class Stage:
         return redirected_to_cpu(self.setup.device.partition(":")[0]) if device.type == "cpu" else nullcontext()
 
     def _driver(self, trial: Trial, device: torch.device) -> Driver:
-        anchor = revive.load(self.folder / trial.anchor.file, device)
-        model = None if self.model is None else cloudpickle.loads(self.model)
+        file = self.folder / trial.anchor.file
+        try:
+            anchor = revive.load(file, device)
+        except (ImportError, AttributeError) as error:
+            if self.model is None:
+                raise BundleError(
+                    f"the saved model needs code that does not import here ({error}). "
+                    "Run this in the project's folder and environment, or give a new model with --model"
+                ) from error
+            anchor = {"module": None, "weights": tensorfile.read(file)[0]}
+        model = self.model and self.model()
         return Driver(self.setup, anchor, trial.anchor.step, device, autocast=trial.autocast, model=model)
 
     def _prepare(self, driver: Driver, record: StepRecord, device: torch.device) -> Any:
@@ -106,7 +118,9 @@ class Stage:
         rng.set_states(recorded["rng"], device)
         return recorded["batch"]
 
-    def _run(self, trial: Trial, device: torch.device) -> Outcome:
+    def _run(
+        self, trial: Trial, device: torch.device, on_failure: Callable[[Failure, BaseException], None] | None
+    ) -> Outcome:
         driver, outcome = self._driver(trial, device), Outcome()
         watcher = Watcher(driver.module, Device(device), fatal=self.fatal, halt_at_silent=trial.halt_at_silent)
         tape = None if trial.traced is None else Tape(memory_limit() // 8, trial.traced)
@@ -133,9 +147,17 @@ class Stage:
         outcome.is_silent = watcher.caught is None and watcher.silent is not None
         outcome.drew, outcome.divided_by_zero = watcher.drew, watcher.divided_by_zero
         outcome.healthy_operands = watcher.healthy_operands
+        if on_failure and watcher.caught and watcher.stopped_by:
+            on_failure(watcher.caught.failure, watcher.stopped_by)
         if tape is not None and watcher.caught is not None:
             state += named_state(driver.module, driver.trainer.optimizers)
-            outcome.trace = trace(tape, watcher.caught.tape_length, watcher.caught.seeds, state)
+            outcome.trace = trace(
+                tape,
+                watcher.caught.tape_length,
+                watcher.caught.seeds,
+                state,
+                are_bad_values=watcher.caught.failure.value is not None,
+            )
         return outcome
 
 

@@ -94,6 +94,15 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """Where the bad elements lie: dim 0 runs down and the other dims across, and "#" marks a cell that has some."""
+
+    name: str
+    shape: list[int]
+    rows: list[str]
+
+
+@dataclass(frozen=True)
 class Advice:
     text: str
     command: str | None = None
@@ -120,6 +129,7 @@ class Report:
     blame: Blame | None = None
     culprit: Culprit | None = None
     chain: list[Link] = field(default_factory=list)
+    picture: Picture | None = None
     explanation: str | None = None
     comparisons: list[Comparison] = field(default_factory=list)
     batch: list[TensorSummary] = field(default_factory=list)
@@ -134,6 +144,11 @@ class Report:
         from .terminal import plain_text
 
         return plain_text(self)
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        from .markdown import markdown
+
+        return {"text/plain": str(self), "text/markdown": markdown(self)}
 
 
 def parse_report(text: str) -> Report:

@@ -28,8 +28,9 @@ _VERDICTS = {
 
 def print_report(report: Report, console: Console) -> None:
     console.print()
-    heading = Text.assemble((printable(_headline(report)), "bold red"), "  ", (f"({_VERDICTS[report.verdict]})", "dim"))
-    console.print(heading)
+    verdict = "" if _is_cured(report) else f"  ({_VERDICTS[report.verdict]})"
+    title = Text(f"cudasafe: {printable(headline(report))}", style="bold green" if _is_cured(report) else "bold red")
+    console.print(Text.assemble(title, (verdict, "dim")))
     table = Table.grid(padding=(0, 1))
     table.add_column(style="cyan", width=8, no_wrap=True)
     table.add_column(overflow="fold")
@@ -37,16 +38,27 @@ def print_report(report: Report, console: Console) -> None:
         for index, (_, text) in enumerate(rows):
             style = "bold" if label in ("input", "sample") else ""
             table.add_row("" if index else label, Text(printable(text), style=style))
-    for line in console.render_lines(Padding.indent(table, 2), pad=False):
-        text_line = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-        text_line.rstrip()
-        console.print(text_line)
+    _print_indented(table, console)
     for advice in report.advice:
-        console.print(Padding.indent(Text(printable(advice.text)), 2))
+        _print_indented(Text(printable(advice.text)), console)
         if advice.command:
             _print_command(advice.command, console)
-    console.print(Text("  Replay it with:"))
-    _print_command(command("cudasafe", "replay", report.bundle), console)
+    if not _is_cured(report):
+        can_debug = report.verdict == "reproduced"
+        console.print(Text("  To stop at the failing op in a debugger:" if can_debug else "  To replay it again:"))
+        _print_command(command("cudasafe", "replay", report.bundle, *["--pdb"] * can_debug), console)
+
+
+def _print_indented(content: Table | Text, console: Console) -> None:
+    """Without the spaces that rich pads lines with, which would end up in log files."""
+    for line in console.render_lines(Padding.indent(content, 2), pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text)
+
+
+def _is_cured(report: Report) -> bool:
+    return report.verdict == "not_reproduced" and any(caveat.code == "fresh_model" for caveat in report.caveats)
 
 
 def plain_text(report: Report) -> str:
@@ -59,10 +71,10 @@ def _print_command(line: str, console: Console) -> None:
     console.print(Text(f"    {printable(line)}", style="bold"), soft_wrap=True)  # unbroken, so that it can be pasted
 
 
-def _headline(report: Report) -> str:
+def headline(report: Report) -> str:
     if report.rule is None:
-        return "cudasafe: no cause found"
-    return f"cudasafe: {report.rule.replace('_', ' ')} in {_place(report.module)}"
+        return "nothing fails with the given model" if _is_cured(report) else "no cause found"
+    return f"{report.rule.replace('_', ' ')} in {_place(report.module)}"
 
 
 def _place(module: str | None) -> str:
@@ -71,7 +83,7 @@ def _place(module: str | None) -> str:
 
 def _rows(report: Report) -> Iterator[Row]:
     if report.verdict not in ("reproduced", "device_only"):
-        yield "error", report.error
+        yield "crash", report.error
     if report.problem:
         yield ("op", f"{report.op}: {report.problem}") if report.op else ("problem", report.problem)
     if report.source:
@@ -83,11 +95,14 @@ def _rows(report: Report) -> Iterator[Row]:
         yield from _culprit(report.culprit, report)
     if len(report.chain) > 1 or (report.chain and not report.culprit):
         yield "chain", _chain(report.chain)
+    if report.picture:
+        yield "where", f"{report.picture.name}, shape {report.picture.shape}, # marks the bad elements"
+        yield from (("where", row) for row in report.picture.rows)
     if report.explanation:
         yield ("proof" if report.culprit and report.culprit.confirmed else "finding"), report.explanation
     for pair in report.comparisons[:_MOST_ROWS]:
         yield "ranges", f"{pair.guilty.name}: {spread(pair.guilty)} here, {spread(pair.healthy)} when healthy"
-    if report.culprit is None and report.blame is None:
+    if report.culprit is None and report.blame is None and not _is_cured(report):
         yield from _batch(report)
     if report.fix:
         yield "fix", report.fix
@@ -116,7 +131,8 @@ def _relative(step: Step, other: Step | None) -> str:
 
 
 def _origin(origin: Origin, failing: Step | None) -> Iterator[Row]:
-    op = f"the backward pass of {origin.op}" if origin.backward else origin.op
+    op = "a cast" if origin.op == "to" else origin.op
+    op = f"the backward pass of {op}" if origin.backward else op
     when = "" if origin.step == failing else f", earlier, in {_relative(origin.step, failing)}"
     yield "origin", f"first non-finite in {op}, in {_place(origin.module)}{when}"
     if origin.source:

@@ -1,5 +1,6 @@
 """Small pieces of text that several views and messages share."""
 
+import math
 import shlex
 from collections.abc import Sequence
 
@@ -52,4 +53,4 @@ def position(step: Step) -> str:
 def spread(summary: TensorSummary) -> str:
     parts = [] if summary.low is None else [f"{number(summary.low)}..{number(summary.high)}"]
     parts += [f"{count} {name}" for count, name in ((summary.nans, "NaN"), (summary.infinities, "inf")) if count]
-    return ", ".join(parts) or "empty"
+    return ", ".join(parts) or ("" if math.prod(summary.shape) else "empty")

@@ -4,6 +4,7 @@ import typer
 
 from .demo import demo
 from .replay import replay
+from .run import CONTEXT, run
 from .show import show
 
 app = typer.Typer(
@@ -15,3 +16,4 @@ app = typer.Typer(
 )
 for subcommand in (show, replay, demo):
     app.command()(subcommand)
+app.command(context_settings=CONTEXT)(run)

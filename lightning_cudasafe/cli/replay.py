@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from .._bundle.bundle import load_bundle
+from .._bundle.bundle import bundle_folder
 from .._investigate import launch
 from .._report.terminal import print_report
 from .common import EXIT_STATUS, AsJson, BundlePath, bundle_errors
@@ -12,20 +12,30 @@ from .common import EXIT_STATUS, AsJson, BundlePath, bundle_errors
 def replay(
     bundle: BundlePath,
     device: Annotated[str, typer.Option(help="Where to start, such as cpu or cuda.")] = "cpu",
-    time_limit: Annotated[float, typer.Option(min=1, help="Seconds for all trials.")] = launch.DEFAULT_TIME_LIMIT,
+    model: Annotated[
+        str | None, typer.Option(metavar="MODULE:FACTORY", help="Try a fix: use the model that this function builds.")
+    ] = None,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Stop in your own frame at the failing op, on the CPU.")] = False,
     once: Annotated[bool, typer.Option("--once", help="Only run the failing step, for compute-sanitizer.")] = False,
+    time_limit: Annotated[float, typer.Option(min=1, help="Seconds for all trials.")] = launch.DEFAULT_TIME_LIMIT,
     as_json: AsJson = False,
 ) -> None:
-    """Run the suspect steps again and diagnose them. This runs the bundle's code.
+    """Run the suspect steps again and diagnose them. A bundle holds training data, and this runs its code.
 
     Exits 0 if nothing fails, 3 if the failure reproduces, 4 if another one occurs, 2 if it could not run.
     """
+    if pdb + once + as_json > 1:
+        raise typer.BadParameter("give only one of --pdb, --once and --json")
+    if pdb and device != "cpu":
+        raise typer.BadParameter("--pdb works on the CPU only")
+    folder = bundle_folder(bundle)
     with bundle_errors():
-        if once:
-            from .._investigate.once import run_once
+        if pdb or once:
+            from .._investigate.in_process import debug, run_once
 
-            run_once(load_bundle(bundle), device)
-            return
-        report = launch.replay(bundle, device=device, time_limit=time_limit)
+            if once:
+                return run_once(folder, device, model)
+            raise typer.Exit(EXIT_STATUS[debug(folder, model)])
+        report = launch.replay(folder, device=device, model=model, time_limit=time_limit)
     print(report.to_json()) if as_json else print_report(report, Console())
     raise typer.Exit(EXIT_STATUS[report.verdict])

@@ -1,0 +1,62 @@
+"""Check that a bundle's files are the ones that were sealed. Runs none of its code."""
+
+import json
+import mmap
+import zlib
+from pathlib import Path
+from typing import Any
+
+from .manifest import COLLATION, BundleError, Manifest
+
+
+def verify(folder: Path, manifest: Manifest, *, contents: bool = True) -> None:
+    """Without `contents`, only the sizes, which is quick."""
+    for name in _data_files(manifest):
+        verify_file(folder, manifest, name, contents=contents)
+    read_collation(folder)
+
+
+def verify_file(folder: Path, manifest: Manifest, name: str, *, contents: bool = True) -> None:
+    file = folder / name  # made from a serial number, so a manifest cannot choose the path
+    if file.is_symlink():
+        raise BundleError(f"{file} is a link, and a bundle may not point outside its folder. Copy the file itself.")
+    try:
+        size, checksum = manifest.files[name]
+        if file.stat().st_size != size:
+            raise BundleError(f"{file} has {file.stat().st_size} bytes instead of {size}. Copy the bundle again.")
+        if contents:
+            with _mapped(file) as data:
+                if zlib.crc32(data) != checksum:
+                    raise BundleError(f"{file} has been altered since the crash. Copy the bundle again.")
+    except (KeyError, ValueError):
+        raise BundleError(f"The manifest of {folder} has no checksum for {name}. Copy the bundle again.") from None
+    except OSError as error:
+        raise BundleError(f"{file} cannot be read ({error.strerror}). Copy the whole folder again.") from error
+
+
+def read_collation(folder: Path) -> list[dict[str, Any]]:
+    """It is added after sealing, and only for custom collate functions."""
+    try:
+        return list(json.loads((folder / COLLATION).read_bytes()))
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, TypeError) as error:
+        raise BundleError(f"{folder / COLLATION} cannot be read ({error}). Copy the bundle again.") from error
+
+
+def holds_bytecode(folder: Path, manifest: Manifest) -> bool:
+    """Classes from a script or a notebook are saved by value, and their bytecode crashes any other Python."""
+    for name in _data_files(manifest):
+        with _mapped(folder / name) as data:
+            if data.rfind(b"_make_function") >= 0:
+                return True
+    return False
+
+
+def _data_files(manifest: Manifest) -> list[str]:
+    return [record.file for record in manifest.steps] + [anchor.file for anchor in manifest.anchors]
+
+
+def _mapped(file: Path) -> mmap.mmap:
+    with file.open("rb") as opened:
+        return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)

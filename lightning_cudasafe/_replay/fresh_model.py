@@ -1,0 +1,53 @@
+"""Carry a freshly built model, or the function that builds one, to the process that replays."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from .._bundle import revive, tensorfile
+from .._bundle.manifest import BundleError
+from .._bundle.pickling import take_apart
+
+
+def save(model: Any, file: Path) -> None:
+    """`model` is a module, a function that returns one, or such a function's "package.module:name"."""
+    pickled = take_apart({"model": model}, {})
+    if pickled.lost_modules:  # it may be only the outermost module that refuses
+        pickled = take_apart({"type": type(model), "attributes": vars(model) | {"_trainer": None}}, {})
+    if pickled.lost_modules:
+        raise BundleError(
+            f"{pickled.lost_modules[0]} cannot be pickled. Give a function that builds the model instead."
+        )
+    with file.open("wb") as output:
+        output.write(tensorfile.header(pickled.tensors, pickled.structure))
+        output.writelines([*map(tensorfile.host_bytes, pickled.tensors.values()), pickled.structure])
+
+
+def builder(file: Path) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        saved = revive.load(file)
+        if "model" in saved:
+            return as_model(saved["model"])
+        model: nn.Module = revive.blank(saved["type"])
+        vars(model).update(saved["attributes"])
+        return model
+
+    return build
+
+
+def as_model(given: Any) -> nn.Module:
+    if isinstance(given, str):
+        module, _, name = given.partition(":")
+        try:
+            given = getattr(import_module(module), name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise BundleError(
+                f"the model {given!r} does not import ({error}). Give it as package.module:factory"
+            ) from error
+    model = given() if callable(given) and not isinstance(given, nn.Module) else given
+    if not (isinstance(model, nn.Module) and hasattr(model, "training_step")):
+        raise BundleError(f"the given model is a {type(model).__name__}, not a LightningModule")
+    return model
