@@ -91,3 +91,20 @@ def run_script(folder, source, **variables):
 
 def cudasafe(*arguments, cwd, **variables):
     return run("-m", "lightning_cudasafe", *arguments, cwd=cwd, **variables)
+
+
+class Computes(pl.LightningModule):
+    """Its training step is `function(self, batch)`, and its submodules are the keywords."""
+
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function = function
+        self.scale = nn.Parameter(torch.ones(()))
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def training_step(self, batch, batch_idx):
+        return self.function(self, batch).float().mean() * self.scale
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)

@@ -1,0 +1,40 @@
+"""Every exam case stays solved. `python tests/exam/run.py` marks the same cases, each in its own process."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+import warm
+from exam.run import compare, read_expectation
+from support import crash
+
+CASES = sorted((Path(__file__).parent / "exam" / "cases").glob("*.py"))
+EXPECTED = {case.stem: read_expectation(case) for case in CASES}
+RUNS = [(name, on) for name, expect in EXPECTED.items() for on in ("cpu", "sim") if on in expect.get("devices", [on])]
+POISONED = [name for name, expect in EXPECTED.items() if expect.get("origin_batch_idx") is not None]
+
+
+@pytest.fixture(autouse=True)
+def importable_cases(monkeypatch):
+    monkeypatch.syspath_prepend(CASES[0].parent)
+
+
+def mark(name, device, folder, **capture):
+    model, fit, options = importlib.import_module(name).build()
+    loaders = [fit.get(key) for key in ("train_dataloaders", "val_dataloaders", "datamodule")]
+    bundle = crash(folder, device, model, *loaders, capture=capture, **options)
+    return compare(EXPECTED[name], json.loads(warm.diagnose(bundle).to_json()))
+
+
+@pytest.mark.parametrize(("name", "device"), RUNS, indirect=["device"])
+def test_case_is_solved(name, device, tmp_path):
+    assert mark(name, device, tmp_path) == ([], [])
+
+
+@pytest.mark.parametrize("every", [1, 10**6])
+@pytest.mark.parametrize("name", POISONED)
+def test_the_poisoning_step_is_found_whenever_anchors_were_taken(name, every, device, tmp_path, request):
+    if device == "sim":
+        request.getfixturevalue("sim").reset(lag=5)  # or no later anchor would ever be committed
+    assert mark(name, device, tmp_path, anchor_every=every) == ([], [])

@@ -1,0 +1,40 @@
+import pytest
+import torch
+import warm
+from rule_cases import CASES, values
+from support import Computes, crash
+from torch.utils.data import DataLoader
+
+from lightning_cudasafe._diagnose.rules import RULES, first_violation
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rule_names_the_value_its_valid_range_and_its_sample(name, sim, tmp_path):
+    case = CASES[name]
+    model = Computes(lambda self, batch: case.function(batch))
+    report = warm.diagnose(crash(tmp_path, "sim", model, DataLoader(values(case), batch_size=4)))
+    assert (report.verdict, report.op, report.rule, report.step.batch_idx) == ("reproduced", case.op, case.rule, 1)
+    assert report.value == (None if case.rule in ("count_mismatch", "failed_assertion") else case.bad)
+    assert case.valid in report.problem and report.fix
+    assert (report.culprit.inputs, report.culprit.dataset_indices) == (["batch"], [6])
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("nll_loss", "ignore_index=255"), ("embedding", "smaller than the tokenizer")]
+)
+def test_the_fix_is_in_plain_words(name, words, tmp_path):
+    model = Computes(lambda self, batch: CASES[name].function(batch))
+    assert words in warm.diagnose(crash(tmp_path, "cpu", model, DataLoader(values(CASES[name]), batch_size=4))).fix
+
+
+def test_grouped_mm_offsets():
+    """No CPU kernel checks these, so no run can be made to crash on them here."""
+    operands = {"self": torch.zeros(32, 16), "mat2": torch.zeros(2, 16, 8)}
+    assert first_violation("grouped_mm", operands | {"offs": torch.tensor([16, 32])}) is None
+    assert first_violation("grouped_mm", operands | {"offs": torch.tensor([16, 48])}).value == 48
+    assert first_violation("grouped_mm", operands | {"offs": torch.tensor([16, 8])}).value == 8
+
+
+def test_every_rule_is_tried():
+    shared = {"index_reduce": "index_add", "max_unpool3d": "max_unpool2d"}  # these use the same function
+    assert {shared.get(op, op) for op in RULES} == {case.op for case in CASES.values()} | {"grouped_mm"}
