@@ -21,9 +21,9 @@ def features(size=48, width=4):
 
 def test_a_fault_that_surfaces_after_the_loop_is_pinned_to_its_step(sim, tmp_path):
     sim.reset(lag=10**6)
-    report = warm.diagnose(crash(tmp_path, "sim", Classifier(), loader(800, bad=[21])))
-    assert (report.step.batch_idx, report.surfaced_step.batch_idx) == (2, 99)
-    assert (report.culprit.samples, report.culprit.dataset_indices, report.culprit.confirmed) == ([5], [21], True)
+    report = warm.diagnose(crash(tmp_path, "sim", Classifier(), loader(320, bad=[181])))
+    assert (report.step.batch_idx, report.surfaced_step.batch_idx) == (22, 39)
+    assert (report.culprit.samples, report.culprit.dataset_indices, report.culprit.confirmed) == ([5], [181], True)
 
 
 @pytest.mark.parametrize("entry", ["validate", "test", "predict"])
@@ -232,7 +232,9 @@ def test_combined_loaders_each_keep_their_own_indices(tmp_path):
 
 def test_targets_that_carry_their_image_number_in_a_column(tmp_path):
     def collate(rows):
-        return torch.zeros(len(rows), 3), torch.cat([F.pad(row, (1, 0), value=i) for i, row in enumerate(rows)])
+        return torch.tensor([len(row) for row in rows]) / 2, torch.cat(
+            [F.pad(row, (1, 0), value=i) for i, row in enumerate(rows)]
+        )
 
     boxes = [torch.ones(1 + i % 3, 2) for i in range(32)]
     boxes[22][1, 0] = 7
@@ -362,3 +364,40 @@ def test_a_transient_fault_lists_its_suspects_and_what_to_try(sim, tmp_path):
     assert (report.verdict, report.step, report.culprit, report.origin) == ("not_reproduced", None, None, None)
     assert 20 in [step.batch_idx for step in report.suspects] and len(report.suspects) < 6
     assert "CUDA_LAUNCH_BLOCKING" in report.advice[0].text
+
+
+def test_masks_and_missing_values_that_every_sample_holds_are_not_the_origin(device, tmp_path):
+    class Attends(nn.Module):
+        def forward(self, x, bias, gappy):
+            weights = (x + bias).softmax(1) * ~gappy.isnan()
+            return (weights * x).sum(1, keepdim=True)
+
+    def step(self, batch):
+        rate = self.log_odds(self.attends(*batch))
+        return F.binary_cross_entropy(rate.sigmoid(), torch.ones_like(rate))
+
+    class Log(nn.Module):
+        def forward(self, x):
+            return x.log()
+
+    x, bias, gappy = features(), torch.zeros(48, 4), torch.zeros(48, 4)
+    x[29] *= -1
+    bias[:, 3], gappy[:, 2] = -torch.inf, torch.nan
+    data = DataLoader(TensorDataset(x, bias, gappy), batch_size=8)
+    report = warm.diagnose(crash(tmp_path, device, Computes(step, attends=Attends(), log_odds=Log()), data))
+    assert (report.origin.module, report.origin.op) == ("log_odds", "log")
+    assert (report.culprit.inputs, report.culprit.dataset_indices) == (["batch[0]"], [29])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_first_ordinary_sample_to_overflow_is_not_accused(seed, tmp_path):
+    class Grows(Computes):
+        def on_train_batch_end(self, *arguments):
+            self.scale.data *= 1.02
+
+    def step(self, x):
+        return torch.multinomial((x * self.scale * 50).exp(), 1) * 0
+
+    torch.manual_seed(seed)
+    report = warm.diagnose(crash(tmp_path, "cpu", Grows(step), DataLoader(torch.rand(400, 2) + 0.5, batch_size=4)))
+    assert (report.value, report.origin.op, report.blame, report.culprit) == ("inf", "exp", "model", None)

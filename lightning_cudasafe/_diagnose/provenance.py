@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._report.model import Link, as_value
-from .flow import Flow, Part, flow
+from . import nonfinite
+from .flow import Part, flow
 from .ops import draws, tensors_in
 from .sites import Site
 from .tape import Entry, Key, Tape, TapedStep, key
@@ -29,9 +30,18 @@ class Hit:
 
 
 @dataclass(frozen=True)
+class Start:
+    """Where a NaN or infinity first arose."""
+
+    serial: int
+    site: Site
+    is_overflow: bool
+
+
+@dataclass(frozen=True)
 class Trace:
     hits: list[Hit]  # newest step first
-    origin: tuple[int, Site] | None
+    origin: Start | None
     state: list[str]  # the module's tensors that the value was already in when the tape began
     poisoned: bool  # whether it was non-finite there
     random: bool
@@ -44,6 +54,11 @@ class _Path:
     links: tuple[Link, ...] = ()
     exact: bool = True
     copied: bool = True
+    nonfinite: bool = False  # they are wanted for being NaN or infinite, and do not just happen to be
+
+    def joined(self, other: "_Path") -> "_Path":
+        links = other.links if other.nonfinite and not self.nonfinite else self.links
+        return _Path(links, self.exact and other.exact, self.copied and other.copied, self.nonfinite or other.nonfinite)
 
 
 _COPYING = {"to", "clone", "copy", "cat", "stack", "index", "index_select", "gather", "masked_select", "repeat"}
@@ -77,7 +92,7 @@ def trace(
                     walk.pass_through(entry, output, step.serial)
         hits += [hit for path, leaf in step.leaves.items() if (hit := _hit(step.serial, path, leaf, everything, first))]
     ends = [(name, known) for name, _, known in named if known and everything.reaches(known)]
-    poisoned = any(known in everything.holds_nan for _, known in ends)
+    poisoned = any(known in everything.poisoned for _, known in ends)
     came_in_batch = any(hit.nonfinite for hit in hits)
     origin = None if poisoned or came_in_batch else everything.origin
     return Trace(hits, origin, [name for name, _ in ends], poisoned, everything.random)
@@ -101,14 +116,17 @@ def _hit(serial: int, path: str, leaf: Tensor, everything: "_Slice", first: "_Sl
     mask = everything.wanted_in(leaf)
     if mask is None:
         return None
+    route = everything.paths[key(leaf)]
+    mask = mask & ~leaf.isfinite() if route.nonfinite else mask
+    if not mask.any():
+        return None
     shown, walk = (mask, everything) if (one := first.wanted_in(leaf)) is None else (one, first)
     magnitude = leaf.abs() if leaf.is_complex() else leaf.double().abs()
     position = torch.unravel_index(magnitude.nan_to_num(math.inf).masked_fill(~shown, -1).argmax(), leaf.shape or (1,))
     where = [int(index) for index in position][: leaf.dim()]
-    route = everything.paths[key(leaf)]
     value = None if leaf.is_complex() else as_value(leaf[tuple(where)].item())
     chain = [Link(f"{path}{where or ''}", value), *walk.paths[key(leaf)].links]
-    return Hit(serial, path, mask, route.exact, route.copied, not leaf[mask].isfinite().all(), chain, tuple(where))
+    return Hit(serial, path, mask, route.exact, route.copied, route.nonfinite, chain, tuple(where))
 
 
 @dataclass(frozen=True)
@@ -127,13 +145,14 @@ class _Slice:
     are_bad_values: bool
     wanted: dict[Key, Tensor] = field(default_factory=dict)  # a mask over each whole storage
     paths: dict[Key, _Path] = field(default_factory=dict)
-    holds_nan: set[Key] = field(default_factory=set)
-    origin: tuple[int, Site] | None = None
+    poisoned: set[Key] = field(default_factory=set)
+    origin: Start | None = None
     random: bool = False
 
     def __post_init__(self) -> None:
         for operand, mask in self.seeds:
-            self._want(operand, mask, _Path(copied=self.are_bad_values))
+            chasing = self.are_bad_values and not operand[mask].isfinite().all()
+            self._want(operand, mask, _Path(copied=self.are_bad_values, nonfinite=chasing))
 
     def reaches(self, storage: Key) -> bool:
         return storage in self.wanted and bool(self.wanted[storage].any())
@@ -153,22 +172,25 @@ class _Slice:
                 _laid_out_like(tensor, self.wanted[key(tensor)]).fill_(False)
                 if not self.reaches(key(tensor)):
                     del self.wanted[key(tensor)], self.paths[key(tensor)]
-                    self.holds_nan.discard(key(tensor))
+                    self.poisoned.discard(key(tensor))
         return outputs
 
     def pass_through(self, entry: Entry, output: _Output, serial: int) -> None:
         found = flow(entry, output.index, output.mask)
         self.random |= draws(entry.op, entry.arguments)
-        values = _nonfinite_sources(entry, found, output.values)
-        if _starts_nonfinite(entry, output.values, values):
-            self.origin = (serial, entry.site)  # the walk goes backwards, so the earliest one stays
+        makes_integers = not (output.values.is_floating_point() or output.values.dtype == torch.bool)
+        values = nonfinite.sources(entry, found, output.values) if output.path.nonfinite or makes_integers else []
+        chasing = bool(values)
+        if output.path.nonfinite and nonfinite.starts_at(entry, output.values, values):
+            # The walk goes backwards, so the earliest one stays.
+            self.origin = Start(serial, entry.site, nonfinite.is_overflow(entry, found, output.values))
         # Every batch has shaped the weights a little, so only what is non-finite is followed into them.
         values = values or [(t, mask) for t, mask in found.values if mask.any() and key(t) not in self.weights]
         unchanged = entry.name in _COPYING and not _rounds(entry, values, output.values)
         links = output.path.links if unchanged else (_link(entry, output.values), *output.path.links)
         exact = output.path.exact and found.exact
         for operand, mask in values:
-            self._want(operand, mask, _Path(links, exact, exact and unchanged and output.path.copied))
+            self._want(operand, mask, _Path(links, exact, exact and unchanged and output.path.copied, chasing))
         if not any(key(operand) in self.from_batch for operand, _ in values):  # a constant, which the batch chose
             for operand, mask in found.choices:
                 self._want(operand, mask, _Path((_link(entry, output.values), *output.path.links), exact, False))
@@ -182,10 +204,9 @@ class _Slice:
             _laid_out_like(tensor, wanted).logical_or_(mask)
         else:  # its elements may overlap
             wanted[_laid_out_like(tensor, torch.arange(size))[mask]] = True
-        known = self.paths.get(storage, path)
-        self.paths[storage] = _Path(known.links, known.exact and path.exact, known.copied and path.copied)
-        if tensor.is_floating_point() and tensor[mask].isnan().any():
-            self.holds_nan.add(storage)
+        self.paths[storage] = self.paths.get(storage, path).joined(path)
+        if path.nonfinite and (storage in self.weights or tensor[mask].isnan().any()):  # a buffer's -inf is a mask
+            self.poisoned.add(storage)
 
 
 def _laid_out_like(tensor: Tensor, flat: Tensor) -> Tensor:
@@ -193,7 +214,7 @@ def _laid_out_like(tensor: Tensor, flat: Tensor) -> Tensor:
 
 
 def _link(entry: Entry, values: Tensor) -> Link:
-    name = f"{entry.site.op} backward" if entry.site.backward else entry.name
+    name = f"{entry.site.forward_op} backward" if entry.site.backward else entry.name
     if entry.name == "to":
         name = str(values.dtype).removeprefix("torch.")
     alike = not values.is_complex() and bool(((values == values[0]) | values.isnan()).all())
@@ -206,35 +227,3 @@ def _rounds(entry: Entry, sources: list[Part], values: Tensor) -> bool:
     operand, mask = sources[0]
     before, after = operand[mask][0].item(), values[0].item()
     return before != after and not (before != before and after != after)
-
-
-def _nonfinite_sources(entry: Entry, found: Flow, values: Tensor) -> list[Part]:
-    """The NaNs that explain these output values, or failing that the infinities."""
-    floats = [(operand, mask) for operand, mask in found.values if operand.is_floating_point()]
-    if values.is_floating_point() or values.is_complex():
-        tests = [] if values.isfinite().all() else [Tensor.isnan, Tensor.isinf]
-    else:  # an index made from a NaN is garbage, while argmax over a -inf mask is routine
-        tests = [Tensor.isnan, Tensor.isinf] if entry.name == "to" else [Tensor.isnan]
-    for test in tests:
-        parts = [(operand, mask & test(operand)) for operand, mask in floats]
-        if not found.exact and values.is_floating_point() and not any(mask.any() for _, mask in parts):
-            parts = [(operand, test(operand)) for operand, _ in floats]  # batch norm mixes rows, for one
-        if parts := [(operand, mask) for operand, mask in parts if mask.any()]:
-            return parts
-    return []
-
-
-def _starts_nonfinite(entry: Entry, values: Tensor, sources: list[Part]) -> bool:
-    if not values.is_floating_point() or values.isfinite().all():
-        return False
-    if values.isnan().any():
-        return not any(operand[mask].isnan().any() for operand, mask in sources)
-    return not sources and not _is_deliberate(entry)
-
-
-def _is_deliberate(entry: Entry) -> bool:
-    """An infinity that the code spells out, or the logarithm of a mask."""
-    if entry.name == "log":
-        operand = entry.arguments["self"]
-        return bool(((operand == 0) | (operand == 1)).all() and operand.any())
-    return any(isinstance(value, float) and math.isinf(value) for value in entry.arguments.values())

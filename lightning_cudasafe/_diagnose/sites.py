@@ -18,7 +18,11 @@ class Site:
     op: str | None
     module: str | None
     source: Source | None
-    backward: bool = False  # then the other fields describe the forward op
+    forward_op: str | None = None  # in a backward pass; the module and source are then this op's too
+
+    @property
+    def backward(self) -> bool:
+        return self.forward_op is not None
 
 
 class Sites:
@@ -35,8 +39,8 @@ class Sites:
         # Autograd numbers its nodes as it makes them, which is just before their op is dispatched.
         node = torch._C._current_autograd_node()
         if node is not None and not torch.is_grad_enabled():  # with it on, a checkpoint is being recomputed
-            forward = self._by_node.get(node._sequence_nr()) or Site(op, None, None)
-            return replace(forward, backward=True)
+            forward = self._by_node.get(node._sequence_nr()) or Site(node.name(), None, None)
+            return replace(forward, op=op, forward_op=forward.op)
         site = self.of(traceback.walk_stack(sys._getframe()), op)
         self._by_node.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
         return site

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -42,15 +42,17 @@ class Bench:
         self.recorded = cache(self._load)
 
     def run(self, trial: Trial, purpose: str, share_of_time: float = 1) -> Outcome:
-        left = self._deadline - time.monotonic()
+        began = time.monotonic()
+        left = self._deadline - began
         if left <= 0:
             raise OutOfTime
         self._trials += 1
         self._progress(f"{purpose} (trial {self._trials})")
         try:
-            return isolated(lambda: self.stage.run(trial), left * share_of_time)
+            outcome = isolated(lambda: self.stage.run(trial), left * share_of_time)
         except TrialDied as death:
-            return Outcome(trouble=str(death))
+            outcome = Outcome(trouble=str(death))
+        return replace(outcome, seconds=time.monotonic() - began)
 
     def shares(self, serial: int, healthy_before: int) -> list[Share]:
         """Steps before `healthy_before` may lend their samples."""

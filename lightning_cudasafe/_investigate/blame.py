@@ -52,7 +52,7 @@ class Inquiry:
         findings = []
         for serial in self._candidate_steps():
             for share in self._shares(serial):
-                findings.append(self._examine(share, self._hits(share)))
+                findings.append(self._unless_weights_overflow(self._examine(share, self._hits(share))))
                 if findings[-1].share is not None:
                     return findings[-1]
         with suppress(OutOfTime):
@@ -68,6 +68,20 @@ class Inquiry:
         # With no hits it may be Python's or NumPy's draw, which the tape does not show.
         return needs_draw(self._bench, self._trial)
 
+    def _unless_weights_overflow(self, finding: Finding) -> Finding:
+        """When weights diverge, some ordinary sample has to be the first to overflow."""
+        origin, layout = self._trace.origin, finding.share and finding.share.layout
+        if origin is None or not origin.is_overflow or finding.share is None:
+            return finding
+        samples = finding.samples
+        if (
+            layout
+            and samples
+            and (layout.size == 1 or any(_oddness(layout, path, samples) > 1 for path in layout.fields_of(samples)))
+        ):
+            return finding
+        return Finding("model", "The step overflows on ordinary samples, so the weights have probably diverged.")
+
     def _candidate_steps(self) -> list[int]:
         """A sample that merely meets what an earlier one left behind is innocent, though replacing it is a cure."""
         trace = self._trace
@@ -75,10 +89,10 @@ class Inquiry:
         if nonfinite:
             return [min(nonfinite)]
         if trace.origin is not None:
-            return [trace.origin[0]]
+            return [trace.origin.serial]
         copied = [hit.serial for hit in trace.hits if hit.copied]
-        exact = [hit.serial for hit in trace.hits if hit.exact]
-        return list(dict.fromkeys(copied[:1] or [self._failure.serial, *exact]))[:3]
+        reached = [hit.serial for hit in trace.hits if hit.exact or hit.serial == self._failure.serial]
+        return list(dict.fromkeys(copied[:1] or reached or [self._failure.serial]))[:3]
 
     def _shares(self, serial: int) -> list[Share]:
         return sorted(self._bench.shares(serial, self._failure.serial), key=lambda share: not self._hits(share))
@@ -100,11 +114,12 @@ class Inquiry:
             return self._by_whole_batch(share, traced, leads)
         if layout is None or (holders and None in owners):
             return replace(traced, explanation="Which elements of this batch belong to which sample is not known.")
-        if holders and not share.healthy and _is_most(suspected, layout):
+        certain = bool(holders) and all(hit.exact for hit in holders)
+        if certain and not share.healthy and _is_most(suspected, layout):
             return _models_fault(suspected, layout, traced.lead)
         prover = Prover(self._bench, self._trial, self._failure, share, layout)
         try:
-            proof = prover.prove(suspected, certain=bool(holders))
+            proof = prover.prove(suspected, certain=certain)
         except OutOfTime:
             proof = Proof("unknown")
         if proof.result == "confirmed":
@@ -116,7 +131,7 @@ class Inquiry:
             return replace(traced, blame="batch", share=share, inputs=[h.path for h in leads], explanation=explanation)
         if not holders:
             return self._by_whole_batch(share, traced, leads)
-        if proof.result == "unknown":
+        if certain and proof.result == "unknown":
             explanation = "Traced element by element. No trial could confirm or refute it."
             return replace(traced, blame="sample", samples=suspected, explanation=explanation)
         return traced
@@ -168,7 +183,7 @@ class Inquiry:
 
     def _earlier_outlier(self) -> Finding | None:
         """A wild sample can ruin the weights without making them non-finite."""
-        if not self._trace.origin and self._failure.value not in ("nan", "inf", "-inf") and not self._trace.hits:
+        if not (self._trace.origin or self._trace.hits):
             return None
         outliers = sorted(self._outliers(), key=lambda found: -found[0])
         for _, share, layout, sample in outliers[:_MOST_OUTLIERS]:

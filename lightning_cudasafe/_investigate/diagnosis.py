@@ -9,7 +9,7 @@ from .._diagnose.provenance import Trace
 from .._diagnose.summary import summarise, summarise_step
 from .._replay.trial import NO_DEVICE, NO_MEMORY
 from .._report.model import Advice, Comparison, Culprit, Origin, Picture, Report
-from .._report.wording import command
+from .._report.wording import command, position
 from .bench import Bench, OutOfTime
 from .blame import Finding, Inquiry
 from .caveats import caveats
@@ -40,6 +40,8 @@ def _inquire(bench: Bench, found: Attempt) -> tuple[Trace | None, Finding]:
         traced = bench.run(replace(found.trial, traced=frozenset(essential)), "tracing the value", share_of_time=0.7)
         if traced.failure is not None and traced.failure.is_same(failure) and traced.failure.serial == failure.serial:
             trace = traced.trace
+    if trace is None and poisoned_at is not None:  # an experiment would accuse the sample that met the NaN
+        return None, Finding("state", f"The module held NaN from {position(bench.records[poisoned_at].step)} on.")
     return trace, Inquiry(bench, found.trial, failure, trace).find()
 
 
@@ -89,8 +91,8 @@ def _reproduced(bench: Bench, found: Attempt, trace: Trace | None, finding: Find
         caveats=caveats(bench, found, finding),
     )
     if trace is not None and trace.origin is not None:
-        serial, site = trace.origin
-        origin = Origin(site.module, site.op or "", bench.records[serial].step, site.source, site.backward)
+        site, step = trace.origin.site, bench.records[trace.origin.serial].step
+        origin = Origin(site.module, site.forward_op or site.op or "", step, site.source, site.backward)
         report = replace(report, origin=origin)
     if failure.rule == KERNEL_FAULT:
         replay = command("cudasafe", "replay", report.bundle, "--device", trial.device, "--once")

@@ -11,6 +11,8 @@ from .._report.wording import position
 from .bench import Bench, OutOfTime
 
 _SHORT_ROLL = 32  # steps; so few are worth running for the exact weights
+_CHEAP_SECONDS = 20  # the estimate is high, as it charges a trial's start to each step
+_SLOW_SECONDS = 5
 _AROUND_NONFINITE = 8
 _OTHER_SEEDS = (1, 2, 3, 4)
 _ABOUT_VALUES = re.compile(r"out of (bounds|range)|ind(ex|ices)|between|negative|invalid|nan", re.IGNORECASE)
@@ -32,7 +34,7 @@ def climb(bench: Bench, device: str) -> list[Attempt]:
     for place, autocast in rungs(bench.manifest, device):
         for trial in plans(bench.manifest):
             try:
-                attempts.append(attempt(bench, replace(trial, device=place, autocast=autocast)))
+                attempts.append(_exact_if_cheap(bench, attempt(bench, replace(trial, device=place, autocast=autocast))))
             except OutOfTime:
                 return [*attempts, Attempt("trouble", trial, Outcome(), "the time limit was reached")]
             if attempts[-1].result == "reproduced":
@@ -40,6 +42,17 @@ def climb(bench: Bench, device: str) -> list[Attempt]:
             if attempts[-1].result == "chance" or attempts[-1].reason == NO_DEVICE:
                 break
     return attempts
+
+
+def _exact_if_cheap(bench: Bench, found: Attempt) -> Attempt:
+    """With the steps that were skipped, the weights are the run's own, and so are the values in the report."""
+    if found.result != "reproduced":
+        return found
+    trial = found.trial
+    whole = roll_from(bench.manifest, trial.anchor).through(trial.steps[-1].serial)
+    skipped = len(whole.steps) - len(trial.steps)
+    is_cheap = skipped <= _SHORT_ROLL and found.outcome.seconds / len(trial.steps) * skipped < _CHEAP_SECONDS
+    return attempt(bench, replace(trial, steps=whole.steps)) if skipped and is_cheap else found
 
 
 def rungs(manifest: Manifest, device: str) -> list[tuple[str, bool]]:
@@ -55,10 +68,10 @@ def plans(manifest: Manifest) -> Iterator[Trial]:
     anchors = anchors_before(manifest, suspects[0])
     anchor = next((anchor for anchor in reversed(anchors) if anchor.finite), anchors[-1])
     since = roll_from(manifest, anchor)
-    if len(since.steps) - len(suspects) > _SHORT_ROLL:
+    if len(since.steps) > len(suspects):
         yield Trial(anchor, suspects)
         first_bad = next((record.serial for record in since.steps if record.finite_loss is False), None)
-        if first_bad is not None:
+        if first_bad is not None and len(since.steps) - len(suspects) > _SHORT_ROLL:
             yield Trial(anchor, [r for r in since.steps if r.suspect or 0 <= first_bad - r.serial <= _AROUND_NONFINITE])
     yield since
     if anchor is not anchors[-1]:
@@ -89,9 +102,18 @@ def attempt(bench: Bench, trial: Trial) -> Attempt:
         return Attempt("trouble", trial, outcome, reason)
     if not matches(bench.manifest.cause, failure):
         return Attempt("different", trial, outcome)
+    trial = _alone_if_slow(bench, trial, outcome)
     if drew_differently(bench, trial, outcome) and needs_draw(bench, trial):
         return Attempt("chance", trial, outcome, "the CPU fails only by a random draw that the device made differently")
     return Attempt("reproduced", trial, outcome)
+
+
+def _alone_if_slow(bench: Bench, trial: Trial, outcome: Outcome) -> Trial:
+    """Every later trial repeats this one, so drop the steps before the failing one if it does not need them."""
+    if outcome.seconds < _SLOW_SECONDS or len(trial.steps) == 1:
+        return trial
+    alone = replace(trial, steps=trial.steps[-1:])
+    return alone if bench.run(alone, "replaying the failing step alone").failure == outcome.failure else trial
 
 
 def _failing_control(bench: Bench, trial: Trial, failure: Failure) -> StepRecord | None:

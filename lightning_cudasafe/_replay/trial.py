@@ -57,6 +57,7 @@ class Outcome:
     divided_by_zero: bool = False
     healthy_operands: dict[tuple[str | None, str | None, str], TensorSummary] = field(default_factory=dict)
     trace: Trace | None = None
+    seconds: float = 0
 
     @property
     def passed(self) -> bool:

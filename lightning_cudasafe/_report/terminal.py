@@ -19,7 +19,7 @@ Row = tuple[str, str]
 _MOST_ROWS = 8
 _VERDICTS = {
     "reproduced": "reproduced on CPU",
-    "device_only": "reproduced on the device only",
+    "device_only": "reproduced on the device",
     "different_failure": "the replay failed in another way",
     "not_reproduced": "not reproduced",
     "replay_failed": "the replay could not run",
