@@ -1,5 +1,6 @@
 """What most tests need: a tiny model, data with a planted fault, and ways to crash a real Trainer."""
 
+import json
 import os
 import subprocess
 import sys
@@ -91,6 +92,11 @@ def run_script(folder, source, **variables):
 
 def cudasafe(*arguments, cwd, **variables):
     return run("-m", "lightning_cudasafe", *arguments, cwd=cwd, **variables)
+
+
+def only_report(folder):
+    (file,) = folder.glob("cudasafe/*/report.json")
+    return json.loads(file.read_text())
 
 
 class Computes(pl.LightningModule):

@@ -6,11 +6,13 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from .manifest import COLLATION, BundleError, Manifest
+from .manifest import COLLATION, MANIFEST, BundleError, Manifest
 
 
 def verify(folder: Path, manifest: Manifest, *, contents: bool = True) -> None:
     """Without `contents`, only the sizes, which is quick."""
+    if not {"python", "torch"} <= manifest.setup.versions.keys():
+        raise BundleError(f"{folder / MANIFEST} cannot be read (it lacks the versions). Copy the bundle again.")
     for name in _data_files(manifest):
         verify_file(folder, manifest, name, contents=contents)
     read_collation(folder)

@@ -1,0 +1,160 @@
+"""Whole scripts in their own processes, as a user runs them."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from support import TESTS, cudasafe, only_report, run, run_script
+
+EXAMPLES = TESTS.parent / "examples"
+FIT = """
+    from support import Classifier, loader, trainer
+    from lightning_cudasafe import CudaSafeCallback
+"""
+
+
+def test_the_report_comes_once_after_the_traceback_and_freeing_does_not_abort(sim, tmp_path):
+    source = """
+    import simdevice
+    simdevice.reset(lag=40, abort_on_free=True)
+    run = trainer("sim", CudaSafeCallback(anchor_every=2), enable_progress_bar=True)
+    run.fit(Classifier(), loader(400, bad=[163], pin_memory=True))
+    """
+    result = run_script(tmp_path, FIT + source, NO_COLOR="1")
+    assert result.returncode == 1
+    traceback, report = result.stderr.split("cudasafe: label out of range in criterion")
+    assert traceback.count("Traceback") == 1 and "device-side assert triggered" in traceback
+    assert "dataset index 163" in report and "the error surfaced in batch" in report
+    *lines, last = report.splitlines()
+    (bundle,) = tmp_path.glob("cudasafe/*")
+    assert shlex.split(last) == ["cudasafe", "replay", str(bundle), "--pdb"]
+    assert "\x1b" not in report and all(len(line) <= 80 and line == line.rstrip() for line in lines)
+
+
+def test_a_script_that_catches_the_exception_still_gets_the_report(tmp_path):
+    source = """
+    import sys
+    try:
+        trainer("cpu", CudaSafeCallback()).fit(Classifier(), loader(bad=[9]))
+    except IndexError:
+        print("carrying on", file=sys.stderr)
+    """
+    result = run_script(tmp_path, FIT + source, SLURM_NTASKS="1", WORLD_SIZE="1")
+    assert result.returncode == 0
+    assert result.stderr.partition("carrying on")[2].count("dataset index 9") == 1
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(TESTS.parent / "lightning_cudasafe", source / "lightning_cudasafe")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(TESTS.parent / name, source)
+    assert run("-m", "build", "--wheel", "--no-isolation", cwd=source).returncode == 0
+    (wheel,) = source.glob("dist/*.whl")
+    shutil.unpack_archive(wheel, site, "zip")
+    assert (site / "lightning_cudasafe" / "py.typed").exists()
+    result = cudasafe("demo", cwd=tmp_path, PYTHONPATH=str(site))
+    assert result.returncode == 0
+    assert "dataset index 173 (file='street_0173.png')" in result.stderr
+    assert only_report(tmp_path)["source"]["file"] == str(site / "lightning_cudasafe" / "_demo.py")
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "field"),
+    [
+        ("computed_gather_index", "gather", "batch['points']"),
+        ("bce_ignore_marker", "binary_cross_entropy", "batch[1]"),
+        ("sampling_probabilities", "multinomial", "batch['legal']"),
+    ],
+)
+def test_example(name, op, field, tmp_path):
+    assert run(EXAMPLES / f"{name}.py", cwd=tmp_path).returncode == 1
+    report = only_report(tmp_path)
+    assert (report["op"], report["culprit"]["inputs"][0], report["culprit"]["dataset_indices"]) == (op, field, [41])
+
+
+def test_distilgpt2_with_a_token_added(device, tmp_path):
+    pytest.importorskip("transformers")
+    options = "simdevice.trainer_kwargs(added_token.pl)" if device == "sim" else "{'accelerator': 'cpu'}"
+    source = f"""
+    import sys
+    sys.path.insert(0, {str(EXAMPLES)!r})
+    import added_token{", simdevice" if device == "sim" else ""}
+    added_token.main(**{options})
+    """
+    result = run_script(tmp_path, source)
+    assert result.returncode == 1
+    report = only_report(tmp_path)
+    assert (report["module"], report["op"], report["value"]) == ("lm.transformer.wte", "embedding", 50257)
+    assert (report["culprit"]["inputs"], report["culprit"]["dataset_indices"]) == (["batch['input_ids']"], [9])
+
+
+def test_crash_read_debug_fix_confirm(tmp_path):
+    project = tmp_path / "my project"
+    project.mkdir()
+    shutil.copy(EXAMPLES / "segmentation_label.py", project)
+    crashed = run("segmentation_label.py", cwd=project)
+    assert crashed.returncode == 1 and "ignore_index=255" in crashed.stderr
+    assert "." * 18 + "#" * 6 in crashed.stderr
+    (bundle,) = project.glob("cudasafe/*")
+    first_report = (bundle / "report.json").read_bytes()
+
+    pasted = crashed.stderr.splitlines()[-1].replace(
+        "cudasafe", f"{shlex.quote(sys.executable)} -m lightning_cudasafe", 1
+    )
+    typed = "p 'seen', int(batch['mask'].max()), scores.device.type\nquit\n"
+    debugged = subprocess.run(
+        pasted, shell=True, cwd=tmp_path, input=typed, capture_output=True, text=True, timeout=300
+    )
+    assert debugged.returncode == 3
+    assert re.search(r"> .*segmentation_label.py\(\d+\)training_step\(\)\n-> return self.criterion", debugged.stdout)
+    assert "('seen', 255, 'cpu')" in debugged.stdout
+
+    fixed = cudasafe("replay", bundle, "--model", "segmentation_label:fixed", cwd=project)
+    assert (fixed.returncode, "nothing fails with the given model" in fixed.stdout) == (0, True)
+    unfixed = cudasafe("replay", bundle, "--model", "segmentation_label:Segmenter", "--json", cwd=project)
+    assert (unfixed.returncode, json.loads(unfixed.stdout)["culprit"]["dataset_indices"]) == (3, [41])
+    assert (bundle / "report.json").read_bytes() == first_report
+
+
+UNMODIFIED = """
+    import sys
+    from support import Classifier, loader, trainer
+    print(sys.argv[1:])
+    run = trainer("cpu")
+    print([type(callback).__name__ for callback in run.callbacks])
+    run.fit(Classifier(), loader(bad=[int(sys.argv[1])] if sys.argv[1:] else []))
+    sys.exit(7)
+"""
+
+
+def test_run_attaches_to_an_unmodified_module_and_passes_its_arguments_on(tmp_path):
+    assert run_script(tmp_path, UNMODIFIED).stdout == "[]\n[]\n"  # the entry point is inert
+    result = cudasafe("run", "-m", "train", "9", "--help", "-m", cwd=tmp_path)
+    assert (result.returncode, result.stdout.splitlines()[0]) == (1, "['9', '--help', '-m']")
+    assert result.stderr.count("dataset index 9") == 1
+    assert only_report(tmp_path)["culprit"]["dataset_indices"] == [9]
+
+
+def test_run_exits_as_the_script_did(tmp_path):
+    (tmp_path / "train.py").write_text("raise SystemExit(7)")
+    assert cudasafe("run", "train.py", cwd=tmp_path).returncode == 7
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
+def test_run_leaves_the_recording_to_a_scripts_own_callback(tmp_path):
+    source = 'trainer("cpu", CudaSafeCallback("mine", diagnose=False)).fit(Classifier(), loader(bad=[9]))'
+    (tmp_path / "train.py").write_text(FIT.replace("    ", "") + source)
+    result = cudasafe("run", "train.py", cwd=tmp_path)
+    assert (result.returncode, result.stderr.count("dataset index 9")) == (1, 1)
+    assert (len(list(tmp_path.glob("mine/*/report.json"))), (tmp_path / "cudasafe").exists()) == (1, False)
+
+
+def test_the_command_is_installed():
+    result = subprocess.run([f"{sysconfig.get_path('scripts')}/cudasafe", "--help"], capture_output=True, text=True)
+    assert "training data" in " ".join(result.stdout.split())
