@@ -173,7 +173,8 @@ def _picked(entry: Entry, mask: Tensor) -> Flow:
 
 def _extreme(entry: Entry, mask: Tensor) -> Flow:
     if "other" in entry.arguments:
-        return _pointwise(entry, mask)
+        won = [(t, mask & ((t == entry.outputs[0]) | t.isnan())) for t in _operands(entry)]
+        return Flow([_unbroadcast(operand, taken) for operand, taken in won])
     if "dim" in entry.arguments:
         return _picked(entry, mask)
     operand = entry.arguments["self"]
@@ -247,6 +248,6 @@ _FLOWS: dict[str, Callable[[Entry, Tensor], Flow]] = {
     **dict.fromkeys(("index_add", "index_copy", "index_fill", "index_reduce"), _index_write),
     "bincount": _bincount,
     **dict.fromkeys(("sort", "topk", "kthvalue", "median"), _picked),
-    **dict.fromkeys(("max", "min"), _extreme),
+    **dict.fromkeys(("max", "min", "maximum", "minimum"), _extreme),
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _product),
 }

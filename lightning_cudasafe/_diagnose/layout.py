@@ -63,8 +63,8 @@ class Layout:
     lists: list[str] = field(default_factory=list)  # with one item per sample
 
     def item_holding(self, path: str) -> tuple[str, int] | None:
-        items = ((name, i) for name in self.lists if is_within(path, name) for i in range(self.size))
-        return next(((name, i) for name, i in items if is_within(path, f"{name}[{i}]")), None)
+        name = next((name for name in self.lists if path.startswith(f"{name}[")), None)
+        return None if name is None else (name, int(path[len(name) + 1 :].partition("]")[0]))
 
     def samples_in(self, path: str, mask: Tensor) -> set[int] | None:
         if (item := self.item_holding(path)) is not None:
@@ -83,7 +83,8 @@ class Layout:
         return self.leaves[path].index_select(rows.axis, chosen).flatten()
 
     def fields_of(self, samples: Sequence[int]) -> list[str]:
-        held = [path for path in self.leaves if (item := self.item_holding(path)) and item[1] in samples]
+        numbers = [path for path, part in walk(self.batch) if isinstance(part, (int, float, np.number))]
+        held = [path for path in (*self.leaves, *numbers) if (item := self.item_holding(path)) and item[1] in samples]
         return [*self.rows, *held]
 
     def labels(self, sample: int) -> dict[str, str]:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from .._bundle.containers import is_within
 from .._diagnose.edits import others_than
 from .._diagnose.failure import Failure
@@ -54,7 +56,10 @@ class Inquiry:
             for share in self._shares(serial):
                 findings.append(self._unless_weights_overflow(self._examine(share, self._hits(share))))
                 if findings[-1].share is not None:
-                    return findings[-1]
+                    break
+        if accusing := [finding for finding in findings if finding.share is not None]:
+            # If samples of two steps fail only together, the one that is unlike the rest of the data is named.
+            return max(accusing, key=lambda finding: (bool(finding.samples), len(accusing) > 1 and _rarity(finding)))
         with suppress(OutOfTime):
             if (found := self._earlier_outlier()) is not None:
                 return found
@@ -229,9 +234,17 @@ def _magnitude(layout: Layout, path: str, sample: int) -> float:
     return float(values.double().abs().nan_to_num(0).max()) if len(values) and not values.is_complex() else 0
 
 
-def _oddness(layout: Layout, path: str, samples: list[int]) -> float:
+def _rarity(finding: Finding) -> float:
+    share, samples = finding.share, finding.samples
+    if not (share and share.layout and samples):
+        return 0
+    return max((_oddness(share.layout, path, samples, share.healthy) for path in finding.inputs), default=0)
+
+
+def _oddness(layout: Layout, path: str, samples: list[int], healthy: Sequence[Layout] = ()) -> float:
     """How far these samples' values lie outside the range of the others', in widths of that range."""
     theirs, rest = layout.values(path, samples), layout.values(path, others_than(samples, layout.size))
+    rest = torch.cat([rest, *(peer.leaves[path].flatten() for peer in healthy if path in peer.rows)])
     if not (len(theirs) and len(rest)) or theirs.is_complex():
         return 0
     theirs, rest = theirs.double().nan_to_num(1e300), rest.double().nan_to_num(0)

@@ -137,7 +137,8 @@ def _unreproduced(bench: Bench, attempts: list[Attempt]) -> Report:
     folder, manifest = bench.stage.folder, bench.manifest
     ran = [each for each in attempts if each.reason != NO_DEVICE] or attempts
     on_device = [each for each in ran if each.trial.device != "cpu" and each.result != "trouble"]
-    best = on_device[-1] if on_device else min(reversed(ran), key=lambda each: _ORDER.index(each.result))
+    best = on_device[-1] if on_device else min(ran, key=lambda each: _ORDER.index(each.result))
+    best = next(each for each in reversed(ran) if each.result == "passed") if best.result == "passed" else best
     advice = _device_advice(bench, attempts)
     if best.result == "trouble":
         report = failed_report(folder, manifest, best.reason)
@@ -158,6 +159,8 @@ def _unreproduced(bench: Bench, attempts: list[Attempt]) -> Report:
             explanation = f"With the given model, the suspects pass on {places}."
         elif best.result == "chance":
             explanation = f"Nobody is accused: {best.reason}."
+        if trouble := next((each.reason for each in ran if each.result == "trouble"), None):
+            explanation += f" Not every replay could run: {trouble}."
         report = bare_report(folder, manifest, "not_reproduced", explanation)
         if bench.stage.model is None:
             advice += _what_else(bench, tried_device=bool(on_device))

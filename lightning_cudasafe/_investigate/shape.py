@@ -43,19 +43,22 @@ def find_too_long(bench: Bench, trial: Trial, share: Share, layout: Layout, exce
 
 
 def _unpadded(layout: Layout, axes: dict[str, int], allowed: int) -> list[int] | None:
-    """Only an attention mask tells padding from content for sure."""
-    for path, dim in axes.items():
-        mask = layout.leaves[path]
-        if mask.dim() == 2 and layout.rows[path].axis != dim and len(layout.rows[path].owners) == layout.size:
-            lengths = _lengths(mask.movedim(dim, 1))
-            if lengths is not None:
-                return (lengths > allowed).nonzero().flatten().tolist()
+    """An attention mask says it best, so fields of zeros and ones come first."""
+    grids = [
+        layout.leaves[path].movedim((layout.rows[path].axis, dim), (0, 1))
+        for path, dim in axes.items()
+        if len(layout.rows[path].owners) == layout.size
+    ]
+    for grid in sorted(grids, key=lambda grid: not ((grid == 0) | (grid == 1)).all()):
+        if (lengths := _lengths(grid.reshape(*grid.shape[:2], -1))) is not None:
+            return (lengths > allowed).nonzero().flatten().tolist()
     return None
 
 
-def _lengths(mask: Tensor) -> Tensor | None:
-    """If each row is ones and then zeros, or each the other way round, and the longest has no zeros."""
-    if not ((mask == 0) | (mask == 1)).all() or mask.bool().all() or not mask.bool().all(1).any():
-        return None
-    steps = mask.to(torch.int8).diff()
-    return mask.long().sum(1) if (steps <= 0).all() or (steps >= 0).all() else None
+def _lengths(grid: Tensor) -> Tensor | None:
+    """Padding is one value that most samples end with, or start with, and that stands nowhere else."""
+    for ordered in (grid, grid.flip(1)):
+        padding = (ordered == ordered[:, -1].flatten().double().mode().values).all(2)
+        if padding.any() and (padding.to(torch.int8).diff() >= 0).all() and not padding.all(1).any():
+            return None if padding.any(1).all() else (~padding).sum(1)
+    return None
