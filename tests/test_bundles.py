@@ -1,8 +1,10 @@
 """Showing, moving and damaging bundles, and trying a new model on them."""
 
 import json
+import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -222,3 +224,30 @@ def test_a_new_model_gets_the_saved_weights_that_fit(tmp_path):
 def test_once_runs_the_failing_step_in_the_commands_own_process(bundle, tmp_path):
     result = cudasafe("replay", bundle, "--once", cwd=tmp_path)
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "IndexError: Target 77 is out of bounds.")
+
+
+def test_code_that_reads_files_beside_it_when_imported_or_built(tmp_path, monkeypatch):
+    (tmp_path / "classes.txt").write_text("5")
+    (tmp_path / "configured.py").write_text(
+        "import pathlib, support, torch\n"
+        "pathlib.Path('classes.txt').read_text()\n"
+        "class Model(support.Classifier): pass\n"
+        "def build():\n"
+        "    model = Model()\n"
+        "    model.net = torch.nn.Linear(6, int(pathlib.Path('classes.txt').read_text()))\n"
+        "    return model\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    bundle = crash(tmp_path, "cpu", __import__("configured").Model(), loader(bad=[9]))
+    assert warm.diagnose(bundle).culprit.dataset_indices == [9]
+    assert warm.diagnose(bundle, model="configured:build").verdict == "not_reproduced"
+
+
+def test_a_child_that_segfaults_outright_still_gives_a_report_of_the_batch(tmp_path):
+    class Mine(Classifier):
+        def __setstate__(self, state):
+            os.kill(os.getpid(), signal.SIGSEGV)
+
+    report = replay(crash(tmp_path, "cpu", Mine(), loader(bad=[9])))
+    assert (report.verdict, report.culprit, "SIGSEGV" in report.explanation) == ("replay_failed", None, True)
+    assert "batch[1]  int64[8]" in str(report)

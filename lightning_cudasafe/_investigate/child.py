@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import chdir, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -23,6 +23,16 @@ def import_what_the_run_had(manifest: Manifest, import_path: list[str]) -> None:
     logging.disable(logging.WARNING)
 
 
+def import_users_code(folder: Path, manifest: Manifest, callers_folder: str) -> None:
+    """Once for all trials, which report any error; and where it can read the files that it expects beside it."""
+    from .._bundle import revive
+
+    home = manifest.setup.working_directory
+    with chdir(home if os.path.isdir(home) else callers_folder), suppress(Exception):
+        revive.load(folder / manifest.anchors[0].file)
+        revive.load(folder / manifest.suspects[0].file)
+
+
 def main() -> None:
     progress = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # what the user's code prints is not progress
@@ -30,7 +40,6 @@ def main() -> None:
     folder = Path(request["bundle"])
     manifest = read_manifest(folder)
 
-    from .._bundle import revive
     from .._replay.fresh_model import builder
     from .._replay.isolation import prepare_to_fork
     from .._replay.trial import Stage
@@ -39,9 +48,8 @@ def main() -> None:
 
     prepare_to_fork()
     import_what_the_run_had(manifest, request["import_path"])
-    model = builder(Path(MODEL).absolute()) if Path(MODEL).exists() else None
-    with suppress(Exception):  # this imports the user's code once for all trials, which report any error
-        revive.load(folder / manifest.anchors[0].file)
+    model = builder(Path(MODEL).absolute(), request["cwd"]) if Path(MODEL).exists() else None
+    import_users_code(folder, manifest, request["cwd"])
     stage = Stage(folder, manifest.setup, manifest.cause.device_died, model)
     bench = Bench(stage, manifest, request["time_limit"], lambda line: print(line, file=progress, flush=True))
     Path(REPORT).write_text(diagnose(bench, request["device"]).to_json(), encoding="utf-8")

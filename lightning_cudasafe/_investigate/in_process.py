@@ -20,7 +20,7 @@ from .._replay.process import REPLAY_ENVIRONMENT, import_path
 from .._replay.trial import Stage
 from .._report.announce import say
 from .._report.model import Verdict
-from .child import import_what_the_run_had
+from .child import import_users_code, import_what_the_run_had
 from .ladder import matches, plans, rungs
 from .launch import open_for_replay
 
@@ -56,8 +56,9 @@ def _stage(folder: Path, model: str | None) -> Iterator[tuple[Stage, Manifest]]:
         raise BundleError(f"The replay cannot run: {obstacle}.")
     os.environ.update(REPLAY_ENVIRONMENT)
     import_what_the_run_had(manifest, import_path(manifest.setup))
+    import_users_code(folder, manifest, os.getcwd())
+    build = None if model is None else partial(as_model, model, os.getcwd())
     with tempfile.TemporaryDirectory(prefix="cudasafe-") as scratch, chdir(scratch):
-        build = None if model is None else partial(as_model, model)
         yield Stage(folder, manifest.setup, manifest.cause.device_died, build), manifest
 
 

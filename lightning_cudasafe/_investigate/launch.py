@@ -74,7 +74,13 @@ def open_for_replay(folder: Path, *, has_model: bool) -> tuple[Manifest, str | N
 
 def write_request(scratch: Path, folder: Path, device: str, model: Any, time_limit: float) -> None:
     path = import_path(read_manifest(folder).setup)
-    request = {"bundle": str(folder), "device": device, "time_limit": time_limit, "import_path": path}
+    request = {
+        "bundle": str(folder),
+        "device": device,
+        "time_limit": time_limit,
+        "import_path": path,
+        "cwd": os.getcwd(),
+    }
     (scratch / REQUEST).write_text(json.dumps(request))
     if model is not None:
         from .._replay import fresh_model

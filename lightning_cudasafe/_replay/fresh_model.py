@@ -1,6 +1,7 @@
 """Carry a freshly built model, or the function that builds one, to the process that replays."""
 
 from collections.abc import Callable
+from contextlib import chdir
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,12 @@ def save(model: Any, file: Path) -> None:
         output.writelines([*map(tensorfile.host_bytes, pickled.tensors.values()), pickled.structure])
 
 
-def builder(file: Path) -> Callable[[], nn.Module]:
+def builder(file: Path, folder: str) -> Callable[[], nn.Module]:
     def build() -> nn.Module:
-        saved = revive.load(file)
+        with chdir(folder):
+            saved = revive.load(file)
         if "model" in saved:
-            return as_model(saved["model"])
+            return as_model(saved["model"], folder)
         model: nn.Module = revive.blank(saved["type"])
         vars(model).update(saved["attributes"])
         return model
@@ -38,7 +40,13 @@ def builder(file: Path) -> Callable[[], nn.Module]:
     return build
 
 
-def as_model(given: Any) -> nn.Module:
+def as_model(given: Any, folder: str) -> nn.Module:
+    """A factory runs in the caller's `folder`, where its configuration files are."""
+    with chdir(folder):
+        return _as_model(given)
+
+
+def _as_model(given: Any) -> nn.Module:
     if isinstance(given, str):
         module, _, name = given.partition(":")
         try:
