@@ -9,7 +9,8 @@ from typing import Any
 import pytorch_lightning
 from torch import Tensor
 
-from ._capture.session import Options, Session
+from ._capture.recording import Options
+from ._capture.session import Session
 from ._investigate.launch import DEFAULT_TIME_LIMIT, replay
 from ._report import announce
 
@@ -27,6 +28,8 @@ class CudaSafeCallback(_Callback):
         time_limit: Seconds that this diagnosis may take.
         memory_budget: Bytes of host memory for all ranks of a machine. The default is a quarter of the job's limit.
         anchor_every: Save the model every so many steps, instead of as often as 1% of the time allows.
+        max_bundles: Once `dirpath` holds this many bundles, no more are saved. None is ever deleted.
+        stop_on_nonfinite: Treat a NaN or infinite training loss as a fault: raise a RuntimeError, and explain it.
     """
 
     def __init__(
@@ -37,16 +40,21 @@ class CudaSafeCallback(_Callback):
         time_limit: float = DEFAULT_TIME_LIMIT,
         memory_budget: int | None = None,
         anchor_every: int | None = None,
+        max_bundles: int = 10,
+        stop_on_nonfinite: bool = False,
     ) -> None:
         for name, value in {
             "time_limit": time_limit,
             "memory_budget": memory_budget,
             "anchor_every": anchor_every,
+            "max_bundles": max_bundles,
         }.items():
             if value is not None and value <= 0:
                 raise ValueError(f"{name} must be positive, got {value}")
         folder = None if dirpath is None else Path(dirpath).expanduser().absolute()
-        self._options = Options(folder, memory_budget and int(memory_budget), anchor_every)
+        self._options = Options(
+            folder, memory_budget and int(memory_budget), anchor_every, max_bundles, stop_on_nonfinite
+        )
         self._diagnose, self._time_limit = diagnose, time_limit
         self._session: Session | None = None
 
@@ -77,11 +85,11 @@ class CudaSafeCallback(_Callback):
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self._session:
-            self._session.phase = "optimizer"
+            self._session.enter("optimizer")
 
     def _on_batch_start(self, *args: Any, **kwargs: Any) -> None:
         if self._session:
-            self._session.phase = "forward"
+            self._session.enter("forward")
 
     def _on_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._session:

@@ -19,16 +19,18 @@ class BundleError(Exception):
 
 @dataclass(frozen=True)
 class Cause:
-    kind: str  # "device_fault" if the device died, else "exception"
+    kind: str  # "device_fault", "exception", "nonfinite_loss", or "abort" if the process died without raising
     type: str
     message: str
     phase: str  # what the loop was doing when the error surfaced
     step: Step  # the latest one at that moment
     source: Source | None
+    compiled: bool = False  # raised inside torch.compile
 
     @property
     def device_died(self) -> bool:
-        return self.kind == "device_fault"
+        """An abort counts: its cause is unknown, and it was no ordinary exception."""
+        return self.kind in ("device_fault", "abort")
 
     @property
     def headline(self) -> str:
@@ -57,6 +59,7 @@ class StepRecord:
     accumulate: int
     suspect: bool = True
     finite_loss: bool | None = None
+    fetches: int | None = None  # batches taken from `dataloader_iter`; unless it is one, the batch is a list of them
 
     @property
     def file(self) -> str:
@@ -90,6 +93,7 @@ class Setup:
     trainer_arguments: dict[str, int | float | str | None]
     working_directory: str
     import_path: list[str]
+    job: str | None = None  # the same on all ranks of a distributed run
 
 
 @dataclass(frozen=True)

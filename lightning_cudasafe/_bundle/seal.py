@@ -4,10 +4,10 @@ import json
 import os
 import shutil
 import tempfile
-import time
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
+from datetime import datetime
 from pathlib import Path
 
 from .manifest import MANIFEST, Manifest
@@ -15,16 +15,27 @@ from .manifest import MANIFEST, Manifest
 
 def seal(dirpath: Path, manifest: Manifest, files: Mapping[str, Iterable[bytes]]) -> Path:
     dirpath.mkdir(parents=True, exist_ok=True)
-    folder = dirpath / f"{time.strftime('%Y%m%d-%H%M%S')}-rank{manifest.rank}-{manifest.run_id[:6]}"
-    partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=dirpath))
+    created = datetime.fromisoformat(manifest.created).astimezone()
+    folder = dirpath / f"{created:%Y%m%d-%H%M%S}-rank{manifest.rank}-{manifest.run_id[:6]}"
+    if (folder / MANIFEST).exists():  # the sentinel, after a process that sealed its bundle and then died
+        return folder
+    partial = Path(tempfile.mkdtemp(prefix=f".partial-{manifest.run_id}-", dir=dirpath))
     try:
         checks = {name: _write(partial / name, chunks) for name, chunks in files.items()}
         _write(partial / MANIFEST, [json.dumps(asdict(replace(manifest, files=checks))).encode()])
         partial.rename(folder)
-    except BaseException:
+    except OSError:
+        if not (folder / MANIFEST).exists():  # else the process and its sentinel raced, and the other won
+            raise
+    finally:
         shutil.rmtree(partial, ignore_errors=True)
-        raise
     return folder
+
+
+def remove_partial(dirpath: Path, run_id: str) -> None:
+    """What a process left that died while it was sealing."""
+    for partial in dirpath.glob(f".partial-{run_id}-*"):
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def add_file(folder: Path, name: str, text: str) -> None:

@@ -38,11 +38,16 @@ class _Pending:
 
 class Anchors:
     def __init__(
-        self, trainer: Any, device: Device, budget: int, every: int | None, warn: Callable[[str], None]
+        self,
+        pickler: StatePickler,
+        device: Device,
+        budget: int,
+        every: int | None,
+        warn: Callable[[str], None],
+        spool: Spool,
     ) -> None:
         self._device, self._budget, self._every, self._warn = device, budget, every, warn
-        self._pickler = StatePickler(trainer)
-        self._spool, self._staging = Spool(), Staging()
+        self._pickler, self._spool, self._staging = pickler, spool, Staging()
         self._held: list[tuple[AnchorRecord, Slot]] = []
         self._pending: _Pending | None = None
         self._contents = "full"
@@ -139,9 +144,10 @@ class Anchors:
             self._always_nonfinite = nonfinite
         data = [piece.numpy().data for pieces in pending.pieces.values() for piece in pieces]
         buffers: list[tensorfile.Buffer] = [pending.header, *data, pending.structure]
-        slot = self._spool.reserve(sum(map(len, buffers)))
+        record = replace(pending.record, finite=nonfinite <= self._always_nonfinite)
+        slot = self._spool.reserve(sum(map(len, buffers)), record)
         self._spool.write(slot, buffers)
-        self._held.append((replace(pending.record, finite=nonfinite <= self._always_nonfinite), slot))
+        self._held.append((record, slot))
         self._prune(max(self._room_for(slot.length), 1))
 
     def _prune(self, room: int) -> None:

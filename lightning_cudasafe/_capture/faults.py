@@ -16,11 +16,19 @@ from .._report.model import Source
 
 _NOT_OURS = re.compile(
     r"out of memory|can't allocate memory|DataLoader worker|DataLoader timed out|"
-    r"Connection (closed|reset) by peer|NCCL|gloo/"
+    r"Connection (closed|reset) by peer|NCCL|gloo/|CUDNN_STATUS_NOT_SUPPORTED"
 )
 _FRAMEWORKS = {"torch", "triton", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
 _OUR_PACKAGE = __name__.partition(".")[0]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class NonfiniteLoss(RuntimeError):
+    """Stops a run under `stop_on_nonfinite`."""
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -43,6 +51,12 @@ def leak(*objects: object) -> None:
 def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
     """Innermost first."""
     return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def is_compiled(frames: Iterable[tuple[FrameType, int]]) -> bool:
+    """Whether these frames run compiled or scripted code, whose errors are not worded as eager ops' are."""
+    compilers = ("torch._dynamo.", "torch._inductor.", "torch._functorch._aot_autograd.")
+    return any(frame.f_globals.get("__name__", "").startswith(compilers) for frame, _ in frames)
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> Source | None:

@@ -1,7 +1,8 @@
 """The private parts of Lightning that capture depends on, each with its reason."""
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -21,19 +22,52 @@ def lightning_package(trainer: Any) -> str:
 def tap_batches(trainer: Any, patches: Patches, tap: Tap) -> None:
     """Callbacks see a batch only once it is on the device, and after hooks that may have changed it."""
 
+    fetches_itself = _takes_iterator(trainer.lightning_module.training_step)
+
     def before_training(convert_input: Callable[[Any], Any], batch: Any) -> Any:
-        if trainer.training:  # the first thing that the training loop does with a batch
+        if trainer.training and not fetches_itself:  # the first thing that the training loop does with a batch
             tap(batch, trainer.fit_loop.epoch_loop.batch_idx + 1, 0, 1)
         return convert_input(batch)
 
     def before_evaluation(loop: Any, step: Callable[..., Any], batch: Any, index: int, loader: int, *rest: Any) -> Any:
-        tap(batch, index, loader, loop.num_dataloaders if getattr(loop, "_is_sequential", True) else 1)
+        if not any(isinstance(argument, Iterator) for argument in rest):
+            tap(batch, index, loader, _loader_count(loop))
         return step(batch, index, loader, *rest)
 
     patches.wrap(trainer.precision_plugin, "convert_input", before_training)
     for loop in _evaluation_loops(trainer):
         name = "_predict_step" if loop is trainer.predict_loop else "_evaluation_step"
         patches.wrap(loop, name, partial(before_evaluation, loop))
+
+
+def tap_iterators(
+    trainer: Any, patches: Patches, begin: Callable[[int, int, int], None], tap: Callable[[Any, int, int], None]
+) -> None:
+    """A step that takes `dataloader_iter` fetches its own batches, and no hook sees them."""
+
+    def before_step(step: Callable[[Any], Any], iterator: Any) -> Any:
+        fetcher = iterator.data_fetcher  # it knows the latest batch, which is all there is until the step fetches
+        begin(
+            fetcher._batch_idx, fetcher._dataloader_idx, 1 if trainer.training else _loader_count(trainer._active_loop)
+        )
+        return step(_TappedIterator(iterator, tap))
+
+    for name in ("training_step", "validation_step", "test_step", "predict_step"):
+        if _takes_iterator(getattr(trainer.lightning_module, name)):
+            patches.wrap(trainer.strategy, name, before_step)
+
+
+class _TappedIterator(Iterator[Any]):
+    def __init__(self, iterator: Any, tap: Callable[[Any, int, int], None]) -> None:
+        self._iterator, self._tap = iterator, tap
+
+    def __next__(self) -> Any:
+        fetched = next(self._iterator)
+        self._tap(*fetched)
+        return fetched
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
 
 
 def tap_loaders(trainer: Any, patches: Patches, watch: Callable[[Any, list[Any]], None]) -> None:
@@ -52,6 +86,12 @@ def tap_loaders(trainer: Any, patches: Patches, watch: Callable[[Any, list[Any]]
 def tap_stage(trainer: Any, patches: Patches, run: Callable[[Callable[[], Any]], Any]) -> None:
     """on_exception does not run in spawned ranks, and any callback before ours could skip it by raising."""
     patches.wrap(trainer, "_run_stage", run)
+
+
+def tap_trial_runs(trainer: Any, patches: Patches, run: Callable[[Callable[[], Any]], Any]) -> None:
+    """The Tuner runs the loops itself, before the stage begins."""
+    for loop in (trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        patches.wrap(loop, "run", run)
 
 
 def current_step(trainer: Any, batch_idx: int, dataloader_idx: int) -> Step:
@@ -101,6 +141,14 @@ def guard_teardown(trainer: Any) -> None:
             if owner is not None:
                 patches.wrap(owner, name, quietly)
     patches.wrap(trainer, "_teardown", finally_undo)
+
+
+def _takes_iterator(step: Callable[..., Any]) -> bool:
+    return "dataloader_iter" in inspect.signature(step).parameters
+
+
+def _loader_count(loop: Any) -> int:
+    return int(loop.num_dataloaders) if getattr(loop, "_is_sequential", True) else 1
 
 
 def _evaluation_loops(trainer: Any) -> list[Any]:

@@ -69,11 +69,30 @@ class Driver:
     def run(self, record: StepRecord, batch: Any) -> None:
         if record.step.stage == "train":
             is_last = record.step.batch_idx + 1 == record.epoch_length
+            fetcher = _OneBatch(batch, is_last) if record.fetches is None else self._fetcher(record, batch)
             with suppress(StopIteration):  # on_train_batch_start may end the epoch
-                self.trainer.fit_loop.epoch_loop.advance(_OneBatch(batch, is_last))
+                self.trainer.fit_loop.epoch_loop.advance(fetcher)
         else:
             with torch.no_grad():  # inference mode would hand us ops that are not yet decomposed
-                self._evaluate(record, batch)
+                self._evaluate(record, batch) if record.fetches is None else self._evaluate_fetching(record, batch)
+
+    def _fetcher(self, record: StepRecord, batch: Any) -> Any:
+        """For a step that takes `dataloader_iter`. The loops know such a step by its fetcher's class."""
+        step, fetchers = record.step, self._pl.loops.fetchers
+        batches = [batch] if record.fetches == 1 else batch
+        fetcher = fetchers._DataLoaderIterDataFetcher()
+        fetcher.iterator = ((each, step.batch_idx + i, step.dataloader_idx) for i, each in enumerate(batches))
+        fetcher.iterator_wrapper = fetchers._DataFetcherWrapper(fetcher)
+        fetcher.fetched, fetcher.length = step.batch_idx, record.epoch_length if step.stage == "train" else None
+        return fetcher
+
+    def _evaluate_fetching(self, record: StepRecord, batch: Any) -> None:
+        step = record.step
+        if step.stage != "predict":
+            self.trainer._logger_connector.on_batch_start(None, *[step.dataloader_idx] * (record.loaders > 1))
+        with suppress(StopIteration):
+            iterator = next(self._fetcher(record, batch))
+            self._pl.trainer.call._call_strategy_hook(self.trainer, f"{_HOOK_STEMS[step.stage]}_step", iterator)
 
     def _evaluate(self, record: StepRecord, batch: Any) -> None:
         trainer, step, call = self.trainer, record.step, self._pl.trainer.call

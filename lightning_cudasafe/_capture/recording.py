@@ -1,0 +1,156 @@
+"""One run of a loop: the recorder and the anchors, with a sentinel beside them, until they are sealed."""
+
+import pickle
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from .._bundle.manifest import Cause, Feed, Manifest, StepRecord
+from .._report import announce
+from . import taps
+from .anchors import Anchors
+from .budget import share_out
+from .device import Device
+from .faults import NonfiniteLoss, describe
+from .filing import Filing, Records
+from .ledger import Ledger
+from .recorder import Recorder
+from .settings import SettingsWatch
+from .spool import Spool
+from .state import StatePickler
+from .surroundings import default_dirpath, describe_setup
+from .tether import Tether
+
+_WAIT_FOR_SENTINEL = 60  # seconds
+
+
+@dataclass(frozen=True)
+class Options:
+    dirpath: Path | None
+    memory_budget: int | None
+    anchor_every: int | None
+    max_bundles: int = 10
+    stop_on_nonfinite: bool = False
+
+
+class Recording:
+    def __init__(
+        self, trainer: Any, device: Device, pickler: StatePickler, options: Options, complain: Callable[[str], None]
+    ) -> None:
+        self._trainer, self._device, self._options, self._complain = trainer, device, options, complain
+        self._budget = share_out(options.memory_budget, trainer.num_devices)
+        self._settings_watch, self._settings = SettingsWatch(trainer.lightning_module), b""
+        self._last_train_step: int | None = None
+        self._anchoring = True
+        self._tether: Tether | None = None
+        self.latest: StepRecord | None = None
+        dirpath, setup = options.dirpath or default_dirpath(trainer), describe_setup(trainer, device)
+        self._filing = Filing(dirpath, options.max_bundles, uuid.uuid4().hex, trainer.global_rank, setup, time.time())
+        with ExitStack() as resources:
+            self.ledger = Ledger()
+            resources.callback(self.ledger.close)
+            self._spools = [Spool(self.ledger), Spool(self.ledger)]
+            self.recorder = Recorder(device, self._budget.batches, self._spools[0])
+            resources.callback(self.recorder.close)
+            self._anchors = Anchors(
+                pickler, device, self._budget.anchors, options.anchor_every, announce.warn, self._spools[1]
+            )
+            resources.callback(self._anchors.close)
+            self._resources = resources.pop_all()
+
+    def record(
+        self,
+        batch: Any,
+        feeds: list[Feed],
+        batch_idx: int,
+        dataloader_idx: int,
+        loaders: int,
+        *,
+        may_defer: bool = False,
+        fetches: int | None = None,
+    ) -> None:
+        trainer = self._trainer
+        self.poll()
+        serial = 0 if self.latest is None else self.latest.serial + 1
+        step = taps.current_step(trainer, batch_idx, dataloader_idx)
+        if self.latest is None or not step.in_loop_of(self.latest.step):
+            self._settings = pickle.dumps(self._settings_watch.read())
+        length, accumulate = taps.epoch_length(trainer), trainer.accumulate_grad_batches
+        self.latest = StepRecord(serial, step, feeds, loaders, length, accumulate, fetches=fetches)
+        size = self.recorder.record(self.latest, batch, self._settings, stays_unchanged=may_defer)
+        if serial == 0 and size * 8 > self._budget.batches:
+            announce.warn("To stay within its memory budget, few past batches will be kept. Raise `memory_budget`.")
+        if self._anchoring:
+            self._anchor(self.latest)
+        if serial == 0:  # not sooner: a start hook may set up a faulthandler of its own
+            self._start_sentinel()
+        self.recorder.evict(self._anchors.oldest, self._anchors.newest_finite)
+
+    def record_fetch(self, batches: list[Any], feeds: list[Feed], batch_idx: int, dataloader_idx: int) -> None:
+        """The latest step has taken one more batch from `dataloader_iter`. `batches` are all that it has taken."""
+        assert self.latest is not None
+        step, count = self.latest.step, len(batches)
+        if count == 1:
+            step = replace(step, batch_idx=batch_idx, dataloader_idx=dataloader_idx)
+        else:  # the step's batch is now a list of them
+            feeds = (_in_list(self.latest.feeds, 0) if count == 2 else self.latest.feeds) + _in_list(feeds, count - 1)
+        self.latest = replace(self.latest, step=step, feeds=feeds, fetches=count)
+        self.recorder.amend(self.latest, batches[0] if count == 1 else batches, self._settings)
+
+    def poll(self, *, is_idle: bool = False) -> None:
+        """Call between steps. Raises the device's error if it has died."""
+        self.recorder.poll(is_idle=is_idle)
+        if self._options.stop_on_nonfinite and (record := self.recorder.first_nonfinite) is not None:
+            raise NonfiniteLoss(
+                f"The loss was NaN or infinite in epoch {record.step.epoch}, batch {record.step.batch_idx} "
+                "(stop_on_nonfinite=True)"
+            )
+
+    def seal(self, cause: Cause) -> tuple[Path, Manifest] | None:
+        """None if another thread has crashed, and the sentinel is doing it."""
+
+        def records() -> Records:
+            return [*self.recorder.contents(cause), *self._anchors.contents()]
+
+        filing = self._filing.because(cause)
+        with suppress(OSError):
+            self.ledger.post(filing)  # should we die part way, the sentinel finishes the same bundle
+        return None if self.ledger.sentinel_took_over else filing.seal(records, self._complain)
+
+    def close(self) -> None:
+        tether, self._tether = self._tether, None
+        if tether is not None:
+            tether.close(patience=_WAIT_FOR_SENTINEL if self.ledger.sentinel_took_over else 0)
+        self._resources.close()
+
+    def _start_sentinel(self) -> None:
+        if self.ledger.file is None:
+            return
+        try:
+            self.ledger.post(self._filing)
+            self._tether = Tether(self.ledger.file, [spool.fileno() for spool in self._spools])
+        except OSError as error:
+            self._complain(f"The sentinel could not start ({describe(error)}), so an abort will leave no bundle.")
+
+    def _anchor(self, record: StepRecord) -> None:
+        step = record.step
+        if step.stage == "train":  # no gradients are pending just after an optimizer step
+            at_boundary, self._last_train_step = step.global_step != self._last_train_step, step.global_step
+        else:  # within fit, an anchor in eval mode would not serve the training steps after it
+            at_boundary = self._trainer.state.fn != "fit"
+        try:
+            self._anchors.poll()
+            self._anchors.consider(record.serial, step, at_boundary=at_boundary)
+        except Exception as error:
+            if self._device.is_dead(patience=0):
+                raise
+            self._anchoring = False
+            self._complain(f"The model will not be saved from here on, only the batches ({describe(error)}).")
+
+
+def _in_list(feeds: list[Feed], position: int) -> list[Feed]:
+    return [replace(feed, path=feed.path.replace("batch", f"batch[{position}]", 1)) for feed in feeds]

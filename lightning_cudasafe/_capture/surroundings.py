@@ -1,0 +1,56 @@
+"""What a replay must know about the run, and where its bundles go."""
+
+import os
+import platform
+import sys
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import __version__
+from .._bundle.manifest import Setup
+from .device import Device
+from .taps import lightning_package
+
+_TRAINER_ARGUMENTS = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
+
+
+def describe_setup(trainer: Any, device: Device) -> Setup:
+    package = lightning_package(trainer)
+    return Setup(
+        versions={
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "lightning": sys.modules[package].__version__,
+            "lightning_cudasafe": __version__,
+        },
+        lightning=package,
+        entry=trainer.state.fn.value,
+        device=str(device.place),
+        device_module=device.module.__name__,
+        precision=str(trainer.precision),
+        world_size=trainer.world_size,
+        trainer_arguments={name: getattr(trainer, name) for name in _TRAINER_ARGUMENTS},
+        working_directory=os.getcwd(),
+        import_path=[os.path.abspath(entry) for entry in sys.path],
+        job=_job() if trainer.world_size > 1 else None,
+    )
+
+
+def _job() -> str:
+    """The ranks' meeting point is something that they share without a collective."""
+    names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+    return f"{zlib.crc32(ascii([os.environ.get(name) for name in names]).encode()):08x}"
+
+
+def default_dirpath(trainer: Any) -> Path:
+    root = trainer.default_root_dir
+    return Path("." if "://" in root else root, "cudasafe").absolute()  # a bundle must be local to be replayed
+
+
+def is_writable(folder: Path) -> bool:
+    """Without creating it: a healthy run leaves nothing behind."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

@@ -1,0 +1,86 @@
+"""The training process's end of the sentinel: start it, point `faulthandler` at it, and undo both."""
+
+import faulthandler
+import gc
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_STDERR = 2
+_PROGRAM = (
+    f"import sys; sys.path.append(sys.argv[1]); from {__package__}.sentinel import main; main(*map(int, sys.argv[2:]))"
+)
+
+_active: list["Tether"] = []  # several when a hook runs a Trainer of its own
+
+
+class Tether:
+    def __init__(self, ledger_file: int, spool_files: list[int]) -> None:
+        self._line, theirs = socket.socketpair()
+        self._line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)  # the kernel's minimum: a few writes
+        self._sentinel: subprocess.Popen[bytes] | None = None
+        self._previous = _redirect_faulthandler(self._line)
+        _active.append(self)
+        try:
+            with theirs:
+                users = _active[0]._previous
+                forward_to = -1 if users is None else _descriptor(users)
+                numbers = [os.getpid(), ledger_file, theirs.fileno(), forward_to]
+                self._sentinel = subprocess.Popen(
+                    [sys.executable, "-ISB", "-c", _PROGRAM, str(Path(__file__).parents[2]), *map(str, numbers)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[file for file in (*numbers[1:], *spool_files) if file > _STDERR],
+                    start_new_session=True,  # launchers and terminals signal whole process groups
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self, *, patience: float = 0) -> None:
+        """`patience` is for a sentinel that is sealing."""
+        if self not in _active:
+            return
+        if self._sentinel is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self._sentinel.wait(patience)
+            self._sentinel.kill()
+            self._sentinel.wait()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        _active.remove(self)
+        faulthandler.disable()
+        if self._previous is not None:
+            with suppress(ValueError, OSError):  # the user has closed the file
+                faulthandler.enable(self._previous)
+        self._line.close()
+
+
+def _redirect_faulthandler(line: socket.socket) -> Any:
+    """Returns where it wrote before, if it was on. It has no getter, but shows its file to the garbage collector."""
+    was_enabled, before = faulthandler.is_enabled(), gc.get_referents(faulthandler)
+    faulthandler.disable()  # or it would not put back the signal handlers that an earlier Trainer's teardown reset
+    faulthandler.enable(line)
+    kept = set(map(id, gc.get_referents(faulthandler)))
+    return next((file for file in before if id(file) not in kept), _STDERR) if was_enabled else None
+
+
+def _descriptor(file: Any) -> int:
+    with suppress(AttributeError, ValueError, OSError):
+        return int(file.fileno())
+    return _STDERR
+
+
+def _after_fork() -> None:
+    """A loader worker's crash is not the training's."""
+    for tether in reversed(_active[:]):
+        tether._let_go()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
