@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _attach
 from ._bundle.bundle import bundles_in
-from ._capture.session import _default_dirpath as default_dirpath
+from ._capture.surroundings import default_dirpath
 from .callback import CudaSafeCallback
 
 

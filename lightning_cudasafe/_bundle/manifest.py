@@ -70,7 +70,7 @@ class StepRecord:
 class AnchorRecord:
     serial: int  # of the step that it precedes
     step: Step
-    contents: str  # "full", "no_optimizer_state", "no_weights" or "no_module"
+    contents: str  # "full", "no_optimizer_state", "no_weights", "sharded" (no weights either) or "no_module"
     finite: bool
     placeholders: list[str]
 
@@ -93,6 +93,8 @@ class Setup:
     trainer_arguments: dict[str, int | float | str | None]
     working_directory: str
     import_path: list[str]
+    has_logger: bool = True
+    stop_on_nonfinite: bool = False
     job: str | None = None  # the same on all ranks of a distributed run
 
 

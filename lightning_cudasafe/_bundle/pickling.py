@@ -16,8 +16,10 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
-from . import revive
+from . import compiled, revive
 from .tensorfile import file_order
+
+LeaveOut = Callable[[Any], bool | revive.Placeholder]
 
 
 @dataclass(frozen=True)
@@ -36,18 +38,22 @@ def take_apart(
     value: Any,
     names: Mapping[int, str],
     *,
-    leave_out: Callable[[Any], bool] = lambda value: False,
+    leave_out: LeaveOut = lambda value: False,
+    reducer: Callable[[Any], Any] | None = None,
     optimizer_state: bool = True,
     weights: bool = True,
 ) -> Pickled:
-    """`names` maps the ids of tensors to their keys in the file. What `leave_out` picks becomes a placeholder."""
+    """`names` maps the ids of tensors to their keys in the file.
+
+    What `leave_out` picks becomes a placeholder, which it may supply. `reducer` has first say on all else.
+    """
     buffer = io.BytesIO()
-    pickler = _Pickler(buffer, names, leave_out, optimizer_state, weights)
+    pickler = _Pickler(buffer, names, leave_out, optimizer_state, weights, reducer)
     pickler.dump(value)
     return Pickled(buffer.getvalue(), file_order(pickler.tensors), sorted(pickler.placeholders), pickler.lost_modules)
 
 
-def is_larger_than(limit: int, value: Any, leave_out: Callable[[Any], bool]) -> bool:
+def is_larger_than(limit: int, value: Any, leave_out: LeaveOut) -> bool:
     """Gives up early, so that asking about a whole corpus is cheap."""
     pickler = _Pickler(_Bounded(limit), {}, leave_out, optimizer_state=True, weights=True)
     try:
@@ -74,12 +80,13 @@ class _Pickler(cloudpickle.Pickler):
         self,
         file: io.BytesIO,
         names: Mapping[int, str],
-        leave_out: Callable[[Any], bool],
+        leave_out: LeaveOut,
         optimizer_state: bool,
         weights: bool,
+        reducer: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__(file, protocol=5)
-        self._names, self._leave_out = names, leave_out
+        self._names, self._leave_out, self._reducer = names, leave_out, reducer
         self._optimizer_state, self._weights = optimizer_state, weights
         self._name_by_memory: dict[tuple[Any, ...], str] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -88,15 +95,21 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, FunctionType)):
-            return super().reducer_override(value)
+            by_value = super().reducer_override(value)
+            if by_value is NotImplemented or isinstance(value, type):
+                return by_value
+            return compiled.reduce_function(value) or by_value
         if isinstance(value, CodeType):  # cloudpickle would drop the file name
             return revive.code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if type(value) in self.dispatch_table and not isinstance(value, io.IOBase):
             return NotImplemented
-        if self._leave_out(value):
+        if isinstance(left_out := self._leave_out(value), revive.Placeholder):
+            self.placeholders.add(left_out._kind)
+            return revive.blank, (type(left_out),), vars(left_out)
+        if left_out:
             return self._placeholder(value)
         try:
-            return self._reduce(value)
+            return (self._reducer and self._reducer(value)) or self._reduce(value)
         except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError):
             if isinstance(value, nn.Module):
                 self.lost_modules.append(type(value).__name__)
@@ -114,6 +127,8 @@ class _Pickler(cloudpickle.Pickler):
             return revive.generator, (value.initial_seed(), state, value.device.type != "cpu")
         if isinstance(value, Optimizer):
             return revive.blank, (type(value),), self._optimizer(value)
+        if (reduced := compiled.reduce_object(value)) is not None:
+            return reduced
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # these refuse to be pickled
             return revive.blank, (type(value),), vars(value)
         return value.__reduce_ex__(self.proto)

@@ -3,6 +3,7 @@
 Pickles in bundles name this module and its functions, so their names and arguments are part of the format.
 """
 
+import io
 import linecache
 import marshal
 import pickle
@@ -13,7 +14,7 @@ from types import CodeType
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import tensorfile
 
@@ -68,6 +69,62 @@ class Placeholder:
         if name.startswith("_"):
             raise AttributeError(name)
         self._refuse()
+
+
+class DataPlaceholder(Placeholder):
+    """For a dataset, a loader or a large collection. It knows its length and some plain attributes, but no items."""
+
+    def __init__(self, kind: str, length: int | None, described: dict[str, Any]) -> None:
+        vars(self).update(described, _kind=kind, _length=length)
+
+    def __len__(self) -> int:
+        return self._refuse() if self._length is None else int(self._length)
+
+    def __bool__(self) -> bool:
+        return bool(self._length != 0)
+
+    def append(self, item: object) -> None:  # steps pile their outputs up for the epoch's end
+        pass
+
+    extend = append
+
+
+class Muted(Placeholder):
+    """For a logger or a file being written. It accepts everything and writes nothing."""
+
+    def _accept(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+    __call__ = __getitem__ = __setitem__ = _accept
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+
+class Wrapper(nn.Module):
+    """What is left of a compiled or sharded wrapper. It keeps the names of the modules inside as they were."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return next(self.children())(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._modules or not self._modules:
+            return super().__getattr__(name)
+        return getattr(next(self.children()), name)
+
+
+def same(value: Any) -> Any:
+    return value
+
+
+def script(saved: bytes, tensors: dict[str, Tensor] | None = None, training: bool = False) -> Any:
+    module = torch.jit.load(io.BytesIO(saved), map_location=_loading.get().device).train(training)
+    for path, value in (tensors or {}).items():
+        owner, _, name = path.rpartition(".")
+        setattr(dict(module.named_modules())[owner], name, value)
+    return module
 
 
 def tensor(

@@ -12,6 +12,7 @@ from .._bundle import tensorfile
 from .._bundle.manifest import AnchorRecord
 from .._bundle.pickling import Pickled
 from .._report.model import Step
+from .._report.wording import listed
 from .device import Device, Staging
 from .spool import Slot, Spool
 from .state import StatePickler
@@ -50,7 +51,7 @@ class Anchors:
         self._pickler, self._spool, self._staging = pickler, spool, Staging()
         self._held: list[tuple[AnchorRecord, Slot]] = []
         self._pending: _Pending | None = None
-        self._contents = "full"
+        self._contents = pickler.fullest
         self._always_nonfinite: set[str] | None = None  # masks and the like
         self._last_serial, self._due = 0, 0.0
         self._has_trained = False
@@ -104,6 +105,9 @@ class Anchors:
         """The fullest anchor that can be made and fits. Once degraded, anchors stay so."""
         before = self._contents
         pickled = self._pickle_or_lose_module()
+        if self._room_for(pickled.nbytes) < 1 and (bulk := self._pickler.leave_out_bulk(self._budget // 16)):
+            self._warn(f"To stay within its memory budget, anchors will not hold the module's {listed(bulk)}.")
+            pickled = self._pickle_or_lose_module()
         for fuller, lesser in (("full", "no_optimizer_state"), ("no_optimizer_state", "no_weights")):
             if self._contents == fuller and self._room_for(pickled.nbytes) < 1:
                 self._contents = lesser

@@ -62,7 +62,7 @@ class Recorder:
     @property
     def first_nonfinite(self) -> StepRecord | None:
         held = None if self._first_nonfinite is None else self._healthy.get(self._first_nonfinite)
-        return held and held.record
+        return None if held is None else held.record
 
     def poll(self, *, is_idle: bool = False) -> None:
         """Call between steps. Raises the device's error if it has died. `is_idle`: it has just been waited for."""

@@ -48,7 +48,8 @@ class Recording:
         self._anchoring = True
         self._tether: Tether | None = None
         self.latest: StepRecord | None = None
-        dirpath, setup = options.dirpath or default_dirpath(trainer), describe_setup(trainer, device)
+        dirpath = options.dirpath or default_dirpath(trainer)
+        setup = describe_setup(trainer, device, stop_on_nonfinite=options.stop_on_nonfinite)
         self._filing = Filing(dirpath, options.max_bundles, uuid.uuid4().hex, trainer.global_rank, setup, time.time())
         with ExitStack() as resources:
             self.ledger = Ledger()

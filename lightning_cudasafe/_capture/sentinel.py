@@ -92,6 +92,9 @@ def _records(entries: list[Entry]) -> Records:
             if isinstance(record, StepRecord):
                 record = replace(record, suspect=not entry.confirmed, finite_loss=entry.finite_loss)
             latest[record.file] = (record, entry.data())
+    steps = [record for record, _ in latest.values() if isinstance(record, StepRecord)]
+    if steps and not steps[-1].suspect:  # it came between two steps, and a replay needs one to try
+        latest[steps[-1].file] = (replace(steps[-1], suspect=True), latest[steps[-1].file][1])
     return list(latest.values())
 
 

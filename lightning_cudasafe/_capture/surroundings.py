@@ -17,7 +17,7 @@ from .taps import lightning_package
 _TRAINER_ARGUMENTS = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
 
 
-def describe_setup(trainer: Any, device: Device) -> Setup:
+def describe_setup(trainer: Any, device: Device, *, stop_on_nonfinite: bool = False) -> Setup:
     package = lightning_package(trainer)
     return Setup(
         versions={
@@ -35,6 +35,8 @@ def describe_setup(trainer: Any, device: Device) -> Setup:
         trainer_arguments={name: getattr(trainer, name) for name in _TRAINER_ARGUMENTS},
         working_directory=os.getcwd(),
         import_path=[os.path.abspath(entry) for entry in sys.path],
+        has_logger=bool(trainer.loggers),
+        stop_on_nonfinite=stop_on_nonfinite,
         job=_job() if trainer.world_size > 1 else None,
     )
 

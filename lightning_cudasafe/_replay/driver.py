@@ -1,9 +1,10 @@
-"""Run recorded steps through a real Trainer, with its counters pinned and no loggers or callbacks.
+"""Run recorded steps through a real Trainer, with its counters pinned and its loggers and callbacks muted.
 
 `fit` would run setup hooks and build new optimizers, so the Trainer is wired by hand, through private names.
 """
 
 import math
+import os
 import pickle
 from contextlib import nullcontext, suppress
 from importlib import import_module
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from .._bundle.manifest import Setup, StepRecord
+from .._bundle.revive import Placeholder
 from .._capture.settings import apply_settings
 from .._capture.state import named_state
 from .._report.model import Step
@@ -31,18 +33,24 @@ class Driver:
         self.trainer = trainer = self._pl.Trainer(
             accelerator="cpu",  # never set up; the strategy's device is what counts
             strategy=self._pl.strategies.SingleDeviceStrategy(device),
-            logger=self._pl.loggers.logger.DummyLogger(),
+            logger=setup.has_logger and self._logger(),
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
             **self._precision(setup.precision, device, anchor.get("scaler"), autocast),
             **setup.trainer_arguments,
         )
-        trainer.callbacks = []
+        trainer.callbacks = [self._muted(callback) for callback in anchor.get("callbacks", ())]
+        trainer.save_checkpoint = _do_nothing
+        trainer.fit_loop.setup_data = _do_nothing  # estimated_stepping_batches would ask for the loader
         trainer.state.fn = self._pl.trainer.states.TrainerFn(setup.entry)
         trainer.state.status = self._pl.trainer.states.TrainerStatus.RUNNING
         trainer.strategy.connect(self.module)
         trainer._data_connector.attach_data(self.module, datamodule=anchor.get("datamodule"))
+        for part in self.module.modules():
+            for name, value in vars(part).items():
+                if isinstance(value, Placeholder) and value._kind == "Trainer":
+                    vars(part)[name] = trainer
         if self._is_fresh or (setup.device == "cpu" and device.type != "cpu"):
             trainer.precision_plugin.convert_module(self.module).to(device)
         self._set_up_optimizers(anchor, device)
@@ -121,6 +129,16 @@ class Driver:
             with suppress(Exception):  # it may want the dataset; if the step needs it too, the control will show
                 self._pl.trainer.call._call_lightning_module_hook(self.trainer, hook)
 
+    def _logger(self) -> Any:
+        """Its folders are the scratch one, so that what a step saves beside its logs does no harm."""
+        folders = dict.fromkeys(("log_dir", "save_dir", "root_dir"), os.getcwd())
+        return type("Logger", (self._pl.loggers.logger.DummyLogger,), folders)()
+
+    def _muted(self, callback: Any) -> Any:
+        """A step may read a callback's attributes, but its hooks would write the user's files."""
+        vars(callback).update({hook: _do_nothing for hook in dir(self._pl.Callback) if hook.startswith("on_")})
+        return callback
+
     def _precision(self, precision: str, device: torch.device, saved: Any, autocast: bool) -> dict[str, Any]:
         plugins: list[Any] = [import_module(f"{self._pl.__name__}.plugins.environments").LightningEnvironment()]
         if precision not in ("16-mixed", "bf16-mixed"):
@@ -136,7 +154,9 @@ class Driver:
 
     def _set_up_optimizers(self, anchor: dict[str, Any], device: torch.device) -> None:
         strategy = self.trainer.strategy
-        if not self._is_fresh:
+        if not self._is_fresh and anchor["optimizers"] is None:  # they were sharded
+            self._build_stand_in_optimizers()
+        elif not self._is_fresh:
             strategy.optimizers, strategy.lr_scheduler_configs = anchor["optimizers"], anchor["schedulers"]
             for parameter, gradient in anchor["gradients"]:
                 parameter.grad = gradient.to(parameter.device)
@@ -150,6 +170,18 @@ class Driver:
                 for name, value in state.items() if isinstance(state, dict) else ():
                     if isinstance(value, torch.Tensor) and value.dim() and isinstance(parameter, torch.Tensor):
                         state[name] = value.to(parameter.device)
+
+    def _build_stand_in_optimizers(self) -> None:
+        if self.trainer.state.fn != "fit":
+            return
+        try:
+            self.trainer.strategy.setup_optimizers(self.trainer)
+        except Exception:  # it may need the device or the loader, or DeepSpeed's configuration may have supplied it
+            self.trainer.strategy.optimizers = [torch.optim.SGD(self.module.parameters(), lr=0)]
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 class _OneBatch:

@@ -1,6 +1,6 @@
 """Send code that names its device, such as `x.cuda()`, to the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,14 +10,62 @@ from torch.overrides import TorchFunctionMode
 
 from .._capture.patches import Patches
 
+_TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_IDLE_CALLS = ("synchronize", "set_device", "empty_cache", "reset_peak_memory_stats")
+
 
 @contextmanager
 def redirected_to_cpu(device_type: str) -> Iterator[None]:
-    with Patches() as patches, _ToCpu({"cuda", device_type} - {"cpu"}):
-        for module in (torch.cuda, torch.accelerator):
-            patches.set(module, "synchronize", lambda *args, **kwargs: None)
+    with Patches() as patches, _ToCpu({"cuda", device_type} - {"cpu"}) as mode:
+
+        def in_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with mode:
+                return run(*args, **kwargs)
+
+        # A mode is off while it handles `backward`, and so in every hook and custom function, unless it is re-entered.
+        patches.wrap(torch.autograd, "_engine_run_backward", in_backward)
+        patches.set(torch.accelerator, "synchronize", _Idle)
+        for name in (*_IDLE_CALLS, "Stream", "Event", "stream", "current_stream", "default_stream"):
+            patches.set(torch.cuda, name, _Idle)
+        patches.set(torch.cuda, "device", _Idle)
         patches.set(torch.cuda, "current_device", lambda: 0)
+        for name in _TENSOR_TYPES:
+            patches.set(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
+        patches.set(torch, "Generator", _generator_class(mode.on_cpu))
         yield
+
+
+class _Idle:
+    """A stream, an event or a call that has nothing to do on the CPU."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __enter__(self) -> "_Idle":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return _Idle
+
+    def elapsed_time(self, end: object) -> float:
+        return 1.0  # not zero: steps divide by it
+
+
+def _generator_class(on_cpu: Callable[[Any], Any]) -> type:
+    """Its constructor does not pass through function modes. It stays a class, for isinstance and annotations."""
+    real = torch.Generator
+
+    class Redirecting(type):
+        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+            return real(on_cpu(device))
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, real)
+
+    return Redirecting("Generator", (), {})
 
 
 class _ToCpu(TorchFunctionMode):
@@ -29,12 +77,18 @@ class _ToCpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if function in (Tensor.cuda, Tensor.pin_memory):
             return args[0]
+        if function is Tensor.record_stream:
+            return None
         if "device" in kwargs:
-            kwargs["device"] = self._on_cpu(kwargs["device"])
+            kwargs["device"] = self.on_cpu(kwargs["device"])
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
         if function is Tensor.to and len(args) > 1:
-            args = (args[0], self._on_cpu(args[1]), *args[2:])
+            args = (args[0], self.on_cpu(args[1]), *args[2:])
+        if function is Tensor.type and len(args) > 1 and "torch.cuda." in str(args[1]):  # a name, or a saved class
+            args = (args[0], f"torch.{getattr(args[1], '__name__', args[1]).rpartition('.')[2]}", *args[2:])
         return function(*args, **kwargs)
 
-    def _on_cpu(self, device: Any) -> Any:
+    def on_cpu(self, device: Any) -> Any:
         is_named = isinstance(device, (str, torch.device)) and str(device).partition(":")[0] in self._device_types
         return "cpu" if is_named or type(device) is int else device

@@ -1,0 +1,46 @@
+"""Pickle compiled and scripted code. A replay must see ops one by one, so what `torch.compile` wrapped is unwrapped."""
+
+import io
+import weakref
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import revive
+
+_saved_scripts: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+
+
+def reduce_function(function: FunctionType) -> Any:
+    """None unless it is Dynamo's wrapper. `functools.wraps` copies the attribute to others, so ask whose code it is."""
+    original = getattr(function, "_torchdynamo_orig_callable", None)
+    is_wrapper = original is not None and function.__globals__.get("__name__", "").startswith("torch._dynamo.")
+    return (revive.same, (original,)) if is_wrapper else None
+
+
+def reduce_object(value: Any) -> Any:
+    """None unless it is one of the compilers' objects."""
+    if isinstance(value, torch.jit.ScriptFunction):
+        return revive.script, (value.save_to_buffer({}),)
+    if isinstance(value, torch.jit.ScriptModule):
+        tensors = dict(value.named_parameters(remove_duplicate=False)) | dict(value.named_buffers())
+        return revive.script, (_saved(value), tensors, value.training)
+    if any(kind.__module__.startswith("torch._dynamo.") for kind in type(value).__mro__):
+        if isinstance(value, nn.Module):
+            return reduce_wrapper("_orig_mod", value._orig_mod)
+        return revive.same, (None,)  # the compiler's context, which Lightning keeps on the module
+    return None
+
+
+def reduce_wrapper(name: str, inner: Any) -> Any:
+    return revive.Wrapper, (), {"_modules": {name: inner}, "training": inner.training}
+
+
+def _saved(module: torch.jit.ScriptModule) -> bytes:
+    """Once only, because it reads the device. The tensors that count travel beside it."""
+    if module not in _saved_scripts:
+        torch.jit.save(module, buffer := io.BytesIO())
+        _saved_scripts[module] = buffer.getvalue()
+    return _saved_scripts[module]
