@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning
+import torch
 from torch import Tensor
 
 from ._capture.recording import Options
@@ -79,10 +80,13 @@ class CudaSafeCallback(_Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close()
 
+    # Under manual optimization these two are called from inside the step, which may be compiled.
+    @torch.compiler.disable
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._session:
             self._session.begin_backward(loss)
 
+    @torch.compiler.disable
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self._session:
             self._session.enter("optimizer")

@@ -78,10 +78,10 @@ class Census(pl.Callback):
         Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(facts))
 
 
-def fit(strategy, *callbacks, model=Synced, bad=BAD[1:], capture=True, diagnose=False, accelerator="cpu"):
+def fit(strategy, *callbacks, model=Synced, bad=BAD[1:], capture=True, diagnose=False):
     pl.seed_everything(0)
     callbacks = [*callbacks, *[CudaSafeCallback("bundles", diagnose=diagnose)] * capture]
-    trainer = pl.Trainer(**QUIET, accelerator=accelerator, devices=2, strategy=strategy, max_epochs=1, callbacks=callbacks)
+    trainer = pl.Trainer(**QUIET, accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, callbacks=callbacks)
     trainer.fit(model(), loader(bad=bad, batch_size=4))
 
 

@@ -31,7 +31,11 @@ def test_chemprop_with_a_class_past_the_last(tmp_path):
 
 def test_pytorch_forecasting_with_a_class_past_the_last(tmp_path):
     forecasting, pandas = pytest.importorskip("pytorch_forecasting"), pytest.importorskip("pandas")
-    rows = [{"series": str(s), "time": t, "state": "abc"[(s + t) % 3], "x": float(s * t)} for s in range(32) for t in range(6)]
+    rows = [
+        {"series": str(s), "time": t, "state": "abc"[(s + t) % 3], "x": float(s * t)}
+        for s in range(32)
+        for t in range(6)
+    ]
     dataset = forecasting.TimeSeriesDataSet(
         pandas.DataFrame(rows),
         time_idx="time",

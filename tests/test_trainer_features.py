@@ -130,6 +130,8 @@ def test_repeated_calls_on_one_trainer(device, tmp_path):
 
 
 class Tunable(Classifier):
+    validation_step = pl.LightningModule.validation_step
+
     def __init__(self, bad=()):
         super().__init__()
         self.lr, self.batch_size, self.bad = 0.01, 8, bad

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
+
 from .._report.model import Step
 from .patches import Patches
 
@@ -61,6 +63,7 @@ class _TappedIterator(Iterator[Any]):
     def __init__(self, iterator: Any, tap: Callable[[Any, int, int], None]) -> None:
         self._iterator, self._tap = iterator, tap
 
+    @torch.compiler.disable  # the step that calls it may be compiled
     def __next__(self) -> Any:
         fetched = next(self._iterator)
         self._tap(*fetched)

@@ -7,6 +7,7 @@ from .sites import Site
 
 KERNEL_FAULT = "kernel_fault"  # the device died in a kernel that has no rule
 KERNEL_CHECK = "kernel_check"  # a kernel that has no rule rejected its operands
+NONFINITE_LOSS = "nonfinite_loss"  # a fault only under stop_on_nonfinite
 EXCEPTION = "exception"  # raised outside any op
 
 

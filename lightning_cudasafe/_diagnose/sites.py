@@ -45,6 +45,16 @@ class Sites:
         self._by_node.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
         return site
 
+    def of_loss(self, loss: torch.Tensor) -> Site:
+        """The last op of the user's that made it, before Lightning scaled it for accumulation."""
+        node = loss.grad_fn
+        while node is not None:
+            site = self._by_node.get(node._sequence_nr())
+            if site is not None and site.module is not None:
+                return site
+            node = next((earlier for earlier, _ in node.next_functions if earlier is not None), None)
+        return Site(None, "", None)
+
     def of(self, frames: Iterable[tuple[FrameType, int]], op: str | None) -> Site:
         """Frames show a module running through any method, where hooks show only `forward`."""
         stack = list(frames)

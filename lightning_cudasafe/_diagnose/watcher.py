@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from .._bundle.revive import PlaceholderUsed
 from .._capture.device import Device
 from .._capture.faults import frames_of, is_out_of_memory
-from .._report.model import TensorSummary
+from .._report.model import TensorSummary, as_value
 from . import fixes
-from .failure import EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, Failure
+from .failure import EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, NONFINITE_LOSS, Failure
 from .flow import Part
 from .ops import bind, draws, short_name, tensors_in
 from .picture import draw
@@ -119,6 +119,13 @@ class Watcher:
         except RuntimeError as error:
             self._raised = self._raised if violation is None else (error, caught)
             raise
+
+    def check_loss(self, loss: Tensor) -> None:
+        with _disable_current_modes():
+            if loss.numel() == 1 and not loss.isfinite():
+                value, offending = as_value(loss.item()), ~loss.isfinite()
+                violation = Violation(NONFINITE_LOSS, loss, offending, value, f"the loss is {value}", fixes.NONFINITE)
+                self._halt(self._from_violation(violation, self._sites.of_loss(loss)))
 
     def check_device(self) -> None:
         """Every dispatched op has been waited for, so an error now is from a kernel that the dispatcher never saw."""

@@ -14,6 +14,7 @@ from .ladder import Attempt, drew_differently
 _MISSING = {
     "no_optimizer_state": "The optimizer's state did not fit the memory budget, so it started afresh.",
     "no_weights": "The weights did not fit the memory budget, so random ones were used.",
+    "sharded": "The weights were sharded across ranks and not saved, so random ones were used.",
 }
 
 

@@ -185,6 +185,9 @@ def _device_advice(bench: Bench, attempts: list[Attempt]) -> list[Advice]:
 def _what_else(bench: Bench, tried_device: bool) -> list[Advice]:
     cause = bench.manifest.cause
     where = "Callbacks and end-of-epoch hooks are not replayed, so look at what they compute"
+    if cause.kind == "abort":
+        other = "The process may have died of something else, such as a collective that timed out or a native library"
+        return [Advice(f"{other}: see what it printed last."), Advice(f"{where}.")]
     if not (cause.device_died and tried_device):
         return [Advice(f"{where}.")]
     hardware = "A fault that comes and goes may be a race or the hardware: look for Xid errors in dmesg."

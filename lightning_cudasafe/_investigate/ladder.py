@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from .._bundle.manifest import AnchorRecord, Cause, Manifest, StepRecord
-from .._diagnose.failure import EXCEPTION, KERNEL_CHECK, Failure
+from .._diagnose.failure import EXCEPTION, KERNEL_CHECK, NONFINITE_LOSS, Failure
 from .._replay.trial import NO_DEVICE, Outcome, Trial
 from .._report.wording import position
 from .bench import Bench, OutOfTime
@@ -131,6 +131,10 @@ def _failing_control(bench: Bench, trial: Trial, failure: Failure) -> StepRecord
 
 
 def matches(cause: Cause, failure: Failure) -> bool:
+    if cause.kind == NONFINITE_LOSS:
+        return failure.rule == NONFINITE_LOSS
+    if cause.compiled and _ABOUT_VALUES.search(cause.message) and failure.rule not in (EXCEPTION, KERNEL_CHECK):
+        return True  # the compiler's kernels make the same check in other words
     if cause.device_died:  # an ordinary exception would have been one on the device too
         return failure.rule != EXCEPTION and (
             failure.rule != KERNEL_CHECK or bool(_ABOUT_VALUES.search(failure.problem))

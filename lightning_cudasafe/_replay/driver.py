@@ -6,6 +6,7 @@
 import math
 import os
 import pickle
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from importlib import import_module
 from typing import Any
@@ -56,6 +57,16 @@ class Driver:
         self._set_up_optimizers(anchor, device)
         if self._is_fresh:
             self.module.train(at.stage == "train")
+
+    def before_backward(self, see: Callable[[torch.Tensor], None]) -> None:
+        """Show `see` each loss, before a gradient scaler has touched it."""
+        prepare = self.trainer.precision_plugin.pre_backward
+
+        def pre_backward(loss: torch.Tensor, module: nn.Module) -> Any:
+            see(loss)
+            return prepare(loss, module)
+
+        self.trainer.precision_plugin.pre_backward = pre_backward
 
     def prepare(self, record: StepRecord, settings: bytes) -> None:
         """Put the Trainer and the module where they were just before this step."""

@@ -124,6 +124,8 @@ class Stage:
     ) -> Outcome:
         driver, outcome = self._driver(trial, device), Outcome()
         watcher = Watcher(driver.module, Device(device), fatal=self.fatal, halt_at_silent=trial.halt_at_silent)
+        if self.setup.stop_on_nonfinite:
+            driver.before_backward(watcher.check_loss)
         tape = None if trial.traced is None else Tape(memory_limit() // 8, trial.traced)
         taped = {record.serial for record in trial.steps[-_TAPED_STEPS:]} | (trial.traced or set())
         state = list(named_state(driver.module, driver.trainer.optimizers))
