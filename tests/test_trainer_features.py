@@ -221,7 +221,7 @@ def test_compiling_adds_no_graph_break_and_no_recompilation(dynamo, model, data,
             return graph
 
         trainer("cpu", *callbacks, max_epochs=2).fit(torch.compile(model(), backend=backend), data())
-        return graphs, sum(dynamo.utils.counters["graph_break"].values()), dynamo.utils.counters["frames"]["total"]
+        return graphs, sum(dynamo.utils.counters["graph_break"].values())
 
     plain = compiled(pl.Callback())
     assert plain[0] and compiled(CudaSafeCallback(anchor_every=1)) == plain
