@@ -78,10 +78,10 @@ class Census(pl.Callback):
         Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(facts))
 
 
-def fit(strategy, *callbacks, model=Synced, bad=BAD[1:], capture=True, diagnose=False):
+def fit(strategy, *callbacks, model=Synced, bad=BAD[1:], capture=True, diagnose=False, kind="cpu"):
     pl.seed_everything(0)
     callbacks = [*callbacks, *[CudaSafeCallback("bundles", diagnose=diagnose)] * capture]
-    trainer = pl.Trainer(**QUIET, accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, callbacks=callbacks)
+    trainer = pl.Trainer(**QUIET, accelerator=kind, devices=2, strategy=strategy, max_epochs=1, callbacks=callbacks)
     trainer.fit(model(), loader(bad=bad, batch_size=4))
 
 
@@ -107,7 +107,8 @@ def on_the_simulated_device():
                 dist.all_reduce(gradient := parameter.grad.cpu())
                 parameter.grad.copy_(gradient / 2)
 
-    fit(ThroughTheHost(process_group_backend="gloo"), Watchdog(), model=Classifier)
+    anywhere = type("Anywhere", (pl.accelerators.CPUAccelerator,), {"setup_device": lambda self, device: None})
+    fit(ThroughTheHost(process_group_backend="gloo"), Watchdog(), model=Classifier, kind=anywhere())
 
 
 JOBS = {

@@ -4,6 +4,7 @@ import io
 import linecache
 import marshal
 import pickle
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -92,6 +93,18 @@ class _Pickler(cloudpickle.Pickler):
         self.tensors: dict[str, Tensor] = {}
         self.placeholders: set[str] = set()
         self.lost_modules: list[str] = []
+
+    def dump(self, value: Any) -> None:
+        """In a spawned rank the script is named `__mp_main__`, which cloudpickle takes for an importable module."""
+        script = sys.modules["__main__"]
+        if script.__name__ != "__mp_main__" or script.__name__ in cloudpickle.list_registry_pickle_by_value():
+            super().dump(value)
+            return
+        cloudpickle.register_pickle_by_value(script)
+        try:
+            super().dump(value)
+        finally:
+            cloudpickle.unregister_pickle_by_value(script)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, FunctionType)):
