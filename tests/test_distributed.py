@@ -7,8 +7,9 @@ import socket
 import pytest
 from support import run
 from torch.utils.data import DistributedSampler
+from warm import diagnose
 
-from lightning_cudasafe import load_bundle, replay
+from lightning_cudasafe import load_bundle
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the ranks fork, and need the sentinel")
 
@@ -93,8 +94,15 @@ def on_the_simulated_device():
 
         root_device = simdevice.DEVICE
 
+        def setup_distributed(self):
+            self.set_world_ranks()
+            dist.init_process_group("gloo", rank=self.global_rank, world_size=2)
+
         def configure_ddp(self):
             pass
+
+        def reduce(self, tensor, *args, **kwargs):
+            return super().reduce(tensor.cpu(), *args, **kwargs)
 
         def broadcast(self, value, src=0):
             return value
@@ -168,7 +176,7 @@ def test_the_rank_that_raises_prints_the_report(strategy, rank, tmp_path):
 
 def test_rank_1_aborts_on_the_simulated_device(sim, tmp_path):
     done = launch(tmp_path, "job.py", "simulated")
-    check(replay(only_bundle(tmp_path, 1, "abort", done)), 1)
+    check(diagnose(only_bundle(tmp_path, 1, "abort", done)), 1)
     assert done.stderr.count("cudasafe: ") == done.stderr.count("cudasafe: Rank 1 died of SIGABRT") == 1
 
 
@@ -178,7 +186,7 @@ def test_rank_1_aborts_under_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     done = launch(tmp_path, *torchrun, "job.py", "aborts")
     assert done.returncode != 0
-    check(replay(only_bundle(tmp_path, 1, "abort", done)), 1)
+    check(diagnose(only_bundle(tmp_path, 1, "abort", done)), 1)
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +215,7 @@ def test_no_collective_is_added_and_no_setting_or_weight_changed(forks, rank):
 @pytest.mark.parametrize("name", ["fsdp", "fully_shard"])
 def test_a_sharded_model_is_diagnosed_without_its_weights(name, tmp_path):
     done = launch(tmp_path, "job.py", name)
-    report = replay(only_bundle(tmp_path, 1, "exception", done))
+    report = diagnose(only_bundle(tmp_path, 1, "exception", done))
     check(report, 1)
     assert (report.module, report.culprit.confirmed) == ("criterion", True)
     assert "sharded" in [caveat.code for caveat in report.caveats]

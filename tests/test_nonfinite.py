@@ -3,8 +3,9 @@
 import pytest
 import torch
 from support import Classifier, crash, loader, trainer
+from warm import diagnose
 
-from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
+from lightning_cudasafe import CudaSafeCallback, load_bundle
 
 STOP = {"stop_on_nonfinite": True}
 
@@ -19,7 +20,7 @@ def test_a_nan_in_the_data_stops_the_run_and_is_traced_to_its_sample(device, tmp
     model = Classifier()
     bundle = crash(tmp_path, device, model, with_feature(torch.nan, 43, 4000), capture=STOP, accumulate_grad_batches=2)
     assert model.trainer.fit_loop.epoch_loop.batch_idx < 100
-    report = replay(bundle)
+    report = diagnose(bundle)
     assert (report.verdict, report.rule, report.value) == ("reproduced", "nonfinite_loss", "nan")
     assert (report.step.batch_idx, report.module, report.op) == (5, "criterion", "nll_loss")
     assert (report.culprit.inputs, report.culprit.dataset_indices, report.culprit.confirmed) == (
@@ -34,7 +35,7 @@ def test_the_batch_that_poisoned_the_weights_is_named_not_the_one_whose_loss_sho
         def training_step(self, batch, batch_idx):
             return self.loss(batch) + (batch[0] @ self.net.weight.T).square().sum(1).sqrt().mean()
 
-    report = replay(crash(tmp_path, "sim", Roots(), with_feature(0, 43), capture=STOP))
+    report = diagnose(crash(tmp_path, "sim", Roots(), with_feature(0, 43), capture=STOP))
     assert (report.step.batch_idx, report.origin.op, report.origin.step.batch_idx) == (6, "sqrt", 5)
     assert (report.culprit.step.batch_idx, report.culprit.dataset_indices) == (5, [43])
 

@@ -11,12 +11,13 @@ import torch
 from support import QUIET, Classifier, crash, labelled, loader, trainer
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
+from warm import diagnose
 
-from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
+from lightning_cudasafe import CudaSafeCallback, load_bundle
 
 
 def diagnosed(bundle):
-    report = replay(bundle)
+    report = diagnose(bundle)
     assert report.verdict == "reproduced", report.explanation
     assert report.culprit.confirmed
     return report
