@@ -32,6 +32,8 @@ def redirected_to_cpu(device_type: str) -> Iterator[None]:
         for name in _TENSOR_TYPES:
             patches.set(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
         patches.set(torch, "Generator", _generator_class(mode.on_cpu))
+        Tensor.record_stream = _Idle  # type: ignore[assignment]  # it checks its argument before any mode is asked
+        patches.callback(delattr, Tensor, "record_stream")
         yield
 
 
@@ -77,8 +79,6 @@ class _ToCpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if function in (Tensor.cuda, Tensor.pin_memory):
             return args[0]
-        if function is Tensor.record_stream:
-            return None
         if "device" in kwargs:
             kwargs["device"] = self.on_cpu(kwargs["device"])
         if kwargs.get("pin_memory"):
