@@ -264,7 +264,7 @@ def test_a_hugging_face_model_and_batch(device, tmp_path):
     report = diagnose(bundle)
     assert accused(report) == ([21], True)
     assert (report.module, report.culprit.inputs) == ("model.bert.embeddings.word_embeddings", ["batch['input_ids']"])
-    assert isinstance(load_bundle(bundle).batch, transformers.BatchEncoding)
+    assert isinstance(load_bundle(bundle).batches[-1], transformers.BatchEncoding)
 
 
 class GraphModel(Classifier):

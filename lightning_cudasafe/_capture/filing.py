@@ -42,7 +42,7 @@ class Filing:
     def _seal_in(self, dirpath: Path, records: Records) -> tuple[Path, Manifest]:
         assert self.cause is not None
         ours = f"-rank{self.rank}-{self.run_id[:6]}"
-        if (held := sum(not folder.name.endswith(ours) for folder in bundles_in(dirpath))) >= self.max_bundles:
+        if (held := sum(not folder.name.endswith(ours) for folder in sealed_in(dirpath))) >= self.max_bundles:
             raise TooManyBundles(
                 f"This crash was not saved: {dirpath} already holds {held} {'bundle' if held == 1 else 'bundles'}, "
                 f"and max_bundles={self.max_bundles} keeps a restart loop from filling the disk. "
@@ -56,5 +56,5 @@ class Filing:
         return seal(dirpath, manifest, {record.file: data for record, data in records}), manifest
 
 
-def bundles_in(dirpath: Path) -> list[Path]:
+def sealed_in(dirpath: Path) -> list[Path]:
     return [file.parent for file in dirpath.glob(f"[!.]*-rank*/{MANIFEST}")]

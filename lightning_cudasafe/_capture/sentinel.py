@@ -17,7 +17,7 @@ from dataclasses import replace
 from .._bundle.manifest import BundleError, Cause, StepRecord, read_manifest
 from .._bundle.seal import remove_partial
 from .._report.wording import command, printable
-from .filing import Filing, Records, TooManyBundles, bundles_in
+from .filing import Filing, Records, TooManyBundles, sealed_in
 from .ledger import Entry, Ledger
 
 _LONGEST_HOLD = 30  # seconds; then the process may die, and sealing goes on
@@ -100,7 +100,7 @@ def _records(entries: list[Entry]) -> Records:
 
 def _another_rank_failed_first(filing: Filing) -> bool:
     """NCCL's watchdog aborts the healthy ranks too, once their peer is gone."""
-    for folder in bundles_in(filing.dirpath) if filing.setup.job else ():
+    for folder in sealed_in(filing.dirpath) if filing.setup.job else ():
         with suppress(OSError, BundleError):
             if folder.stat().st_mtime >= filing.started and read_manifest(folder).setup.job == filing.setup.job:
                 return True
