@@ -1,24 +1,50 @@
 """Find the items that make a test fail. Pure functions."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 Fails = Callable[[Sequence[int]], bool]
 
 
 def minimise(items: Sequence[int], fails: Fails) -> list[int]:
-    """A subset that fails, from which no item can be dropped. `items` must fail, and the empty set must not."""
+    """A subset that fails, from which no item can be dropped. `items` must fail, and the empty set must not.
 
-    def needed(kept: list[int], candidates: list[int]) -> list[int]:
-        if len(candidates) == 1:
-            return candidates
-        left, right = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
-        for half in (left, right):
-            if fails(kept + half):
-                return needed(kept, half)
-        from_left = needed(kept + right, left)
-        return from_left + needed(kept + from_left, right)
+    No subset is tested twice. The result holds even if adding an item can cure a failure.
+    """
+    ask = cache(lambda subset: bool(subset) and fails(sorted(subset)))
 
-    return sorted(needed([], list(items)))
+    def test(subset: Sequence[int]) -> bool:
+        return bool(ask(frozenset(subset)))
+
+    lone = _lone_cause(list(items), test)
+    kept = lone if len(items) == 1 or test(lone) else _needed([], list(items), test)
+    while (spare := next((item for item in kept if test([other for other in kept if other != item])), None)) is not None:
+        kept.remove(spare)
+    return sorted(kept)
+
+
+def _lone_cause(candidates: list[int], fails: Fails) -> list[int]:
+    """Most failures have one cause, and then a half that passes convicts the other without a test."""
+    while len(candidates) > 1:
+        left, right = _halves(candidates)
+        candidates = left if fails(left) else right
+    return candidates
+
+
+def _needed(kept: list[int], candidates: list[int], fails: Fails) -> list[int]:
+    """Which of the candidates must join `kept` for a failure, given that all of them are enough."""
+    if len(candidates) == 1:
+        return candidates
+    left, right = _halves(candidates)
+    for half in (left, right):
+        if fails(kept + half):
+            return _needed(kept, half, fails)
+    from_left = _needed(kept + right, left, fails)
+    return from_left + _needed(kept + from_left, right, fails)
+
+
+def _halves(items: list[int]) -> tuple[list[int], list[int]]:
+    return items[: len(items) // 2], items[len(items) // 2 :]
 
 
 def all_causes(items: Sequence[int], fails: Fails, likely: Sequence[int] = ()) -> list[list[int]]:

@@ -1,0 +1,1 @@
+"""Record an epoch on disk, then search its steps and samples for the fewest that fail."""
