@@ -6,18 +6,33 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._bundle.bundle import load_bundle
     from ._bundle.manifest import BundleError
+    from ._investigate.bisect.launch import bisect_epoch
+    from ._investigate.bisect.request import BisectError
     from ._investigate.launch import replay
+    from ._report.bisection import Bisection
     from ._report.model import Report
     from .callback import CudaSafeCallback
 
 __version__ = "0.1.0"
-__all__ = ["BundleError", "CudaSafeCallback", "Report", "load_bundle", "replay"]
+__all__ = [
+    "BisectError",
+    "Bisection",
+    "BundleError",
+    "CudaSafeCallback",
+    "Report",
+    "bisect_epoch",
+    "load_bundle",
+    "replay",
+]
 
 # Lazy, so that `cudasafe show` does not wait for torch.
 _HOMES = {
+    "BisectError": "._investigate.bisect.request",
+    "Bisection": "._report.bisection",
     "BundleError": "._bundle.manifest",
     "CudaSafeCallback": ".callback",
     "Report": "._report.model",
+    "bisect_epoch": "._investigate.bisect.launch",
     "load_bundle": "._bundle.bundle",
     "replay": "._investigate.launch",
 }

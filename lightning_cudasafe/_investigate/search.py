@@ -18,7 +18,9 @@ def minimise(items: Sequence[int], fails: Fails) -> list[int]:
 
     lone = _lone_cause(list(items), test)
     kept = lone if len(items) == 1 or test(lone) else _needed([], list(items), test)
-    while (spare := next((item for item in kept if test([other for other in kept if other != item])), None)) is not None:
+    while (
+        spare := next((item for item in kept if test([other for other in kept if other != item])), None)
+    ) is not None:
         kept.remove(spare)
     return sorted(kept)
 

@@ -65,11 +65,16 @@ class Bisection:
         return buffer.getvalue().strip()
 
 
+def healthy() -> Bisection:
+    return Bisection("not_reproduced", "No step failed.")
+
+
 def print_bisection(result: Bisection, console: Console) -> None:
     if result.report is not None:
         print_report(result.report, console)
     console.print()
-    console.print(Text(printable(f"cudasafe: {result.explanation} ({counted(result.trials, 'trial')})"), style="bold"))
+    trials = f" ({counted(result.trials, 'trial')})" if result.trials else ""
+    console.print(Text(printable(f"cudasafe: {result.explanation}{trials}"), style="bold"))
     for fault in result.faults:
         for line in _lines(fault):
             console.print(Text(printable(line)))

@@ -33,7 +33,7 @@ class Fit:
     working_directory: str
 
 
-def pack(scratch: Path, model: Any, loaders: Any, datamodule: Any, **fit: Any) -> None:
+def pack(scratch: Path, model: Any, data: dict[str, Any], **fit: Any) -> None:
     package = taps.lightning_package(model)
     pl = import_module(package)
     if not isinstance(model, pl.LightningModule):
@@ -41,12 +41,12 @@ def pack(scratch: Path, model: Any, loaders: Any, datamodule: Any, **fit: Any) -
     arguments = Fit(lightning=package, states=rng.get_states(revive.CPU), working_directory=os.getcwd(), **fit)
     try:
         (scratch / FIT_ARGUMENTS).write_bytes(cloudpickle.dumps(arguments))
-        data = take_apart(
-            (model, loaders, datamodule), {}, leave_out=lambda part: isinstance(part, (pl.Trainer, _BaseDataLoaderIter))
+        pickled = take_apart(
+            (model, data), {}, leave_out=lambda part: isinstance(part, (pl.Trainer, _BaseDataLoaderIter))
         )
-        if data.lost_modules:
-            raise TypeError(f"{data.lost_modules[0]} refuses to be pickled")
-        write_pickled(scratch / FIT_DATA, data)
+        if pickled.lost_modules:
+            raise TypeError(f"{pickled.lost_modules[0]} refuses to be pickled")
+        write_pickled(scratch / FIT_DATA, pickled)
     except Exception as error:  # pickling runs the user's code, and reading a dead device raises
         reason = f"{type(error).__name__}: {error}"
         raise BisectError(f"The arguments cannot be copied to another process ({reason}). {_USE_A_SCRIPT}") from error
@@ -72,7 +72,7 @@ def _run(scratch: Path, fit: Fit, options: Options) -> None:
     trainer = _trainer(pl, scratch, fit, options)
     if trainer.world_size > 1:
         raise BisectError(f"bisect_epoch runs on one device. For several: {_USE_A_SCRIPT}")
-    model, loaders, datamodule = revive.load(scratch / FIT_DATA, trainer.strategy.root_device)
+    model, data = revive.load(scratch / FIT_DATA, trainer.strategy.root_device)
     with Patches() as patches:
         taps.tap_loaders(trainer, patches, _forget_workers)
         run_one_epoch(trainer, patches, fit.epoch)
@@ -80,7 +80,7 @@ def _run(scratch: Path, fit: Fit, options: Options) -> None:
             rng.set_states(fit.states, revive.CPU)
         else:
             pl.seed_everything(fit.seed, workers=os.environ.get("PL_SEED_WORKERS") == "1", verbose=False)
-        trainer.fit(model, loaders, datamodule=datamodule, ckpt_path=fit.ckpt_path)
+        trainer.fit(model, **data, ckpt_path=fit.ckpt_path)
 
 
 def _trainer(pl: Any, scratch: Path, fit: Fit, options: Options) -> Any:

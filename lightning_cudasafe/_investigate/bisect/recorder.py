@@ -168,7 +168,9 @@ class _Recorder:
         headline = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         in_callback = any(frame.f_code.co_name == "_call_callback_hooks" for frame, _ in frames)
         if not (self._in_step and (died or not in_callback)):
-            self._store.refuse(f"The run failed outside its steps, in setup, a loader, a hook or a callback: {headline}")
+            self._store.refuse(
+                f"The run failed outside its steps, in setup, a loader, a hook or a callback: {headline}"
+            )
             return
         if faults.is_out_of_memory(error) or (isinstance(error, RuntimeError) and not faults.could_be_bad_value(error)):
             self._store.refuse(f"The run failed for a reason other than its data: {headline}")

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 DEFAULT_TIME_LIMIT = 3600.0
 DEFAULT_DISK_LIMIT = 20 * 2**30
+NO_LIMIT = 1e7  # seconds; timers refuse infinity
 
 REQUEST = "request.json"
-RESULT = "result.json"
+RESULT = "bisect.json"
 REFUSAL = "refusal.txt"
 RECORDING = "recording"
 FIT_ARGUMENTS = "fit.pickle"

@@ -76,8 +76,8 @@ def has_ended(recording: Path) -> bool:
     return any(recording.glob(f"*/{_CAUSE}")) or any(recording.glob(f"*/{REFUSAL}"))
 
 
-def collect(recording: Path, status: int) -> Path | None:
-    """Once the run has exited with `status`: the crashed rank's folder, made a bundle, or None if nothing failed."""
+def collect(recording: Path, error: str | None, status: int) -> Path | None:
+    """Once the run is over: the crashed rank's folder, made a bundle, or None if nothing failed."""
     for cause in sorted(recording.glob(f"*/{_CAUSE}")):
         if (cause.parent / _FINISHED).exists():
             return _complete(cause.parent, from_plain(Cause, json.loads(cause.read_bytes())))
@@ -86,8 +86,8 @@ def collect(recording: Path, status: int) -> Path | None:
     ranks = [journal.parent for journal in recording.glob(f"*/{_JOURNAL}")]
     if status in _CRASH_SIGNALS and len(ranks) == 1 and not (ranks[0] / _FINISHED).exists():
         return _complete(ranks[0], None)
-    if status != 0:
-        raise BisectError(f"The run ended with status {status}, and not by a failure in a step that could be recorded.")
+    if error is not None:
+        raise BisectError(f"The run ended, but not by a failure in one of its steps: {error}")
     if not ranks:
         raise BisectError("The run made no step with a Lightning Trainer, so there is nothing to search.")
     return None
