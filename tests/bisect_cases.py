@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import pytest
 import torch
 from support import CLASSES, Classifier
 from torch import nn
@@ -10,6 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset, TensorDataset
 
 WORDS = 20
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """On a busy machine, threads that spin for each other make tiny steps ten times slower."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 class Shifting(Classifier):

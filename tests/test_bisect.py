@@ -8,6 +8,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from bisect_cases import Fickle, Rooted, Shifting, Stream, Tagger, padded, shifting_data, steps_run, tagged
+from bisect_cases import one_thread as one_thread
 from support import Classifier, labelled, loader, trainer
 from torch.utils.data import DataLoader
 

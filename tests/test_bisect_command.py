@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from bisect_cases import Shifting, shifting_data
+from bisect_cases import one_thread as one_thread
 from support import TESTS, crash, cudasafe, run
 from torch.utils.data import DataLoader
 

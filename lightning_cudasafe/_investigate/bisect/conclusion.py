@@ -99,12 +99,12 @@ def _undiagnosed(bundle: Path, case: Case) -> Report:
 def _faults(cases: list[Case]) -> list[Fault]:
     groups: list[tuple[Failure, bool, list[Step], list[Sample]]] = []
     for case in cases:
-        for failure, sample in case.samples or [(case.failure, None)]:
+        for failure, samples in [(failure, [sample]) for failure, sample in case.samples] or [(case.failure, [])]:
             group = next((group for group in groups if group[0].is_same(failure) and group[1] == case.flaky), None)
             if group is None:
                 groups.append(group := (failure, case.flaky, [], []))
             group[2].extend(record.step for record in case.trial.steps)
-            group[3].extend([sample] if sample else [])
+            group[3].extend(samples)
     return [
         Fault(
             module=failure.site.module,

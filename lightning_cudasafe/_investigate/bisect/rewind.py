@@ -69,7 +69,7 @@ def _skip_epochs(trainer: Any) -> None:
         trainer.validating = True
         validation.setup_data()
         trainer.training = True
-    checked = validation._combined_loader.flattened if validation._combined_loader else []
+    checked = [] if validation._combined_loader is None else validation._combined_loader.flattened
     validations = 0
     for epoch in range(trainer.current_epoch):
         _draw(trainer.fit_loop._combined_loader.flattened, trainer.num_training_batches, is_first=epoch == 0)
