@@ -82,6 +82,19 @@ def padded(items):
     return pad_sequence(words, batch_first=True), torch.tensor(labels), list(names)
 
 
+class Positional(Tagger):
+    """Takes sentences of up to WORDS words."""
+
+    def loss(self, batch):
+        places = torch.arange(batch[0].shape[1], device=self.device)
+        return self.criterion(self.net(self.words(places).mean(0) + self.words(batch[0]).mean(1)), batch[1])
+
+
+def sentences(size, too_long):
+    lengths = [WORDS + 3 if number in too_long else 2 + number % 7 for number in range(size)]
+    return [(1 + torch.arange(length) % 9, length % CLASSES, "text") for length in lengths]
+
+
 class Rooted(Classifier):
     """A sample of zeros gives a finite loss but a NaN gradient, which the next step's BCE meets."""
 

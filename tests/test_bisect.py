@@ -7,7 +7,19 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from bisect_cases import Fickle, Rooted, Shifting, Stream, Tagger, padded, shifting_data, steps_run, tagged
+from bisect_cases import (
+    Fickle,
+    Positional,
+    Rooted,
+    Shifting,
+    Stream,
+    Tagger,
+    padded,
+    sentences,
+    shifting_data,
+    steps_run,
+    tagged,
+)
 from bisect_cases import one_thread as one_thread
 from support import Classifier, labelled, loader, trainer
 from torch.utils.data import DataLoader
@@ -126,6 +138,18 @@ def test_a_ragged_stream_gives_a_position_and_a_label_but_no_index():
     (sample,) = result.faults[0].samples
     assert (sample.step.batch_idx, sample.position, result.dataset_indices) == (3, 5, None)
     assert "line 29" in str(result) and "\x1b" not in str(result)
+
+
+def test_find_all_names_overlong_sentences_in_neighbouring_batches():
+    data = DataLoader(sentences(40, too_long=[10, 19]), 8, collate_fn=padded)
+
+    assert bisect_epoch(Positional(), data, trainer_kwargs=CPU, find_all=True).dataset_indices == [10, 19]
+
+
+def test_no_sample_is_accused_when_the_model_fits_none():
+    result = bisect_epoch(Classifier(), loader(16, bad=range(16)), trainer_kwargs=CPU, find_all=True)
+
+    assert (batch_numbers(result), result.dataset_indices, result.report.blame) == ([0, 1], [], "model")
 
 
 def test_a_flaky_failure_accuses_nobody(tmp_path):

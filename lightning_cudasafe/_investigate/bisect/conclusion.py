@@ -40,7 +40,7 @@ def conclude(lab: Lab, hunt: Hunt, stopped: Stopped | None, request: Request) ->
     }
     return Bisection(
         verdict="reproduced",
-        explanation=_explanation(steps, samples, faults, stopped, request.options.find_all),
+        explanation=_explanation(hunt.cases, len(steps), stopped, request.options.find_all),
         steps=steps,
         dataset_indices=_indices(samples),
         by_loader={name: indices for name, indices in by_loader.items() if indices is not None},
@@ -132,17 +132,15 @@ def _indices(samples: list[Sample]) -> list[int] | None:
     return sorted(known) if known or not samples else None
 
 
-def _explanation(
-    steps: list[Step], samples: list[Sample], faults: list[Fault], stopped: Stopped | None, find_all: bool
-) -> str:
-    found = (
-        f"{counted(len(samples), 'sample')} in {counted(len(steps), 'step')}"
-        if samples
-        else counted(len(steps), "step")
-    )
+def _explanation(cases: list[Case], steps: int, stopped: Stopped | None, find_all: bool) -> str:
+    samples = sum(len(case.samples) for case in cases)
+    found = (f"{counted(samples, 'sample')} in " if samples else "") + counted(steps, "step")
     if stopped is not None:
         return f"{'Incomplete' if find_all else 'Not minimal'}, because {stopped}. So far: {found}."
-    if all(fault.flaky for fault in faults):
+    if all(case.flaky for case in cases):
         return "Flaky: the same steps, from the same state, both fail and pass, so nobody is accused."
-    text = f"Found {found}, with {counted(len(faults), 'kind')} of failure." if find_all else f"Reduced to {found}."
-    return text if samples else f"{text} No sample could be shown to be the cause."
+    text = f"Found {found}." if find_all else f"Reduced to {found}."
+    if not samples:
+        return f"{text} No sample could be shown to be the cause."
+    unexplained = sum(not case.samples for case in cases)
+    return f"{text} For {counted(unexplained, 'fault')}, no sample could be blamed." if unexplained else text

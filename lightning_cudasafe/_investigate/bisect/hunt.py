@@ -82,13 +82,17 @@ class Hunt:
 
     def _reduce(self, case: Case) -> None:
         hits = [] if case.flaky else self._reduce_steps(case)
-        case.flaky = case.flaky or not self._recurs(case, REPEATS)
+        # Unless the batch holds the bad value itself, a sample that fails only by a random draw is not accused.
+        may_be_luck = case.drew and not any(hit.copied or hit.nonfinite for hit in hits)
+        is_luck = may_be_luck and not case.flaky and not self._recurs(case, _OTHER_SEEDS)
+        if is_luck or not may_be_luck:  # failing with other seeds is recurring too
+            case.flaky = case.flaky or not self._recurs(case, [None] * REPEATS)
         if case.flaky:
             case.trial = replace(case.trial, steps=case.trial.steps[-1:])
         elif not case.trial.steps[-1].suspect and len(self.cases) == 1 and not case.trial.halt_at_silent:
             healthy = position(case.trial.steps[-1].step)
             raise BisectError(f"A step that was healthy in the run ({healthy}) fails in trials: {case.failure.problem}")
-        elif len(case.trial.steps) <= _MOST_STEPS_FOR_SAMPLES:
+        elif not is_luck and len(case.trial.steps) <= _MOST_STEPS_FOR_SAMPLES:
             case.samples = list(self._guilty(case, hits))
 
     def _reduce_steps(self, case: Case) -> list[Hit]:
@@ -108,19 +112,17 @@ class Hunt:
             return repeats(outcome, case.failure)
 
         if not fails([]):
-            case.flaky = not earlier or not self._recurs(case, 1)
+            case.flaky = not earlier or not self._recurs(case, [None])
             if not case.flaky:
                 needed = minimise(list(by_serial), fails)
                 case.trial = replace(whole, steps=[*(by_serial[serial] for serial in needed), last])
         return hits
 
-    def _recurs(self, case: Case, times: int) -> bool:
-        outcomes = (self._lab.run(case.trial, "checking that it recurs", len(case.trial.steps)) for _ in range(times))
-        return all(repeats(outcome, case.failure) for outcome in outcomes)
+    def _recurs(self, case: Case, seeds: Sequence[int | None]) -> bool:
+        trials = (replace(case.trial, seed=seed) for seed in seeds)
+        return all(repeats(self._lab.run(trial, "checking that it recurs"), case.failure) for trial in trials)
 
     def _guilty(self, case: Case, hits: list[Hit]) -> Iterator[tuple[Failure, Sample]]:
-        if not any(hit.copied or hit.nonfinite for hit in hits) and self._is_luck(case):
-            return
         for record in case.trial.steps:
             is_first = record is case.trial.steps[0]
             found = list(self._guilty_in(case, record, hits, is_first))
@@ -133,7 +135,8 @@ class Hunt:
         self, case: Case, record: StepRecord, hits: list[Hit], is_first: bool
     ) -> Iterator[tuple[Failure, Sample]]:
         of_any_failure = self._options.find_all and len(case.trial.steps) == 1
-        for share in self._lab.shares(record.serial, case.failure.serial):
+        # Later steps may lend samples too, because a donor counts only once it has cured the step.
+        for share in self._lab.bench.shares(record.serial, healthy_before=self._lab.manifest.steps[-1].serial + 1):
             if (layout := share.layout) is None:
                 continue
             own = [hit for hit in hits if hit.serial == record.serial and is_within(hit.path, share.root)]
@@ -141,19 +144,17 @@ class Hunt:
             likely = sorted({sample for hit in own for sample in layout.samples_in(hit.path, hit.mask) or ()})
             search = SampleSearch(self._lab, case.trial, case.failure, share, layout)
             causes = search.causes(likely, of_any_failure=of_any_failure)
+            if not causes and len(case.trial.steps) == 1:
+                causes = search.too_long()
             if is_first or len(causes) == 1:  # if any of several would do, they are bystanders
                 yield from ((failure, _sample(share, at)) for failure, group in causes for at in group)
-
-    def _is_luck(self, case: Case) -> bool:
-        """A sample that fails only by a random draw is not accused."""
-        trials = (replace(case.trial, seed=seed) for seed in _OTHER_SEEDS if case.drew)
-        return any(self._lab.run(trial, "trying other random draws").passed for trial in trials)
 
     def _without(self, case: Case, waypoint: AnchorRecord | None) -> Trial:
         """Leave out the step that began this failure. Returns what must be run to go on from there."""
         steps = case.trial.steps
         dropped = next((record for record in steps if any(s.step == record.step for _, s in case.samples)), steps[0])
         self.whole = replace(self.whole, steps=[record for record in self.whole.steps if record is not dropped])
+        self._lab.bench.unhealthy.add(dropped.serial)
         if waypoint is None or waypoint.serial > dropped.serial:  # it holds what that step did
             return self.whole
         return replace(self.whole, anchor=waypoint, steps=[r for r in self.whole.steps if r.serial >= waypoint.serial])

@@ -16,7 +16,7 @@ from ..._capture.state import StatePickler
 from ..._replay.driver import Driver
 from ..._replay.isolation import TrialDied, isolated
 from ..._replay.trial import Outcome, Stage, Trial
-from ..bench import Bench
+from ..bench import Bench, Share
 from .progress import Reporter
 from .request import NO_LIMIT, Options
 from .store import write_pickled
@@ -42,9 +42,7 @@ class Lab:
         self._deadline = time.monotonic() + options.time_limit
         self._is_waiting = self._is_interrupted = False
         self._waypoint: AnchorRecord | None = None
-        bench = Bench(self._stage, manifest, options.time_limit, lambda line: None)
-        bench.recorded = lru_cache(_BATCHES_IN_MEMORY)(bench.recorded.__wrapped__)  # it would keep every batch
-        self.shares = bench.shares
+        self.bench = _CountedBench(self, self._stage)
 
     def run(self, trial: Trial, task: str, left: int | None = None, unit: str = "step") -> Outcome:
         return self._run(self._stage, trial, task, left, unit)
@@ -95,6 +93,33 @@ class Lab:
             raise Stopped("it was interrupted")
         if time.monotonic() >= self._deadline:
             raise Stopped("the time limit was reached")
+
+
+class _CountedBench(Bench):
+    """For the parts of a diagnosis that a bisect borrows. It holds few batches, and its trials are the lab's."""
+
+    def __init__(self, lab: Lab, stage: Stage) -> None:
+        super().__init__(stage, lab.manifest, NO_LIMIT, lambda line: None)
+        self._lab = lab
+        self._serials: dict[int, int] = {}  # by the id of a loaded batch
+        self.recorded = lru_cache(_BATCHES_IN_MEMORY)(self._load)
+        self.unhealthy: set[int] = set()  # steps that `find_all` has gone past
+
+    def run(self, trial: Trial, purpose: str, share_of_time: float = 1) -> Outcome:
+        return self._lab.run(trial, purpose)
+
+    def shares(self, serial: int, healthy_before: int) -> list[Share]:
+        return [
+            replace(
+                share, healthy=[peer for peer in share.healthy if self._serials[id(peer.batch)] not in self.unhealthy]
+            )
+            for share in super().shares(serial, healthy_before)
+        ]
+
+    def _load(self, serial: int) -> Any:
+        recorded = super()._load(serial)
+        self._serials[id(recorded["batch"])] = serial
+        return recorded
 
 
 class _Scan:

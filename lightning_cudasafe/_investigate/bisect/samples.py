@@ -12,6 +12,7 @@ from ..._diagnose.layout import Layout
 from ..._replay.trial import Outcome, Trial
 from ..bench import Share
 from ..search import all_causes
+from ..shape import find_too_long
 from .lab import Lab
 
 _LARGEST_GROUP = 4  # more samples than this that fail only together say something of the batch, not of any one
@@ -34,10 +35,20 @@ class SampleSearch:
         for donor, pool in self._donors(likely):
             if (found := self._search(donor, pool, likely, of_any_failure)) is not None:
                 accused = sum(len(group) for _, group in found)
-                is_most = accused > max(self._layout.size / 2, 2)  # with no healthy batch, it is the model's fault
                 too_many = any(len(group) > _LARGEST_GROUP for _, group in found)
-                return [] if too_many or (is_most and donor is self._layout) else found
+                return [] if too_many or (donor is self._layout and self._is_most(accused)) else found
         return []
+
+    def too_long(self) -> Causes:
+        """Swapping keeps shapes, so it cannot cure a sequence that is longer than a table."""
+        excess = self._failure.excess
+        found = excess and find_too_long(self._lab.bench, self._trial, self._share, self._layout, excess)
+        samples = (found and found.samples) or []
+        return [] if self._is_most(len(samples)) else [(self._failure, [sample]) for sample in samples]
+
+    def _is_most(self, accused: int) -> bool:
+        """Then, unless another batch shows otherwise, the model does not fit the data."""
+        return accused > max(self._layout.size / 2, 2)
 
     def _donors(self, likely: Sequence[int]) -> Iterator[tuple[Layout, list[int]]]:
         """Earlier batches may hold bad samples too, or have other shapes. Then the batch must lend its own."""
