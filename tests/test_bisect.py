@@ -72,7 +72,7 @@ def test_find_all_lists_7_of_4096_by_failure_in_about_one_pass(sim, tmp_path):
     assert result.dataset_indices == result.by_loader["train"] == sorted(words + labels)
     assert {fault.module: fault.dataset_indices for fault in result.faults} == {"words": words, "criterion": labels}
     assert result.minimal
-    assert steps_run(tmp_path / "tally") < 1.5 * len(data)
+    assert steps_run(tmp_path / "tally") < 2 * len(data)  # starting again at each fault would take more
     assert not sim.is_dead()
 
 

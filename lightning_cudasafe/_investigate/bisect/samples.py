@@ -41,8 +41,10 @@ class SampleSearch:
 
     def too_long(self) -> Causes:
         """Swapping keeps shapes, so it cannot cure a sequence that is longer than a table."""
-        excess = self._failure.excess
-        found = excess and find_too_long(self._lab.bench, self._trial, self._share, self._layout, excess)
+        bench, serial, excess = self._lab.bench, self._share.record.serial, self._failure.excess
+        # Only steps that have passed can say which lengths are fine.
+        share = next(each for each in bench.shares(serial, healthy_before=serial) if each.root == self._share.root)
+        found = excess and find_too_long(bench, self._trial, share, self._layout, excess)
         samples = (found and found.samples) or []
         return [] if self._is_most(len(samples)) else [(self._failure, [sample]) for sample in samples]
 
