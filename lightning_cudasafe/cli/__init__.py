@@ -2,6 +2,7 @@
 
 import typer
 
+from .bisect import BisectCommand, bisect
 from .demo import demo
 from .replay import replay
 from .run import CONTEXT, run
@@ -16,4 +17,5 @@ app = typer.Typer(
 )
 for subcommand in (show, replay, demo):
     app.command()(subcommand)
+app.command(cls=BisectCommand)(bisect)
 app.command(context_settings=CONTEXT)(run)
