@@ -1,26 +1,20 @@
 """The callback: Lightning's hooks on one side, capture and diagnosis on the other."""
 
 import os
-from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning
 import torch
 from torch import Tensor
 
+from ._capture.either_callback import Callback
 from ._capture.recording import Options
 from ._capture.session import Session
 from ._investigate.launch import DEFAULT_TIME_LIMIT, replay
 from ._report import announce
 
-_Callback: Any = pytorch_lightning.Callback
-with suppress(ImportError):  # `lightning` is optional, and its Callback is an unrelated class
-    _Callback = type("_Callback", (_Callback, import_module("lightning.pytorch").Callback), {})
 
-
-class CudaSafeCallback(_Callback):
+class CudaSafeCallback(Callback):
     """Record enough that the first device-side assert can be explained, and explain it.
 
     Args:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import textwrap
 
 import pytest
 from support import TESTS, cudasafe, only_report, run, run_script
@@ -158,3 +159,27 @@ def test_run_leaves_the_recording_to_a_scripts_own_callback(tmp_path):
 def test_the_command_is_installed():
     result = subprocess.run([f"{sysconfig.get_path('scripts')}/cudasafe", "--help"], capture_output=True, text=True)
     assert "training data" in " ".join(result.stdout.split())
+
+
+def test_run_reaches_the_ranks_and_diagnoses_an_abort_last(tmp_path):
+    source = """
+    import os
+    from support import Classifier, loader, trainer
+
+    class Aborts(Classifier):
+        def loss(self, batch):
+            try:
+                return super().loss(batch)
+            except IndexError:
+                os.abort()
+
+    trainer("cpu", devices=2, strategy="ddp", use_distributed_sampler=False).fit(
+        Aborts(), loader(bad=[43] if os.environ.get("LOCAL_RANK") == "1" else [])
+    )
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(source))
+    result = cudasafe("run", "train.py", cwd=tmp_path, MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode != 0
+    report = only_report(tmp_path)
+    assert (report["step"]["rank"], report["culprit"]["dataset_indices"]) == (1, [43])
+    assert result.stderr.splitlines()[-1].endswith("--pdb")

@@ -3,14 +3,11 @@
 import pickle
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning
 import torch
 from torch.utils.data import DataLoader
 
@@ -21,22 +18,19 @@ from ..._bundle.revive import CPU
 from ..._capture import faults, rng, taps
 from ..._capture.collation import save_collation
 from ..._capture.device import Device
+from ..._capture.either_callback import Callback
 from ..._capture.feeds import Feeds
 from ..._capture.patches import Patches
-from ..._capture.session import _setup
 from ..._capture.settings import Settings, SettingsWatch
 from ..._capture.state import StatePickler
+from ..._capture.surroundings import describe_setup
 from ..._report.model import Step
 from .remainder import remaining_batches
 from .request import BisectError
 from .store import Store, has_ended
 
-_Callback: Any = pytorch_lightning.Callback
-with suppress(ImportError):  # `lightning` is optional, and its Callback is an unrelated class
-    _Callback = type("_Callback", (_Callback, import_module("lightning.pytorch").Callback), {})
 
-
-class RecordEpochs(_Callback):
+class RecordEpochs(Callback):
     """Leaves what `store.collect` reads."""
 
     def __init__(self, folder: str, disk_limit: int, find_all: bool) -> None:
@@ -114,7 +108,7 @@ class _Recorder:
             rank=step.rank,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             cause=aborted,  # stands if no exception is ever seen
-            setup=_setup(self._trainer, self._device),
+            setup=describe_setup(self._trainer, self._device),
             steps=[],
             anchors=[AnchorRecord(serial=0, step=step, contents="full", finite=True, placeholders=anchor.placeholders)],
         )
