@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes share few cores
+
 # The device must be registered before the process's first backward pass.
 try:
     import simdevice

@@ -17,6 +17,7 @@ _LAUNCHER_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE
 
 REPLAY_ENVIRONMENT = {
     "CUDA_LAUNCH_BLOCKING": "1",
+    "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads slow trials several times over on a busy machine
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # lets a process ask whether CUDA is there and still fork
     "TORCHDYNAMO_DISABLE": "1",  # ops must be seen one by one
     "WANDB_MODE": "disabled",
