@@ -5,6 +5,7 @@ import os
 import socket
 
 import pytest
+import torch
 from support import run
 from torch.utils.data import DistributedSampler
 from warm import diagnose
@@ -214,6 +215,8 @@ def test_no_collective_is_added_and_no_setting_or_weight_changed(forks, rank):
 
 @pytest.mark.parametrize("name", ["fsdp", "fully_shard"])
 def test_a_sharded_model_is_diagnosed_without_its_weights(name, tmp_path):
+    if name == "fully_shard" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch's fully_shard does not run on the CPU")
     done = launch(tmp_path, "job.py", name)
     report = diagnose(only_bundle(tmp_path, 1, "exception", done))
     check(report, 1)
