@@ -172,7 +172,8 @@ def _ragged_rows(path: str, leaves: Mapping[str, Tensor], size: int) -> dict[str
     leaf, found = leaves[path], {}
     if not leaf.dim():
         return {}
-    for name, guide in leaves.items():
+    # The weakest evidence last: any labels that count up, such as 0, 1, 2, 3, also read as where samples start.
+    for name, guide in sorted(leaves.items(), key=lambda item: (item[1].shape == (size,), _sum(item[1]) != len(leaf))):
         is_integers = guide.dim() == 1 and not guide.is_floating_point() and guide.dtype != torch.bool
         if name != path and is_integers and (owners := _owners(guide.long(), len(leaf), size)) is not None:
             found[name] = Rows(0, owners)
@@ -181,6 +182,10 @@ def _ragged_rows(path: str, leaves: Mapping[str, Tensor], size: int) -> dict[str
     if leaf.dim() == 2 and len(leaf) == 2 and leaf.dtype == torch.long and leaf.numel():
         found |= {name: rows for name, guide in leaves.items() if (rows := _edge_rows(leaf, guide, size))}
     return found
+
+
+def _sum(guide: Tensor) -> int | None:
+    return int(guide.sum()) if guide.dim() == 1 and not (guide.is_floating_point() or guide.is_complex()) else None
 
 
 def _edge_rows(edges: Tensor, nodes: Tensor, size: int) -> Rows | None:
