@@ -14,6 +14,16 @@ except ImportError as error:
     collect_ignore = ["simdevice"]
 
 
+def pytest_configure():
+    """A loader's pinning thread sets the count for threads that start later, such as the device's autograd thread.
+
+    Sums would then round differently on the device and on the CPU, depending on which tests came first.
+    """
+    import torch
+
+    torch.set_num_threads(1)
+
+
 @pytest.fixture
 def sim():
     """The simdevice module, with a fresh device."""

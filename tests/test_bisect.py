@@ -171,6 +171,12 @@ def test_a_spent_budget_gives_the_best_so_far():
     assert json.loads(Path(result.bundle, "bisect.json").read_text())["minimal"] is False
 
 
+def test_with_no_time_at_all_nothing_is_claimed():
+    result = bisect_epoch(Classifier(), loader(4096, bad=[4000]), trainer_kwargs=CPU, time_limit=1e-6)
+
+    assert (result.verdict, result.minimal, result.dataset_indices) == ("replay_failed", False, [])
+
+
 def test_an_epoch_past_the_disk_limit_is_refused(tmp_path):
     with pytest.raises(BisectError, match="Raise disk_limit"):
         bisect_epoch(Classifier(), loader(4096), trainer_kwargs=CPU, disk_limit=100_000)

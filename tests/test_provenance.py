@@ -197,3 +197,16 @@ def test_an_earlier_sample_that_moved_a_running_bound(diagnose):
     model.register_buffer("low", torch.tensor(0.0))
     report = diagnose(model, x)
     assert (report.step.batch_idx, accused(report)) == (4, ("batch", [BAD]))
+
+
+def test_labels_that_count_up_are_not_taken_for_offsets(tmp_path):
+    def collate(bags):
+        owner = torch.cat([torch.full((len(bag),), i) for i, bag in enumerate(bags)])
+        sizes = torch.tensor([float(len(bag)) for bag in bags])
+        return {"labels": torch.arange(len(bags)), "ids": torch.cat(bags), "owner": owner, "sizes": sizes}
+
+    bags = [torch.randint(5, (3 + i % 3,)) for i in range(32)]
+    bags[BAD][1] = 5
+    model = Computes(lambda self, batch: self.table(batch["ids"]), table=nn.Embedding(5, 2))
+    report = warm.diagnose(crash(tmp_path, "cpu", model, DataLoader(bags, batch_size=4, collate_fn=collate)))
+    assert accused(report) == ("batch['ids']", [BAD])
