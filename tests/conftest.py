@@ -1,8 +1,11 @@
 import os
+import signal
 
 import pytest
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes share few cores
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a background job; subprocesses would inherit that
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The device must be registered before the process's first backward pass.
 try:
