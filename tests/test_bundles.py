@@ -72,6 +72,13 @@ def test_show_imports_no_torch(bundle, tmp_path):
     }
 
 
+@pytest.mark.parametrize("flags", [["--json"], ["--redact", "--markdown"]])
+def test_the_quick_way_into_show_answers_as_the_parser_does(bundle, flags, tmp_path):
+    for path in (bundle, tmp_path / "absent"):
+        result = cudasafe("show", *flags, path, cwd=tmp_path)
+        assert (result.returncode, result.stdout, result.stderr) == invoke("show", *flags, path)
+
+
 def test_a_hostile_id_stays_text_and_the_command_can_be_pasted(bundle):
     _, shown, _ = invoke("show", bundle)
     assert f"id={NASTY!r}" in shown and "\x1b" not in shown and "fine" not in shown
