@@ -27,7 +27,7 @@ _SHOW_FLAGS = {"--json": "as_json", "--markdown": "as_markdown", "--redact": "re
 
 
 def main() -> None:
-    """A plain `show PATH` skips typer's parser, whose imports alone take a third of the half second that it may take."""
+    """A plain `show PATH` skips typer's parser, whose imports would be a third of its time."""
     words = [word for word in sys.argv[1:] if word not in _SHOW_FLAGS]
     if sys.argv[1:2] != ["show"] or len(words) != 2 or words[1].startswith("-"):
         return app(prog_name="cudasafe")
