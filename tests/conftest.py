@@ -44,6 +44,15 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def sim_or_cpu(request):
+    """For tests that are too many to run on both, and should still run where the simulator cannot be built."""
+    if simdevice is None:
+        return "cpu"
+    request.getfixturevalue("sim")
+    return "sim"
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -64,7 +64,7 @@ OPS = [
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_planted_sample_is_named_and_no_other(seed, sim):
+def test_the_planted_sample_is_named_and_no_other(seed, sim_or_cpu):
     choose = random.Random(seed)
     torch.manual_seed(seed)
     size, width = choose.choice([2, 3, 4, 8]), choose.choice([2, 3, 4, 8])
@@ -90,7 +90,7 @@ def test_the_planted_sample_is_named_and_no_other(seed, sim):
 
     data = DataLoader(list(ids), batch_size=size, shuffle=True, collate_fn=collate)
     with tempfile.TemporaryDirectory() as folder:
-        bundle = crash(Path(folder), choose.choice(["cpu", "sim"]), Model(step, table=nn.Embedding(ROWS, 2)), data)
+        bundle = crash(Path(folder), choose.choice(["cpu", sim_or_cpu]), Model(step, table=nn.Embedding(ROWS, 2)), data)
         report = warm.diagnose(bundle)
     assert (report.verdict, report.module, report.op) == ("reproduced", "table", "embedding")
     # A null would be no wrong accusation, but all of these seeds are solved, and should stay so.

@@ -15,13 +15,13 @@ BAD = 21
 
 
 @pytest.fixture(autouse=True)
-def seeded(sim):
+def seeded():
     torch.manual_seed(0)
 
 
 @pytest.fixture
-def diagnose(tmp_path):
-    def run(model, data, device="sim", collate=None, **options):
+def diagnose(tmp_path, sim_or_cpu):
+    def run(model, data, device=sim_or_cpu, collate=None, **options):
         data = DataLoader(data, batch_size=8, collate_fn=collate)
         return warm.diagnose(crash(tmp_path, device, model, data, **options))
 
@@ -91,7 +91,7 @@ def test_a_nan_cast_to_an_index(diagnose):
 
 
 @pytest.mark.parametrize("optimizer", [{"foreach": True}, {"foreach": False}, {"fused": True}])
-def test_poison_through_accumulation_clipping_adam_and_a_schedule(optimizer, diagnose):
+def test_poison_through_accumulation_clipping_adam_and_a_schedule(optimizer, diagnose, sim_or_cpu):
     class Model(Computes):
         def configure_optimizers(self):
             adam = torch.optim.AdamW(self.parameters(), **optimizer)
@@ -99,7 +99,7 @@ def test_poison_through_accumulation_clipping_adam_and_a_schedule(optimizer, dia
             return [adam], [{"scheduler": schedule, "interval": "step"}]
 
     model = Model(lambda self, x: bce(self.norm(self.net(x))), net=nn.Linear(4, 4, bias=False), norm=Norm())
-    device = "cpu" if "fused" in optimizer else "sim"
+    device = "cpu" if "fused" in optimizer else sim_or_cpu
     report = diagnose(model, one_zero_row(), device, accumulate_grad_batches=4, gradient_clip_val=1)
     assert (report.step.batch_idx, report.origin.step.batch_idx, report.origin.module) == (4, 2, "norm")
     assert accused(report) == ("batch", [BAD])
