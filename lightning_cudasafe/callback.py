@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._capture.either_callback import Callback
+from ._capture.ledger import FORWARD, OPTIMIZER
 from ._capture.recording import Options
 from ._capture.session import Session
 from ._investigate.launch import DEFAULT_TIME_LIMIT, replay
@@ -83,11 +84,11 @@ class CudaSafeCallback(Callback):
     @torch.compiler.disable
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self._session:
-            self._session.enter("optimizer")
+            self._session.enter(OPTIMIZER)
 
     def _on_batch_start(self, *args: Any, **kwargs: Any) -> None:
         if self._session:
-            self._session.enter("forward")
+            self._session.enter(FORWARD)
 
     def _on_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._session:

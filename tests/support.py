@@ -19,6 +19,7 @@ from lightning_cudasafe import CudaSafeCallback
 TESTS = Path(__file__).parent
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 CLASSES = 4
+torchscript = torch.jit._script.script  # torch 2.16 no longer exports it
 
 
 class Classifier(pl.LightningModule):
@@ -53,8 +54,8 @@ def labelled(size=64, bad=(), label=CLASSES):
     return TensorDataset(torch.randn(size, 6, generator=generator), labels)
 
 
-def loader(size=64, bad=(), **options):
-    return DataLoader(labelled(size, bad), **{"batch_size": 8} | options)
+def loader(size=64, bad=(), label=CLASSES, **options):
+    return DataLoader(labelled(size, bad, label), **{"batch_size": 8} | options)
 
 
 def trainer(device, *callbacks, lightning=pl, **options):

@@ -161,7 +161,7 @@ def test_a_bundle_is_private_versioned_and_readable_without_us(tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in bundle.iterdir()} == {0o600}
     assert stat.S_IMODE(bundle.stat().st_mode) == 0o700
     written = manifest(bundle)
-    assert (written["format_version"], written["rank"], written["cause"]["type"]) == (1, 0, "IndexError")
+    assert (written["format_version"], written["rank"], written["cause"]["type"]) == (2, 0, "IndexError")
     assert written["setup"]["versions"].items() >= {"torch": torch.__version__, "lightning": pl.__version__}.items()
     assert load_file(bundle / "step-00000001.safetensors")["batch[1]"][1] == 4
     assert load_file(bundle / "anchor-00000000.safetensors")["net.weight"].shape == (4, 6)

@@ -11,7 +11,7 @@ import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 import torchmetrics
-from support import CLASSES, Classifier, crash, labelled, loader, run_script
+from support import CLASSES, Classifier, crash, labelled, loader, run_script, torchscript
 from torch import nn
 from torch.utils.data import DataLoader
 from warm import diagnose
@@ -67,7 +67,7 @@ class Hoarder(pl.LightningModule):
         self.first, self.tied = nn.Linear(6, 6), nn.Linear(6, 6)
         self.tied.weight = self.first.weight
         self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(6, 6))
-        self.scripted = torch.jit.script(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)))
+        self.scripted = torchscript(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)))
         self.head = nn.LazyLinear(CLASSES)
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=CLASSES, validate_args=False)
         self.outputs, self.activation = [], lambda x: x.tanh()
@@ -218,7 +218,7 @@ def test_classes_in_main_a_notebook_cell_and_an_edited_path_outlive_their_files(
         linecache.cache["<cell 3>"] = (len(CELL), None, CELL.splitlines(True), "<cell 3>")  # as IPython does
         exec(compile(CELL, "<cell 3>", "exec"))
 
-        @torch.jit.script
+        @torchscript
         def squash(x):
             return x.tanh()
 

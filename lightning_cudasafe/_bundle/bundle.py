@@ -56,7 +56,7 @@ class Bundle:
         before = sys.path[:]
         sys.path += self._manifest.setup.import_path
         try:
-            return revive.load(self.path / record.file)["batch"]
+            return revive.load_step(self.path / record.file)["batch"]
         except (ImportError, AttributeError) as error:
             raise BundleError(f"The batch needs code that does not import here: {error}") from error
         finally:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.jit import _serialization  # torch 2.16 no longer exports save and load
 
 from . import revive
 
@@ -41,6 +42,6 @@ def reduce_wrapper(name: str, inner: Any) -> Any:
 def _saved(module: torch.jit.ScriptModule) -> bytes:
     """Once only, because it reads the device. The tensors that count travel beside it."""
     if module not in _saved_scripts:
-        torch.jit.save(module, buffer := io.BytesIO())
+        _serialization.save(module, buffer := io.BytesIO())
         _saved_scripts[module] = buffer.getvalue()
     return _saved_scripts[module]

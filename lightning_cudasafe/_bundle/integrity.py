@@ -13,7 +13,7 @@ def verify(folder: Path, manifest: Manifest, *, contents: bool = True) -> None:
     """Without `contents`, only the sizes, which is quick."""
     if not {"python", "torch"} <= manifest.setup.versions.keys():
         raise BundleError(f"{folder / MANIFEST} cannot be read (it lacks the versions). Copy the bundle again.")
-    for name in _data_files(manifest):
+    for name in manifest.data_files:
         verify_file(folder, manifest, name, contents=contents)
     read_collation(folder)
 
@@ -48,15 +48,11 @@ def read_collation(folder: Path) -> list[dict[str, Any]]:
 
 def holds_bytecode(folder: Path, manifest: Manifest) -> bool:
     """Classes from a script or a notebook are saved by value, and their bytecode crashes any other Python."""
-    for name in _data_files(manifest):
+    for name in manifest.data_files:
         with _mapped(folder / name) as data:
             if data.rfind(b"_make_function") >= 0:
                 return True
     return False
-
-
-def _data_files(manifest: Manifest) -> list[str]:
-    return [record.file for record in manifest.steps] + [anchor.file for anchor in manifest.anchors]
 
 
 def _mapped(file: Path) -> mmap.mmap:

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from .._report.loading import from_plain
 from .._report.model import Source, Step
+from .._report.wording import first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 REPORT = "report.json"
 COLLATION = "collation.json"
+FROZEN = "frozen.safetensors"
 
 
 class BundleError(Exception):
@@ -34,8 +36,7 @@ class Cause:
 
     @property
     def headline(self) -> str:
-        first_line = self.message.strip().partition("\n")[0]
-        return f"{self.type}: {first_line}"
+        return f"{self.type}: {first_line(self.message)}"
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,16 @@ class AnchorRecord:
     contents: str  # "full", "no_optimizer_state", "no_weights", "sharded" (no weights either) or "no_module"
     finite: bool
     placeholders: list[str]
+    frozen: bool = False  # some of its weights are in FROZEN
 
     @property
     def file(self) -> str:
         return f"anchor-{self.serial:08d}.safetensors"
+
+
+@dataclass(frozen=True)
+class FrozenRecord:
+    file: str = FROZEN
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,11 @@ class Manifest:
     @property
     def suspects(self) -> list[StepRecord]:
         return [record for record in self.steps if record.suspect]
+
+    @property
+    def data_files(self) -> list[str]:
+        shared = [FROZEN] * any(anchor.frozen for anchor in self.anchors)
+        return [*(record.file for record in self.steps), *(anchor.file for anchor in self.anchors), *shared]
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -15,8 +15,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.jit import _serialization
 
 from . import tensorfile
+from .containers import ROOT
+from .manifest import FROZEN, AnchorRecord
 
 CPU = torch.device("cpu")
 
@@ -32,13 +35,43 @@ _loading: ContextVar[_Loading] = ContextVar("loading")
 
 
 def load(path: Path, device: torch.device = CPU) -> Any:
-    """Unpickle a step or an anchor. What was on the run's device goes to `device`."""
+    """What was on the run's device goes to `device`."""
+    return _unpickle(*tensorfile.read(path), device)
+
+
+def load_step(path: Path, device: torch.device = CPU) -> dict[str, Any]:
+    """Its `batch`, `rng` and `settings`."""
     stored, structure = tensorfile.read(path)
+    step: dict[str, Any] = _unpickle(stored, structure, device)
+    if "outline" in step:
+        step["batch"] = _filled(step.pop("outline"), ROOT, stored)
+    return step
+
+
+def load_anchor(folder: Path, anchor: AnchorRecord, device: torch.device = CPU) -> Any:
+    return _unpickle(*read_anchor(folder, anchor), device)
+
+
+def read_anchor(folder: Path, anchor: AnchorRecord) -> tuple[dict[str, Tensor], bytes]:
+    """Its own copy of a tensor is newer than the frozen one."""
+    own, structure = tensorfile.read(folder / anchor.file)
+    return (tensorfile.read(folder / FROZEN)[0] | own if anchor.frozen else own), structure
+
+
+def _unpickle(stored: dict[str, Tensor], structure: bytes, device: torch.device) -> Any:
     token = _loading.set(_Loading(stored, device))
     try:
         return pickle.loads(structure)
     finally:
         _loading.reset(token)
+
+
+def _filled(outline: Any, path: str, stored: dict[str, Tensor]) -> Any:
+    if isinstance(outline, dict):
+        return {key: _filled(child, f"{path}[{key!r}]", stored) for key, child in outline.items()}
+    if isinstance(outline, (list, tuple)):
+        return type(outline)(_filled(child, f"{path}[{at}]", stored) for at, child in enumerate(outline))
+    return stored[path].clone() if path in stored else outline
 
 
 class PlaceholderUsed(Exception):
@@ -120,7 +153,7 @@ def same(value: Any) -> Any:
 
 
 def script(saved: bytes, tensors: dict[str, Tensor] | None = None, training: bool = False) -> Any:
-    module = torch.jit.load(io.BytesIO(saved), map_location=_loading.get().device).train(training)
+    module = _serialization.load(io.BytesIO(saved), map_location=_loading.get().device).train(training)
     for path, value in (tensors or {}).items():
         owner, _, name = path.rpartition(".")
         setattr(dict(module.named_modules())[owner], name, value)

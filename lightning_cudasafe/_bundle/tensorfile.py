@@ -3,9 +3,12 @@
 The library's writer copies every byte twice and cannot write to the spool, so only its reader is used.
 """
 
+import ctypes
 import json
+import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -17,8 +20,9 @@ from .manifest import BundleError
 STRUCTURE = "__structure__"
 
 Buffer = bytes | memoryview
+Layout = tuple[tuple[str, torch.dtype, torch.Size], ...]
 
-_DTYPES = {
+DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -32,6 +36,15 @@ _DTYPES = {
 }
 
 
+class _Owned(ctypes.c_ubyte * 2**62):  # type: ignore[misc]
+    """Longer than any tensor, because making a ctypes type for each length is slow."""
+
+    __slots__ = ("owner",)
+
+
+MEMORY = memoryview(_Owned.from_address(0))  # slice it by address, and keep the memory's owner alive meanwhile
+
+
 def flat_bytes(tensor: Tensor) -> Tensor:
     """The elements in row-major order, as uint8. A view where the tensor is contiguous."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
@@ -39,7 +52,11 @@ def flat_bytes(tensor: Tensor) -> Tensor:
 
 
 def host_bytes(tensor: Tensor) -> memoryview:
-    return flat_bytes(tensor).cpu().numpy().data
+    """Not through NumPy, after which the user's tensor could no longer be resized."""
+    flat = flat_bytes(tensor).cpu()
+    memory = _Owned.from_address(flat.data_ptr())
+    memory.owner = flat
+    return memoryview(memory)[: flat.nbytes]
 
 
 def file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -49,14 +66,23 @@ def file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def header(tensors: Mapping[str, Tensor], structure: bytes) -> bytes:
     """What precedes the tensors' bytes, given in `file_order`, and then the structure's."""
+    return _header(tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()), len(structure))
+
+
+@lru_cache(256)
+def arrange(layout: Layout, structure_size: int) -> tuple[bytes, list[int]]:
+    """The header, and the places in `layout` in `file_order`. Most steps of a run have the same."""
+    order = sorted(range(len(layout)), key=lambda place: -layout[place][1].itemsize)
+    return _header(tuple(layout[place] for place in order), structure_size), order
+
+
+def _header(layout: Layout, structure_size: int) -> bytes:
     entries, offset = {}, 0
-    for name, tensor in tensors.items():
-        size = tensor.numel() * tensor.element_size()
-        shape: Sequence[int] = tensor.shape if tensor.dtype in _DTYPES else [size]
-        dtype = _DTYPES.get(tensor.dtype, "U8")
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (offset, offset + size)}
+    for name, dtype, shape in (*layout, (STRUCTURE, torch.uint8, [structure_size])):
+        size = math.prod(shape) * dtype.itemsize
+        kind, extent = (DTYPES[dtype], shape) if dtype in DTYPES else ("U8", [size])
+        entries[name] = {"dtype": kind, "shape": extent, "data_offsets": (offset, offset + size)}
         offset += size
-    entries[STRUCTURE] = {"dtype": "U8", "shape": [len(structure)], "data_offsets": (offset, offset + len(structure))}
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 16 + 8)
     return struct.pack("<Q", len(text)) + text

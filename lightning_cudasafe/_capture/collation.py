@@ -81,7 +81,7 @@ def _probe(loader: DataLoader[Any], feed: Feed, step_file: Path) -> dict[str, An
             stayed += _same_values(tensor, _as_tensor(rotated[path]))
     if axes and len(axes) >= stayed:
         return {"axes": axes, "indices": feed.indices}
-    recorded = dict(walk(revive.load(step_file)["batch"]))
+    recorded = dict(walk(revive.load_step(step_file)["batch"]))
     axes, order = _match_rows(recorded, [collate([item]) for item in items])
     return {"axes": axes, "indices": order and [feed.indices[item] for item in order]}
 

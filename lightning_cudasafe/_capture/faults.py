@@ -13,6 +13,7 @@ from types import FrameType
 import torch
 
 from .._report.model import Source
+from .._report.wording import first_line
 
 _NOT_OURS = re.compile(
     r"out of memory|can't allocate memory|DataLoader worker|DataLoader timed out|"
@@ -29,6 +30,10 @@ class NonfiniteLoss(RuntimeError):
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(str(error))[:300]}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from .._bundle.containers import walk
-from .._bundle.manifest import Feed
+from .._bundle.containers import ROOT, walk
+from .notes import FeedNote
 from .patches import Patches
 
 
@@ -37,7 +37,7 @@ class _RecordingSampler:
 
 def _as_integers(indices: Any) -> list[int] | None:
     try:
-        return [index(item) for item in indices] if hasattr(indices, "__len__") else None
+        return list(map(index, indices)) if hasattr(indices, "__len__") else None
     except TypeError:  # a sampler may yield any key that its dataset accepts
         return None
 
@@ -68,11 +68,11 @@ class _WatchedLoader:
         return iterator
 
     def _watch(self, iterator: Any, sampler: _RecordingSampler | None) -> None:
-        fetch = weakref.WeakMethod(iterator._next_data)  # a cycle would keep the workers alive
+        fetch, owner = iterator._next_data.__func__, weakref.ref(iterator)  # a cycle would keep the workers alive
 
         def next_data() -> Any:
             try:
-                batch = fetch()()  # type: ignore[misc]
+                batch = fetch(owner())
             finally:
                 indices = sampler.drawn.popleft() if sampler is not None and sampler.drawn else None
             self.given.append((batch, indices))
@@ -106,15 +106,15 @@ class Feeds:
     def loaders(self) -> dict[int, DataLoader[Any]]:
         return {number: watched.loader for number, watched in self._watched.items()}
 
-    def of(self, batch: Any) -> list[Feed]:
+    def of(self, batch: Any) -> list[FeedNote]:
         """Matched by identity, so that prefetching or combined loaders cannot shift indices to another batch."""
         feeds = []
         for number, watched in self._watched.items():
             for position, (given, indices) in enumerate(watched.given):
-                path = next((path for path, part in walk(batch) if part is given), None)
+                path = ROOT if given is batch else next((path for path, part in walk(batch) if part is given), None)
                 if path is not None:
                     size = watched.loader.batch_size if indices is None else len(indices)
-                    feeds.append(Feed(path, number, watched.loader.collate_fn is default_collate, size, indices))
+                    feeds.append((path, number, watched.loader.collate_fn is default_collate, size, indices))
                     del watched.given[position]
                     break
         return feeds

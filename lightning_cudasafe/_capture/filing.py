@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from .._bundle.manifest import FORMAT_VERSION, MANIFEST, AnchorRecord, Cause, Manifest, Setup, StepRecord
+from .._bundle.manifest import FORMAT_VERSION, MANIFEST, AnchorRecord, Cause, FrozenRecord, Manifest, Setup, StepRecord
 from .._bundle.seal import seal
 
-Records = Sequence[tuple[StepRecord | AnchorRecord, Iterable[bytes]]]
+Records = Sequence[tuple[StepRecord | AnchorRecord | FrozenRecord, Iterable[bytes]]]
 
 
 class TooManyBundles(Exception):

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-BETWEEN_STEPS = "between steps"
-PHASES = (BETWEEN_STEPS, "transfer", "forward", "backward", "optimizer")
+PHASES = ("between steps", "transfer", "forward", "backward", "optimizer")
+BETWEEN_STEPS, TRANSFER, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
 STAMP = struct.Struct("q")
 
 _ROWS = 2**15  # more than the steps that are kept and those that a launch queue holds; only used rows cost memory
@@ -72,9 +72,8 @@ class Ledger:
     def phase(self) -> str:
         return PHASES[self._words[_PHASE]]
 
-    @phase.setter
-    def phase(self, phase: str) -> None:
-        self._words[_PHASE] = PHASES.index(phase)
+    def enter(self, phase: int) -> None:
+        self._words[_PHASE] = phase
 
     @property
     def is_being_read(self) -> bool:

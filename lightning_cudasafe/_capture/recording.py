@@ -1,16 +1,18 @@
 """One run of a loop: the recorder and the anchors, with a sentinel beside them, until they are sealed."""
 
+import itertools
 import pickle
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._bundle.manifest import Cause, Feed, Manifest, StepRecord
+from .._bundle.manifest import Cause, Manifest
 from .._report import announce
+from .._report.model import Step
 from . import taps
 from .anchors import Anchors
 from .budget import share_out
@@ -18,6 +20,7 @@ from .device import Device
 from .faults import NonfiniteLoss, describe
 from .filing import Filing, Records
 from .ledger import Ledger
+from .notes import FeedNote, StepNote
 from .recorder import Recorder
 from .settings import SettingsWatch
 from .spool import Spool
@@ -47,7 +50,9 @@ class Recording:
         self._last_train_step: int | None = None
         self._anchoring = True
         self._tether: Tether | None = None
-        self.latest: StepRecord | None = None
+        self._serials = itertools.count()
+        self._note: StepNote | None = None
+        self._loop: object = None  # the latest step's stage, epoch and loader
         dirpath = options.dirpath or default_dirpath(trainer)
         setup = describe_setup(trainer, device, stop_on_nonfinite=options.stop_on_nonfinite)
         self._filing = Filing(dirpath, options.max_bundles, uuid.uuid4().hex, trainer.global_rank, setup, time.time())
@@ -55,7 +60,7 @@ class Recording:
             self.ledger = Ledger()
             resources.callback(self.ledger.close)
             self._spools = [Spool(self.ledger), Spool(self.ledger)]
-            self.recorder = Recorder(device, self._budget.batches, self._spools[0])
+            self.recorder = Recorder(device, self._budget.batches, self._spools[0], self.ledger)
             resources.callback(self.recorder.close)
             self._anchors = Anchors(
                 pickler, device, self._budget.anchors, options.anchor_every, announce.warn, self._spools[1]
@@ -63,44 +68,48 @@ class Recording:
             resources.callback(self._anchors.close)
             self._resources = resources.pop_all()
 
+    @property
+    def latest(self) -> Step | None:
+        return self._note and Step(*self._note[1])
+
     def record(
         self,
         batch: Any,
-        feeds: list[Feed],
+        feeds: list[FeedNote],
         batch_idx: int,
         dataloader_idx: int,
         loaders: int,
-        *,
         may_defer: bool = False,
         fetches: int | None = None,
     ) -> None:
-        trainer = self._trainer
         self.poll()
-        serial = 0 if self.latest is None else self.latest.serial + 1
-        step = taps.current_step(trainer, batch_idx, dataloader_idx)
-        if self.latest is None or not step.in_loop_of(self.latest.step):
-            self._settings = pickle.dumps(self._settings_watch.read())
-        length, accumulate = taps.epoch_length(trainer), trainer.accumulate_grad_batches
-        self.latest = StepRecord(serial, step, feeds, loaders, length, accumulate, fetches=fetches)
-        size = self.recorder.record(self.latest, batch, self._settings, stays_unchanged=may_defer)
-        if serial == 0 and size * 8 > self._budget.batches:
-            announce.warn("To stay within its memory budget, few past batches will be kept. Raise `memory_budget`.")
-        if self._anchoring:
-            self._anchor(self.latest)
-        if serial == 0:  # not sooner: a start hook may set up a faulthandler of its own
-            self._start_sentinel()
-        self.recorder.evict(self._anchors.oldest, self._anchors.newest_finite)
+        serial, at = next(self._serials), taps.position(self._trainer, batch_idx, dataloader_idx)
+        stage, epoch, _, _, global_step, _ = at
+        if (loop := (stage, epoch, dataloader_idx)) != self._loop:
+            self._loop, self._settings = loop, pickle.dumps(self._settings_watch.read())
+        self._note = taps.note_step(self._trainer, serial, at, feeds, loaders, fetches)
+        should_evict = self.recorder.record(self._note, batch, self._settings, may_defer)
+        if self._anchoring and self._anchors.needs_attention(serial, stage):
+            self._anchor(serial, Step(*at))
+            should_evict = True
+        if stage == "train":
+            self._last_train_step = global_step
+        if should_evict:
+            self.recorder.evict(self._anchors.oldest, self._anchors.newest_finite)
+        if serial == 0:
+            self._on_first_step()
 
-    def record_fetch(self, batches: list[Any], feeds: list[Feed], batch_idx: int, dataloader_idx: int) -> None:
+    def record_fetch(self, batches: list[Any], feeds: list[FeedNote], batch_idx: int, dataloader_idx: int) -> None:
         """The latest step has taken one more batch from `dataloader_iter`. `batches` are all that it has taken."""
-        assert self.latest is not None
-        step, count = self.latest.step, len(batches)
+        assert self._note is not None
+        (serial, at, earlier, loaders, *_), count = self._note, len(batches)
         if count == 1:
-            step = replace(step, batch_idx=batch_idx, dataloader_idx=dataloader_idx)
+            at = (*at[:2], batch_idx, dataloader_idx, *at[4:])
         else:  # the step's batch is now a list of them
-            feeds = (_in_list(self.latest.feeds, 0) if count == 2 else self.latest.feeds) + _in_list(feeds, count - 1)
-        self.latest = replace(self.latest, step=step, feeds=feeds, fetches=count)
-        self.recorder.amend(self.latest, batches[0] if count == 1 else batches, self._settings)
+            feeds = (_in_list(earlier, 0) if count == 2 else earlier) + _in_list(feeds, count - 1)
+        self._note = taps.note_step(self._trainer, serial, at, feeds, loaders, count)
+        batch = batches[0] if count == 1 else batches
+        self.recorder.amend(self._note, batch, self._settings, is_first_fetch=count == 1)
 
     def poll(self, *, is_idle: bool = False) -> None:
         """Call between steps. Raises the device's error if it has died."""
@@ -128,24 +137,24 @@ class Recording:
             tether.close(patience=_WAIT_FOR_SENTINEL if self.ledger.sentinel_took_over else 0)
         self._resources.close()
 
-    def _start_sentinel(self) -> None:
+    def _on_first_step(self) -> None:
+        if self.recorder.size * 8 > self._budget.batches:
+            announce.warn("To stay within its memory budget, few past batches will be kept. Raise `memory_budget`.")
         if self.ledger.file is None:
             return
-        try:
+        try:  # not sooner: a start hook may set up a faulthandler of its own
             self.ledger.post(self._filing)
             self._tether = Tether(self.ledger.file, [spool.fileno() for spool in self._spools])
         except OSError as error:
             self._complain(f"The sentinel could not start ({describe(error)}), so an abort will leave no bundle.")
 
-    def _anchor(self, record: StepRecord) -> None:
-        step = record.step
+    def _anchor(self, serial: int, step: Step) -> None:
         if step.stage == "train":  # no gradients are pending just after an optimizer step
-            at_boundary, self._last_train_step = step.global_step != self._last_train_step, step.global_step
+            at_boundary = step.global_step != self._last_train_step
         else:  # within fit, an anchor in eval mode would not serve the training steps after it
             at_boundary = self._trainer.state.fn != "fit"
         try:
-            self._anchors.poll()
-            self._anchors.consider(record.serial, step, at_boundary=at_boundary)
+            self._anchors.consider(serial, step, at_boundary=at_boundary)
         except Exception as error:
             if self._device.is_dead(patience=0):
                 raise
@@ -153,5 +162,5 @@ class Recording:
             self._complain(f"The model will not be saved from here on, only the batches ({describe(error)}).")
 
 
-def _in_list(feeds: list[Feed], position: int) -> list[Feed]:
-    return [replace(feed, path=feed.path.replace("batch", f"batch[{position}]", 1)) for feed in feeds]
+def _in_list(feeds: list[FeedNote], position: int) -> list[FeedNote]:
+    return [(feed[0].replace("batch", f"batch[{position}]", 1), *feed[1:]) for feed in feeds]

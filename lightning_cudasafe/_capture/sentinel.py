@@ -19,6 +19,7 @@ from .._bundle.seal import remove_partial
 from .._report.wording import command, printable
 from .filing import Filing, Records, TooManyBundles, sealed_in
 from .ledger import Entry, Ledger
+from .notes import step_record
 
 _LONGEST_HOLD = 30  # seconds; then the process may die, and sealing goes on
 _WAIT_FOR_WRITER = 1
@@ -89,8 +90,8 @@ def _records(entries: list[Entry]) -> Records:
     for entry in entries:
         if entry.is_whole:
             record = entry.record()
-            if isinstance(record, StepRecord):
-                record = replace(record, suspect=not entry.confirmed, finite_loss=entry.finite_loss)
+            if isinstance(record, tuple):
+                record = step_record(record, suspect=not entry.confirmed, finite_loss=entry.finite_loss)
             latest[record.file] = (record, entry.data())
     steps = [record for record, _ in latest.values() if isinstance(record, StepRecord)]
     if steps and not steps[-1].suspect:  # it came between two steps, and a replay needs one to try

@@ -17,7 +17,7 @@ from .device import Device
 from .faults import NonfiniteLoss, describe
 from .feeds import Feeds
 from .filing import TooManyBundles
-from .ledger import BETWEEN_STEPS
+from .ledger import BACKWARD, BETWEEN_STEPS, FORWARD, PHASES, TRANSFER
 from .patches import Patches
 from .recording import Options, Recording
 from .state import StatePickler
@@ -46,35 +46,39 @@ class Session:
         if not is_writable(dirpath := self._options.dirpath or default_dirpath(trainer)):
             self._complain(f"{dirpath} cannot be written to, so a bundle would go to the temporary folder.")
 
-    def enter(self, phase: str) -> None:
-        if self._recording:
-            self._recording.ledger.phase = phase
+    def enter(self, phase: int) -> None:
+        if recording := self._recording:
+            recording.ledger.enter(phase)
 
     def begin_backward(self, loss: torch.Tensor) -> None:
-        self.enter("backward")
-        if self._recording:
-            self._guarded(self._recording.recorder.note_loss, loss)
+        if recording := self._recording:
+            recording.ledger.enter(BACKWARD)
+            self._guarded(recording.recorder.note_loss, loss)
 
     def end_step(self) -> None:
-        self.enter(BETWEEN_STEPS)
-        if self._recording:
-            self._guarded(self._recording.recorder.finish_writing)
+        if recording := self._recording:
+            recording.ledger.enter(BETWEEN_STEPS)
+            if self._may_defer:
+                self._guarded(recording.recorder.finish_writing)
 
     def close(self) -> None:
         self._end_recording()
         self._patches.close()
         self._feeds.close()
 
-    def _tap(self, batch: Any, *position: int) -> None:
+    def _tap(self, batch: Any, batch_idx: int, dataloader_idx: int, loaders: int) -> None:
         if recording := self._recording:
-            self._guarded(lambda: recording.record(batch, self._feeds.of(batch), *position, may_defer=self._may_defer))
-            self.enter("transfer")
+            try:
+                recording.record(batch, self._feeds.of(batch), batch_idx, dataloader_idx, loaders, self._may_defer)
+                recording.ledger.enter(TRANSFER)
+            except Exception as error:
+                self._give_up(error)
 
-    def _begin_fetching(self, *position: int) -> None:
+    def _begin_fetching(self, batch_idx: int, dataloader_idx: int, loaders: int) -> None:
         self._fetched = []
         if recording := self._recording:
-            self._guarded(lambda: recording.record([], [], *position, fetches=0))
-            self.enter("forward")
+            self._guarded(lambda: recording.record([], [], batch_idx, dataloader_idx, loaders, fetches=0))
+            self.enter(FORWARD)
 
     def _tap_fetch(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         def record(recording: Recording) -> None:
@@ -85,17 +89,20 @@ class Session:
             self._guarded(record, self._recording)
 
     def _guarded(self, action: Callable[..., None], *args: Any) -> None:
-        """A failure of ours stops the recording, not the training. The device's own error goes on up."""
         try:
             action(*args)
         except Exception as error:
-            is_workers = "DataLoader worker" in str(error)  # raised by a signal handler
-            if isinstance(error, NonfiniteLoss) or is_workers or self._device.is_dead(patience=0):
-                raise
-            self._end_recording()
-            self._complain(
-                f"Recording has stopped, and a crash will leave no bundle ({describe(error)}). Training goes on."
-            )
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        """A failure of ours stops the recording, not the training. The device's own error goes on up."""
+        is_workers = "DataLoader worker" in str(error)  # raised by a signal handler
+        if isinstance(error, NonfiniteLoss) or is_workers or self._device.is_dead(patience=0):
+            raise error
+        self._end_recording()
+        self._complain(
+            f"Recording has stopped, and a crash will leave no bundle ({describe(error)}). Training goes on."
+        )
 
     def _begin_recording(self) -> None:
         self._recording = Recording(self._trainer, self._device, self._pickler, self._options, self._complain)
@@ -154,13 +161,13 @@ class Session:
         if not (recording and recording.latest and isinstance(error, Exception)):
             return
         phase, is_nonfinite = recording.ledger.phase, isinstance(error, NonfiniteLoss)
-        if not (died or is_nonfinite or (bad_value and phase != BETWEEN_STEPS)):
+        if not (died or is_nonfinite or (bad_value and phase != PHASES[BETWEEN_STEPS])):
             return
         kind = "device_fault" if died else "nonfinite_loss" if is_nonfinite else "exception"
         frames = faults.frames_of(error)
         source, compiled = faults.users_line(frames), faults.is_compiled(frames)
         sealed = recording.seal(
-            Cause(kind, type(error).__name__, str(error), phase, recording.latest.step, source, compiled)
+            Cause(kind, type(error).__name__, str(error), phase, recording.latest, source, compiled)
         )
         if sealed is None:
             return

@@ -4,8 +4,10 @@ import mmap
 import os
 import pickle
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .._bundle.tensorfile import Buffer
 from .ledger import STAMP, Ledger
@@ -14,14 +16,18 @@ _MAX_BUFFERS = 1024  # IOV_MAX
 _CHUNK = 16 * 2**20
 
 
-@dataclass
+@dataclass(slots=True)
 class Slot:
     offset: int
     capacity: int
     length: int = 0
     touched: int = 0  # the file is sparse, so only this much of the capacity costs memory
+    is_backed: bool = False  # an earlier record has touched all that this one needs
     row: int = 0  # in the ledger
     trailer: bytes = b""
+
+    def record(self) -> Any:
+        return pickle.loads(self.trailer)
 
 
 class Spool:
@@ -30,8 +36,11 @@ class Spool:
         # Unlike /dev/shm, a memfd is not limited by a container's small mount.
         self._in_memory = hasattr(os, "memfd_create")
         self._file = open(os.memfd_create("cudasafe"), "r+b", 0) if self._in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+        self._descriptor = self._file.fileno()
+        self._mapping: Any = None  # one for all slots, because each holds a file descriptor
         self._end = 0
         self._free: list[Slot] = []
+        self._emptied: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by capacity
 
     def reserve(self, length: int, record: object) -> Slot:
         """Writing to used memory is several times faster than to fresh memory."""
@@ -41,36 +50,47 @@ class Spool:
             slot = self._free.pop()
             if slot.capacity >= size:
                 break
-            self._give_back(slot)
+            self._empty(slot)
         else:
-            slot = Slot(self._end, max(mmap.ALLOCATIONGRANULARITY, 1 << size.bit_length()))
-            self._end += slot.capacity
-        slot.length, slot.touched = length, max(slot.touched, size)
-        slot.row, stamp = self._ledger.add(self.fileno(), slot.offset, length, len(note))
+            slot = self._new_slot(size)
+        slot.length, slot.is_backed = length, size <= slot.touched
+        if not slot.is_backed:
+            slot.touched = size + -size % mmap.PAGESIZE
+        slot.row, stamp = self._ledger.add(self._descriptor, slot.offset, length, len(note))
         slot.trailer = note + stamp
         return slot
-
-    def confirm(self, slot: Slot, finite_loss: bool | None) -> None:
-        self._ledger.confirm(slot.row, finite_loss)
 
     def release(self, slot: Slot) -> None:
         self._ledger.remove(slot.row)
         self._free.append(slot)
 
-    def write(self, slot: Slot, buffers: Sequence[Buffer]) -> None:
+    def discard(self, slot: Slot) -> None:
+        """Release a slot that no later record will need."""
+        self._ledger.remove(slot.row)
+        if not self._ledger.is_being_read:
+            self._empty(slot)
+
+    def write(self, slot: Slot, buffers: Iterable[Buffer]) -> None:
+        """Through the mapping if it can: that is twice as fast, but a page that cannot be had would be a SIGBUS."""
         if not self._in_memory:
             self._file.seek(slot.offset)
             self._file.writelines(buffers)
-            return
-        # One call for many buffers: a thread that took the GIL back for each would starve.
-        left, offset = [memoryview(buffer) for buffer in (*buffers, slot.trailer) if len(buffer)], slot.offset
-        while left:
-            written = os.pwritev(self._file.fileno(), left[:_MAX_BUFFERS], offset)
-            offset += written
-            while left and written >= len(left[0]):
-                written -= len(left.pop(0))
-            if written:
-                left[0] = left[0][written:]
+        elif slot.is_backed:
+            self._mapping.seek(slot.offset)
+            sum(map(self._mapping.write, buffers))  # the loop stays in C
+            self._mapping.write(slot.trailer)
+        else:
+            offset = slot.offset
+            for buffer in buffers:
+                offset = self._write_at(offset, [buffer])
+            self._write_at(offset, [slot.trailer])
+
+    def write_at_once(self, slot: Slot, buffers: Sequence[Buffer]) -> None:
+        """For a thread, which would starve if it took the GIL back for each buffer."""
+        if self._in_memory:
+            self._write_at(slot.offset, [*buffers, slot.trailer])
+        else:
+            self.write(slot, buffers)
 
     def read(self, slot: Slot) -> Iterator[bytes]:
         for start in range(0, slot.length, _CHUNK):
@@ -78,12 +98,38 @@ class Spool:
             yield self._file.read(min(_CHUNK, slot.length - start))
 
     def fileno(self) -> int:
-        return self._file.fileno()
+        return self._descriptor
 
     def close(self) -> None:
+        if self._mapping is not None:
+            self._mapping.close()
         self._file.close()
 
-    def _give_back(self, slot: Slot) -> None:
+    def _write_at(self, offset: int, buffers: list[Buffer]) -> int:
+        left = [memoryview(buffer) for buffer in buffers if len(buffer)]
+        while left:
+            written = os.pwritev(self._descriptor, left[:_MAX_BUFFERS], offset)
+            offset += written
+            while left and written >= len(left[0]):
+                written -= len(left.pop(0))
+            if written:
+                left[0] = left[0][written:]
+        return offset
+
+    def _new_slot(self, size: int) -> Slot:
+        capacity = max(mmap.ALLOCATIONGRANULARITY, 1 << size.bit_length())
+        if self._emptied[capacity]:
+            return Slot(self._emptied[capacity].pop(), capacity)
+        self._end += capacity
+        if self._mapping is not None:
+            self._mapping.resize(self._end)
+        elif self._in_memory:
+            self._file.truncate(self._end)
+            self._mapping = mmap.mmap(self._descriptor, self._end)
+            self._mapping.madvise(mmap.MADV_DONTDUMP)
+        return Slot(self._end - capacity, capacity)
+
+    def _empty(self, slot: Slot) -> None:
         if self._in_memory:
-            with mmap.mmap(self._file.fileno(), slot.touched, offset=slot.offset) as pages:
-                pages.madvise(mmap.MADV_REMOVE)
+            self._mapping.madvise(mmap.MADV_REMOVE, slot.offset, slot.touched)
+        self._emptied[slot.capacity].append(slot.offset)

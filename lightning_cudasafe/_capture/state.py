@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
@@ -39,6 +40,13 @@ def named_state(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> Iter
                     yield f"optimizer {index} state {position} {name}", value
 
 
+def is_finite(data: Tensor, dtype: torch.dtype) -> bool:
+    """`data` is the bytes of some elements, on the host."""
+    if not dtype.is_floating_point or dtype.itemsize == 1 or not len(data):
+        return True
+    return all(bool(extreme.isfinite()) for extreme in data.view(dtype).aminmax())
+
+
 class StatePickler:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -46,6 +54,10 @@ class StatePickler:
         self._is_corpus: dict[tuple[str, int], bool] = {}
         self._bulky: set[str] = set()
         self.fullest = "sharded" if is_sharded(trainer.strategy) else "full"
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._trainer.optimizers)
 
     def pickle(self, contents: str) -> Pickled:
         """`contents` is as in AnchorRecord."""
@@ -59,7 +71,7 @@ class StatePickler:
         keeps_gradients = contents == "full" and not module.automatic_optimization
         state = {
             "module": module,
-            "optimizers": list(trainer.optimizers) if is_whole else None,
+            "optimizers": self.optimizers if is_whole else None,
             "schedulers": list(trainer.lr_scheduler_configs) if is_whole else None,
             # Its state_dict() would synchronise to read the scale.
             "scaler": scaler and {name: getattr(scaler, name, None) for name in _SCALER_STATE},

@@ -2,13 +2,14 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
-from .._report.model import Step
+from .notes import FeedNote, Position, StepNote
 from .patches import Patches
 
 Tap = Callable[[Any, int, int, int], None]  # batch, batch_idx, dataloader_idx, number of loaders
@@ -25,9 +26,11 @@ def tap_batches(trainer: Any, patches: Patches, tap: Tap) -> None:
     """Callbacks see a batch only once it is on the device, and after hooks that may have changed it."""
 
     fetches_itself = _takes_iterator(trainer.lightning_module.training_step)
+    training = sys.modules[lightning_package(trainer)].trainer.states.RunningStage.TRAINING
 
     def before_training(convert_input: Callable[[Any], Any], batch: Any) -> Any:
-        if trainer.training and not fetches_itself:  # the first thing that the training loop does with a batch
+        # The first thing that the training loop does with a batch. `trainer.training` is slow.
+        if trainer.state.stage is training and not fetches_itself:
             tap(batch, trainer.fit_loop.epoch_loop.batch_idx + 1, 0, 1)
         return convert_input(batch)
 
@@ -97,9 +100,15 @@ def tap_trial_runs(trainer: Any, patches: Patches, run: Callable[[Callable[[], A
         patches.wrap(loop, "run", run)
 
 
-def current_step(trainer: Any, batch_idx: int, dataloader_idx: int) -> Step:
-    stage = trainer.state.stage.value
-    return Step(stage, trainer.current_epoch, batch_idx, dataloader_idx, trainer.global_step, trainer.global_rank)
+def position(trainer: Any, batch_idx: int, dataloader_idx: int) -> Position:
+    stage = trainer.state.stage._value_
+    return stage, trainer.current_epoch, batch_idx, dataloader_idx, trainer.global_step, trainer.global_rank
+
+
+def note_step(
+    trainer: Any, serial: int, at: Position, feeds: list[FeedNote], loaders: int, fetches: int | None = None
+) -> StepNote:
+    return serial, at, feeds, loaders, epoch_length(trainer), trainer.accumulate_grad_batches, fetches
 
 
 def epoch_length(trainer: Any) -> int | None:

@@ -14,6 +14,7 @@ from .._bundle.revive import PlaceholderUsed
 from .._capture.device import Device
 from .._capture.faults import frames_of, is_out_of_memory
 from .._report.model import TensorSummary, as_value
+from .._report.wording import first_line
 from . import fixes
 from .failure import EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, NONFINITE_LOSS, Failure
 from .flow import Part
@@ -265,4 +266,4 @@ def _triton_kernel(error: Exception) -> str | None:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]
+    return first_line(str(error))[:300]

@@ -95,7 +95,7 @@ class Bench:
         return read_collation(self.stage.folder)
 
     def _load(self, serial: int) -> Any:
-        return revive.load(self.stage.folder / self.records[serial].file)
+        return revive.load_step(self.stage.folder / self.records[serial].file)
 
 
 def _feeds(record: StepRecord) -> list[Feed]:

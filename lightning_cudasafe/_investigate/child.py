@@ -29,8 +29,8 @@ def import_users_code(folder: Path, manifest: Manifest, callers_folder: str) -> 
 
     home = manifest.setup.working_directory
     with chdir(home if os.path.isdir(home) else callers_folder), suppress(Exception):
-        revive.load(folder / manifest.anchors[0].file)
-        revive.load(folder / manifest.suspects[0].file)
+        revive.load_anchor(folder, manifest.anchors[0])
+        revive.load_step(folder / manifest.suspects[0].file)
 
 
 def main() -> None:

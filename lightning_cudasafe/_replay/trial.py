@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._bundle import revive, tensorfile
+from .._bundle import revive
 from .._bundle.manifest import AnchorRecord, BundleError, Setup, StepRecord
 from .._capture import rng
 from .._capture.budget import memory_limit
 from .._capture.device import Device
-from .._capture.faults import is_out_of_memory, leak
+from .._capture.faults import headline, is_out_of_memory, leak
 from .._capture.state import named_state
 from .._diagnose.failure import Failure
 from .._diagnose.layout import leaves_of
@@ -82,8 +82,7 @@ class Stage:
             return Outcome(trouble=str(error).removesuffix("."))
         except Exception as error:
             leak(error)
-            first_line = str(error).strip().partition("\n")[0][:300]
-            return Outcome(trouble=NO_MEMORY if is_out_of_memory(error) else f"{type(error).__name__}: {first_line}")
+            return Outcome(trouble=NO_MEMORY if is_out_of_memory(error) else headline(error))
 
     def run_unwatched(self, trial: Trial) -> None:
         device = _claim(trial.device)
@@ -99,22 +98,21 @@ class Stage:
         return redirected_to_cpu(self.setup.device.partition(":")[0]) if device.type == "cpu" else nullcontext()
 
     def _driver(self, trial: Trial, device: torch.device) -> Driver:
-        file = self.folder / trial.anchor.file
         try:
-            anchor = revive.load(file, device)
+            anchor = revive.load_anchor(self.folder, trial.anchor, device)
         except (ImportError, AttributeError) as error:
             if self.model is None:
                 raise BundleError(
                     f"the saved model needs code that does not import here ({error}). "
                     "Run this in the project's folder and environment, or give a new model with --model"
                 ) from error
-            anchor = {"module": None, "weights": tensorfile.read(file)[0]}
+            anchor = {"module": None, "weights": revive.read_anchor(self.folder, trial.anchor)[0]}
         model = self.model and self.model()
         return Driver(self.setup, anchor, trial.anchor.step, device, autocast=trial.autocast, model=model)
 
     def _prepare(self, driver: Driver, record: StepRecord, device: torch.device) -> Any:
         """Returns the recorded batch."""
-        recorded = revive.load(self.folder / record.file, device)
+        recorded = revive.load_step(self.folder / record.file, device)
         driver.prepare(record, recorded["settings"])
         rng.set_states(recorded["rng"], device)
         return recorded["batch"]

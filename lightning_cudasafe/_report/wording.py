@@ -12,6 +12,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
+
+
 def command(*words: str) -> str:
     """A line that can be pasted into a shell."""
     return " ".join(map(_quoted, words))

@@ -1,33 +1,28 @@
-"""The time that the callback adds to a training step, beside the alternatives: python tests/benchmarks/overhead.py
+"""The time that the callback adds to a training step, beside the alternatives.
 
-Variants take turns within each round, and each is divided by plain Lightning's time in the same round.
+The variants take short turns in random order, so that a machine whose speed drifts slows them all alike. They are
+threads that train one net with one optimizer, because two processes differ by 2% just in where their memory lies.
+A ratio is of total times, and so includes the rare step that takes an anchor.
 """
 
-import argparse
-import logging
+import ctypes
+import multiprocessing
 import os
+import random
 import statistics
-import subprocess
-import sys
+import threading
 import time
-import warnings
+from collections import defaultdict
+from itertools import pairwise
 
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader
-from workloads import WORKLOADS, Repeats, Trains
+from processes import Worker
 
 from lightning_cudasafe import CudaSafeCallback
 
-WARM_UP = 3  # steps; they include the first anchor, which is taken once however long the run
-
-
-class Stopwatch(pl.Callback):
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if batch_idx + 1 in (WARM_UP, trainer.num_training_batches):
-            if module.device.type == "cuda":
-                torch.cuda.synchronize()
-            self.began, self.ended = getattr(self, "ended", None), time.perf_counter()
+_PIECES = 5  # of each round, whose ratios show the spread
+_SLOW = ("anchor every step", "detect_anomaly", "launch blocking")  # these sit out most turns
 
 
 class Naive(pl.Callback):
@@ -42,54 +37,115 @@ VARIANTS = {
     "plain": dict,
     "idle callback": lambda: {"callbacks": [pl.Callback()]},
     "ours": lambda: {"callbacks": [CudaSafeCallback()]},
+    "anchor every step": lambda: {"callbacks": [CudaSafeCallback(anchor_every=1)]},
     "naive recorder": lambda: {"callbacks": [Naive()]},
     "detect_anomaly": lambda: {"detect_anomaly": True},
+    "launch blocking": dict,
 }
 
 
-def seconds_per_step(name, device, shows_loss, variant):
-    if variant == "launch blocking":  # CUDA reads the variable once, when it starts
-        command = [sys.executable, __file__, name, "--device", device, "--single", str(int(shows_loss))]
-        return float(subprocess.check_output(command, env=os.environ | {"CUDA_LAUNCH_BLOCKING": "1"}))
-    workload, watch, options = WORKLOADS[device][name], Stopwatch(), VARIANTS[variant]()
-    torch.manual_seed(0)
-    batch = [part.pin_memory() if device == "cuda" else part for part in workload.batch()]
-    options["callbacks"] = [*options.get("callbacks", []), watch]
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = pl.Trainer(accelerator=device, devices=1, max_epochs=1, **quiet, **options)
-    trainer.fit(Trains(workload.net(), shows_loss), DataLoader(Repeats(batch, WARM_UP + workload.steps), None))
-    return (watch.ended - watch.began) / workload.steps
+class _Clock(threading.local):
+    """Anchors are spaced by `time.monotonic`, so a variant's must stand still while it waits."""
+
+    waited = 0.0
+
+    def __call__(self):
+        return time.perf_counter() - self.waited
 
 
-def compare(name, device, shows_loss, variants, rounds):
-    times = {variant: [] for variant in variants}
-    for turn in range(rounds):
-        shift = turn % len(variants)
-        for variant in variants[shift:] + variants[:shift]:
-            times[variant].append(seconds_per_step(name, device, shows_loss, variant))
-    print(f"{name}{', prog_bar' * shows_loss}: {statistics.median(times['plain']) * 1e3:.2f} ms a step")
+class _Turns:
+    """In a variant's thread: wait for a turn, run its steps, and answer with their time."""
+
+    def __init__(self, line, steps, device, clock):
+        self._line, self._steps, self._device, self._clock = line, steps, torch.get_device_module(device), clock
+        self._began = 0.0
+
+    def before_step(self, index, batch):
+        if index % self._steps == 0:
+            self._device.synchronize()
+            ended, detects = time.perf_counter(), torch.is_anomaly_enabled()
+            torch.set_anomaly_enabled(False)  # it holds for all threads
+            self._line.send(ended - self._began)
+            self._line.recv()
+            torch.set_anomaly_enabled(detects)
+            self._began = time.perf_counter()
+            self._clock.waited += self._began - ended
+        return batch
+
+
+def _keep_freed_memory():
+    """Or glibc unmaps large tensors, and page faults take much of a step."""
+    trim_threshold, most_mappings, most_arenas = -1, -4, -8
+    for option, value in ((trim_threshold, -1), (most_mappings, 0), (most_arenas, 1)):
+        ctypes.CDLL(None).mallopt(option, value)
+
+
+def _train(_, lines, workload, device, shows_loss):
+    if "launch blocking" in lines:
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"  # CUDA has not started yet
+    _keep_freed_memory()
+    time.monotonic = clock = _Clock()
+    shared = workload.build(device)
+
+    def train(variant, line):
+        with line:
+            line.recv()
+            turns = _Turns(line, workload.turn, device, clock)
+            workload.fit(device, turns.before_step, shared, shows_loss=shows_loss, **VARIANTS[variant]())
+
+    threads = [threading.Thread(target=train, args=item) for item in lines.items()]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def _round(workload, device, shows_loss, variants):
+    """Returns the seconds of each variant's turn in each pass."""
+    lines, workers = {}, []
+    apart = [variant for variant in variants if variant == "launch blocking"]
+    for group in filter(None, ([variant for variant in variants if variant not in apart], apart)):
+        theirs = {}
+        for variant in group:
+            lines[variant], theirs[variant] = multiprocessing.Pipe()
+        workers.append(Worker(_train, theirs, workload, device, shows_loss))
+        theirs.clear()
+
+    def turn(variant):
+        lines[variant].send("go")
+        return lines[variant].recv()
+
+    for variant in variants:
+        turn(variant)  # up to its first step
+    for variant in variants:
+        for _ in range(workload.warm_up if variant == "ours" else min(workload.warm_up, 3)):
+            turn(variant)
+    passes = []
+    while sum(times["plain"] for times in passes) < workload.seconds or len(passes) < 4 * _PIECES:
+        playing = [variant for variant in variants if variant not in _SLOW or len(passes) % 4 == 0]
+        passes.append({variant: turn(variant) for variant in random.sample(playing, len(playing))})
+    for worker in workers:
+        worker.kill()
+    return passes
+
+
+def _ratio(turns):
+    return sum(own for own, _ in turns) / sum(plain for _, plain in turns)
+
+
+def compare(workload, device, shows_loss, variants):
+    """Yields the rows of a table."""
+    variants = list(dict.fromkeys(["plain", *variants]))
+    turns, pieces = defaultdict(list), defaultdict(list)
+    for _ in range(workload.rounds):
+        passes = _round(workload, device, shows_loss, variants)
+        for variant in variants:
+            own = [(times[variant], times["plain"]) for times in passes if variant in times]
+            edges = [len(own) * piece // _PIECES for piece in range(_PIECES + 1)]
+            turns[variant] += own
+            pieces[variant] += [_ratio(own[start:end]) for start, end in pairwise(edges)]
+    step = statistics.mean(own for own, _ in turns["plain"]) / workload.turn
+    yield "plain", f"{step * 1e3:.2f} ms a step, {len(turns['plain']) * workload.turn} steps"
     for variant in variants[1:]:
-        ratios = [own / plain for own, plain in zip(times[variant], times["plain"], strict=True)]
-        print(f"  {variant:16} {statistics.median(ratios):.3f}  ({min(ratios):.3f} to {max(ratios):.3f})", flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help="default: all of the device's")
-    parser.add_argument("--device", choices=WORKLOADS, default="cpu")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--single", type=int, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    warnings.filterwarnings("ignore", module="pytorch_lightning")
-    logging.disable(logging.INFO)
-    variants = [*VARIANTS, *["launch blocking"] * (options.device == "cuda")]
-    for name in options.workloads or WORKLOADS[options.device]:
-        if options.single is not None:
-            print(seconds_per_step(name, options.device, bool(options.single), "plain"))
-            return
-        for shows_loss in (False, True):
-            compare(name, options.device, shows_loss, variants, options.rounds)
-
-
-if __name__ == "__main__":
-    main()
+        low, _, high = statistics.quantiles(pieces[variant], method="inclusive")
+        yield variant, f"{_ratio(turns[variant]):.3f} ({low:.3f} to {high:.3f})"

@@ -1,25 +1,55 @@
-"""What the overhead benchmark trains. The data is random and held in memory, so that no loader hides a cost."""
+"""What the benchmarks train. The batches are random and ready-made, so that no loader's time hides a cost."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 @dataclass(frozen=True)
 class Workload:
-    net: object
-    batch: object
-    steps: int
+    net: Callable
+    batch: Callable
+    turn: int  # steps that a variant runs before the next one takes over
+    warm_up: int  # turns; enough for the spool to reach its size
+    rounds: int
+    seconds: float  # of plain Lightning in each round
+    precision: str = "32-true"
+    threads: int | None = None
+    collates: bool = False  # as a DataLoader does with a TensorDataset
+    anchor_every: int | None = None  # for `memory` and `crash`, if they end before a second anchor is due
+
+    @property
+    def warm_steps(self):
+        return self.warm_up * self.turn
+
+    def build(self, device):
+        torch.manual_seed(0)
+        net = self.net().to(device)
+        batch = [part.pin_memory() if device == "cuda" else part for part in self.batch()]
+        return net, torch.optim.Adam(net.parameters(), lr=1e-4), batch
+
+    def fit(self, device, before_step, built=None, *, shows_loss=False, **options):
+        """Train until something raises. `before_step(index, batch)` returns the batch to use."""
+        torch.set_num_threads(self.threads or torch.get_num_threads())
+        net, optimizer, batch = built or self.build(device)
+        data = Repeats(batch, before_step, self.collates)
+        loader = DataLoader(data, len(batch[0]), collate_fn=None if self.collates else list)
+        trainer = pl.Trainer(accelerator=device, devices=1, max_epochs=1, precision=self.precision, **QUIET, **options)
+        trainer.fit(Trains(net, optimizer, shows_loss), loader)
 
 
 class Trains(pl.LightningModule):
-    def __init__(self, net, shows_loss):
+    def __init__(self, net, optimizer, shows_loss):
         super().__init__()
-        self.net, self.shows_loss = net, shows_loss
+        self.net, self.optimizer, self.shows_loss = net, optimizer, shows_loss
 
     def training_step(self, batch, batch_idx):
         loss = F.cross_entropy(self.net(batch[0]).flatten(0, -2), batch[1].flatten())
@@ -28,18 +58,21 @@ class Trains(pl.LightningModule):
         return loss
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), lr=1e-4)
+        return self.optimizer
 
 
-class Repeats(torch.utils.data.Dataset):
-    def __init__(self, batch, steps):
-        self.batch, self.steps = batch, steps
+class Repeats(Dataset):
+    """The benchmarks' hook is here because a callback would slow plain Lightning down too."""
+
+    def __init__(self, batch, before_step, by_sample):
+        self.batch, self.before_step, self.by_sample = batch, before_step, by_sample
 
     def __len__(self):
-        return self.steps
+        return 10**9
 
-    def __getitem__(self, index):
-        return self.batch
+    def __getitems__(self, indices):
+        batch = self.before_step(indices[0] // len(indices), self.batch)
+        return [tuple(part[at] for part in batch) for at in range(len(indices))] if self.by_sample else batch
 
 
 def mlp():
@@ -64,7 +97,7 @@ class Logits(nn.Module):
 def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    return Logits(GPT2LMHeadModel(GPT2Config()))
+    return Logits(GPT2LMHeadModel(GPT2Config(use_cache=False)))
 
 
 def resnet50():
@@ -85,15 +118,19 @@ def tokens(count, length):
     return lambda: (torch.randint(50257, (count, length)), torch.randint(50257, (count, length)))
 
 
+# One thread: an idle OpenMP thread spins on into the next variant's turn, and would slow plain Lightning down.
+MLP = Workload(mlp, rows, turn=50, warm_up=50, rounds=3, seconds=6, threads=1)
+ON_GPU = {"turn": 10, "rounds": 1, "seconds": 20, "precision": "bf16-mixed"}
 WORKLOADS = {
     "cpu": {
-        "mlp": Workload(mlp, rows, 1500),
-        "convnet": Workload(convnet, images(32), 20),
-        "gpt2": Workload(gpt2, tokens(1, 128), 12),
+        "mlp": MLP,
+        "mlp-collated": replace(MLP, collates=True),
+        "convnet": Workload(convnet, images(32), turn=1, warm_up=80, rounds=1, seconds=40),
+        "gpt2": Workload(gpt2, tokens(1, 128), turn=1, warm_up=4, rounds=1, seconds=60, anchor_every=1),
     },
     "cuda": {
-        "mlp": Workload(mlp, rows, 1500),
-        "resnet50": Workload(resnet50, images(128), 100),
-        "gpt2": Workload(gpt2, tokens(8, 512), 100),
+        "mlp": MLP,
+        "resnet50": Workload(resnet50, images(128), warm_up=4, anchor_every=10, **ON_GPU),
+        "gpt2": Workload(gpt2, tokens(8, 512), warm_up=4, anchor_every=10, **ON_GPU),
     },
 }

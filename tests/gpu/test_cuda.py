@@ -7,6 +7,7 @@ import torch
 from exam.run import mark, read_expectation
 from rule_cases import CASES as RULE_CASES
 from support import TESTS, cudasafe, only_report, run, run_script
+from test_frozen import anchors
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -76,6 +77,18 @@ def test_a_healthy_run_is_unchanged_and_gains_no_synchronisation_per_step(tmp_pa
     """
     result = run_script(tmp_path, IMPORTS + source)
     assert result.returncode == 0, result.stderr
+
+
+def test_frozen_weights_are_shared_and_one_that_moves_is_not(tmp_path):
+    source = """
+    from test_frozen import CHANGES, FineTuned
+    model = FineTuned(CHANGES["an average through .data"])
+    trainer("cuda", CudaSafeCallback(anchor_every=5)).fit(model, loader(4000, bad=[3001], pin_memory=True))
+    """
+    assert run_script(tmp_path, IMPORTS + source).returncode == 1
+    assert only_report(tmp_path)["culprit"]["dataset_indices"] == [3001]
+    _, own, whole = list(anchors(*tmp_path.glob("cudasafe/*")))[-1]
+    assert "net.1.weight" in own and "net.2.weight" in whole.keys() - own.keys()
 
 
 def test_the_triton_example(tmp_path):

@@ -57,7 +57,7 @@ def _search(folder: Path, request: Request, reporter: Reporter) -> Bisection:
     manifest = read_manifest(folder)
     import_what_the_run_had(manifest, request.import_path)
     with suppress(Exception):  # this imports the user's code once for all trials, which report any error
-        revive.load(folder / manifest.anchors[0].file)
+        revive.load_anchor(folder, manifest.anchors[0])
     lab = Lab(folder, manifest, request.options, reporter)
     hunt, stopped = Hunt(lab, request.options), None
     signal.signal(signal.SIGINT, lab.interrupt)

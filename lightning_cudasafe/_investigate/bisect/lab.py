@@ -143,7 +143,7 @@ class _Scan:
         self._done += 1
 
     def _take_anchor(self, record: StepRecord, driver: Driver, folder: Path) -> None:
-        anchor = replace(self._trial.anchor, serial=record.serial, step=record.step)
+        anchor = replace(self._trial.anchor, serial=record.serial, step=record.step, frozen=False)
         (folder / anchor.file).unlink(missing_ok=True)  # it may be a link into the user's bundle
         write_pickled(folder / anchor.file, StatePickler(driver.trainer).pickle("full"))
         (folder / _WAYPOINT).write_bytes(pickle.dumps(anchor))

@@ -117,12 +117,7 @@ def bisect_bundle(bundle: Path, options: Options) -> Bisection:
     with _scratch(options) as scratch:
         folder = scratch / RECORDING  # the search adds files, and the bundle must stay as it is
         folder.mkdir()
-        for name in (
-            MANIFEST,
-            COLLATION,
-            *(record.file for record in manifest.steps),
-            *(a.file for a in manifest.anchors),
-        ):
+        for name in (MANIFEST, COLLATION, *manifest.data_files):
             (folder / name).symlink_to(bundle / name)
         return _search(scratch, Request(options, import_path(manifest.setup), str(folder), False))
 

@@ -3,23 +3,22 @@
 import pickle
 import uuid
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
-from ..._bundle.containers import walk
-from ..._bundle.manifest import FORMAT_VERSION, AnchorRecord, Cause, Manifest, StepRecord
-from ..._bundle.pickling import take_apart
+from ..._bundle.manifest import FORMAT_VERSION, AnchorRecord, Cause, Manifest
+from ..._bundle.packing import take_step_apart
 from ..._bundle.revive import CPU
 from ..._capture import faults, rng, taps
 from ..._capture.collation import save_collation
 from ..._capture.device import Device
 from ..._capture.either_callback import Callback
 from ..._capture.feeds import Feeds
+from ..._capture.notes import step_record
 from ..._capture.patches import Patches
 from ..._capture.settings import Settings, SettingsWatch
 from ..._capture.state import StatePickler
@@ -82,7 +81,7 @@ class _Recorder:
 
     def _tap(self, batch: Any, batch_idx: int, dataloader_idx: int, loaders: int) -> None:
         self._device.wait()
-        step, module = taps.current_step(self._trainer, batch_idx, dataloader_idx), self._trainer.lightning_module
+        step, module = Step(*taps.position(self._trainer, batch_idx, dataloader_idx)), self._trainer.lightning_module
         previous = self._store.steps[-1].step if self._store.steps else None
         if previous is None or _epoch_of(previous) != _epoch_of(step):
             self._begin_epoch(step)
@@ -115,17 +114,9 @@ class _Recorder:
         self._store.begin(manifest, anchor)
 
     def _record(self, batch: Any, step: Step, loaders: int, states: dict[str, Any]) -> None:
-        record = StepRecord(
-            serial=len(self._store.steps),
-            step=step,
-            feeds=self._feeds.of(batch),
-            loaders=loaders,
-            epoch_length=taps.epoch_length(self._trainer),
-            accumulate=self._trainer.accumulate_grad_batches,
-        )
-        names = {id(part): path for path, part in walk(batch) if isinstance(part, torch.Tensor)}
-        settings = pickle.dumps(self._settings.get(step.stage, {}))
-        pickled = take_apart({"batch": batch, "rng": states, "settings": settings}, names)
+        serial, feeds = len(self._store.steps), self._feeds.of(batch)
+        record = step_record(taps.note_step(self._trainer, serial, astuple(step), feeds, loaders))
+        pickled = take_step_apart(batch, states, pickle.dumps(self._settings.get(step.stage, {})))
         if self._find_all and record.serial == 0 and step.stage == "train" and record.epoch_length:
             self._store.expect(pickled.nbytes * record.epoch_length // 4)  # later batches may be smaller
         self._store.add(record, pickled)
@@ -159,7 +150,7 @@ class _Recorder:
         if died:
             faults.leak(self, error)
             taps.guard_teardown(self._trainer)
-        headline = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        headline = faults.headline(error)
         in_callback = any(frame.f_code.co_name == "_call_callback_hooks" for frame, _ in frames)
         if not (self._in_step and (died or not in_callback)):
             self._store.refuse(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._bundle.integrity import read_collation
-from ..._bundle.manifest import COLLATION, Manifest, StepRecord
+from ..._bundle.manifest import COLLATION, FROZEN, Manifest, StepRecord
 from ..._bundle.seal import add_file, seal
 from ..._replay.trial import Trial
 
@@ -36,7 +36,10 @@ def seal_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[S
     files = {new.file: _chunks(source / old.file) for new, old in zip(steps, kept, strict=True)}
     cause = replace(manifest.cause, step=steps[-1].step)
     reduced = replace(manifest, run_id=uuid.uuid4().hex, cause=cause, steps=steps, anchors=[anchor])
-    folder = seal(dirpath, reduced, files | {anchor.file: _chunks(source / trial.anchor.file)})
+    files[anchor.file] = _chunks(source / trial.anchor.file)
+    if anchor.frozen:
+        files[FROZEN] = _chunks(source / FROZEN)
+    folder = seal(dirpath, reduced, files)
     serials = {record.serial: serial for serial, record in enumerate(kept)}
     if own := [probe | {"serial": serials[probe["serial"]]} for probe in probes if probe["serial"] in serials]:
         add_file(folder, COLLATION, json.dumps(own))

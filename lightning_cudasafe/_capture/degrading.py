@@ -1,0 +1,53 @@
+"""Pickle the fullest anchor that can be made and fits. Once degraded, anchors stay so, and one warning says it."""
+
+from collections.abc import Callable
+
+from .._bundle.pickling import Pickled
+from .._report.wording import listed
+from .device import Device
+from .faults import describe
+from .state import StatePickler
+
+_DEGRADED = {
+    "no_optimizer_state": "anchors will hold no optimizer state",
+    "no_weights": "anchors will hold the model's structure but not its weights",
+}
+
+
+class DegradingPickler:
+    def __init__(self, pickler: StatePickler, device: Device, budget: int, warn: Callable[[str], None]) -> None:
+        self._pickler, self._device, self._budget, self._warn = pickler, device, budget, warn
+        self.contents = pickler.fullest
+
+    def pickle(self, fits: Callable[[Pickled], bool], *, must_fit: bool) -> Pickled:
+        before = self.contents
+        pickled = self._pickle_or_lose_module()
+        if not fits(pickled) and (bulk := self._pickler.leave_out_bulk(self._budget // 16)):
+            self._warn(f"To stay within its memory budget, anchors will not hold the module's {listed(bulk)}.")
+            pickled = self._pickle_or_lose_module()
+        for fuller, lesser in (("full", "no_optimizer_state"), ("no_optimizer_state", "no_weights")):
+            if self.contents == fuller and not fits(pickled):
+                self.contents = lesser
+                pickled = self._pickler.pickle(lesser)
+        if must_fit and not fits(pickled):
+            raise MemoryError(f"an anchor has grown to {pickled.nbytes >> 20} MiB, past the memory budget")
+        if self.contents != before and self.contents in _DEGRADED:
+            self._warn(f"To stay within its memory budget, {_DEGRADED[self.contents]}. Raise `memory_budget`.")
+        return pickled
+
+    def _pickle_or_lose_module(self) -> Pickled:
+        try:
+            pickled = self._pickler.pickle(self.contents)
+            if not pickled.lost_modules:
+                return pickled
+            reason = f"{pickled.lost_modules[0]} refuses to be pickled"
+        except Exception as error:  # pickling runs the user's code
+            if self._device.is_dead(patience=0):
+                raise
+            reason = describe(error)
+        self._warn(
+            f"The model cannot be saved ({reason}). A bundle will hold the batches and weights, "
+            "and replaying it will need a freshly built model: replay(path, model=...)."
+        )
+        self.contents = "no_module"
+        return self._pickler.pickle(self.contents)

@@ -1,0 +1,99 @@
+"""Copy the weights that no optimizer moves once, for all anchors to share.
+
+Writing through `.data`, as an EMA teacher's update does, leaves no trace on the host. So each anchor brings a
+checksum of each shared weight from the device, and stands only if they all match.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._bundle import tensorfile
+from .._bundle.manifest import FrozenRecord
+from .spool import Slot, Spool
+from .state import is_finite
+
+_SMALLEST = 2**16  # bytes; a smaller weight is as quick to copy as to check
+_WORD = torch.int64
+
+
+class FrozenWeights:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._slot: Slot | None = None
+        self._copied: dict[str, tuple[Any, int]] = {}  # each weight's identity and checksum
+        self.nonfinite: set[str] = set()
+
+    @property
+    def size(self) -> int:
+        return 0 if self._slot is None else self._slot.length
+
+    def holds(self, weights: Mapping[str, Tensor]) -> bool:
+        """Whether the copy has all of these as they are now. Waits for the device."""
+        return all(self._copied.get(name) == _state(weight) for name, weight in weights.items())
+
+    def copy(self, weights: Mapping[str, Tensor]) -> None:
+        """Waits for the device. One weight at a time, so that a large model needs no staging."""
+        self.drop()
+        header = tensorfile.header(weights, b"")
+        self._slot = self._spool.reserve(len(header) + sum(w.nbytes for w in weights.values()), FrozenRecord())
+
+        def buffers() -> Iterator[tensorfile.Buffer]:
+            yield header
+            for name, weight in weights.items():
+                data = tensorfile.flat_bytes(weight).cpu()
+                if not is_finite(data, weight.dtype):
+                    self.nonfinite.add(name)
+                yield tensorfile.host_bytes(data)
+
+        self._spool.write(self._slot, buffers())
+        self._copied = {name: _state(weight) for name, weight in weights.items()}
+
+    def among(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those that the copy holds, as far as the host can tell."""
+        known = self._copied
+        return {name: t for name, t in tensors.items() if name in known and known[name][0] == _identity(t)}
+
+    def match(self, checksums: Mapping[str, int]) -> bool:
+        """A weight that does not is no longer shared."""
+        changed = [name for name, checksum in checksums.items() if checksum != self._copied[name][1]]
+        for name in changed:
+            del self._copied[name]
+        return not changed
+
+    def contents(self) -> list[tuple[FrozenRecord, Iterable[bytes]]]:
+        return [] if self._slot is None else [(FrozenRecord(), self._spool.read(self._slot))]
+
+    def drop(self) -> None:
+        if self._slot is not None:
+            self._spool.discard(self._slot)
+        self._slot, self._copied, self.nonfinite = None, {}, set()
+
+
+def untrained(tensors: Mapping[str, Tensor], optimizers: Iterable[Optimizer]) -> dict[str, Tensor]:
+    """The parameters that are worth sharing."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    trained = {id(weight) for group in groups for weight in group["params"] if weight.requires_grad}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if isinstance(tensor, nn.Parameter) and id(tensor) not in trained and tensor.nbytes >= _SMALLEST
+        if (tensor.nbytes | tensor.data_ptr() | int(tensor.storage_offset()) * tensor.itemsize) % _WORD.itemsize == 0
+    }
+
+
+def checksum(weight: Tensor) -> Tensor:
+    """On the weight's device, at the speed of its memory. Integers sum exactly, in any order."""
+    return tensorfile.flat_bytes(weight).view(_WORD).sum()
+
+
+def _identity(weight: Tensor) -> Any:
+    version = None if weight.is_inference() else weight._version
+    return id(weight), weight.data_ptr(), version, weight.dtype, weight.shape, weight.stride()
+
+
+def _state(weight: Tensor) -> tuple[Any, int]:
+    return _identity(weight), int(checksum(weight))

@@ -1,0 +1,57 @@
+"""Peak memory. Linux only."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from processes import Worker
+
+from lightning_cudasafe import CudaSafeCallback
+
+
+def host_memory():
+    """Peak resident bytes of this process and its sentinel, and the shared memory files that they have not mapped."""
+    children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+    total = sum(_field(Path(f"/proc/{pid}/status").read_text(), "VmHWM") for pid in ("self", *children))
+    mapped = Path("/proc/self/smaps").read_text().split("memfd:cudasafe")[1:]
+    return total + spooled() - sum(_field(mapping, "Rss") for mapping in mapped)
+
+
+def spooled():
+    files = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # the listing's own descriptor
+            if "memfd:cudasafe" in str(link.readlink()):
+                files[link.stat().st_ino] = link.stat().st_blocks * 512
+    return sum(files.values())
+
+
+def _field(text, name):
+    return int(re.search(rf"^{name}:\s+(\d+) kB", text, re.MULTILINE)[1]) * 1024
+
+
+def _train(line, workload, device, marks, is_recorded):
+    def before_step(index, batch):
+        if index in marks:
+            line.send((host_memory(), getattr(torch.get_device_module(device), "max_memory_allocated", int)()))
+        if index == marks[-1]:
+            line.recv()
+        return batch
+
+    workload.fit(device, before_step, callbacks=[CudaSafeCallback(anchor_every=workload.anchor_every)] * is_recorded)
+
+
+def peaks(workload, device, marks):
+    """Yields the rows of a table."""
+    plain, ours = (Worker(_train, workload, device, marks, is_recorded) for is_recorded in (False, True))
+    for mark in marks:
+        (base, base_on_device), (host, on_device) = plain.hear(), ours.hear()
+        figure = f"host {(host - base) / 2**20:+.1f} MiB over plain's {base / 2**20:.0f}"
+        yield (
+            f"peak by step {mark:,}",
+            figure + f", device {(on_device - base_on_device) / 2**20:+.1f}" * (device != "cpu"),
+        )
+    plain.kill()
+    ours.kill()

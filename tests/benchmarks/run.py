@@ -1,0 +1,57 @@
+"""Measure what the callback costs. A part is a workload's time per step, peak `memory`, or `crash` to report."""
+
+import argparse
+import logging
+import warnings
+from dataclasses import replace
+
+import crash
+import footprint
+import overhead
+from workloads import WORKLOADS
+
+
+def tables(part, options):
+    """Yields each table's title and rows."""
+    device = options.device
+    asked = {name: value for name in ("rounds", "seconds", "warm_up") if (value := getattr(options, name))}
+    workloads = {name: replace(workload, **asked) for name, workload in WORKLOADS[device].items()}
+    if part == "memory":
+        for name in options.of or workloads:
+            marks = [options.steps // 10, options.steps] if name == "mlp" else [workloads[name].warm_steps]
+            yield name, footprint.peaks(workloads[name], device, marks)
+    elif part == "crash":
+        for name in options.of or workloads:
+            yield name, crash.to_report(workloads[name], device)
+    else:
+        variants = options.variants or [name for name in overhead.VARIANTS if device == "cuda" or "launch" not in name]
+        for shows_loss in {"both": (False, True), "off": (False,), "on": (True,)}[options.prog_bar]:
+            rows = overhead.compare(workloads[part], device, shows_loss, variants)
+            yield part + " with prog_bar" * shows_loss, rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="default: all")
+    parser.add_argument("--device", choices=WORKLOADS, default="cpu")
+    parser.add_argument("--rounds", type=int, help="times to start afresh")
+    parser.add_argument("--seconds", type=float, help="of plain Lightning in each round")
+    parser.add_argument("--warm-up", type=int, help="turns before that")
+    parser.add_argument("--variants", nargs="+", choices=overhead.VARIANTS)
+    parser.add_argument("--prog-bar", choices=("both", "off", "on"), default="both")
+    parser.add_argument("--steps", type=int, default=100_000, help="of the MLP in `memory`")
+    parser.add_argument("--of", nargs="+", metavar="WORKLOAD", help="for `memory` and `crash`; default: all")
+    options = parser.parse_args()
+    known = [*WORKLOADS[options.device], "memory", "crash"]
+    if not {*options.parts} <= {*known}:
+        parser.error(f"the parts are {', '.join(known)}")
+    warnings.filterwarnings("ignore", module="pytorch_lightning")
+    logging.disable(logging.WARNING)
+    for part in options.parts or known:
+        for title, rows in tables(part, options):
+            for name, figure in rows:
+                print(f"{title:28}{name:22}{figure}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

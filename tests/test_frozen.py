@@ -1,0 +1,140 @@
+"""Weights that no optimizer moves are copied once, and yet every anchor has the weights of its own step."""
+
+import json
+import warnings
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import warm
+from safetensors.torch import load_file
+from support import CLASSES, Classifier, crash, cudasafe, loader, run_script, trainer
+from torch import nn
+
+from lightning_cudasafe import BundleError, CudaSafeCallback, replay
+
+BACKBONE = 256 * 256 * 4  # bytes
+
+
+class FineTuned(Classifier):
+    def __init__(self, change=None):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(6, 256), nn.Linear(256, 256), nn.Linear(256, 256), nn.Linear(256, CLASSES))
+        self.net[1:3].requires_grad_(False)
+        self.change = change
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.change:
+            self.change(self.net[1].weight, batch_idx)
+
+
+def anchors(bundle):
+    """Each one's step, its own tensors, and all of its tensors."""
+    for anchor in json.loads((bundle / "manifest.json").read_text())["anchors"]:
+        own = load_file(bundle / f"anchor-{anchor['serial']:08d}.safetensors")
+        yield anchor["step"], own, (load_file(bundle / "frozen.safetensors") if anchor["frozen"] else {}) | own
+
+
+def test_frozen_weights_leave_the_device_once_and_add_no_synchronisation_per_anchor(sim):
+    def traffic(steps):
+        sim.reset(lag=5)
+        trainer("sim", CudaSafeCallback(anchor_every=2)).fit(FineTuned(), loader(8 * steps))
+        return sim.counters()
+
+    short, long = traffic(4), traffic(24)
+    assert 10 * 256 * 4 < long.bytes_to_host - short.bytes_to_host < 2 * BACKBONE  # ten anchors, without one layer
+    assert long.syncs == short.syncs
+
+
+@pytest.mark.parametrize("how", ["requires_grad", "not in the optimizer"])
+def test_a_fault_that_needs_the_frozen_weights_is_diagnosed_from_their_one_copy(how, device, tmp_path):
+    class LooksUp(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.zeros(2**15), requires_grad=how != "requires_grad")
+            self.table.data[7] = 99
+
+        def loss(self, batch):
+            return self.criterion(self.net(batch[0]), self.table.detach()[batch[1]].long())
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.net.parameters())
+
+    bundle = crash(tmp_path, device, LooksUp(), loader(bad=[43], label=7), capture={"anchor_every": 2})
+    assert all("table" not in own and "table" in whole for _, own, whole in anchors(bundle))
+    report = warm.diagnose(bundle)
+    assert (report.verdict, report.value, report.culprit.dataset_indices) == ("reproduced", 99, [43])
+    (bundle / "frozen.safetensors").unlink()
+    with pytest.raises(BundleError, match=r"frozen\.safetensors"):
+        replay(bundle)
+
+
+CHANGES = {
+    "an average through .data": lambda weight, step: weight.data.mul_(0.9).add_(0.01),
+    "one element, once, through .data": lambda weight, step: step == 38 and weight.data[3, 5].add_(1),
+    "new data in another order": lambda weight, step: setattr(weight, "data", weight.data.roll(1, 0)),
+    "in place in another order": lambda weight, step: weight.copy_(weight.flip(0)),
+    "unfrozen": lambda weight, step: weight.requires_grad_(step >= 20),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_anchor_has_a_stale_weight(change, device, tmp_path, request):
+    seen = {}
+
+    class Spy(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            seen[batch_idx] = {name: weight.detach().cpu().clone() for name, weight in module.named_parameters()}
+
+    if device == "sim":
+        request.getfixturevalue("sim").reset(lag=5)
+    model, data = FineTuned(CHANGES[change]), loader(400, bad=[399])
+    saved = list(anchors(crash(tmp_path, device, model, data, callbacks=[Spy()], capture={"anchor_every": 3})))
+    assert saved[-1][0]["batch_idx"] > 42
+    for step, own, whole in saved:
+        assert all(torch.equal(whole[name], weight) for name, weight in seen[step["batch_idx"]].items())
+        assert "net.2.weight" not in own
+
+
+def test_weights_that_are_loaded_and_frozen_after_the_sanity_check_are_shared_too(device, tmp_path):
+    class Late(FineTuned):
+        def on_train_start(self):
+            self.net[1].weight.data.fill_(0.5)
+            self.net[2].requires_grad_(False)
+
+    model = Late()
+    model.net[2].requires_grad_(True)
+    for _, own, whole in anchors(crash(tmp_path, device, model, loader(bad=[43]), loader(16))):
+        assert own.keys().isdisjoint({"net.1.weight", "net.2.weight"})
+        assert whole["net.1.weight"].unique().tolist() == [0.5]
+
+
+def test_a_frozen_model_needs_room_for_one_copy(device, tmp_path):
+    capture = {"memory_budget": 4 * BACKBONE, "anchor_every": 2}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "cudasafe.*few past batches")
+        bundle = crash(tmp_path, device, FineTuned(), loader(bad=[60]), capture=capture)
+    assert {anchor["contents"] for anchor in json.loads((bundle / "manifest.json").read_text())["anchors"]} == {"full"}
+    assert sum(path.stat().st_size for path in bundle.iterdir()) < 4 * BACKBONE
+
+
+def test_the_sentinel_saves_them_and_a_bisect_passes_them_on(tmp_path):
+    source = """
+        import os
+        from support import *
+        from test_frozen import FineTuned
+
+        class Aborts(pl.Callback):
+            def on_train_batch_start(self, trainer, module, batch, batch_idx):
+                if batch[1].max() == CLASSES:
+                    os.abort()
+
+        trainer("cpu", Aborts(), CudaSafeCallback(anchor_every=2)).fit(FineTuned(), loader(bad=[43]))
+    """
+    assert "died of SIGABRT" in run_script(tmp_path, source).stderr
+    (bundle,) = tmp_path.glob("cudasafe/*")
+    result = json.loads(cudasafe("bisect", "--json", bundle, cwd=tmp_path).stdout)
+    assert result["dataset_indices"] == result["report"]["culprit"]["dataset_indices"] == [43]
+    assert (bundle / "frozen.safetensors").read_bytes() == (
+        tmp_path / result["bundle"] / "frozen.safetensors"
+    ).read_bytes()
