@@ -23,7 +23,7 @@ class CudaSafeCallback(Callback):
         diagnose: Whether to replay the bundle and print the report at once. If not, use `cudasafe replay`.
         time_limit: Seconds that this diagnosis may take.
         memory_budget: Bytes of host memory for all ranks of a machine. The default is a quarter of the job's limit.
-        anchor_every: Save the model every so many steps, instead of as often as 1% of the time allows.
+        anchor_every: Save the model every so many steps, instead of as often as 0.5% of the time allows.
         max_bundles: Once `dirpath` holds this many bundles, no more are saved. None is ever deleted.
         stop_on_nonfinite: Treat a NaN or infinite training loss as a fault: raise a RuntimeError, and explain it.
     """

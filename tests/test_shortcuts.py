@@ -37,6 +37,7 @@ def any_batch(choose, depth=0):
         return choose.choice([tensor, tensor, tensor, None, "id", 1, True, 1.0, b"raw", ["a", 2]])
     grid = torch.rand(3, 4)
     unusual = [grid.T, grid[1:], [grid, grid], marked(tensor), torch.rand(2).requires_grad_(), torch.rand(2) * 1j]
+    unusual.append(torch._efficientzerotensor(3))
     return choose.choice([*unusual, (grid[0, :1] * 1j).conj().imag, Pair(grid, 1), OrderedDict(a=grid), {(1, 2): grid}])
 
 
@@ -44,7 +45,7 @@ def described(node, seen):
     if isinstance(node, torch.Tensor):
         stride = node.stride() if node.numel() > 1 else None
         tie = seen.setdefault(id(node), len(seen))
-        return node.dtype, node.shape, stride, node.tolist(), node.requires_grad, vars(node), tie
+        return node.dtype, node.shape, stride, node.clone().tolist(), node.requires_grad, vars(node), tie
     if isinstance(node, dict):
         return type(node), [(repr(key), described(child, seen)) for key, child in node.items()]
     if isinstance(node, (list, tuple)):

@@ -46,7 +46,7 @@ def _outline(node: Any, path: str, layout: list[Any], views: dict[int, memoryvie
         is_ordinary = node.is_cpu and node.layout is torch.strided and not node.is_nested and node.is_contiguous()
         if not is_ordinary or (dtype := node.dtype) not in DTYPES or node.requires_grad or node.is_neg():
             raise _NotPlain
-        if (address := node.data_ptr()) in views or node.__dict__:  # ties and attributes must be kept
+        if not (address := node.data_ptr()) or address in views or node.__dict__:  # ties and attributes must be kept
             raise _NotPlain
         layout.append((path, dtype, node.shape))
         views[address] = MEMORY[address : address + node.nbytes]

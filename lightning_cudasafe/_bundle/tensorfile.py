@@ -51,9 +51,11 @@ def flat_bytes(tensor: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-def host_bytes(tensor: Tensor) -> memoryview:
+def host_bytes(tensor: Tensor) -> Buffer:
     """Not through NumPy, after which the user's tensor could no longer be resized."""
     flat = flat_bytes(tensor).cpu()
+    if not flat.data_ptr():  # autograd's zeros have no memory
+        return bytes(flat.nbytes)
     memory = _Owned.from_address(flat.data_ptr())
     memory.owner = flat
     return memoryview(memory)[: flat.nbytes]

@@ -1,7 +1,7 @@
 """What the benchmarks train. The batches are random and ready-made, so that no loader's time hides a cost."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import pytorch_lightning as pl
@@ -23,7 +23,6 @@ class Workload:
     seconds: float  # of plain Lightning in each round
     precision: str = "32-true"
     threads: int | None = None
-    collates: bool = False  # as a DataLoader does with a TensorDataset
     anchor_every: int | None = None  # for `memory` and `crash`, if they end before a second anchor is due
 
     @property
@@ -40,8 +39,7 @@ class Workload:
         """Train until something raises. `before_step(index, batch)` returns the batch to use."""
         torch.set_num_threads(self.threads or torch.get_num_threads())
         net, optimizer, batch = built or self.build(device)
-        data = Repeats(batch, before_step, self.collates)
-        loader = DataLoader(data, len(batch[0]), collate_fn=None if self.collates else list)
+        loader = DataLoader(Repeats(batch, before_step), len(batch[0]), collate_fn=list)
         trainer = pl.Trainer(accelerator=device, devices=1, max_epochs=1, precision=self.precision, **QUIET, **options)
         trainer.fit(Trains(net, optimizer, shows_loss), loader)
 
@@ -64,15 +62,14 @@ class Trains(pl.LightningModule):
 class Repeats(Dataset):
     """The benchmarks' hook is here because a callback would slow plain Lightning down too."""
 
-    def __init__(self, batch, before_step, by_sample):
-        self.batch, self.before_step, self.by_sample = batch, before_step, by_sample
+    def __init__(self, batch, before_step):
+        self.batch, self.before_step = batch, before_step
 
     def __len__(self):
         return 10**9
 
     def __getitems__(self, indices):
-        batch = self.before_step(indices[0] // len(indices), self.batch)
-        return [tuple(part[at] for part in batch) for at in range(len(indices))] if self.by_sample else batch
+        return self.before_step(indices[0] // len(indices), self.batch)
 
 
 def mlp():
@@ -120,13 +117,12 @@ def tokens(count, length):
 
 # One thread: an idle OpenMP thread spins on into the next variant's turn, and would slow plain Lightning down.
 MLP = Workload(mlp, rows, turn=50, warm_up=50, rounds=3, seconds=6, threads=1)
-ON_GPU = {"turn": 10, "rounds": 1, "seconds": 20, "precision": "bf16-mixed"}
+ON_GPU = {"turn": 10, "rounds": 1, "seconds": 12, "precision": "bf16-mixed"}
 WORKLOADS = {
     "cpu": {
         "mlp": MLP,
-        "mlp-collated": replace(MLP, collates=True),
-        "convnet": Workload(convnet, images(32), turn=1, warm_up=80, rounds=1, seconds=40),
-        "gpt2": Workload(gpt2, tokens(1, 128), turn=1, warm_up=4, rounds=1, seconds=60, anchor_every=1),
+        "convnet": Workload(convnet, images(32), turn=1, warm_up=80, rounds=1, seconds=30),
+        "gpt2": Workload(gpt2, tokens(1, 128), turn=1, warm_up=4, rounds=1, seconds=50, anchor_every=1),
     },
     "cuda": {
         "mlp": MLP,
