@@ -73,7 +73,11 @@ CHANGES = {
     "an average through .data": lambda weight, step: weight.data.mul_(0.9).add_(0.01),
     "one element, once, through .data": lambda weight, step: step == 38 and weight.data[3, 5].add_(1),
     "new data in another order": lambda weight, step: setattr(weight, "data", weight.data.roll(1, 0)),
-    "in place in another order": lambda weight, step: weight.copy_(weight.flip(0)),
+    "in place in another order": lambda weight, step: weight.data.copy_(weight.data.roll(2, 1)),
+    "two rows swapped": lambda weight, step: step == 38 and weight.data[:2].copy_(weight.data[:2].flip(0)),
+    "new data that is not aligned": lambda weight, step: setattr(
+        weight, "data", torch.cat([weight.data[0, :1], weight.data.flatten()])[1:].view_as(weight)
+    ),
     "unfrozen": lambda weight, step: weight.requires_grad_(step >= 20),
 }
 
@@ -116,6 +120,20 @@ def test_a_frozen_model_needs_room_for_one_copy(device, tmp_path):
         bundle = crash(tmp_path, device, FineTuned(), loader(bad=[60]), capture=capture)
     assert {anchor["contents"] for anchor in json.loads((bundle / "manifest.json").read_text())["anchors"]} == {"full"}
     assert sum(path.stat().st_size for path in bundle.iterdir()) < 4 * BACKBONE
+
+
+def test_the_copy_of_a_weight_that_has_changed_does_not_crowd_the_weights_out(sim, tmp_path):
+    class Distils(FineTuned):
+        def on_train_batch_end(self, *args):
+            self.teacher.data.mul_(0.9)
+
+    model = Distils()
+    model.teacher = nn.Parameter(torch.ones(8 * BACKBONE), requires_grad=False)
+    sim.reset(lag=5)
+    capture = {"memory_budget": int(3.6 * model.teacher.nbytes * 4 / 3), "anchor_every": 2}  # three copies fit
+    bundle = crash(tmp_path, "sim", model, loader(160, bad=[159]), capture=capture)
+    ((step, own, _),) = anchors(bundle)
+    assert step["batch_idx"] > 10 and {"teacher", "net.2.weight"} <= own.keys()
 
 
 def test_the_sentinel_saves_them_and_a_bisect_passes_them_on(tmp_path):

@@ -73,7 +73,7 @@ DRAWS = {
     "python's spare normal": lambda: random.gauss(),
     "numpy": lambda: np.random.rand(),
     "numpy's spare normal": lambda: np.random.randn(),
-    "numpy's other generator": lambda: np.random.rand(),
+    "numpy's other generator": lambda: (np.random.rand(), np.random.set_bit_generator(np.random.PCG64()))[0],
     "torch": lambda: torch.rand(()).item(),
 }
 
@@ -91,8 +91,6 @@ def test_the_replay_makes_the_draws_that_the_run_made(name, tmp_path, request):
 
     draw, before = DRAWS[name], np.random.get_bit_generator()
     request.addfinalizer(lambda: np.random.set_bit_generator(before))
-    if "other" in name:
-        np.random.set_bit_generator(np.random.PCG64(0))
     pl.seed_everything(0)
     bundle = crash(tmp_path, "cpu", Computes(step), loader(), callbacks=[DrawsBetweenSteps()])
     report = warm.diagnose(bundle)

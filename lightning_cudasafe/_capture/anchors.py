@@ -22,7 +22,7 @@ from .state import StatePickler, is_finite
 
 _TIME_PER_COST = 200
 _COPY_BYTES_PER_SECOND = 10e9  # a low guess for PCIe: the device's share of the cost is not measured
-_CHECK_BYTES_PER_SECOND = 200e9  # and for the device's memory
+_CHECK_BYTES_PER_SECOND = 100e9  # and for the device's memory
 _HISTORY = 32  # steps; a fault can be set up this long before it shows, without making anything non-finite
 
 
@@ -88,7 +88,7 @@ class Anchors:
         if pending is None or not self._device.has_reached(pending.mark):
             return
         began = time.monotonic()
-        sums = {name: int(torch.cat(pieces).view(torch.int64)) for name, pieces in pending.checksums.items()}
+        sums = {name: b"".join(map(tensorfile.host_bytes, pieces)) for name, pieces in pending.checksums.items()}
         if self._frozen.match(sums):
             self._commit(pending)
             self._due_time += (time.monotonic() - began) * _TIME_PER_COST
@@ -103,6 +103,8 @@ class Anchors:
             pickling = time.monotonic() - began
             self._share_anew(weights)
             began = time.monotonic() - pickling  # later anchors will not have that to do
+        if not self._fits_shared(pickled, is_first=False):  # the copy is largely of weights that have since changed
+            self._frozen.stop_sharing()
         shared = self._frozen.among(pickled.tensors)
         own = {name: tensor for name, tensor in pickled.tensors.items() if name not in shared}
         sums = {name: checksum(weight) for name, weight in shared.items()}
@@ -138,8 +140,11 @@ class Anchors:
         self._frozen.copy(weights)
 
     def _fits(self, pickled: Pickled, is_first: bool) -> bool:
+        return self._room_for(pickled.nbytes, 0) >= 1 or self._fits_shared(pickled, is_first)
+
+    def _fits_shared(self, pickled: Pickled, is_first: bool) -> bool:
         shared = _size(self._to_share(pickled, is_first))
-        return self._room_for(pickled.nbytes - shared, shared and max(shared, self._frozen.size)) >= 1
+        return self._room_for(pickled.nbytes - shared, max(shared, self._frozen.size)) >= 1
 
     def _room_for(self, size: int, frozen: int) -> int:
         spare = 1 if self._device.is_host else 2  # the anchor being written while the old ones are held, and staging

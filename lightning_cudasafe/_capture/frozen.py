@@ -4,6 +4,7 @@ Writing through `.data`, as an EMA teacher's update does, leaves no trace on the
 checksum of each shared weight from the device, and stands only if they all match.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ class FrozenWeights:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self._slot: Slot | None = None
-        self._copied: dict[str, tuple[Any, int]] = {}  # each weight's identity and checksum
+        self._copied: dict[str, tuple[Any, bytes]] = {}  # each weight's dtype and shape, and its checksum
         self.nonfinite: set[str] = set()
 
     @property
@@ -33,7 +34,7 @@ class FrozenWeights:
 
     def holds(self, weights: Mapping[str, Tensor]) -> bool:
         """Whether the copy has all of these as they are now. Waits for the device."""
-        return all(self._copied.get(name) == _state(weight) for name, weight in weights.items())
+        return all(name in self._copied and self._copied[name] == _state(weight) for name, weight in weights.items())
 
     def copy(self, weights: Mapping[str, Tensor]) -> None:
         """Waits for the device. One weight at a time, so that a large model needs no staging."""
@@ -53,16 +54,23 @@ class FrozenWeights:
         self._copied = {name: _state(weight) for name, weight in weights.items()}
 
     def among(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Those that the copy holds, as far as the host can tell."""
-        known = self._copied
-        return {name: t for name, t in tensors.items() if name in known and known[name][0] == _identity(t)}
+        """Those that the copy holds, if their checksums turn out to `match`."""
+        return {
+            name: tensor
+            for name, tensor in tensors.items()
+            if name in self._copied and self._copied[name][0] == (tensor.dtype, tensor.shape) and _is_words(tensor)
+        }
 
-    def match(self, checksums: Mapping[str, int]) -> bool:
+    def match(self, checksums: Mapping[str, bytes]) -> bool:
         """A weight that does not is no longer shared."""
-        changed = [name for name, checksum in checksums.items() if checksum != self._copied[name][1]]
+        changed = [name for name, found in checksums.items() if found != self._copied[name][1]]
         for name in changed:
             del self._copied[name]
         return not changed
+
+    def stop_sharing(self) -> None:
+        """The copy stays for the anchors that already use it."""
+        self._copied = {}
 
     def contents(self) -> list[tuple[FrozenRecord, Iterable[bytes]]]:
         return [] if self._slot is None else [(FrozenRecord(), self._spool.read(self._slot))]
@@ -80,20 +88,22 @@ def untrained(tensors: Mapping[str, Tensor], optimizers: Iterable[Optimizer]) ->
     return {
         name: tensor
         for name, tensor in tensors.items()
-        if isinstance(tensor, nn.Parameter) and id(tensor) not in trained and tensor.nbytes >= _SMALLEST
-        if (tensor.nbytes | tensor.data_ptr() | int(tensor.storage_offset()) * tensor.itemsize) % _WORD.itemsize == 0
+        if isinstance(tensor, nn.Parameter) and id(tensor) not in trained
+        if tensor.nbytes >= _SMALLEST and _is_words(tensor)
     }
 
 
 def checksum(weight: Tensor) -> Tensor:
-    """On the weight's device, at the speed of its memory. Integers sum exactly, in any order."""
-    return tensorfile.flat_bytes(weight).view(_WORD).sum()
+    """The sums of the rows and of the columns of its words, laid out as a square. One sum would miss a shuffle."""
+    words = tensorfile.flat_bytes(weight).view(_WORD)
+    side = math.isqrt(len(words))
+    square = words[: side * side].view(side, side)
+    return torch.cat([square.sum(0), square.sum(1), words[side * side :]])
 
 
-def _identity(weight: Tensor) -> Any:
-    version = None if weight.is_inference() else weight._version
-    return id(weight), weight.data_ptr(), version, weight.dtype, weight.shape, weight.stride()
+def _is_words(tensor: Tensor) -> bool:
+    return (tensor.nbytes | tensor.data_ptr() | int(tensor.storage_offset()) * tensor.itemsize) % _WORD.itemsize == 0
 
 
-def _state(weight: Tensor) -> tuple[Any, int]:
-    return _identity(weight), int(checksum(weight))
+def _state(weight: Tensor) -> tuple[Any, bytes]:
+    return (weight.dtype, weight.shape), bytes(tensorfile.host_bytes(checksum(weight)))

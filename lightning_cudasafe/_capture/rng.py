@@ -45,7 +45,7 @@ class StateReader:
     def _read_numpy(self) -> None:
         self._numpy_generator = generator = get_bit_generator()
         if type(generator) is not np.random.MT19937:  # after set_bit_generator
-            self._numpy, self._numpy_seen = pickle.dumps(generator), None
+            self._numpy, self._numpy_memory, self._numpy_seen = pickle.dumps(generator), memoryview(b""), None
             return
         state: Any = np.random.get_state()
         name, key, position, has_gauss, gauss = state

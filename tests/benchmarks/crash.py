@@ -19,7 +19,7 @@ def _crash(line, workload, device, folder):
     planted = []
 
     def before_step(index, batch):
-        if index != workload.warm_steps:
+        if index != workload.steps_to_level_off:
             return batch
         labels = batch[1].clone()
         labels[-1] = 10**6
@@ -41,7 +41,7 @@ def _time_to_import():
 
 
 def to_report(workload, device):
-    """Yields the rows of a table. The bad label comes after the warm-up, when the spool is full."""
+    """Yields the rows of a table. The bad label comes once the spool is full."""
     waits, imports, sizes = [], [], []
     for _ in range(workload.rounds):
         imports.append(_time_to_import())

@@ -2,7 +2,8 @@
 
 The variants take short turns in random order, so that a machine whose speed drifts slows them all alike. They are
 threads that train one net with one optimizer, because two processes differ by 2% just in where their memory lies.
-A ratio is of total times, and so includes the rare step that takes an anchor.
+A ratio is of total times, and so includes whatever anchors fell due. A large model's may be further apart than a
+round is long, so their number is shown.
 """
 
 import ctypes
@@ -20,6 +21,7 @@ import torch
 from processes import Worker
 
 from lightning_cudasafe import CudaSafeCallback
+from lightning_cudasafe._capture.anchors import Anchors
 
 _PIECES = 5  # of each round, whose ratios show the spread
 _SLOW = ("anchor every step", "detect_anomaly", "launch blocking")  # these sit out most turns
@@ -45,12 +47,19 @@ VARIANTS = {
 
 
 class _Clock(threading.local):
-    """Anchors are spaced by `time.monotonic`, so a variant's must stand still while it waits."""
+    """Anchors are spaced by `time.monotonic`, so a variant's must stand still while it waits. It also counts them."""
 
-    waited = 0.0
+    waited, anchors = 0.0, 0
 
     def __call__(self):
         return time.perf_counter() - self.waited
+
+    def counting(self, commit):
+        def counted(*arguments):
+            self.anchors += 1
+            commit(*arguments)
+
+        return counted
 
 
 class _Turns:
@@ -65,7 +74,8 @@ class _Turns:
             self._device.synchronize()
             ended, detects = time.perf_counter(), torch.is_anomaly_enabled()
             torch.set_anomaly_enabled(False)  # it holds for all threads
-            self._line.send(ended - self._began)
+            self._line.send((ended - self._began, self._clock.anchors))
+            self._clock.anchors = 0
             self._line.recv()
             torch.set_anomaly_enabled(detects)
             self._began = time.perf_counter()
@@ -85,6 +95,7 @@ def _train(_, lines, workload, device, shows_loss):
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"  # CUDA has not started yet
     _keep_freed_memory()
     time.monotonic = clock = _Clock()
+    Anchors._commit = clock.counting(Anchors._commit)
     shared = workload.build(device)
 
     def train(variant, line):
@@ -101,7 +112,7 @@ def _train(_, lines, workload, device, shows_loss):
 
 
 def _round(workload, device, shows_loss, variants):
-    """Returns the seconds of each variant's turn in each pass."""
+    """Returns the seconds and anchors of each variant's turn in each pass."""
     lines, workers = {}, []
     apart = [variant for variant in variants if variant == "launch blocking"]
     for group in filter(None, ([variant for variant in variants if variant not in apart], apart)):
@@ -121,7 +132,7 @@ def _round(workload, device, shows_loss, variants):
         for _ in range(workload.warm_up if variant == "ours" else min(workload.warm_up, 3)):
             turn(variant)
     passes = []
-    while sum(times["plain"] for times in passes) < workload.seconds or len(passes) < 4 * _PIECES:
+    while sum(times["plain"][0] for times in passes) < workload.seconds or len(passes) < 4 * _PIECES:
         playing = [variant for variant in variants if variant not in _SLOW or len(passes) % 4 == 0]
         passes.append({variant: turn(variant) for variant in random.sample(playing, len(playing))})
     for worker in workers:
@@ -136,16 +147,21 @@ def _ratio(turns):
 def compare(workload, device, shows_loss, variants):
     """Yields the rows of a table."""
     variants = list(dict.fromkeys(["plain", *variants]))
-    turns, pieces = defaultdict(list), defaultdict(list)
+    turns, pieces, anchors = defaultdict(list), defaultdict(list), defaultdict(int)
     for _ in range(workload.rounds):
         passes = _round(workload, device, shows_loss, variants)
         for variant in variants:
-            own = [(times[variant], times["plain"]) for times in passes if variant in times]
+            own = [(times[variant][0], times["plain"][0]) for times in passes if variant in times]
             edges = [len(own) * piece // _PIECES for piece in range(_PIECES + 1)]
             turns[variant] += own
+            anchors[variant] += sum(times[variant][1] for times in passes if variant in times)
             pieces[variant] += [_ratio(own[start:end]) for start, end in pairwise(edges)]
     step = statistics.mean(own for own, _ in turns["plain"]) / workload.turn
     yield "plain", f"{step * 1e3:.2f} ms a step, {len(turns['plain']) * workload.turn} steps"
     for variant in variants[1:]:
         low, _, high = statistics.quantiles(pieces[variant], method="inclusive")
-        yield variant, f"{_ratio(turns[variant]):.3f} ({low:.3f} to {high:.3f})"
+        yield (
+            variant,
+            f"{_ratio(turns[variant]):.3f} ({low:.3f} to {high:.3f})"
+            + f", {anchors[variant]} anchors" * (variant == "ours"),
+        )

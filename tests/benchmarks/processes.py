@@ -1,5 +1,6 @@
 """Run part of a benchmark in a fork, which pays for no imports. The parent must not have used CUDA or OpenMP."""
 
+import atexit
 import multiprocessing
 
 
@@ -12,6 +13,7 @@ class Worker:
         self._process = context.Process(target=function, args=(theirs, *arguments), daemon=True)
         self._process.start()
         theirs.close()
+        atexit.register(self.kill)  # Lightning swallows the SIGTERM that multiprocessing would send
 
     def hear(self):
         return self._line.recv()

@@ -18,7 +18,7 @@ def tables(part, options):
     workloads = {name: replace(workload, **asked) for name, workload in WORKLOADS[device].items()}
     if part == "memory":
         for name in options.of or workloads:
-            marks = [options.steps // 10, options.steps] if name == "mlp" else [workloads[name].warm_steps]
+            marks = [options.steps // 10, options.steps] if name == "mlp" else [workloads[name].steps_to_level_off]
             yield name, footprint.peaks(workloads[name], device, marks)
     elif part == "crash":
         for name in options.of or workloads:

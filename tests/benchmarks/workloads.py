@@ -1,15 +1,19 @@
 """What the benchmarks train. The batches are random and ready-made, so that no loader's time hides a cost."""
 
+import random
+from collections import namedtuple
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+Pair = namedtuple("Pair", "inputs labels")
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
@@ -24,10 +28,12 @@ class Workload:
     precision: str = "32-true"
     threads: int | None = None
     anchor_every: int | None = None  # for `memory` and `crash`, if they end before a second anchor is due
+    unusual: bool = False  # its batches and its random draws defeat the recorder's shortcuts
 
     @property
-    def warm_steps(self):
-        return self.warm_up * self.turn
+    def steps_to_level_off(self):
+        """The first anchor, which has no optimizer state, is held until another is 32 steps old."""
+        return max(self.warm_up * self.turn, 32 + 3 * (self.anchor_every or 0))
 
     def build(self, device):
         torch.manual_seed(0)
@@ -39,7 +45,7 @@ class Workload:
         """Train until something raises. `before_step(index, batch)` returns the batch to use."""
         torch.set_num_threads(self.threads or torch.get_num_threads())
         net, optimizer, batch = built or self.build(device)
-        loader = DataLoader(Repeats(batch, before_step), len(batch[0]), collate_fn=list)
+        loader = DataLoader(Repeats(batch, before_step), len(batch[0]), collate_fn=_unusual if self.unusual else list)
         trainer = pl.Trainer(accelerator=device, devices=1, max_epochs=1, precision=self.precision, **QUIET, **options)
         trainer.fit(Trains(net, optimizer, shows_loss), loader)
 
@@ -70,6 +76,11 @@ class Repeats(Dataset):
 
     def __getitems__(self, indices):
         return self.before_step(indices[0] // len(indices), self.batch)
+
+
+def _unusual(batch):
+    random.random(), np.random.rand(), torch.rand(())
+    return Pair(*batch)
 
 
 def mlp():
@@ -121,8 +132,9 @@ ON_GPU = {"turn": 10, "rounds": 1, "seconds": 12, "precision": "bf16-mixed"}
 WORKLOADS = {
     "cpu": {
         "mlp": MLP,
+        "mlp-unusual": replace(MLP, rounds=1, unusual=True),
         "convnet": Workload(convnet, images(32), turn=1, warm_up=80, rounds=1, seconds=30),
-        "gpt2": Workload(gpt2, tokens(1, 128), turn=1, warm_up=4, rounds=1, seconds=50, anchor_every=1),
+        "gpt2": Workload(gpt2, tokens(1, 128), turn=1, warm_up=4, rounds=1, seconds=50, anchor_every=2),
     },
     "cuda": {
         "mlp": MLP,
