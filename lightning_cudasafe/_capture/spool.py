@@ -6,6 +6,7 @@ import pickle
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from .._bundle.tensorfile import Buffer
 from .ledger import STAMP, Ledger
 
 _MAX_BUFFERS = 1024  # IOV_MAX
+_MADV_POPULATE_WRITE = 23
 _CHUNK = 16 * 2**20
 
 
@@ -84,6 +86,8 @@ class Spool:
             for buffer in buffers:
                 offset = self._write_at(offset, [buffer])
             self._write_at(offset, [slot.trailer])
+            with suppress(OSError):  # before Linux 5.14, the next write takes a fault for each page instead
+                self._mapping.madvise(_MADV_POPULATE_WRITE, slot.offset, slot.touched)
 
     def write_at_once(self, slot: Slot, buffers: Sequence[Buffer]) -> None:
         """For a thread, which would starve if it took the GIL back for each buffer."""

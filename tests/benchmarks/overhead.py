@@ -1,7 +1,7 @@
 """The time that the callback adds to a training step, beside the alternatives.
 
-The variants take short turns in random order, so that a machine whose speed drifts slows them all alike. They are
-threads that train one net with one optimizer, because two processes differ by 2% just in where their memory lies.
+The variants take short turns in random order, so that a machine whose speed drifts slows them all alike. For a large
+net they are threads that train the same one, because two processes differ by 2% just in where their memory lies.
 A ratio is of total times, and so includes whatever anchors fell due. A large model's may be further apart than a
 round is long, so their number is shown.
 """
@@ -114,8 +114,9 @@ def _train(_, lines, workload, device, shows_loss):
 def _round(workload, device, shows_loss, variants):
     """Returns the seconds and anchors of each variant's turn in each pass."""
     lines, workers = {}, []
-    apart = [variant for variant in variants if variant == "launch blocking"]
-    for group in filter(None, ([variant for variant in variants if variant not in apart], apart)):
+    apart = [variant for variant in variants if workload.apart or variant == "launch blocking"]
+    together = [variant for variant in variants if variant not in apart]
+    for group in filter(None, [together, *([variant] for variant in apart)]):
         theirs = {}
         for variant in group:
             lines[variant], theirs[variant] = multiprocessing.Pipe()
@@ -129,7 +130,8 @@ def _round(workload, device, shows_loss, variants):
     for variant in variants:
         turn(variant)  # up to its first step
     for variant in variants:
-        for _ in range(workload.warm_up if variant == "ours" else min(workload.warm_up, 3)):
+        fills_spool = variant in ("ours", "anchor every step")
+        for _ in range(workload.warm_up if fills_spool else min(workload.warm_up, 3)):
             turn(variant)
     passes = []
     while sum(times["plain"][0] for times in passes) < workload.seconds or len(passes) < 4 * _PIECES:

@@ -27,6 +27,7 @@ class Workload:
     seconds: float  # of plain Lightning in each round
     precision: str = "32-true"
     threads: int | None = None
+    apart: bool = False  # a process for each variant: in one, the interpreter would tune its code to the others
     anchor_every: int | None = None  # for `memory` and `crash`, if they end before a second anchor is due
     unusual: bool = False  # its batches and its random draws defeat the recorder's shortcuts
 
@@ -127,7 +128,7 @@ def tokens(count, length):
 
 
 # One thread: an idle OpenMP thread spins on into the next variant's turn, and would slow plain Lightning down.
-MLP = Workload(mlp, rows, turn=50, warm_up=50, rounds=3, seconds=6, threads=1)
+MLP = Workload(mlp, rows, turn=50, warm_up=50, rounds=3, seconds=6, threads=1, apart=True)
 ON_GPU = {"turn": 10, "rounds": 1, "seconds": 12, "precision": "bf16-mixed"}
 WORKLOADS = {
     "cpu": {
