@@ -5,8 +5,9 @@ import linecache
 import marshal
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from . import compiled, revive
-from .tensorfile import file_order
+from .tensorfile import Buffer, file_order, header, host_bytes
 
 LeaveOut = Callable[[Any], bool | revive.Placeholder]
 
@@ -33,6 +34,18 @@ class Pickled:
     @property
     def nbytes(self) -> int:
         return len(self.structure) + sum(t.nbytes for t in self.tensors.values())
+
+    def buffers(self) -> Iterator[Buffer]:
+        """The whole file. It waits for each tensor that is on the device."""
+        yield header(self.tensors, self.structure)
+        yield from map(host_bytes, self.tensors.values())
+        yield self.structure
+
+    def write(self, path: Path) -> int:
+        """Returns the file's size."""
+        with path.open("wb") as file:
+            file.writelines(self.buffers())
+            return file.tell()
 
 
 def take_apart(

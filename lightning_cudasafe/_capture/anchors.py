@@ -99,7 +99,7 @@ class Anchors:
     def _take(self, serial: int, step: Step, is_first: bool) -> None:
         began = time.monotonic()
         pickled = self._degrading.pickle(lambda each: self._fits(each, is_first), must_fit=bool(self._held))
-        if is_first and (weights := self._to_share(pickled, is_first)) and not self._frozen.holds(weights):
+        if is_first and not self._frozen.holds(weights := self._to_share(pickled, is_first)):
             pickling = time.monotonic() - began
             self._share_anew(weights)
             began = time.monotonic() - pickling  # later anchors will not have that to do

@@ -32,8 +32,12 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def gist(error: BaseException) -> str:
+    return first_line(str(error))[:300]
+
+
 def headline(error: BaseException) -> str:
-    return f"{type(error).__name__}: {first_line(str(error))[:300]}"
+    return f"{type(error).__name__}: {gist(error)}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -111,9 +111,9 @@ class Recorder:
 
     def _any_step(self, batch: Any, settings: bytes) -> tuple[list[Buffer], _Arriving | None]:
         pickled = take_step_apart(batch, self._states, settings)
-        header = tensorfile.header(pickled.tensors, pickled.structure)
         if all(tensor.is_cpu for tensor in pickled.tensors.values()):
-            return [header, *map(host_bytes, pickled.tensors.values()), pickled.structure], None
+            return list(pickled.buffers()), None
+        header = tensorfile.header(pickled.tensors, pickled.structure)
         pieces = [host_bytes(piece) for copies in Staging().copy(pickled.tensors).values() for piece in copies]
         one = torch.ones(1, dtype=torch.uint8, device=self._device.place)
         arriving = _Arriving([header, *pieces, pickled.structure], pinned(1, torch.uint8).copy_(one, non_blocking=True))

@@ -11,10 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .._bundle.revive import PlaceholderUsed
+from .._capture import faults
 from .._capture.device import Device
-from .._capture.faults import frames_of, is_out_of_memory
 from .._report.model import TensorSummary, as_value
-from .._report.wording import first_line
 from . import fixes
 from .failure import EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, NONFINITE_LOSS, Failure
 from .flow import Part
@@ -165,21 +164,21 @@ class Watcher:
             return
         seeds = [(tensor, torch.ones(tensor.shape, dtype=torch.bool)) for tensor in given]
         if self._device.is_dead(patience=1):
-            failure = Failure(self._serial, site, KERNEL_FAULT, _first_line(error), fix=fixes.KERNEL, operands=operands)
+            failure = Failure(self._serial, site, KERNEL_FAULT, faults.gist(error), fix=fixes.KERNEL, operands=operands)
             self._halt(self._catch(failure, seeds))
         if violation is None:
-            caught = self._catch(Failure(self._serial, site, KERNEL_CHECK, _first_line(error)), seeds)
+            caught = self._catch(Failure(self._serial, site, KERNEL_CHECK, faults.gist(error)), seeds)
         else:
             caught = self._from_violation(violation, site)
         self._raised = (error, caught)
 
     def _explain(self, error: Exception) -> Caught:
-        site = self._sites.of(frames_of(error), _triton_kernel(error))
+        site = self._sites.of(faults.frames_of(error), _triton_kernel(error))
         if self._device.is_dead(patience=1):
             return self._unseen_kernel(error, site)
         if _is_replays_trouble(error):
             raise error
-        headline = f"{type(error).__name__}: {_first_line(error)}"
+        headline = faults.headline(error)
         if self._raised is not None and self._raised[0] in (error, error.__cause__, error.__context__):
             caught = self._raised[1]
         else:
@@ -188,7 +187,7 @@ class Watcher:
 
     def _unseen_kernel(self, error: Exception, site: Site) -> Caught:
         operands = self._unseen_inputs[-1] if self._unseen_inputs else []
-        failure = Failure(self._serial, site, KERNEL_FAULT, _first_line(error), fix=fixes.KERNEL, operands=operands)
+        failure = Failure(self._serial, site, KERNEL_FAULT, faults.gist(error), fix=fixes.KERNEL, operands=operands)
         return self._catch(failure, [])
 
     def _from_violation(self, violation: Violation, site: Site) -> Caught:
@@ -257,13 +256,11 @@ def _summaries(arguments: dict[str, Any]) -> list[TensorSummary]:
 def _is_replays_trouble(error: Exception) -> bool:
     """A kernel that this device lacks, something that was not saved, or too little memory."""
     lacks_kernel = isinstance(error, NotImplementedError) or "not implemented for" in str(error)
-    return lacks_kernel or isinstance(error, (PlaceholderUsed, ImportError, OSError)) or is_out_of_memory(error)
+    return lacks_kernel or isinstance(error, (PlaceholderUsed, ImportError, OSError)) or faults.is_out_of_memory(error)
 
 
 def _triton_kernel(error: Exception) -> str | None:
-    launchers = (frame for frame, _ in frames_of(error) if frame.f_globals.get("__name__") == "triton.runtime.jit")
+    launchers = (
+        frame for frame, _ in faults.frames_of(error) if frame.f_globals.get("__name__") == "triton.runtime.jit"
+    )
     return next((name for frame in launchers if (name := getattr(frame.f_locals.get("self"), "__name__", None))), None)
-
-
-def _first_line(error: Exception) -> str:
-    return first_line(str(error))[:300]

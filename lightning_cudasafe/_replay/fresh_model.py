@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .._bundle import revive, tensorfile
+from .._bundle import revive
 from .._bundle.manifest import BundleError
 from .._bundle.pickling import take_apart
 
@@ -22,9 +22,7 @@ def save(model: Any, file: Path) -> None:
         raise BundleError(
             f"{pickled.lost_modules[0]} cannot be pickled. Give a function that builds the model instead."
         )
-    with file.open("wb") as output:
-        output.write(tensorfile.header(pickled.tensors, pickled.structure))
-        output.writelines([*map(tensorfile.host_bytes, pickled.tensors.values()), pickled.structure])
+    pickled.write(file)
 
 
 def builder(file: Path, folder: str) -> Callable[[], nn.Module]:

@@ -17,7 +17,6 @@ from ..._capture.patches import Patches
 from .recorder import RecordEpochs
 from .request import FIT_ARGUMENTS, FIT_DATA, RECORDING, BisectError, Options
 from .rewind import run_one_epoch
-from .store import write_pickled
 
 _USE_A_SCRIPT = "Put the run in a script, and use: cudasafe bisect train.py"
 
@@ -46,7 +45,7 @@ def pack(scratch: Path, model: Any, data: dict[str, Any], **fit: Any) -> None:
         )
         if pickled.lost_modules:
             raise TypeError(f"{pickled.lost_modules[0]} refuses to be pickled")
-        write_pickled(scratch / FIT_DATA, pickled)
+        pickled.write(scratch / FIT_DATA)
     except Exception as error:  # pickling runs the user's code, and reading a dead device raises
         reason = f"{type(error).__name__}: {error}"
         raise BisectError(f"The arguments cannot be copied to another process ({reason}). {_USE_A_SCRIPT}") from error

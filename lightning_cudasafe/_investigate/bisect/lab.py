@@ -19,7 +19,6 @@ from ..._replay.trial import Outcome, Stage, Trial
 from ..bench import Bench, Share
 from .progress import Reporter
 from .request import NO_LIMIT, Options
-from .store import write_pickled
 
 _BATCHES_IN_MEMORY = 6  # a step and its donors
 _TIME_PER_ANCHOR = 10  # times what taking it cost
@@ -145,7 +144,7 @@ class _Scan:
     def _take_anchor(self, record: StepRecord, driver: Driver, folder: Path) -> None:
         anchor = replace(self._trial.anchor, serial=record.serial, step=record.step, frozen=False)
         (folder / anchor.file).unlink(missing_ok=True)  # it may be a link into the user's bundle
-        write_pickled(folder / anchor.file, StatePickler(driver.trainer).pickle("full"))
+        StatePickler(driver.trainer).pickle("full").write(folder / anchor.file)
         (folder / _WAYPOINT).write_bytes(pickle.dumps(anchor))
         if self._taken is not None:
             (folder / self._taken.file).unlink()

@@ -56,7 +56,7 @@ def _jump(loop: Any, epoch: int) -> None:
     for counter in (loop.epoch_progress.current, loop.epoch_progress.total):
         counter.ready = counter.started = counter.processed = counter.completed = epoch
     loop.epoch_loop.batch_progress.reset_on_run()
-    if hasattr(loop, "on_iteration_done"):  # since Lightning 2.5
+    if hasattr(loop, "on_iteration_done"):  # Lightning 2.4 lacks it
         loop.on_iteration_done()  # forgets that it is resuming
     loop.restarting = False
     if loop.max_epochs is not None and 0 <= loop.max_epochs <= epoch:

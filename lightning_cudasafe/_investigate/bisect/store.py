@@ -6,7 +6,6 @@ import signal
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..._bundle import tensorfile
 from ..._bundle.manifest import MANIFEST, Cause, Manifest, StepRecord, read_manifest
 from ..._bundle.pickling import Pickled
 from ..._report.loading import from_plain
@@ -60,15 +59,7 @@ class Store:
 
     def _write(self, name: str, pickled: Pickled) -> None:
         self.expect(pickled.nbytes)
-        self._used += write_pickled(self.folder / name, pickled)
-
-
-def write_pickled(path: Path, pickled: Pickled) -> int:
-    with path.open("wb") as file:
-        file.write(tensorfile.header(pickled.tensors, pickled.structure))
-        file.writelines(map(tensorfile.host_bytes, pickled.tensors.values()))
-        file.write(pickled.structure)
-        return file.tell()
+        self._used += pickled.write(self.folder / name)
 
 
 def has_ended(recording: Path) -> bool:
