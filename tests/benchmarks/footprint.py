@@ -9,6 +9,7 @@ import torch
 from processes import Worker
 
 from lightning_cudasafe import CudaSafeCallback
+from lightning_cudasafe._capture.budget import share_out
 
 
 def host_memory():
@@ -46,6 +47,8 @@ def _train(line, workload, device, marks, is_recorded):
 def peaks(workload, device, marks):
     """Yields the rows of a table."""
     plain, ours = (Worker(_train, workload, device, marks, is_recorded) for is_recorded in (False, True))
+    budget = share_out(None, local_ranks=1)
+    yield "budget", f"{(budget.batches + budget.anchors) / 2**20:.0f} MiB, {budget.batches / 2**20:.0f} for batches"
     for mark in marks:
         (base, base_on_device), (host, on_device) = plain.hear(), ours.hear()
         figure = f"host {(host - base) / 2**20:+.1f} MiB over plain's {base / 2**20:.0f}"

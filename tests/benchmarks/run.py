@@ -2,8 +2,12 @@
 
 import argparse
 import logging
+import sys
 import warnings
 from dataclasses import replace
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 import crash
 import footprint
@@ -24,7 +28,7 @@ def tables(part, options):
         for name in options.of or workloads:
             yield name, crash.to_report(workloads[name], device)
     else:
-        variants = options.variants or [name for name in overhead.VARIANTS if device == "cuda" or "launch" not in name]
+        variants = options.variants or [name for name in overhead.VARIANTS if device != "cpu" or "launch" not in name]
         for shows_loss in {"both": (False, True), "off": (False,), "on": (True,)}[options.prog_bar]:
             rows = overhead.compare(workloads[part], device, shows_loss, variants)
             yield part + " with prog_bar" * shows_loss, rows

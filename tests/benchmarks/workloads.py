@@ -4,17 +4,18 @@ import random
 from collections import namedtuple
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
+from support import trainer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 Pair = namedtuple("Pair", "inputs labels")
-QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 @dataclass(frozen=True)
@@ -37,18 +38,19 @@ class Workload:
         return max(self.warm_up * self.turn, 32 + 3 * (self.anchor_every or 0))
 
     def build(self, device):
+        if device == "sim":
+            import simdevice  # noqa: F401 (it does not survive a fork, so not sooner)
         torch.manual_seed(0)
         net = self.net().to(device)
-        batch = [part.pin_memory() if device == "cuda" else part for part in self.batch()]
+        batch = [part if device == "cpu" else part.pin_memory() for part in self.batch()]
         return net, torch.optim.Adam(net.parameters(), lr=1e-4), batch
 
-    def fit(self, device, before_step, built=None, *, shows_loss=False, **options):
+    def fit(self, device, before_step, built=None, *, shows_loss=False, callbacks=(), **options):
         """Train until something raises. `before_step(index, batch)` returns the batch to use."""
         torch.set_num_threads(self.threads or torch.get_num_threads())
         net, optimizer, batch = built or self.build(device)
         loader = DataLoader(Repeats(batch, before_step), len(batch[0]), collate_fn=_unusual if self.unusual else list)
-        trainer = pl.Trainer(accelerator=device, devices=1, max_epochs=1, precision=self.precision, **QUIET, **options)
-        trainer.fit(Trains(net, optimizer, shows_loss), loader)
+        trainer(device, *callbacks, precision=self.precision, **options).fit(Trains(net, optimizer, shows_loss), loader)
 
 
 class Trains(pl.LightningModule):
@@ -103,10 +105,10 @@ class Logits(nn.Module):
         return self.model(x).logits
 
 
-def gpt2():
+def gpt2(**sizes):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    return Logits(GPT2LMHeadModel(GPT2Config(use_cache=False)))
+    return Logits(GPT2LMHeadModel(GPT2Config(use_cache=False, **sizes)))
 
 
 def resnet50():
@@ -119,8 +121,8 @@ def rows():
     return torch.randn(32, 32), torch.randint(10, (32,))
 
 
-def images(count):
-    return lambda: (torch.randn(count, 3, 224, 224), torch.randint(10, (count,)))
+def images(count, side=224):
+    return lambda: (torch.randn(count, 3, side, side), torch.randint(10, (count,)))
 
 
 def tokens(count, length):
@@ -130,6 +132,7 @@ def tokens(count, length):
 # One thread: an idle OpenMP thread spins on into the next variant's turn, and would slow plain Lightning down.
 MLP = Workload(mlp, rows, turn=50, warm_up=50, rounds=3, seconds=6, threads=1, apart=True)
 ON_GPU = {"turn": 10, "rounds": 1, "seconds": 12, "precision": "bf16-mixed"}
+BRIEFLY = {"turn": 1, "warm_up": 1, "rounds": 1, "seconds": 0}
 WORKLOADS = {
     "cpu": {
         "mlp": MLP,
@@ -138,8 +141,13 @@ WORKLOADS = {
         "gpt2": Workload(gpt2, tokens(1, 128), turn=1, warm_up=4, rounds=1, seconds=50, anchor_every=2),
     },
     "cuda": {
-        "mlp": MLP,
+        "mlp": replace(MLP, rounds=1),  # GPU time is dear, and this has no target there
         "resnet50": Workload(resnet50, images(128), warm_up=4, anchor_every=10, **ON_GPU),
         "gpt2": Workload(gpt2, tokens(8, 512), warm_up=4, anchor_every=10, **ON_GPU),
+    },
+    "sim": {  # rehearses the GPU's path; its figures mean nothing
+        "mlp": replace(MLP, **BRIEFLY),
+        "resnet50": Workload(resnet50, images(2, side=32), **ON_GPU | BRIEFLY),
+        "gpt2": Workload(partial(gpt2, n_layer=1, n_embd=48), tokens(2, 8), **ON_GPU | BRIEFLY),
     },
 }

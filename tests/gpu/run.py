@@ -16,19 +16,20 @@ TIME_LIMIT = 540  # seconds
 def parts(device, jobs):
     """Each part's arguments for Python, and whether its whole output belongs in the table, or only its last line."""
     benchmark = ["tests/benchmarks/run.py", "--device", device]
-    images = "resnet50" if device == "cuda" else "convnet"
+    pytest = ["-m", "pytest", "--noconftest", "-q", "-n", jobs]  # the conftest would build the simulated device
     return {
-        "tests": (["-m", "pytest", "tests/gpu", "-q", "-n", jobs, "-k", "not test_exam_case"], False),
+        "tests": ([*pytest, "tests/gpu", "-k", "not test_exam_case"], False),
         "exam": (["tests/exam/run.py", "--device", device, "--jobs", jobs], False),
-        **{name: ([*benchmark, name], True) for name in (images, "gpt2", "mlp", "memory")},
-        "crash": ([*benchmark, "crash", "--of", "mlp", images], True),
+        **{name: ([*benchmark, name], True) for name in ("resnet50", "gpt2", "mlp")},
+        "memory": ([*benchmark, "memory", "--steps", "100000" if device == "cuda" else "100"], True),
+        "crash": ([*benchmark, "crash", "--of", "mlp", "resnet50"], True),
     }
 
 
-def run(arguments, log):
+def run(arguments, device, log):
     """Returns "passed", "FAILED" or "TIMED OUT". The output is in `log` and `log`.err."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # it need not be installed
-    environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "TEST_DEVICE": device}
     with log.open("w") as output, log.with_suffix(".err").open("w") as errors:
         command = [sys.executable, *arguments]
         child = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=errors, process_group=0)
@@ -47,7 +48,7 @@ def main():
     parser.add_argument("parts", nargs="*", help=f"{', '.join(parts('cuda', ''))}; default: all")
     parser.add_argument("--jobs", default=str(min(os.cpu_count(), 8)), help="for the tests and the exam")
     parser.add_argument("--logs", type=Path, help="a folder for the whole output; default: a temporary one")
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu tries this command out")
+    parser.add_argument("--device", choices=("cuda", "sim"), default="cuda", help="sim is a rehearsal without a GPU")
     options = parser.parse_args()
     known = parts(options.device, options.jobs)
     if not {*options.parts} <= {*known}:
@@ -59,12 +60,12 @@ def main():
         parser.error("there is no CUDA GPU")
     logs = options.logs or Path(tempfile.mkdtemp(prefix="cudasafe-gpu-"))
     logs.mkdir(parents=True, exist_ok=True)
-    hardware = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
+    hardware = torch.cuda.get_device_name() if options.device == "cuda" else "Simulated device"
     print(f"{hardware}, torch {torch.__version__}. Logs are in {logs}", flush=True)
     results = []
     for name in options.parts or known:
         (arguments, is_table), log, began = known[name], logs / f"{name}.log", time.monotonic()
-        results.append(run(arguments, log))
+        results.append(run(arguments, options.device, log))
         lines = log.read_text().splitlines()
         print(f"{name:10}{results[-1]:10}{time.monotonic() - began:.0f} s", flush=True)
         for line in lines if is_table else lines[-1:]:
