@@ -18,6 +18,7 @@ from support import Classifier, crash, labelled, loader, trainer
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from lightning_cudasafe import BundleError, CudaSafeCallback, load_bundle
+from lightning_cudasafe._capture import memfd
 
 
 def manifest(bundle):
@@ -253,7 +254,10 @@ def test_an_unwritable_dirpath_gives_one_warning_and_the_bundle_goes_elsewhere(t
     assert load_bundle(bundle).batch[1][1] == 4
 
 
-def test_a_full_disk_gives_one_warning_and_no_partial_bundle(tmp_path, recwarn):
+@pytest.mark.parametrize("spool", ["in memory", "on disk"])
+def test_a_full_disk_gives_one_warning_and_no_partial_bundle(spool, tmp_path, recwarn, monkeypatch):
+    if spool == "on disk":
+        monkeypatch.setattr(memfd, "_create", None)
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 

@@ -1,8 +1,8 @@
 """Two real gloo ranks on loopback. The bad label is in batch 5 of one of them."""
 
 import json
-import os
 import socket
+import sys
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from warm import diagnose
 
 from lightning_cudasafe import load_bundle
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the ranks fork, and need the sentinel")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks fork, and need the sentinel")
 
 # Lightning shuffles the data as it deals it out.
 DEALT = [list(DistributedSampler(range(64), 2, rank, seed=0))[20:24] for rank in (0, 1)]

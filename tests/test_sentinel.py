@@ -1,7 +1,6 @@
 """A process that dies without raising. Each job is a fork of one script, which pays for the imports once."""
 
 import json
-import os
 import shlex
 import shutil
 import signal
@@ -13,11 +12,13 @@ import torch
 from support import Classifier, crash, cudasafe, labelled, loader, run, trainer
 
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
+from lightning_cudasafe._capture import memfd
 
-needs_memfd = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the sentinel needs memfd")
+needs_memfd = pytest.mark.skipif(sys.platform != "linux", reason="the sentinel needs memfd")
 
 JOBS = """
-import ctypes, faulthandler, json, os, signal, sys, threading, time, traceback
+import ctypes, faulthandler, json, multiprocessing, os, signal, sys, threading, time, traceback
+vars(os).pop("memfd_create", None)  # as in a Python from conda
 from contextlib import suppress
 from pathlib import Path
 import torch
@@ -26,6 +27,7 @@ from support import Classifier, labelled, loader, trainer
 from lightning_cudasafe import CudaSafeCallback
 
 torch.set_num_threads(1)
+multiprocessing.set_start_method("fork")  # under Python 3.14's default, torch's workers outlive an abort
 ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER: orphans become our children
 
 
@@ -171,7 +173,7 @@ def run_jobs(folder, *names):
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    if not hasattr(os, "memfd_create"):
+    if sys.platform != "linux":
         pytest.skip("the sentinel needs memfd")
     crashes = ["abort", "segfault", "in_another_thread", "while_sealing", "with_own_faulthandler"]
     others = ["interrupt", "preemption", "kill", "in_a_worker", "after_a_healthy_run", "with_the_folder_full"]
@@ -257,7 +259,7 @@ def test_a_containers_first_process_is_held_until_its_bundle_is_sealed(tmp_path)
 
 
 def test_without_memfd_whatever_raises_is_still_captured(device, tmp_path, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr(memfd, "_create", None)
     bundle = load_bundle(crash(tmp_path, device, Classifier(), loader(bad=[43])))
     assert [step.batch_idx for step, b in zip(bundle.steps, bundle.batches, strict=True) if b[1].max() == 4] == [5]
 

@@ -1,7 +1,7 @@
 """The recorder's quick ways must lose nothing: plain batches, unchanged random states, and reused memory."""
 
-import os
 import random
+import sys
 from collections import OrderedDict, namedtuple
 from pathlib import Path
 
@@ -114,7 +114,7 @@ def test_recorded_tensors_can_still_be_resized(wrap):
     assert len(model.seen) == 801
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="it measures the memfd")
+@pytest.mark.skipif(sys.platform != "linux", reason="it measures the memfd")
 def test_batches_of_every_size_stay_within_the_budget_and_whole(tmp_path):
     budget, choose, used = 2**24, random.Random(0), []
     sizes = [int(2 ** choose.uniform(4, 16)) for _ in range(1500)]

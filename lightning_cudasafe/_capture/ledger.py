@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from .memfd import memory_file
+
 PHASES = ("between steps", "transfer", "forward", "backward", "optimizer")
 BETWEEN_STEPS, TRANSFER, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
 STAMP = struct.Struct("q")
@@ -59,8 +61,7 @@ class Ledger:
     """Without `memfd` it is ordinary memory, and nobody else reads it."""
 
     def __init__(self, file: int | None = None) -> None:
-        if file is None and hasattr(os, "memfd_create"):
-            file = os.memfd_create("cudasafe-ledger")
+        if file is None and (file := memory_file("cudasafe-ledger")) is not None:
             os.ftruncate(file, _SIZE)
         self.file = file
         self._memory = mmap.mmap(-1 if file is None else file, _SIZE)

@@ -12,6 +12,7 @@ from typing import Any
 
 from .._bundle.tensorfile import Buffer
 from .ledger import STAMP, Ledger
+from .memfd import memory_file
 
 _MAX_BUFFERS = 1024  # IOV_MAX
 _MADV_POPULATE_WRITE = 23
@@ -35,9 +36,9 @@ class Slot:
 class Spool:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        # Unlike /dev/shm, a memfd is not limited by a container's small mount.
-        self._in_memory = hasattr(os, "memfd_create")
-        self._file = open(os.memfd_create("cudasafe"), "r+b", 0) if self._in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+        in_memory = memory_file("cudasafe")
+        self._in_memory = in_memory is not None
+        self._file = tempfile.TemporaryFile() if in_memory is None else open(in_memory, "r+b", 0)  # noqa: SIM115
         self._descriptor = self._file.fileno()
         self._mapping: Any = None  # one for all slots, because each holds a file descriptor
         self._end = 0
@@ -107,7 +108,8 @@ class Spool:
     def close(self) -> None:
         if self._mapping is not None:
             self._mapping.close()
-        self._file.close()
+        with suppress(OSError):  # a full disk, as it flushes what is no longer needed
+            self._file.close()
 
     def _write_at(self, offset: int, buffers: list[Buffer]) -> int:
         left = [memoryview(buffer) for buffer in buffers if len(buffer)]
