@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import io
 import os
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 _STDERR = 2
+_FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO, socket.socket)
 _PROGRAM = (
     f"import sys; sys.path.append(sys.argv[1]); from {__package__}.sentinel import main; main(*map(int, sys.argv[2:]))"
 )
@@ -23,7 +25,8 @@ class Tether:
         self._line, theirs = socket.socketpair()
         self._line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)  # the kernel's minimum: a few writes
         self._sentinel: subprocess.Popen[bytes] | None = None
-        self._previous = _redirect_faulthandler(self._line)
+        self._previous = _disable_faulthandler()
+        faulthandler.enable(self._line)  # had it stayed on, it would not put back the handlers that a teardown reset
         _active.append(self)
         try:
             with theirs:
@@ -61,13 +64,17 @@ class Tether:
         self._line.close()
 
 
-def _redirect_faulthandler(line: socket.socket) -> Any:
-    """Returns where it wrote before, if it was on. It has no getter, but shows its file to the garbage collector."""
-    was_enabled, before = faulthandler.is_enabled(), gc.get_referents(faulthandler)
-    faulthandler.disable()  # or it would not put back the signal handlers that an earlier Trainer's teardown reset
-    faulthandler.enable(line)
-    kept = set(map(id, gc.get_referents(faulthandler)))
-    return next((file for file in before if id(file) not in kept), _STDERR) if was_enabled else None
+def _disable_faulthandler() -> Any:
+    """Returns where it wrote, if it was on. It has no getter, but its file loses a reference."""
+    if not faulthandler.is_enabled():
+        return None
+    # Up to Python 3.12 it shows its file to the garbage collector. From 3.12, each file shows its type.
+    found = [*gc.get_referents(faulthandler), *gc.get_referrers(*_FILE_TYPES)]
+    files = [each for each in found if hasattr(each, "fileno")]
+    before = list(map(sys.getrefcount, files))
+    faulthandler.disable()
+    after = list(map(sys.getrefcount, files))
+    return next((file for file, old, new in zip(files, before, after, strict=True) if new < old), _STDERR)
 
 
 def _descriptor(file: Any) -> int:
