@@ -1,56 +1,105 @@
+"""Each test runs in a fork. One that asks for `gpu` or `standin` sees a GPU, and any other sees none."""
+
+import gc
+import importlib
+import inspect
 import os
 import signal
+import sys
 
 import pytest
+import standin as standin_module
+from rig import forks, warm
+from rig import gpu as gpus
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes share few cores
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # or sums would round differently from one thread to another
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a background job; subprocesses would inherit that
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# The device must be registered before the process's first backward pass.
 try:
-    import simdevice
-except ImportError as error:
+    GPU, WHY_NONE = gpus.choose(wants_standin=bool(os.environ.get("TEST_ON_STANDIN"))), None
+except standin_module.BuildError as error:
     if os.environ.get("CI"):
         raise
-    simdevice, NO_SIMULATOR = None, f"the simulated device cannot be built: {error}"
-    collect_ignore = ["simdevice"]
+    GPU, WHY_NONE = None, f"there is no GPU, and no stand-in: {error}"
 
 
-def pytest_configure():
-    """A loader's pinning thread sets the count for threads that start later, such as the device's autograd thread.
+def pytest_report_header():
+    return f"GPU: {GPU or WHY_NONE}"
 
-    Sums would then round differently on the device and on the CPU, depending on which tests came first.
-    """
-    import torch
 
-    torch.set_num_threads(1)
+def pytest_itemcollected(item):
+    on = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    if on in ("gpu", "standin") or {"gpu", "gpu_or_cpu"}.intersection(item.fixturenames):
+        item.add_marker("gpu")
+
+
+def pytest_collection_finish():
+    importlib.import_module("torch._dynamo")  # or each fork would, at its first optimizer
+    gc.freeze()  # or each fork's first collection would copy every page
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+
+    def call():
+        if not pyfuncitem.get_closest_marker("gpu"):
+            gpus.hide()
+        pyfuncitem.obj(**arguments)
+
+    forks.in_fork(call)
+    return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    needs_gpu = item.get_closest_marker("gpu") and not item.get_closest_marker("real_gpu")
+    if report.skipped and needs_gpu and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"A device test may not be skipped in CI: {report.longrepr[2]}"
+    return report
 
 
 @pytest.fixture
-def sim():
-    """The simdevice module, with a fresh device."""
-    if simdevice is None:
-        pytest.skip(NO_SIMULATOR)
-    simdevice.reset()
-    yield simdevice
-    simdevice.reset()
+def gpu(request, tmp_path_factory, monkeypatch):
+    """The accelerator's name. It is a real GPU if there is one, and else a stand-in of this test's own."""
+    if GPU != gpus.REAL and request.node.get_closest_marker("real_gpu"):
+        pytest.skip("it needs a real GPU")
+    if GPU is None:
+        pytest.skip(WHY_NONE)
+    monkeypatch.setenv("STANDIN_STATE", str(tmp_path_factory.mktemp("device")))
+    return "gpu"
 
 
-@pytest.fixture(params=["cpu", "sim"])
+@pytest.fixture
+def standin(gpu):
+    """The module, for a test that counts the device's calls or makes it fail."""
+    if GPU != gpus.STANDIN:
+        pytest.skip("it needs the stand-in: set TEST_ON_STANDIN=1")
+    return standin_module
+
+
+@pytest.fixture(params=["cpu", "gpu"])
 def device(request):
-    if request.param == "sim":
-        request.getfixturevalue("sim")
-    return request.param
+    if request.param == "cpu":
+        return "cpu"
+    request.getfixturevalue(request.param)  # a test may also name `standin`
+    return "gpu"
 
 
 @pytest.fixture
-def sim_or_cpu(request):
-    """For tests that are too many to run on both, and should still run where the simulator cannot be built."""
-    if simdevice is None:
-        return "cpu"
-    request.getfixturevalue("sim")
-    return "sim"
+def gpu_or_cpu(request):
+    """For tests that are too many to run on both, and should still run where there is no GPU."""
+    return "cpu" if GPU is None else request.getfixturevalue("gpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_python():
+    with warm.serving() as python, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "executable", python)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
+from rig.warm import COLD_PYTHON
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -59,14 +60,9 @@ def loader(size=64, bad=(), label=CLASSES, **options):
 
 
 def trainer(device, *callbacks, lightning=pl, **options):
-    """A quiet one-epoch Trainer on "cpu", "sim" or "cuda"."""
-    if device == "sim":
-        import simdevice
-
-        options |= simdevice.trainer_kwargs(lightning, options.pop("precision", None))
-    else:
-        options = {"accelerator": device, "devices": 1} | options
-    return lightning.Trainer(**QUIET | {"max_epochs": 1} | options, callbacks=list(callbacks))
+    """A quiet one-epoch Trainer on "cpu" or "gpu"."""
+    options = QUIET | {"accelerator": device, "devices": 1, "max_epochs": 1} | options
+    return lightning.Trainer(**options, callbacks=list(callbacks))
 
 
 def crash(folder, device, model, *loaders, entry="fit", callbacks=(), capture=None, **options):
@@ -78,11 +74,11 @@ def crash(folder, device, model, *loaders, entry="fit", callbacks=(), capture=No
     return bundle
 
 
-def run(*arguments, cwd, timeout=300, **variables):
-    """A real Python process that can import this folder's modules."""
+def run(*arguments, cwd, timeout=300, cold=False, **variables):
+    """A Python process that can import this folder's modules. If `cold`, it and its children do their own imports."""
     path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "COLUMNS": "80"} | variables
-    command = [sys.executable, *map(str, arguments)]
+    command = [COLD_PYTHON if cold else sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
 
 

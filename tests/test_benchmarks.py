@@ -4,7 +4,6 @@ import re
 import sys
 
 import pytest
-import torch
 from support import TESTS, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
@@ -20,8 +19,7 @@ def test_each_kind_of_part_prints_its_figures(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_the_gpu_command_refuses_to_run_without_one(tmp_path):
-    done = run(TESTS / "gpu" / "run.py", cwd=tmp_path)
+    done = run(TESTS / "run_on_gpu.py", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert "no CUDA GPU" in done.stderr

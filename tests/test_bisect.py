@@ -63,17 +63,17 @@ def test_a_pair_in_512_steps_is_found_exactly_and_its_bundle_replays():
     assert (report.verdict, report.op, report.step.batch_idx) == ("reproduced", "embedding", 509)
 
 
-def test_find_all_lists_7_of_4096_by_failure_in_about_one_pass(sim, tmp_path):
+def test_find_all_lists_7_of_4096_by_failure_in_about_one_pass(gpu, tmp_path):
     words, labels = [0, 1500, 1503, 4095], [700, 1501, 3000]  # one batch holds both kinds
     data = DataLoader(tagged(4096, words, labels), 16)
 
-    result = bisect_epoch(Tagger(str(tmp_path / "tally")), data, trainer_kwargs=sim.trainer_kwargs(pl), find_all=True)
+    result = bisect_epoch(Tagger(str(tmp_path / "tally")), data, trainer_kwargs={"accelerator": gpu}, find_all=True)
 
     assert result.dataset_indices == result.by_loader["train"] == sorted(words + labels)
     assert {fault.module: fault.dataset_indices for fault in result.faults} == {"words": words, "criterion": labels}
     assert result.minimal
     assert steps_run(tmp_path / "tally") < 2 * len(data)  # starting again at each fault would take more
-    assert not sim.is_dead()
+    assert torch.ones((), device="cuda").item() == 1  # the device lives on here
 
 
 def test_the_sample_that_poisons_the_weights_is_named_and_the_next_batch_is_not():

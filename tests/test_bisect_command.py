@@ -32,11 +32,11 @@ run.fit(Classifier(), loader(128, shuffle=True), loader(16))
 """
 
 
-def test_all_on_a_script_that_kills_the_device_in_its_second_epoch(sim, tmp_path):
+def test_all_on_a_script_that_kills_the_device_in_its_second_epoch(gpu, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
 
     done = cudasafe(
-        "bisect", "--all", "--json", "--output", "bad.json", "train.py", "--device=sim", 9, 77, 120, cwd=tmp_path
+        "bisect", "--all", "--json", "--output", "bad.json", "train.py", "--device=gpu", 9, 77, 120, cwd=tmp_path
     )
 
     assert done.returncode == 3, done.stderr
@@ -74,8 +74,8 @@ def pair_bundle(folder, device, size):
     return crash(folder, device, Shifting(), data, capture={"anchor_every": 10_000})
 
 
-def test_a_bundles_steps_are_searched_on_its_device(sim, tmp_path):
-    bundle = pair_bundle(tmp_path, "sim", 128)
+def test_a_bundles_steps_are_searched_on_its_device(gpu, tmp_path):
+    bundle = pair_bundle(tmp_path, "gpu", 128)
     before = sorted(bundle.iterdir())
 
     done = cudasafe("bisect", bundle, "--dirpath", "reduced", cwd=tmp_path)

@@ -11,7 +11,7 @@ import threading
 
 import pytest
 import torch
-import warm
+from rig.forks import in_fork
 from support import CLASSES, TESTS, Classifier, Computes, crash, cudasafe, labelled, loader, run
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
@@ -34,11 +34,15 @@ def collate(rows):
 
 @pytest.fixture(scope="module")
 def diagnosed(tmp_path_factory):
+    return in_fork(crash_and_diagnose, tmp_path_factory.mktemp("crash"))
+
+
+def crash_and_diagnose(folder):
     rows = [
         (*row, {"id": NASTY if index == 19 else f"fine {index}"})
         for index, row in enumerate(labelled(bad=[19], label=77))
     ]
-    bundle = crash(tmp_path_factory.mktemp("crash"), "cpu", Classifier(), DataLoader(rows, 8, collate_fn=collate))
+    bundle = crash(folder, "cpu", Classifier(), DataLoader(rows, 8, collate_fn=collate))
     assert replay(bundle).culprit.labels == [{"id": NASTY}]
     return bundle
 
@@ -178,7 +182,7 @@ def test_bytecode_of_another_python_is_refused_but_importable_code_is_replayed(b
         edit_manifest(each, lambda manifest: manifest["setup"]["versions"].update(python="3.3.0", torch="1.0.0"))
     with pytest.raises(BundleError, match=r"Python 3\.3\.0"):
         replay(by_value)
-    report = warm.diagnose(bundle)
+    report = replay(bundle)
     assert (report.verdict, [caveat.code for caveat in report.caveats]) == ("reproduced", ["versions", "versions"])
 
 
@@ -197,8 +201,8 @@ def test_a_class_that_no_longer_imports_needs_a_new_model(tmp_path, monkeypatch)
     result = cudasafe("replay", bundle, cwd=tmp_path)
     assert (result.returncode, "Traceback" in result.stdout + result.stderr) == (2, False)
     assert "No module named 'vanishing'" in " ".join(result.stdout.split())
-    assert warm.diagnose(bundle, model=Classifier()).culprit.dataset_indices == [9]
-    assert "does not import" in warm.diagnose(bundle, model="nowhere:build").explanation
+    assert replay(bundle, model=Classifier()).culprit.dataset_indices == [9]
+    assert "does not import" in replay(bundle, model="nowhere:build").explanation
 
 
 def test_a_bundle_is_a_regression_test_even_for_a_model_that_cannot_be_saved(tmp_path):
@@ -215,7 +219,7 @@ def test_a_bundle_is_a_regression_test_even_for_a_model_that_cannot_be_saved(tmp
     without = replay(bundle)
     assert (without.verdict, without.batch[1].high) == ("replay_failed", CLASSES)
     assert replay(bundle, model=Stubborn()).culprit.dataset_indices == [9]
-    assert warm.diagnose(bundle, model=wide()).verdict == "not_reproduced"
+    assert replay(bundle, model=wide()).verdict == "not_reproduced"
 
 
 def test_a_new_model_gets_the_saved_weights_that_fit(tmp_path):
@@ -225,7 +229,7 @@ def test_a_new_model_gets_the_saved_weights_that_fit(tmp_path):
         return model
 
     bundle = crash(tmp_path, "cpu", build(100), loader())
-    assert warm.diagnose(bundle, model=build(0)).value >= 100
+    assert replay(bundle, model=build(0)).value >= 100
 
 
 def test_once_runs_the_failing_step_in_the_commands_own_process(bundle, tmp_path):
@@ -246,8 +250,8 @@ def test_code_that_reads_files_beside_it_when_imported_or_built(tmp_path, monkey
     )
     monkeypatch.syspath_prepend(tmp_path)
     bundle = crash(tmp_path, "cpu", __import__("configured").Model(), loader(bad=[9]))
-    assert warm.diagnose(bundle).culprit.dataset_indices == [9]
-    assert warm.diagnose(bundle, model="configured:build").verdict == "not_reproduced"
+    assert replay(bundle).culprit.dataset_indices == [9]
+    assert replay(bundle, model="configured:build").verdict == "not_reproduced"
 
 
 def test_a_child_that_segfaults_outright_still_gives_a_report_of_the_batch(tmp_path):

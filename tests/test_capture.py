@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+from rig.gpu import trail_by
 from safetensors.torch import load_file
 from support import Classifier, crash, labelled, loader, trainer
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
@@ -48,14 +49,16 @@ def test_weights_are_bit_identical_with_and_without_the_callback(device, workers
 
 
 @pytest.mark.parametrize("data_on_device", [False, True])
-def test_no_synchronisation_is_added_per_step(sim, data_on_device):
+def test_no_synchronisation_is_added_per_step(standin, data_on_device):
+    trail_by(50)
+
     def added(steps):
-        batches = [[part.to(sim.DEVICE) if data_on_device else part for part in batch] for batch in loader(8 * steps)]
+        batches = [[part.to("cuda") if data_on_device else part for part in batch] for batch in loader(8 * steps)]
         counts = []
         for callbacks in ([], [CudaSafeCallback(anchor_every=3)]):
-            sim.reset(lag=50)
-            trainer("sim", *callbacks).fit(Classifier(), DataLoader(batches, batch_size=None))
-            counts.append(sim.counters().syncs)
+            before = standin.counters()
+            trainer("gpu", *callbacks).fit(Classifier(), DataLoader(batches, batch_size=None))
+            counts.append((standin.counters() - before).syncs)
         return counts[1] - counts[0]
 
     assert added(5) == added(40) == 2  # the first anchor, and the end of the stage
@@ -91,26 +94,26 @@ def test_the_unified_lightning_package_works_too(tmp_path):
     assert load_bundle(bundle).batch[1][1] == 4
 
 
-def test_a_late_fault_has_several_suspects_and_no_failing_batch_yet(sim, tmp_path):
-    sim.reset(lag=100)
-    bundle = crash(tmp_path, "sim", Classifier(), loader(400, bad=[163]))
+def test_a_late_fault_has_several_suspects_and_no_failing_batch_yet(standin, tmp_path):
+    trail_by(100)
+    bundle = crash(tmp_path, "gpu", Classifier(), loader(400, bad=[163]))
     suspects = [record["step"]["batch_idx"] for record in manifest(bundle)["steps"] if record["suspect"]]
     assert suspects[0] in (19, 20) and 21 < suspects[-1] < 30
     with pytest.raises(BundleError, match="not known"):
         _ = load_bundle(bundle).batch
-    assert sim.fatal_frees() == 0
+    gc.collect()  # freeing our pinned memory would abort the process
 
 
-def test_no_anchor_is_committed_behind_a_fault(sim, tmp_path):
-    sim.reset(lag=100)
-    bundle = crash(tmp_path, "sim", Classifier(), loader(400, bad=[163]), capture={"anchor_every": 1})
+def test_no_anchor_is_committed_behind_a_fault(standin, tmp_path):
+    trail_by(100)
+    bundle = crash(tmp_path, "gpu", Classifier(), loader(400, bad=[163]), capture={"anchor_every": 1})
     serials = [anchor["serial"] for anchor in manifest(bundle)["anchors"]]
     assert 0 < max(serials) <= 20
 
 
-def test_a_batch_that_the_loader_gives_on_the_device_survives(sim, tmp_path):
-    batches = [[part.to(sim.DEVICE) for part in batch] for batch in loader(bad=[27])]
-    bundle = load_bundle(crash(tmp_path, "sim", Classifier(), DataLoader(batches, batch_size=None)))
+def test_a_batch_that_the_loader_gives_on_the_device_survives(gpu, tmp_path):
+    batches = [[part.to("cuda") for part in batch] for batch in loader(bad=[27])]
+    bundle = load_bundle(crash(tmp_path, "gpu", Classifier(), DataLoader(batches, batch_size=None)))
     assert bundle.steps[-1].batch_idx == 3  # later copies never landed
     assert torch.equal(bundle.batches[-1][0], labelled().tensors[0][24:32])
 
@@ -196,7 +199,7 @@ def test_other_failures_pass_untouched(device, error, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_user_gets_the_first_exception_not_teardowns(sim):
+def test_the_user_gets_the_first_exception_not_teardowns(gpu):
     class Syncs(Classifier):
         def training_step(self, batch, batch_idx):
             loss = self.loss(batch)
@@ -208,7 +211,7 @@ def test_the_user_gets_the_first_exception_not_teardowns(sim):
             module.net.weight.cpu()
 
     with pytest.raises(RuntimeError, match="device-side assert") as caught:
-        trainer("sim", ReadsTheDevice(), CudaSafeCallback(diagnose=False)).fit(Syncs(), loader(bad=[9]))
+        trainer("gpu", ReadsTheDevice(), CudaSafeCallback(diagnose=False)).fit(Syncs(), loader(bad=[9]))
     assert caught.value.__context__ is None
     assert "training_step" in [entry.name for entry in caught.traceback]
 

@@ -9,32 +9,34 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-import warm
+from rig.gpu import trail_by
 from support import CLASSES, Classifier, Computes, crash, labelled, loader
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+from lightning_cudasafe import replay
 
 
 def features(size=48, width=4):
     return torch.rand(size, width, generator=torch.Generator().manual_seed(0)) + 0.5
 
 
-def test_a_fault_that_surfaces_after_the_loop_is_pinned_to_its_step(sim, tmp_path):
-    sim.reset(lag=10**6)
-    report = warm.diagnose(crash(tmp_path, "sim", Classifier(), loader(320, bad=[181])))
+def test_a_fault_that_surfaces_after_the_loop_is_pinned_to_its_step(standin, tmp_path):
+    trail_by(10**6)
+    report = replay(crash(tmp_path, "gpu", Classifier(), loader(320, bad=[181])))
     assert (report.step.batch_idx, report.surfaced_step.batch_idx) == (22, 39)
     assert (report.culprit.samples, report.culprit.dataset_indices, report.culprit.confirmed) == ([5], [181], True)
 
 
 @pytest.mark.parametrize("entry", ["validate", "test", "predict"])
-def test_evaluation_stages_are_replayed(entry, sim, tmp_path):
-    report = warm.diagnose(crash(tmp_path, "sim", Classifier(), loader(bad=[43]), entry=entry))
+def test_evaluation_stages_are_replayed(entry, gpu, tmp_path):
+    report = replay(crash(tmp_path, "gpu", Classifier(), loader(bad=[43]), entry=entry))
     assert (report.step.stage, report.step.batch_idx, report.culprit.dataset_indices) == (entry, 5, [43])
 
 
 def test_a_long_gap_since_the_anchor_is_skipped_and_admitted(tmp_path):
     bundle = crash(tmp_path, "cpu", Classifier(), loader(800, bad=[790]), capture={"anchor_every": 10**6})
-    report = warm.diagnose(bundle)
+    report = replay(bundle)
     assert report.culprit.dataset_indices == [790]
     assert [caveat.code for caveat in report.caveats] == ["stale_weights"]
 
@@ -43,25 +45,25 @@ def test_random_weights_still_reproduce_an_index_fault(tmp_path):
     model = Classifier()
     model.net = nn.Sequential(nn.Linear(6, 512), nn.Linear(512, 512), nn.Linear(512, CLASSES))
     with pytest.warns(UserWarning, match="memory budget"):
-        report = warm.diagnose(crash(tmp_path, "cpu", model, loader(bad=[60]), capture={"memory_budget": 2**20}))
+        report = replay(crash(tmp_path, "cpu", model, loader(bad=[60]), capture={"memory_budget": 2**20}))
     assert report.culprit.dataset_indices == [60]
     assert "no_weights" in [caveat.code for caveat in report.caveats]
 
 
 def test_when_most_rows_break_the_rule_the_model_is_at_fault(device, tmp_path):
-    report = warm.diagnose(crash(tmp_path, device, Classifier(), loader(bad=[0, 1, 2, 4, 5, 7])))
+    report = replay(crash(tmp_path, device, Classifier(), loader(bad=[0, 1, 2, 4, 5, 7])))
     assert (report.verdict, report.blame, report.culprit) == ("reproduced", "model", None)
     assert "6 of 8 samples" in report.explanation
 
 
 def test_a_bad_shard_after_healthy_batches_is_the_datas_fault(tmp_path):
-    report = warm.diagnose(crash(tmp_path, "cpu", Classifier(), loader(bad=range(24, 30))))
+    report = replay(crash(tmp_path, "cpu", Classifier(), loader(bad=range(24, 30))))
     assert report.culprit.dataset_indices == list(range(24, 30))
 
 
 def test_a_counter_that_outgrows_its_table_blames_no_batch(device, tmp_path):
     model = Computes(lambda self, x: self.table(torch.full_like(x, self.global_step).long()), table=nn.Embedding(3, 2))
-    report = warm.diagnose(crash(tmp_path, device, model, DataLoader(features(), batch_size=8)))
+    report = replay(crash(tmp_path, device, model, DataLoader(features(), batch_size=8)))
     assert (report.step.batch_idx, report.value, report.blame, report.culprit) == (3, 3, "model", None)
 
 
@@ -71,7 +73,7 @@ def test_pythons_random_is_repeated_and_blamed(tmp_path):
 
     random.seed(1)
     model = Computes(step, table=nn.Embedding(40, 2))
-    report = warm.diagnose(crash(tmp_path, "cpu", model, DataLoader(features(4000), batch_size=8)))
+    report = replay(crash(tmp_path, "cpu", model, DataLoader(features(4000), batch_size=8)))
     assert (report.verdict, report.value, report.blame, report.culprit) == ("reproduced", 40, "random_draw", None)
 
 
@@ -81,7 +83,7 @@ def test_a_draw_scaled_by_the_batch_does_not_accuse_the_sample_that_it_met(tmp_p
 
     torch.manual_seed(0)
     data = DataLoader(torch.full((4000,), 50.0) - torch.arange(4000) % 2, batch_size=8)
-    report = warm.diagnose(crash(tmp_path, "cpu", Computes(step, table=nn.Embedding(50, 2)), data))
+    report = replay(crash(tmp_path, "cpu", Computes(step, table=nn.Embedding(50, 2)), data))
     assert (report.blame, report.culprit) == ("random_draw", None)
 
 
@@ -113,7 +115,7 @@ def test_a_sample_that_only_meets_a_poisoned_row_is_innocent(every, tmp_path):
     ids[[13, 601]] = 1  # the first makes row 1 NaN, and the second reads it 74 steps later
     net = nn.Sequential(nn.Embedding.from_pretrained(torch.tensor([[1.0], [0.0]]), freeze=False), Root())
     data = DataLoader(TensorDataset(ids), batch_size=8)
-    report = warm.diagnose(crash(tmp_path, "cpu", Rater(net, 0.01), data, capture={"anchor_every": every}))
+    report = replay(crash(tmp_path, "cpu", Rater(net, 0.01), data, capture={"anchor_every": every}))
     assert (report.step.batch_idx, report.origin.module, report.origin.backward) == (75, "net.1", True)
     assert (report.culprit.step.batch_idx, report.culprit.dataset_indices) == (1, [13])
 
@@ -121,7 +123,7 @@ def test_a_sample_that_only_meets_a_poisoned_row_is_innocent(every, tmp_path):
 def test_a_diverging_learning_rate_accuses_nobody(device, tmp_path):
     torch.manual_seed(0)
     model = Rater(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), lr=50)
-    report = warm.diagnose(crash(tmp_path, device, model, DataLoader(TensorDataset(features(400)), batch_size=8)))
+    report = replay(crash(tmp_path, device, model, DataLoader(TensorDataset(features(400)), batch_size=8)))
     assert (report.verdict, report.value, report.culprit) == ("reproduced", "nan", None)
 
 
@@ -134,7 +136,7 @@ def test_a_wild_sample_that_leaves_the_weights_huge_but_finite_is_found(every, t
         Rater(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), 0.01),
         DataLoader(TensorDataset(x), batch_size=8),
     )
-    report = warm.diagnose(crash(tmp_path, "cpu", model, data, capture={"anchor_every": every}))
+    report = replay(crash(tmp_path, "cpu", model, data, capture={"anchor_every": every}))
     assert report.step.batch_idx > 2
     assert (report.culprit.step.batch_idx, report.culprit.dataset_indices) == (2, [19])
 
@@ -148,14 +150,12 @@ def test_running_statistics_carry_a_nan_from_training_to_validation(device, tmp_
     x = features()
     x[21, 2] = torch.nan
     loaders = [DataLoader(TensorDataset(rows), batch_size=8) for rows in (x, features())]
-    report = warm.diagnose(
-        crash(tmp_path, device, Forgiving(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))), *loaders)
-    )
+    report = replay(crash(tmp_path, device, Forgiving(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))), *loaders))
     assert (report.step.stage, report.origin, report.culprit.step.stage) == ("validate", None, "train")
     assert report.culprit.dataset_indices == [21]
 
 
-def test_steps_that_a_gradient_scaler_skipped_do_not_poison_the_replay(sim, tmp_path):
+def test_steps_that_a_gradient_scaler_skipped_do_not_poison_the_replay(gpu, tmp_path):
     class Scaled(Classifier):
         def loss(self, batch):
             scores = self.net(batch[0]) - self.net.bias
@@ -167,11 +167,11 @@ def test_steps_that_a_gradient_scaler_skipped_do_not_poison_the_replay(sim, tmp_
 
     data = labelled(bad=[50])
     data.tensors[0][3] = 0  # a NaN gradient, which the scaler skips
-    report = warm.diagnose(crash(tmp_path, "sim", Scaled(), DataLoader(data, batch_size=8), precision="16-mixed"))
+    report = replay(crash(tmp_path, "gpu", Scaled(), DataLoader(data, batch_size=8), precision="16-mixed"))
     assert (report.op, report.culprit.dataset_indices) == ("nll_loss", [50])
 
 
-def test_a_fault_in_the_backward_pass_names_its_forward_module(sim, tmp_path):
+def test_a_fault_in_the_backward_pass_names_its_forward_module(gpu, tmp_path):
     class Routes(torch.autograd.Function):
         @staticmethod
         def forward(context, x, ids):
@@ -189,7 +189,7 @@ def test_a_fault_in_the_backward_pass_names_its_forward_module(sim, tmp_path):
     ids = torch.zeros(48, 4, dtype=torch.long)
     ids[29, 1] = 4
     model = Computes(lambda self, batch: self.router(batch[0] * self.scale, batch[1]), router=Router())
-    report = warm.diagnose(crash(tmp_path, "sim", model, DataLoader(TensorDataset(features(), ids), batch_size=8)))
+    report = replay(crash(tmp_path, "gpu", model, DataLoader(TensorDataset(features(), ids), batch_size=8)))
     assert (report.module, report.op, report.value, report.culprit.dataset_indices) == ("router", "gather", 4, [29])
     assert "backward" in report.problem
 
@@ -198,7 +198,7 @@ def test_two_samples_that_fail_only_together_are_both_named(tmp_path):
     ids = torch.zeros(48, dtype=torch.long)
     ids[[26, 29]] = 3
     model = Computes(lambda self, batch: self.table(batch.sum(0, keepdim=True)), table=nn.Embedding(5, 2))
-    assert warm.diagnose(crash(tmp_path, "cpu", model, DataLoader(ids, batch_size=8))).culprit.dataset_indices == [
+    assert replay(crash(tmp_path, "cpu", model, DataLoader(ids, batch_size=8))).culprit.dataset_indices == [
         26,
         29,
     ]
@@ -206,11 +206,11 @@ def test_two_samples_that_fail_only_together_are_both_named(tmp_path):
 
 def test_a_per_sample_loop_names_every_bad_sample_not_just_the_first(tmp_path):
     model = Computes(lambda self, b: torch.stack([self.table(row) for row in b[1]]), table=nn.Embedding(CLASSES, 2))
-    assert warm.diagnose(crash(tmp_path, "cpu", model, loader(bad=[17, 22]))).culprit.dataset_indices == [17, 22]
+    assert replay(crash(tmp_path, "cpu", model, loader(bad=[17, 22]))).culprit.dataset_indices == [17, 22]
 
 
 def test_a_batch_of_one(device, tmp_path):
-    culprit = warm.diagnose(crash(tmp_path, device, Classifier(), loader(bad=[5], batch_size=1))).culprit
+    culprit = replay(crash(tmp_path, device, Classifier(), loader(bad=[5], batch_size=1))).culprit
     assert (culprit.samples, culprit.dataset_indices, culprit.confirmed) == ([0], [5], True)
 
 
@@ -218,7 +218,7 @@ def test_a_collate_function_that_drops_samples_gives_no_wrong_index(tmp_path):
     def collate(rows):
         return default_collate([row for row in rows if row[0][0] > -0.5 or row[1] == CLASSES])
 
-    report = warm.diagnose(crash(tmp_path, "cpu", Classifier(), loader(bad=[47], collate_fn=collate)))
+    report = replay(crash(tmp_path, "cpu", Classifier(), loader(bad=[47], collate_fn=collate)))
     assert report.culprit.inputs == ["batch[1]"]
     assert report.culprit.dataset_indices in (None, [47])
 
@@ -226,7 +226,7 @@ def test_a_collate_function_that_drops_samples_gives_no_wrong_index(tmp_path):
 def test_combined_loaders_each_keep_their_own_indices(tmp_path):
     model = Computes(lambda self, batch: F.one_hot(batch["b"][1], CLASSES) + F.one_hot(batch["a"][1], CLASSES).sum())
     loaders = {"a": loader(shuffle=True), "b": loader(32, bad=[13], batch_size=4, shuffle=True)}
-    culprit = warm.diagnose(crash(tmp_path, "cpu", model, loaders)).culprit
+    culprit = replay(crash(tmp_path, "cpu", model, loaders)).culprit
     assert (culprit.inputs, culprit.dataset_indices) == (["batch['b'][1]"], [13])
 
 
@@ -239,7 +239,7 @@ def test_targets_that_carry_their_image_number_in_a_column(tmp_path):
     boxes = [torch.ones(1 + i % 3, 2) for i in range(32)]
     boxes[22][1, 0] = 7
     model = Computes(lambda self, batch: F.one_hot(batch[1][:, 1].long(), 3))
-    report = warm.diagnose(crash(tmp_path, "cpu", model, DataLoader(boxes, batch_size=4, collate_fn=collate)))
+    report = replay(crash(tmp_path, "cpu", model, DataLoader(boxes, batch_size=4, collate_fn=collate)))
     assert (report.culprit.dataset_indices, report.culprit.confirmed) == ([22], True)
 
 
@@ -249,25 +249,25 @@ def test_a_plain_exception_is_traced_to_its_sample_by_experiment(tmp_path):
             raise RuntimeError("unknown class")
         return batch[0]
 
-    report = warm.diagnose(crash(tmp_path, "cpu", Computes(step), loader(bad=[37])))
+    report = replay(crash(tmp_path, "cpu", Computes(step), loader(bad=[37])))
     assert (report.rule, report.op, report.source.code) == ("exception", None, 'raise RuntimeError("unknown class")')
     assert (report.culprit.inputs, report.culprit.dataset_indices) == (["batch[1]"], [37])
 
 
-def test_a_kernel_that_the_dispatcher_never_sees(sim, tmp_path):
+def test_a_kernel_that_the_dispatcher_never_sees(standin, tmp_path):
     class Extension(nn.Module):
         def forward(self, x):
-            import simdevice
+            import standin
 
             with torch._C._DisableTorchDispatch():  # as from C++
                 if x.max().item() > 100:
-                    simdevice.inject_fault()
+                    standin.launch_fatal_kernel()
                 return x * 2
 
     x = features()
     x[29, 1] = 500
     model = Computes(lambda self, batch: self.extension(batch), extension=Extension())
-    report = warm.diagnose(crash(tmp_path, "sim", model, DataLoader(x, batch_size=8)))
+    report = replay(crash(tmp_path, "gpu", model, DataLoader(x, batch_size=8)))
     assert (report.verdict, report.rule, report.module) == ("device_only", "kernel_fault", "extension")
     assert (report.culprit.dataset_indices, report.culprit.confirmed) == ([29], True)
     assert {pair.guilty.high for pair in report.comparisons} == {500}
@@ -275,32 +275,32 @@ def test_a_kernel_that_the_dispatcher_never_sees(sim, tmp_path):
     assert "compute-sanitizer cudasafe replay" in report.advice[0].command
 
 
-def test_a_replay_can_start_on_the_device(sim, tmp_path):
-    report = warm.diagnose(crash(tmp_path, "sim", Classifier(), loader(bad=[43])), device="sim")
+def test_a_replay_can_start_on_the_device(gpu, tmp_path):
+    report = replay(crash(tmp_path, "gpu", Classifier(), loader(bad=[43])), device="cuda")
     assert (report.op, report.value, report.culprit.dataset_indices) == ("nll_loss", CLASSES, [43])
 
 
 def test_a_device_that_is_not_there_is_a_failed_replay(tmp_path):
-    report = warm.diagnose(crash(tmp_path, "cpu", Classifier(), loader(bad=[43])), device="xpu")
+    report = replay(crash(tmp_path, "cpu", Classifier(), loader(bad=[43])), device="xpu")
     assert (report.verdict, report.culprit) == ("replay_failed", None)
     assert "not available" in report.explanation
 
 
-def test_integer_division_by_zero_is_not_what_killed_the_device(sim, tmp_path):
+def test_integer_division_by_zero_is_not_what_killed_the_device(gpu, tmp_path):
     class Divides(Classifier):
         def loss(self, batch):
             self.ratio = 7 // batch[1]
             return super().loss(batch)
 
-    report = warm.diagnose(crash(tmp_path, "sim", Divides(), loader(bad=[43])))
+    report = replay(crash(tmp_path, "gpu", Divides(), loader(bad=[43])))
     assert (report.op, report.culprit.dataset_indices) == ("nll_loss", [43])
     assert "integer_division" in [caveat.code for caveat in report.caveats]
 
 
-def test_a_rule_without_an_assert_does_not_outrank_a_real_one(tmp_path, sim):
+def test_a_rule_without_an_assert_does_not_outrank_a_real_one(tmp_path, gpu):
     class Both(Classifier):
         def loss(self, batch):
-            if not self.replaying():  # a real device may well survive this; the simulated one never does
+            if not self.replaying():  # a real device may well survive this; the stand-in never does
                 return super().loss(batch)
             stray = (batch[1] * 3 - 1).clamp(min=1)[:, None]
             F.ctc_loss(torch.zeros(4, 8, 10), stray, [4] * 8, [1] * 8)
@@ -309,7 +309,7 @@ def test_a_rule_without_an_assert_does_not_outrank_a_real_one(tmp_path, sim):
         def replaying(self, trainer_process=os.getpid()):  # noqa: B008
             return os.getpid() != trainer_process
 
-    assert warm.diagnose(crash(tmp_path, "sim", Both(), loader(bad=[43]))).op == "nll_loss"
+    assert replay(crash(tmp_path, "gpu", Both(), loader(bad=[43]))).op == "nll_loss"
 
 
 class DiffersInReplay(Classifier):
@@ -336,7 +336,7 @@ class DiffersInReplay(Classifier):
 @pytest.mark.parametrize("every", [1, 10**6])
 def test_a_replay_that_fails_for_its_own_reasons_blames_nobody(trouble, reason, every, tmp_path):
     bundle = crash(tmp_path, "cpu", DiffersInReplay(trouble), loader(bad=[43]), capture={"anchor_every": every})
-    report = warm.diagnose(bundle, time_limit=2 if reason == "did not finish" else 120)
+    report = replay(bundle, time_limit=2 if reason == "did not finish" else 120)
     assert (report.verdict, report.culprit, report.op) == ("replay_failed", None, None)
     assert reason in report.explanation
     assert [(part.name, part.shape, part.dtype, part.nans) for part in report.batch] == [
@@ -348,19 +348,19 @@ def test_a_replay_that_fails_for_its_own_reasons_blames_nobody(trouble, reason, 
 
 def test_another_failure_than_the_runs_accuses_nobody(tmp_path):
     model = DiffersInReplay(lambda batch: [0] * CLASSES and {0: 0, 1: 0, 2: 0, 3: 0}[int(batch[1].max())])
-    report = warm.diagnose(crash(tmp_path, "cpu", model, loader(bad=[43])))
+    report = replay(crash(tmp_path, "cpu", model, loader(bad=[43])))
     assert (report.verdict, report.culprit) == ("different_failure", None)
     assert "KeyError" in report.problem
 
 
-def test_a_transient_fault_lists_its_suspects_and_what_to_try(sim, tmp_path):
+def test_a_transient_fault_lists_its_suspects_and_what_to_try(standin, tmp_path):
     class Glitch(pl.Callback):
         def on_before_backward(self, trainer, module, loss):
             if trainer.global_step == 20:
-                sim.inject_fault()
+                standin.launch_fatal_kernel()
 
-    sim.reset(lag=60)
-    report = warm.diagnose(crash(tmp_path, "sim", Classifier(), loader(400), callbacks=[Glitch()]))
+    trail_by(60)
+    report = replay(crash(tmp_path, "gpu", Classifier(), loader(400), callbacks=[Glitch()]))
     assert (report.verdict, report.step, report.culprit, report.origin) == ("not_reproduced", None, None, None)
     assert 20 in [step.batch_idx for step in report.suspects] and len(report.suspects) < 6
     assert "CUDA_LAUNCH_BLOCKING" in report.advice[0].text
@@ -384,7 +384,7 @@ def test_masks_and_missing_values_that_every_sample_holds_are_not_the_origin(dev
     x[29] *= -1
     bias[:, 3], gappy[:, 2] = -torch.inf, torch.nan
     data = DataLoader(TensorDataset(x, bias, gappy), batch_size=8)
-    report = warm.diagnose(crash(tmp_path, device, Computes(step, attends=Attends(), log_odds=Log()), data))
+    report = replay(crash(tmp_path, device, Computes(step, attends=Attends(), log_odds=Log()), data))
     assert (report.origin.module, report.origin.op) == ("log_odds", "log")
     assert (report.culprit.inputs, report.culprit.dataset_indices) == (["batch[0]"], [29])
 
@@ -399,5 +399,5 @@ def test_the_first_ordinary_sample_to_overflow_is_not_accused(seed, tmp_path):
         return torch.multinomial((x * self.scale * 50).exp(), 1) * 0
 
     torch.manual_seed(seed)
-    report = warm.diagnose(crash(tmp_path, "cpu", Grows(step), DataLoader(torch.rand(400, 2) + 0.5, batch_size=4)))
+    report = replay(crash(tmp_path, "cpu", Grows(step), DataLoader(torch.rand(400, 2) + 0.5, batch_size=4)))
     assert (report.value, report.origin.op, report.blame, report.culprit) == ("inf", "exp", "model", None)

@@ -8,9 +8,8 @@ import pytest
 import torch
 from support import run
 from torch.utils.data import DistributedSampler
-from warm import diagnose
 
-from lightning_cudasafe import load_bundle
+from lightning_cudasafe import load_bundle, replay
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks fork, and need the sentinel")
 
@@ -50,10 +49,44 @@ class Synced(Classifier):
         return loss
 
 
+class Contrastive(Classifier):
+    '''Each rank's labels point at its own rows of what all ranks hold. A bad one points past them all.'''
+
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.SyncBatchNorm(4) if torch.cuda.is_available() else torch.nn.Identity()
+
+    def loss(self, batch):
+        own, ranks = self.norm(self.net(batch[0])), (self.global_rank, dist.get_rank(), int(os.environ["LOCAL_RANK"]))
+        parts = [torch.empty_like(own) for _ in range(self.trainer.num_devices)]
+        dist.all_gather(parts, own.detach())
+        everyones = self.all_gather(own, sync_grads=True).flatten(0, 1) + torch.cat(parts)
+        labels = torch.arange(4, device=self.device) + min(ranks) * 4 + batch[1] // 4 * 4
+        return self.criterion(own @ everyones.t(), labels)
+
+
+class Roots(Classifier):
+    '''A bad label gives it a NaN gradient, on which NCCL's check would assert.'''
+
+    def loss(self, batch):
+        return (self.net(batch[0]).square().sum(1) * (batch[1] != 4)).sqrt().mean()
+
+
+class NanCheck(pl.Callback):
+    def on_after_backward(self, trainer, module):
+        if trainer.global_rank == 1 and module.net.weight.grad.isnan().any():
+            os.abort()
+
+
 class Sharded(Classifier):
     def __init__(self):
         super().__init__()
         self.net = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.LayerNorm(9), torch.nn.Linear(9, 4))
+
+
+class Fused(Sharded):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), fused=True)
 
 
 class FullyShard(Sharded):
@@ -80,51 +113,24 @@ class Census(pl.Callback):
         Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(facts))
 
 
-def fit(strategy, *callbacks, model=Synced, bad=BAD[1:], capture=True, diagnose=False, kind="cpu"):
+def fit(strategy, *callbacks, model=Synced, bad=BAD[1:], capture=True, diagnose=False, kind="cpu", **options):
     pl.seed_everything(0)
     callbacks = [*callbacks, *[CudaSafeCallback("bundles", diagnose=diagnose)] * capture]
-    trainer = pl.Trainer(**QUIET, accelerator=kind, devices=2, strategy=strategy, max_epochs=1, callbacks=callbacks)
+    options |= QUIET | {"devices": 2, "max_epochs": 1}
+    trainer = pl.Trainer(accelerator=kind, strategy=strategy, callbacks=callbacks, **options)
     trainer.fit(model(), loader(bad=bad, batch_size=4))
 
 
-def on_the_simulated_device():
-    import simdevice
-
-    class ThroughTheHost(pl.strategies.DDPStrategy):
-        '''Gloo cannot read this device's memory.'''
-
-        root_device = simdevice.DEVICE
-
-        def setup_distributed(self):
-            self.set_world_ranks()
-            dist.init_process_group("gloo", rank=self.global_rank, world_size=2)
-
-        def configure_ddp(self):
-            pass
-
-        def reduce(self, tensor, *args, **kwargs):
-            return super().reduce(tensor.cpu(), *args, **kwargs)
-
-        def broadcast(self, value, src=0):
-            return value
-
-        def barrier(self, *args, **kwargs):
-            dist.all_reduce(torch.zeros(1))
-
-        def post_backward(self, loss):
-            for parameter in self.model.parameters():
-                dist.all_reduce(gradient := parameter.grad.cpu())
-                parameter.grad.copy_(gradient / 2)
-
-    anywhere = type("Anywhere", (pl.accelerators.CPUAccelerator,), {"setup_device": lambda self, device: None})
-    fit(ThroughTheHost(process_group_backend="gloo"), Watchdog(), model=Classifier, kind=anywhere())
-
-
+GLOO = lambda: pl.strategies.DDPStrategy(process_group_backend="gloo")
 JOBS = {
     "ddp": lambda: fit("ddp", diagnose=True),
     "ddp_spawn": lambda: fit("ddp_spawn", bad=BAD[:1], diagnose=True),
     "aborts": lambda: fit("ddp", Watchdog()),
-    "simulated": on_the_simulated_device,
+    "gpus": lambda: fit(GLOO(), Watchdog(), model=Classifier, kind="gpu"),
+    "contrastive": lambda: fit("ddp", model=Contrastive),
+    "contrastive on gpus": lambda: fit(GLOO(), Watchdog(), model=Contrastive, kind="gpu"),
+    "nan_check": lambda: fit("ddp", NanCheck(), model=Roots),
+    "fused": lambda: fit(FSDPOnCpu(), model=Fused),
     "ddp_fork": lambda: fit("ddp_fork"),
     "fork_aborts": lambda: fit("ddp_fork", Watchdog()),
     "with": lambda: fit("ddp_fork", Census(), bad=()),
@@ -147,10 +153,10 @@ if __name__ == "__main__":
 """
 
 
-def launch(folder, *arguments):
+def launch(folder, *arguments, **variables):
     """A healthy rank that was left hanging would hold the output open, and run into the time limit."""
     (folder / "job.py").write_text(f"BAD = {BAD}{JOB}")
-    return run(*arguments, cwd=folder, MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_DEBUG="WARN")
+    return run(*arguments, cwd=folder, MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_DEBUG="WARN", **variables)
 
 
 def only_bundle(folder, rank, kind, done=None):
@@ -175,10 +181,41 @@ def test_the_rank_that_raises_prints_the_report(strategy, rank, tmp_path):
     assert f"dataset index {BAD[rank]}" in " ".join(done.stderr.split())
 
 
-def test_rank_1_aborts_on_the_simulated_device(sim, tmp_path):
-    done = launch(tmp_path, "job.py", "simulated")
-    check(diagnose(only_bundle(tmp_path, 1, "abort", done)), 1)
+def test_rank_1_aborts_on_its_gpu(standin, tmp_path):
+    done = launch(tmp_path, "job.py", "gpus", STANDIN_DEVICES="2")
+    check(replay(only_bundle(tmp_path, 1, "abort", done)), 1)
     assert done.stderr.count("cudasafe: ") == done.stderr.count("cudasafe: Rank 1 died of SIGABRT") == 1
+
+
+def test_the_replay_is_the_rank_that_failed(tmp_path):
+    done = launch(tmp_path, "job.py", "contrastive")
+    check(replay(only_bundle(tmp_path, 1, "exception", done)), 1)
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_a_rank_with_synchronised_batch_norm(place, standin, tmp_path):
+    done = launch(tmp_path, "job.py", "contrastive on gpus", STANDIN_DEVICES="2")
+    assert replay(only_bundle(tmp_path, 1, "abort", done), device=place).culprit.dataset_indices == [BAD[1]]
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_nan_gradient_is_a_fault_under_nccls_check(is_on, tmp_path):
+    done = launch(tmp_path, "job.py", "nan_check", TORCH_NCCL_NAN_CHECK=str(int(is_on)))
+    report = replay(only_bundle(tmp_path, 1, "abort", done))
+    if is_on:
+        check(report, 1)
+        assert (report.rule, report.origin.op, report.origin.backward) == ("nan_in_collective", "sqrt", True)
+    else:
+        assert (report.verdict, report.culprit) == ("not_reproduced", None)
+
+
+def test_a_sharded_run_that_clips_for_a_fused_optimizer_in_mixed_precision(tmp_path):
+    bundle = only_bundle(tmp_path, 1, "exception", launch(tmp_path, "job.py", "fused"))
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    manifest["setup"]["precision"] = "bf16-mixed"  # FSDP allows neither on a CPU
+    manifest["setup"]["trainer_arguments"] |= {"gradient_clip_val": 1.0, "gradient_clip_algorithm": "value"}
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    check(replay(bundle), 1)
 
 
 def test_rank_1_aborts_under_torchrun(tmp_path):
@@ -187,13 +224,13 @@ def test_rank_1_aborts_under_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     done = launch(tmp_path, *torchrun, "job.py", "aborts")
     assert done.returncode != 0
-    check(diagnose(only_bundle(tmp_path, 1, "abort", done)), 1)
+    check(replay(only_bundle(tmp_path, 1, "abort", done)), 1)
 
 
 @pytest.fixture(scope="module")
 def forks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("forks")
-    done = launch(folder, "job.py", "--forks", "ddp_fork", "fork_aborts", "with", "without")
+    done = launch(folder, "job.py", "--forks", "ddp_fork", "fork_aborts", "with", "without", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
     return folder
 
@@ -218,7 +255,7 @@ def test_a_sharded_model_is_diagnosed_without_its_weights(name, tmp_path):
     if name == "fully_shard" and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch's fully_shard does not run on the CPU")
     done = launch(tmp_path, "job.py", name)
-    report = diagnose(only_bundle(tmp_path, 1, "exception", done))
+    report = replay(only_bundle(tmp_path, 1, "exception", done))
     check(report, 1)
     assert (report.module, report.culprit.confirmed) == ("criterion", True)
     assert "sharded" in [caveat.code for caveat in report.caveats]

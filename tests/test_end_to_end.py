@@ -19,14 +19,12 @@ FIT = """
 """
 
 
-def test_the_report_comes_once_after_the_traceback_and_freeing_does_not_abort(sim, tmp_path):
+def test_the_report_comes_once_after_the_traceback_and_freeing_does_not_abort(gpu, tmp_path):
     source = """
-    import simdevice
-    simdevice.reset(lag=40, abort_on_free=True)
-    run = trainer("sim", CudaSafeCallback(anchor_every=2), enable_progress_bar=True)
+    run = trainer("gpu", CudaSafeCallback(anchor_every=2), enable_progress_bar=True)
     run.fit(Classifier(), loader(400, bad=[163], pin_memory=True))
     """
-    result = run_script(tmp_path, FIT + source, NO_COLOR="1")
+    result = run_script(tmp_path, FIT + source, NO_COLOR="1", STANDIN_LAG="40")
     assert result.returncode == 1
     traceback, report = result.stderr.split("cudasafe: label out of range in criterion")
     assert traceback.count("Traceback") == 1 and "device-side assert triggered" in traceback
@@ -59,7 +57,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     (wheel,) = source.glob("dist/*.whl")
     shutil.unpack_archive(wheel, site, "zip")
     assert (site / "lightning_cudasafe" / "py.typed").exists()
-    result = cudasafe("demo", cwd=tmp_path, PYTHONPATH=str(site))
+    result = cudasafe("demo", cwd=tmp_path, cold=True, PYTHONPATH=str(site))
     assert result.returncode == 0
     assert "dataset index 173 (file='street_0173.png')" in result.stderr
     assert only_report(tmp_path)["source"]["file"] == str(site / "lightning_cudasafe" / "_demo.py")
@@ -79,17 +77,16 @@ def test_example(name, op, field, tmp_path):
     assert (report["op"], report["culprit"]["inputs"][0], report["culprit"]["dataset_indices"]) == (op, field, [41])
 
 
-def test_distilgpt2_with_a_token_added(device, tmp_path):
+@pytest.mark.parametrize("on_import", ["", "import bitsandbytes"])
+def test_distilgpt2_with_a_token_added(on_import, gpu, tmp_path):
+    """As `examples/added_token.py` is, and with its model in a module whose import starts CUDA."""
     pytest.importorskip("transformers")
-    options = "simdevice.trainer_kwargs(added_token.pl)" if device == "sim" else "{'accelerator': 'cpu'}"
-    source = f"""
-    import sys
-    sys.path.insert(0, {str(EXAMPLES)!r})
-    import added_token{", simdevice" if device == "sim" else ""}
-    added_token.main(**{options})
-    """
-    result = run_script(tmp_path, source)
-    assert result.returncode == 1
+    script = EXAMPLES / "added_token.py"
+    if on_import:
+        (tmp_path / "tuning.py").write_text(f"{on_import}\n{script.read_text()}")
+        (script := tmp_path / "train.py").write_text("import tuning\ntuning.main()")
+    result = run(script, cwd=tmp_path, cold=bool(on_import))
+    assert result.returncode == 1 and "GPU available: True (cuda), used: True" in result.stderr
     report = only_report(tmp_path)
     assert (report["module"], report["op"], report["value"]) == ("lm.transformer.wte", "embedding", 50257)
     assert (report["culprit"]["inputs"], report["culprit"]["dataset_indices"]) == (["batch['input_ids']"], [9])

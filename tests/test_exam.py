@@ -5,13 +5,15 @@ import json
 from pathlib import Path
 
 import pytest
-import warm
 from exam.run import compare, read_expectation
+from rig.gpu import trail_by
 from support import crash
+
+from lightning_cudasafe import replay
 
 CASES = sorted((Path(__file__).parent / "exam" / "cases").glob("*.py"))
 EXPECTED = {case.stem: read_expectation(case) for case in CASES}
-RUNS = [(name, on) for name, expect in EXPECTED.items() for on in ("cpu", "sim") if on in expect.get("devices", [on])]
+RUNS = [(name, on) for name, expect in EXPECTED.items() for on in expect.get("devices", ["cpu", "gpu"])]
 POISONED = [name for name, expect in EXPECTED.items() if expect.get("origin_batch_idx") is not None]
 
 
@@ -26,7 +28,7 @@ def mark(name, device, folder, **capture):
     model, fit, options = importlib.import_module(name).build()
     loaders = [fit.get(key) for key in ("train_dataloaders", "val_dataloaders", "datamodule")]
     bundle = crash(folder, device, model, *loaders, capture=capture, **options)
-    return compare(EXPECTED[name], json.loads(warm.diagnose(bundle).to_json()))
+    return compare(EXPECTED[name], json.loads(replay(bundle).to_json()))
 
 
 @pytest.mark.parametrize(("name", "device"), RUNS, indirect=["device"])
@@ -36,7 +38,6 @@ def test_case_is_solved(name, device, tmp_path):
 
 @pytest.mark.parametrize("every", [1, 10**6])
 @pytest.mark.parametrize("name", POISONED)
-def test_the_poisoning_step_is_found_whenever_anchors_were_taken(name, every, device, tmp_path, request):
-    if device == "sim":
-        request.getfixturevalue("sim").reset(lag=5)  # or no later anchor would ever be committed
+def test_the_poisoning_step_is_found_whenever_anchors_were_taken(name, every, device, tmp_path):
+    trail_by(5)  # or no later anchor would ever be committed
     assert mark(name, device, tmp_path, anchor_every=every) == ([], [])

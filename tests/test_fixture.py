@@ -3,10 +3,9 @@
 import shutil
 
 import pytest
-import warm
 from support import TESTS
 
-from lightning_cudasafe import load_bundle
+from lightning_cudasafe import load_bundle, replay
 from lightning_cudasafe._bundle.manifest import FORMAT_VERSION
 
 
@@ -16,6 +15,6 @@ def test_a_released_bundle_opens_and_replays(version, tmp_path):
     bundle = load_bundle(folder)
     assert bundle.batch[1][3] == 4
     assert [len(batch[0]) for batch in bundle.batches] == [8] * len(bundle.steps)
-    for report in (bundle.report, warm.diagnose(folder)):
+    for report in (bundle.report, replay(folder)):
         assert (report.verdict, report.module, report.op, report.value) == ("reproduced", "criterion", "nll_loss", 4)
         assert (report.culprit.dataset_indices, report.culprit.confirmed) == ([19], True)

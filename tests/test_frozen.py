@@ -6,7 +6,7 @@ import warnings
 import pytest
 import pytorch_lightning as pl
 import torch
-import warm
+from rig.gpu import trail_by
 from safetensors.torch import load_file
 from support import CLASSES, Classifier, crash, cudasafe, loader, run_script, trainer
 from torch import nn
@@ -35,13 +35,15 @@ def anchors(bundle):
         yield anchor["step"], own, (load_file(bundle / "frozen.safetensors") if anchor["frozen"] else {}) | own
 
 
-def test_frozen_weights_leave_the_device_once_and_add_no_synchronisation_per_anchor(sim):
-    def traffic(steps):
-        sim.reset(lag=5)
-        trainer("sim", CudaSafeCallback(anchor_every=2)).fit(FineTuned(), loader(8 * steps))
-        return sim.counters()
+def test_frozen_weights_leave_the_device_once_and_add_no_synchronisation_per_anchor(standin):
+    trail_by(5)
 
-    short, long = traffic(4), traffic(24)
+    def traffic(steps):
+        before = standin.counters()
+        trainer("gpu", CudaSafeCallback(anchor_every=2)).fit(FineTuned(), loader(8 * steps))
+        return standin.counters() - before
+
+    _, short, long = map(traffic, (1, 4, 24))
     assert 10 * 256 * 4 < long.bytes_to_host - short.bytes_to_host < 2 * BACKBONE  # ten anchors, without one layer
     assert long.syncs == short.syncs
 
@@ -62,7 +64,7 @@ def test_a_fault_that_needs_the_frozen_weights_is_diagnosed_from_their_one_copy(
 
     bundle = crash(tmp_path, device, LooksUp(), loader(bad=[43], label=7), capture={"anchor_every": 2})
     assert all("table" not in own and "table" in whole for _, own, whole in anchors(bundle))
-    report = warm.diagnose(bundle)
+    report = replay(bundle)
     assert (report.verdict, report.value, report.culprit.dataset_indices) == ("reproduced", 99, [43])
     (bundle / "frozen.safetensors").unlink()
     with pytest.raises(BundleError, match=r"frozen\.safetensors"):
@@ -83,15 +85,14 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_no_anchor_has_a_stale_weight(change, device, tmp_path, request):
+def test_no_anchor_has_a_stale_weight(change, device, tmp_path):
     seen = {}
 
     class Spy(pl.Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             seen[batch_idx] = {name: weight.detach().cpu().clone() for name, weight in module.named_parameters()}
 
-    if device == "sim":
-        request.getfixturevalue("sim").reset(lag=5)
+    trail_by(5)
     model, data = FineTuned(CHANGES[change]), loader(400, bad=[399])
     saved = list(anchors(crash(tmp_path, device, model, data, callbacks=[Spy()], capture={"anchor_every": 3})))
     assert saved[-1][0]["batch_idx"] > 42
@@ -122,16 +123,16 @@ def test_a_frozen_model_needs_room_for_one_copy(device, tmp_path):
     assert sum(path.stat().st_size for path in bundle.iterdir()) < 4 * BACKBONE
 
 
-def test_the_copy_of_a_weight_that_has_changed_does_not_crowd_the_weights_out(sim, tmp_path):
+def test_the_copy_of_a_weight_that_has_changed_does_not_crowd_the_weights_out(gpu, tmp_path):
     class Distils(FineTuned):
         def on_train_batch_end(self, *args):
             self.teacher.data.mul_(0.9)
 
     model = Distils()
     model.teacher = nn.Parameter(torch.ones(8 * BACKBONE), requires_grad=False)
-    sim.reset(lag=5)
+    trail_by(5)
     capture = {"memory_budget": int(3.6 * model.teacher.nbytes * 4 / 3), "anchor_every": 2}  # three copies fit
-    bundle = crash(tmp_path, "sim", model, loader(160, bad=[159]), capture=capture)
+    bundle = crash(tmp_path, "gpu", model, loader(160, bad=[159]), capture=capture)
     ((step, own, _),) = anchors(bundle)
     assert step["batch_idx"] > 10 and {"teacher", "net.2.weight"} <= own.keys()
 

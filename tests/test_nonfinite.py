@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from rig.gpu import trail_by
 from support import Classifier, crash, loader, trainer
-from warm import diagnose
 
-from lightning_cudasafe import CudaSafeCallback, load_bundle
+from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 
 STOP = {"stop_on_nonfinite": True}
 
@@ -20,7 +20,7 @@ def test_a_nan_in_the_data_stops_the_run_and_is_traced_to_its_sample(device, tmp
     model = Classifier()
     bundle = crash(tmp_path, device, model, with_feature(torch.nan, 43, 4000), capture=STOP, accumulate_grad_batches=2)
     assert model.trainer.fit_loop.epoch_loop.batch_idx < 100
-    report = diagnose(bundle)
+    report = replay(bundle)
     assert (report.verdict, report.rule, report.value) == ("reproduced", "nonfinite_loss", "nan")
     assert (report.step.batch_idx, report.module, report.op) == (5, "criterion", "nll_loss")
     assert (report.culprit.inputs, report.culprit.dataset_indices, report.culprit.confirmed) == (
@@ -30,12 +30,12 @@ def test_a_nan_in_the_data_stops_the_run_and_is_traced_to_its_sample(device, tmp
     )
 
 
-def test_the_batch_that_poisoned_the_weights_is_named_not_the_one_whose_loss_showed_it(sim, tmp_path):
+def test_the_batch_that_poisoned_the_weights_is_named_not_the_one_whose_loss_showed_it(gpu, tmp_path):
     class Roots(Classifier):
         def training_step(self, batch, batch_idx):
             return self.loss(batch) + (batch[0] @ self.net.weight.T).square().sum(1).sqrt().mean()
 
-    report = diagnose(crash(tmp_path, "sim", Roots(), with_feature(0, 43), capture=STOP))
+    report = replay(crash(tmp_path, "gpu", Roots(), with_feature(0, 43), capture=STOP))
     assert (report.step.batch_idx, report.origin.op, report.origin.step.batch_idx) == (6, "sqrt", 5)
     assert (report.culprit.step.batch_idx, report.culprit.dataset_indices) == (5, [43])
 
@@ -58,18 +58,19 @@ def test_it_is_off_by_default(device, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_gradient_scalers_routine_overflows_do_not_stop_the_run(sim):
-    run = trainer("sim", CudaSafeCallback(**STOP), precision="16-mixed")
-    run.precision_plugin.scaler = torch.amp.GradScaler("sim", init_scale=2.0**20)
+def test_a_gradient_scalers_routine_overflows_do_not_stop_the_run(gpu):
+    run = trainer("gpu", CudaSafeCallback(**STOP), precision="16-mixed")
+    run.precision_plugin.scaler = torch.amp.GradScaler("cuda", init_scale=2.0**20)
     run.fit(Classifier(), loader())
     assert run.global_step == 8 and run.precision_plugin.scaler.get_scale() < 2**20
 
 
 @pytest.mark.parametrize("steps", [5, 40])
-def test_it_adds_no_synchronisation(sim, steps):
+def test_it_adds_no_synchronisation(standin, steps):
+    trail_by(50)
     counts = []
     for options in ({}, STOP):
-        sim.reset(lag=50)
-        trainer("sim", CudaSafeCallback(**options)).fit(Classifier(), loader(8 * steps))
-        counts.append(sim.counters().syncs)
+        before = standin.counters()
+        trainer("gpu", CudaSafeCallback(**options)).fit(Classifier(), loader(8 * steps))
+        counts.append((standin.counters() - before).syncs)
     assert counts[0] == counts[1]

@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-import warm
 from support import Computes, crash
 from torch import nn
 from torch.utils.data import DataLoader
+
+from lightning_cudasafe import replay
 
 ROWS = 1000  # of the table; healthy ids stay below it through any chain, and the planted one above
 
@@ -64,7 +65,7 @@ OPS = [
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_planted_sample_is_named_and_no_other(seed, sim_or_cpu):
+def test_the_planted_sample_is_named_and_no_other(seed, gpu_or_cpu):
     choose = random.Random(seed)
     torch.manual_seed(seed)
     size, width = choose.choice([2, 3, 4, 8]), choose.choice([2, 3, 4, 8])
@@ -90,8 +91,8 @@ def test_the_planted_sample_is_named_and_no_other(seed, sim_or_cpu):
 
     data = DataLoader(list(ids), batch_size=size, shuffle=True, collate_fn=collate)
     with tempfile.TemporaryDirectory() as folder:
-        bundle = crash(Path(folder), choose.choice(["cpu", sim_or_cpu]), Model(step, table=nn.Embedding(ROWS, 2)), data)
-        report = warm.diagnose(bundle)
+        bundle = crash(Path(folder), choose.choice(["cpu", gpu_or_cpu]), Model(step, table=nn.Embedding(ROWS, 2)), data)
+        report = replay(bundle)
     assert (report.verdict, report.module, report.op) == ("reproduced", "table", "embedding")
     # A null would be no wrong accusation, but all of these seeds are solved, and should stay so.
     assert report.culprit.dataset_indices == [bad]

@@ -4,12 +4,13 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-import warm
 from support import Computes, crash
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_cudasafe import replay
 
 BAD = 21
 
@@ -20,10 +21,10 @@ def seeded():
 
 
 @pytest.fixture
-def diagnose(tmp_path, sim_or_cpu):
-    def run(model, data, device=sim_or_cpu, collate=None, **options):
+def diagnose(tmp_path, gpu_or_cpu):
+    def run(model, data, device=gpu_or_cpu, collate=None, **options):
         data = DataLoader(data, batch_size=8, collate_fn=collate)
-        return warm.diagnose(crash(tmp_path, device, model, data, **options))
+        return replay(crash(tmp_path, device, model, data, **options))
 
     return run
 
@@ -91,7 +92,7 @@ def test_a_nan_cast_to_an_index(diagnose):
 
 
 @pytest.mark.parametrize("optimizer", [{"foreach": True}, {"foreach": False}, {"fused": True}])
-def test_poison_through_accumulation_clipping_adam_and_a_schedule(optimizer, diagnose, sim_or_cpu):
+def test_poison_through_accumulation_clipping_adam_and_a_schedule(optimizer, diagnose, gpu_or_cpu):
     class Model(Computes):
         def configure_optimizers(self):
             adam = torch.optim.AdamW(self.parameters(), **optimizer)
@@ -99,7 +100,7 @@ def test_poison_through_accumulation_clipping_adam_and_a_schedule(optimizer, dia
             return [adam], [{"scheduler": schedule, "interval": "step"}]
 
     model = Model(lambda self, x: bce(self.norm(self.net(x))), net=nn.Linear(4, 4, bias=False), norm=Norm())
-    device = "cpu" if "fused" in optimizer else sim_or_cpu
+    device = "cpu" if "fused" in optimizer else gpu_or_cpu
     report = diagnose(model, one_zero_row(), device, accumulate_grad_batches=4, gradient_clip_val=1)
     assert (report.step.batch_idx, report.origin.step.batch_idx, report.origin.module) == (4, 2, "norm")
     assert accused(report) == ("batch", [BAD])
@@ -208,5 +209,5 @@ def test_labels_that_count_up_are_not_taken_for_offsets(tmp_path):
     bags = [torch.randint(5, (3 + i % 3,)) for i in range(32)]
     bags[BAD][1] = 5
     model = Computes(lambda self, batch: self.table(batch["ids"]), table=nn.Embedding(5, 2))
-    report = warm.diagnose(crash(tmp_path, "cpu", model, DataLoader(bags, batch_size=4, collate_fn=collate)))
+    report = replay(crash(tmp_path, "cpu", model, DataLoader(bags, batch_size=4, collate_fn=collate)))
     assert accused(report) == ("batch['ids']", [BAD])

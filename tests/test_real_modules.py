@@ -14,9 +14,8 @@ import torchmetrics
 from support import CLASSES, Classifier, crash, labelled, loader, run_script, torchscript
 from torch import nn
 from torch.utils.data import DataLoader
-from warm import diagnose
 
-from lightning_cudasafe import load_bundle
+from lightning_cudasafe import load_bundle, replay
 
 
 def accused(report):
@@ -117,7 +116,7 @@ def test_a_module_with_every_habit_is_diagnosed_and_the_replay_writes_none_of_it
     before = files()
     assert {"notes", "ramp", "metrics.csv", "figure5", "manual.ckpt"} <= {path.name for path in before}
     assert len(list(csv.reader(next(run.rglob("metrics.csv")).open()))) > 5
-    report = diagnose(bundle)
+    report = replay(bundle)
     assert accused(report) == ([43], True)
     assert (report.value, report.culprit.inputs, report.culprit.labels) == (4, ["batch['y']"], [{"id": "item43"}])
     assert files() == before
@@ -138,19 +137,19 @@ def test_a_corpus_or_a_growing_list_gives_way_before_the_weights(bulk, tmp_path)
     assert (newest["serial"], newest["contents"]) == (7, "full")
     assert len(model.outputs) == 8
     if bulk == "outputs":
-        assert accused(diagnose(bundle)) == ([60], True)
+        assert accused(replay(bundle)) == ([60], True)
 
 
 def test_a_model_past_the_memory_budget_is_diagnosed_with_random_weights(tmp_path):
     model = Classifier()
     model.net = nn.Sequential(nn.Linear(6, 512), nn.Linear(512, 512), nn.Linear(512, CLASSES))
     with pytest.warns(UserWarning, match="structure but not its weights"):
-        report = diagnose(crash(tmp_path, "cpu", model, loader(bad=[43]), capture={"memory_budget": 2**20}))
+        report = replay(crash(tmp_path, "cpu", model, loader(bad=[43]), capture={"memory_budget": 2**20}))
     assert accused(report) == ([43], True)
     assert "no_weights" in [caveat.code for caveat in report.caveats]
 
 
-def test_a_step_that_swallows_the_exception_is_caught_at_the_op(sim, tmp_path):
+def test_a_step_that_swallows_the_exception_is_caught_at_the_op(gpu, tmp_path):
     class Swallows(Classifier):
         def training_step(self, batch, batch_idx):
             try:
@@ -160,7 +159,7 @@ def test_a_step_that_swallows_the_exception_is_caught_at_the_op(sim, tmp_path):
                 return None
             return loss
 
-    report = diagnose(crash(tmp_path, "sim", Swallows(), loader(bad=[43])))
+    report = replay(crash(tmp_path, "gpu", Swallows(), loader(bad=[43])))
     assert accused(report) == ([43], True)
     assert (report.module, report.step.batch_idx) == ("criterion", 5)
 
@@ -202,7 +201,7 @@ class HardCoded(Classifier):
 
 
 def test_hard_coded_cuda_is_redirected(tmp_path):
-    assert accused(diagnose(crash(tmp_path, "cpu", HardCoded(), loader(bad=[43])))) == ([43], True)
+    assert accused(replay(crash(tmp_path, "cpu", HardCoded(), loader(bad=[43])))) == ([43], True)
 
 
 def test_classes_in_main_a_notebook_cell_and_an_edited_path_outlive_their_files(tmp_path):
@@ -233,7 +232,7 @@ def test_classes_in_main_a_notebook_cell_and_an_edited_path_outlive_their_files(
     done = run_script(tmp_path, script)
     assert "IndexError" in done.stderr
     (tmp_path / "train.py").write_text("raise SystemExit('edited since')")
-    report = diagnose(next(tmp_path.glob("cudasafe/*")))
+    report = replay(next(tmp_path.glob("cudasafe/*")))
     assert accused(report) == ([43], True)
     assert (report.source.file, report.source.code) == ("<cell 3>", "return F.cross_entropy(x, y)")
 
@@ -261,7 +260,7 @@ def test_a_hugging_face_model_and_batch(device, tmp_path):
         return transformers.BatchEncoding({"input_ids": torch.stack(rows), "labels": torch.stack(rows)[:, 0] % 2})
 
     bundle = crash(tmp_path, device, Tagger(model), DataLoader(list(ids), batch_size=4, collate_fn=collate))
-    report = diagnose(bundle)
+    report = replay(bundle)
     assert accused(report) == ([21], True)
     assert (report.module, report.culprit.inputs) == ("model.bert.embeddings.word_embeddings", ["batch['input_ids']"])
     assert isinstance(load_bundle(bundle).batches[-1], transformers.BatchEncoding)
@@ -287,6 +286,6 @@ def test_a_graph_batch(field, tmp_path):
         edges = torch.stack([nodes, nodes.roll(1)])
         graphs.append(geometric.data.Data(x=(nodes + index) % 10, edge_index=edges, y=torch.tensor([index % CLASSES])))
     graphs[21][field][-1] = 10
-    report = diagnose(crash(tmp_path, "cpu", GraphModel(geometric), geometric.loader.DataLoader(graphs, batch_size=4)))
+    report = replay(crash(tmp_path, "cpu", GraphModel(geometric), geometric.loader.DataLoader(graphs, batch_size=4)))
     assert accused(report) == ([21], True)
     assert report.culprit.inputs == [f"batch.{field}"]

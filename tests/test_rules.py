@@ -1,18 +1,18 @@
 import pytest
 import torch
-import warm
 from rule_cases import CASES, values
 from support import Computes, crash
 from torch.utils.data import DataLoader
 
+from lightning_cudasafe import replay
 from lightning_cudasafe._diagnose.rules import RULES, first_violation
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_rule_names_the_value_its_valid_range_and_its_sample(name, sim, tmp_path):
+def test_rule_names_the_value_its_valid_range_and_its_sample(name, gpu, tmp_path):
     case = CASES[name]
     model = Computes(lambda self, batch: case.function(batch))
-    report = warm.diagnose(crash(tmp_path, "sim", model, DataLoader(values(case), batch_size=4)))
+    report = replay(crash(tmp_path, "gpu", model, DataLoader(values(case), batch_size=4)))
     assert (report.verdict, report.op, report.rule, report.step.batch_idx) == ("reproduced", case.op, case.rule, 1)
     assert report.value == (None if case.rule in ("count_mismatch", "failed_assertion") else case.bad)
     assert case.valid in report.problem and report.fix
@@ -24,7 +24,7 @@ def test_rule_names_the_value_its_valid_range_and_its_sample(name, sim, tmp_path
 )
 def test_the_fix_is_in_plain_words(name, words, tmp_path):
     model = Computes(lambda self, batch: CASES[name].function(batch))
-    assert words in warm.diagnose(crash(tmp_path, "cpu", model, DataLoader(values(CASES[name]), batch_size=4))).fix
+    assert words in replay(crash(tmp_path, "cpu", model, DataLoader(values(CASES[name]), batch_size=4))).fix
 
 
 def test_grouped_mm_offsets():
@@ -35,6 +35,25 @@ def test_grouped_mm_offsets():
     assert first_violation("grouped_mm", operands | {"offs": torch.tensor([16, 8])}).value == 8
 
 
+@pytest.mark.parametrize(
+    ("left", "right", "is_uneven"),
+    [
+        (torch.zeros(32, 16), torch.zeros(2, 16, 8), False),  # groups of rows
+        (torch.zeros(16, 32).t(), torch.zeros(2, 16, 8), True),
+        (torch.zeros(32, 16).t(), torch.zeros(32, 8), False),  # as in the backward pass
+        (torch.zeros(16, 32), torch.zeros(32, 8), True),
+        (torch.zeros(2, 8, 16), torch.zeros(32, 16).t(), True),  # the result's columns
+    ],
+)
+def test_grouped_mm_alignment(left, right, is_uneven):
+    def check(ends, dtype=torch.bfloat16):
+        operands = {"self": left.to(dtype), "mat2": right.to(dtype), "offs": torch.tensor(ends), "capability": 9}
+        return first_violation("grouped_mm", operands) is not None
+
+    assert (check([5, 32]), check([8, 32], torch.float8_e4m3fn)) == (is_uneven, is_uneven)
+    assert not (check([8, 29]) or check([5, 32], torch.float32))
+
+
 def test_every_rule_is_tried():
-    shared = {"index_reduce": "index_add", "max_unpool3d": "max_unpool2d"}  # these use the same function
+    shared = {"index_reduce": "index_add", "max_unpool3d": "max_unpool2d", "scaled_grouped_mm": "grouped_mm"}
     assert {shared.get(op, op) for op in RULES} == {case.op for case in CASES.values()} | {"grouped_mm"}

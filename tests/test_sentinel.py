@@ -52,22 +52,19 @@ def signalled(number):
 
 
 def after_a_fault():
-    import simdevice
-
-    class Aborts(Classifier):
-        def on_before_backward(self, loss):
-            if loss.device.type != "cpu" and sys.modules["simdevice"].fault():
+    class Watchdog(Callback):
+        def on_before_backward(self, trainer, module, loss):
+            try:
+                loss.item()
+            except RuntimeError:
                 os.abort()
 
-    simdevice.reset(lag=100)
-    fit(Aborts(), loader(400, bad=[163], shuffle=True, num_workers=2), "sim")
+    trainer("gpu", Watchdog(), CudaSafeCallback("bundles")).fit(Classifier(), loader(400, bad=[163], shuffle=True, num_workers=2))
 
 
 def with_a_large_batch():
-    import simdevice
-
     batches = [[*batch, torch.full((8, 2**19), float(i))] for i, batch in enumerate(loader())]
-    fit(Dies(os.abort), torch.utils.data.DataLoader(batches, batch_size=None), "sim")
+    fit(Dies(os.abort), torch.utils.data.DataLoader(batches, batch_size=None), "gpu")
 
 
 def in_another_thread():
@@ -164,9 +161,9 @@ class Job:
         return json.loads((bundle / "manifest.json").read_text())
 
 
-def run_jobs(folder, *names):
+def run_jobs(folder, *names, **variables):
     (folder / "jobs.py").write_text(JOBS)
-    done = run("jobs.py", *names, cwd=folder)
+    done = run("jobs.py", *names, cwd=folder, **variables)
     assert done.returncode == 0, done.stderr
     return {name: Job(folder / name) for name in names}
 
@@ -177,11 +174,11 @@ def jobs(tmp_path_factory):
         pytest.skip("the sentinel needs memfd")
     crashes = ["abort", "segfault", "in_another_thread", "while_sealing", "with_own_faulthandler"]
     others = ["interrupt", "preemption", "kill", "in_a_worker", "after_a_healthy_run", "with_the_folder_full"]
-    return run_jobs(tmp_path_factory.mktemp("jobs"), *crashes, *others)
+    return run_jobs(tmp_path_factory.mktemp("jobs"), *crashes, *others, CUDA_VISIBLE_DEVICES="")
 
 
 @needs_memfd
-def test_an_abort_after_a_device_fault_leaves_a_bundle_and_the_command_that_diagnoses_it(sim, tmp_path):
+def test_an_abort_after_a_device_fault_leaves_a_bundle_and_the_command_that_diagnoses_it(gpu, tmp_path):
     job, large = run_jobs(tmp_path, "after_a_fault", "with_a_large_batch").values()
     assert job.status == -signal.SIGABRT
     (line,) = job.said
@@ -190,6 +187,7 @@ def test_an_abort_after_a_device_fault_leaves_a_bundle_and_the_command_that_diag
     assert cudasafe(*arguments, cwd=tmp_path).returncode == 3
     report = load_bundle(job.bundles[0]).report
     assert (report.op, report.culprit.dataset_indices, report.culprit.confirmed) == ("nll_loss", [163], True)
+    assert "unknown_death" in [caveat.code for caveat in report.caveats]
     assert load_bundle(large.bundles[0]).batches[-1][2].unique().tolist() == [5]  # the writer thread had it
 
 

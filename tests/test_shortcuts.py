@@ -10,12 +10,11 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-import warm
 from footprint import spooled
 from support import Classifier, Computes, crash, loader, trainer
 from torch.utils.data import DataLoader
 
-from lightning_cudasafe import CudaSafeCallback, load_bundle
+from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 
 Pair = namedtuple("Pair", "first second")
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.int16, torch.uint8, torch.bool]
@@ -93,7 +92,7 @@ def test_the_replay_makes_the_draws_that_the_run_made(name, tmp_path, request):
     request.addfinalizer(lambda: np.random.set_bit_generator(before))
     pl.seed_everything(0)
     bundle = crash(tmp_path, "cpu", Computes(step), loader(), callbacks=[DrawsBetweenSteps()])
-    report = warm.diagnose(bundle)
+    report = replay(bundle)
     assert report.value > 1000 and f"Target {report.value} is out of bounds" in report.error
 
 

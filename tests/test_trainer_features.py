@@ -11,13 +11,12 @@ import torch
 from support import QUIET, Classifier, crash, labelled, loader, trainer
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
-from warm import diagnose
 
-from lightning_cudasafe import CudaSafeCallback, load_bundle
+from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 
 
 def diagnosed(bundle):
-    report = diagnose(bundle)
+    report = replay(bundle)
     assert report.verdict == "reproduced", report.explanation
     assert report.culprit.confirmed
     return report
@@ -31,13 +30,13 @@ def indices_of_bad_labels(bundle):
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "16-true", "bf16-true"])
-def test_precisions_with_gradient_accumulation(sim, precision, tmp_path):
+def test_precisions_with_gradient_accumulation(gpu, precision, tmp_path):
     class Sgd(Classifier):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.01)
 
     options = {"precision": precision, "accumulate_grad_batches": 3, "capture": {"anchor_every": 1}}
-    report = diagnosed(crash(tmp_path, "sim", Sgd(), loader(bad=[43]), **options))
+    report = diagnosed(crash(tmp_path, "gpu", Sgd(), loader(bad=[43]), **options))
     assert (report.step.batch_idx, report.step.global_step, report.culprit.dataset_indices) == (5, 1, [43])
 
 
@@ -56,10 +55,10 @@ class TwoPlayers(Classifier):
         return [torch.optim.Adam(net.parameters()) for net in (self.net, self.rival)]
 
 
-def test_several_optimizers_and_a_combined_loader(sim, tmp_path):
+def test_several_optimizers_and_a_combined_loader(gpu, tmp_path):
     loaders = {"short": loader(16, shuffle=True), "long": loader(bad=[43], batch_size=4)}
     combined = pl.utilities.CombinedLoader(loaders, "max_size_cycle")
-    report = diagnosed(crash(tmp_path, "sim", TwoPlayers(), combined))
+    report = diagnosed(crash(tmp_path, "gpu", TwoPlayers(), combined))
     assert (report.culprit.inputs, report.culprit.dataset_indices) == (["batch['long'][1]"], [43])
     assert (report.step.batch_idx, report.step.global_step) == (10, 20)
 
@@ -90,8 +89,8 @@ class Fetches(Classifier):
 @pytest.mark.parametrize(
     ("entry", "count", "batch_idx", "path"), [("fit", 3, 3, "batch[2][1]"), ("validate", 1, 5, "batch[1]")]
 )
-def test_steps_that_take_dataloader_iter(sim, entry, count, batch_idx, path, tmp_path):
-    report = diagnosed(crash(tmp_path, "sim", Fetches(count), loader(72, bad=[43]), entry=entry))
+def test_steps_that_take_dataloader_iter(gpu, entry, count, batch_idx, path, tmp_path):
+    report = diagnosed(crash(tmp_path, "gpu", Fetches(count), loader(72, bad=[43]), entry=entry))
     assert (report.step.batch_idx, report.culprit.inputs, report.culprit.dataset_indices) == (batch_idx, [path], [43])
 
 
@@ -161,9 +160,9 @@ def test_the_tuner_finds_the_same_values_and_a_later_fault_is_captured(tmp_path)
     assert indices_of_bad_labels(*tmp_path.glob("cudasafe/*")) == [43]
 
 
-def test_a_fault_during_the_tuners_own_run(sim, tmp_path):
+def test_a_fault_during_the_tuners_own_run(gpu, tmp_path):
     with pytest.raises(RuntimeError, match="device-side assert"):
-        pl.tuner.Tuner(trainer("sim", CudaSafeCallback(diagnose=False))).lr_find(Tunable(bad=[43]), num_training=8)
+        pl.tuner.Tuner(trainer("gpu", CudaSafeCallback(diagnose=False))).lr_find(Tunable(bad=[43]), num_training=8)
     assert diagnosed(*tmp_path.glob("cudasafe/*")).culprit.dataset_indices == [43]
 
 

@@ -3,10 +3,12 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .._report.loading import from_plain
 from .._report.model import Source, Step
 from .._report.wording import first_line
+from .deaths import Death, death_of
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -28,6 +30,13 @@ class Cause:
     step: Step  # the latest one at that moment
     source: Source | None
     compiled: bool = False  # raised inside torch.compile
+    device_error: str | None = None  # what the dead device says when asked, which cuBLAS and cuDNN hide
+    error_code: int | None = None  # of that error
+
+    @property
+    def death(self) -> Death:
+        sticky = death_of(self.device_error or "", self.error_code)
+        return death_of(self.headline) if sticky is Death.UNKNOWN else sticky
 
     @property
     def device_died(self) -> bool:
@@ -103,6 +112,15 @@ class Setup:
     has_logger: bool = True
     stop_on_nonfinite: bool = False
     job: str | None = None  # the same on all ranks of a distributed run
+    ranks: dict[str, int] = field(default_factory=dict)  # the Trainer's local_rank, node_rank, num_nodes, num_devices
+    variables: dict[str, str] = field(default_factory=dict)  # those of the environment that can change a step
+    flags: dict[str, Any] = field(default_factory=dict)
+    gpu: dict[str, Any] = field(default_factory=dict)
+    compiled: bool = False  # the process had used torch.compile
+
+    @property
+    def device_type(self) -> str:
+        return self.device.partition(":")[0]
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,9 @@ class _Pickler(cloudpickle.Pickler):
 
     def _reduce(self, value: Any) -> Any:
         if isinstance(value, Tensor) and _is_plain(value):
-            return self._tensor(value)
+            return self._tensor(value, type(value))
+        if isinstance(value, Tensor) and _is_wrapper(value):  # its inner tensors come by here in their turn
+            return self._tensor(value, nn.Parameter) if self._is_left_out(value) else value.__reduce_ex__(self.proto)
         if isinstance(value, Tensor) and not (value.is_cpu or value.is_meta or is_lazy(value)):
             return value.detach().cpu().__reduce_ex__(self.proto)  # sparse and the like: rare, so it may block
         if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
@@ -151,6 +153,10 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, torch.Generator):
             state = value.get_state().numpy().tobytes()
             return revive.generator, (value.initial_seed(), state, value.device.type != "cpu")
+        if isinstance(value, (torch.Stream, torch.cuda.Stream)):
+            return revive.stream, (type(value) is torch.Stream,)
+        if isinstance(value, (torch.Event, torch.cuda.Event)):
+            return revive.event, (type(value) is torch.Event,)
         if isinstance(value, Optimizer):
             return revive.blank, (type(value),), self._optimizer(value)
         if (reduced := compiled.reduce_object(value)) is not None:
@@ -168,13 +174,16 @@ class _Pickler(cloudpickle.Pickler):
         state = {name: value for name, value in vars(optimizer).items() if name != "step"}
         return state if self._optimizer_state else state | {"state": type(optimizer.state)(dict)}
 
-    def _tensor(self, tensor: Tensor) -> Any:
-        left_out = not self._weights and isinstance(tensor, nn.Parameter) and tensor.dim() > 1
-        name = None if left_out else self._name(tensor)
+    def _is_left_out(self, tensor: Tensor) -> bool:
+        return not self._weights and isinstance(tensor, nn.Parameter) and tensor.dim() > 1
+
+    def _tensor(self, tensor: Tensor, kind: type) -> Any:
+        name = None if self._is_left_out(tensor) else self._name(tensor)
         trains = tensor.requires_grad and tensor.is_leaf
         layout = (tensor.dtype, tuple(tensor.shape), _stride_to_keep(tensor))
-        arguments = (name, *layout, not tensor.is_cpu, type(tensor), trains)
-        return revive.tensor, arguments, vars(tensor) or None, None, None, revive.attributes
+        arguments = (name, *layout, not tensor.is_cpu, kind, trains)
+        attributes = vars(tensor) if kind is type(tensor) else None
+        return revive.tensor, arguments, attributes or None, None, None, revive.attributes
 
     def _name(self, tensor: Tensor) -> str:
         """One name for each piece of memory, so that tied tensors stay tied."""
@@ -192,6 +201,12 @@ def _is_plain(tensor: Tensor) -> bool:
     if is_lazy(tensor) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    """A subclass, such as a quantised weight, that keeps its data in other tensors."""
+    is_subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_subclass and not tensor.is_nested and (hasattr(tensor, "__tensor_flatten__") or not tensor.data_ptr())
 
 
 def _stride_to_keep(tensor: Tensor) -> tuple[int, ...] | None:

@@ -136,6 +136,27 @@ class Muted(Placeholder):
         return self
 
 
+class Idle:
+    """A stream, an event or a call that has nothing to do on the CPU."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __enter__(self) -> "Idle":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return Idle
+
+    def elapsed_time(self, end: object) -> float:
+        return 1.0  # not zero: steps divide by it
+
+
 class Wrapper(nn.Module):
     """What is left of a compiled or sharded wrapper. It keeps the names of the modules inside as they were."""
 
@@ -197,6 +218,21 @@ def generator(seed: int, state: bytes, on_device: bool) -> torch.Generator:
     rebuilt = torch.Generator(place).manual_seed(seed)
     if not on_device or place != CPU:  # the CPU's generator cannot take a device's state
         rebuilt.set_state(torch.tensor(list(state), dtype=torch.uint8))
+    return rebuilt
+
+
+def stream(is_generic: bool) -> Any:
+    place = _loading.get().device
+    return Idle() if place == CPU else (torch if is_generic else torch.get_device_module(place)).Stream(place)
+
+
+def event(is_generic: bool) -> Any:
+    """Already recorded, since a step may time itself from the one before."""
+    place = _loading.get().device
+    if place == CPU:
+        return Idle()
+    rebuilt = (torch if is_generic else torch.get_device_module(place)).Event(enable_timing=True)
+    rebuilt.record()
     return rebuilt
 
 

@@ -14,7 +14,7 @@ from .._bundle.manifest import AnchorRecord
 from .._bundle.pickling import Pickled
 from .._report.model import Step
 from .degrading import DegradingPickler
-from .device import Device, Staging
+from .device import Device, Staging, devices_of
 from .filing import Records
 from .frozen import FrozenWeights, checksum, untrained
 from .spool import Slot, Spool
@@ -34,7 +34,7 @@ class _Pending:
     checksums: dict[str, list[Tensor]]  # of the weights that it shares
     dtypes: dict[str, torch.dtype]
     structure: bytes
-    mark: Any
+    marks: list[tuple[Device, Any]]
 
 
 class Anchors:
@@ -69,8 +69,8 @@ class Anchors:
         if is_first or (at_boundary and self._pending is None and self._is_due(serial)):
             self._has_trained |= step.stage == "train"
             self._take(serial, step, is_first)
-            if is_first:
-                self._device.wait()
+            for device, _ in self._pending.marks if is_first and self._pending else ():
+                device.wait()
             self._poll()
 
     def contents(self) -> Records:
@@ -79,13 +79,17 @@ class Anchors:
     def close(self) -> None:
         self._spool.close()
 
+    def give_up_device_objects(self) -> object:
+        pinned, self._staging, self._pending = (self._staging, self._pending), Staging(), None
+        return pinned
+
     def _is_due(self, serial: int) -> bool:
         return time.monotonic() >= self._due_time if self._every is None else serial >= self._due_serial
 
     def _poll(self) -> None:
         """Commit only behind the mark: a copy queued after a fault leaves plausible stale bytes."""
         pending = self._pending
-        if pending is None or not self._device.has_reached(pending.mark):
+        if pending is None or not all(device.has_reached(mark) for device, mark in pending.marks):
             return
         began = time.monotonic()
         sums = {name: b"".join(map(tensorfile.host_bytes, pieces)) for name, pieces in pending.checksums.items()}
@@ -119,7 +123,7 @@ class Anchors:
             {name: pieces[name] for name in sums},
             {name: tensor.dtype for name, tensor in own.items()},
             pickled.structure,
-            self._device.mark(),
+            [(device, device.mark()) for device in devices_of(pickled.tensors.values()) or [self._device]],
         )
         now = time.monotonic()
         on_device = _size(own) / _COPY_BYTES_PER_SECOND + _size(shared) / _CHECK_BYTES_PER_SECOND

@@ -42,7 +42,7 @@ class DegradingPickler:
                 return pickled
             reason = f"{pickled.lost_modules[0]} refuses to be pickled"
         except Exception as error:  # pickling runs the user's code
-            if self._device.is_dead(patience=0):
+            if self._device.sticky_error(patience=0):
                 raise
             reason = describe(error)
         self._warn(

@@ -12,13 +12,15 @@ from types import FrameType
 
 import torch
 
-from .._report.model import Source
+from .._bundle.manifest import Cause
+from .._report.model import Source, Step
 from .._report.wording import first_line
 
 _NOT_OURS = re.compile(
     r"out of memory|can't allocate memory|DataLoader worker|DataLoader timed out|"
     r"Connection (closed|reset) by peer|NCCL|gloo/|CUDNN_STATUS_NOT_SUPPORTED"
 )
+_NO_MEMORY = re.compile("out of memory|STATUS_ALLOC_FAILED")
 _FRAMEWORKS = {"torch", "triton", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
 _OUR_PACKAGE = __name__.partition(".")[0]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -41,7 +43,21 @@ def headline(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "out of memory" in str(error)
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or bool(_NO_MEMORY.search(str(error)))
+
+
+def error_code(error: BaseException | None) -> int | None:
+    return getattr(error, "error_code", None)
+
+
+def cause_of(error: BaseException, sticky: RuntimeError | None, phase: str, step: Step) -> Cause:
+    """`sticky` is the device's own error, if it has died."""
+    kind = "device_fault" if sticky else "nonfinite_loss" if isinstance(error, NonfiniteLoss) else "exception"
+    frames = frames_of(error)
+    source, compiled, device_error = users_line(frames), is_compiled(frames), gist(sticky) if sticky else None
+    return Cause(
+        kind, type(error).__name__, str(error), phase, step, source, compiled, device_error, error_code(sticky)
+    )
 
 
 def could_be_bad_value(error: BaseException) -> bool:
@@ -72,12 +88,17 @@ def users_line(frames: Iterable[tuple[FrameType, int]]) -> Source | None:
     """The innermost line of the user's own code, or else of a library that is not the framework."""
     found = None
     for frame, line in frames:
-        owner = _owner(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
+        owner = owner_of(frame)
         if owner == "user" or (owner == "library" and found is None):
             found = (frame.f_code.co_filename, line)
         if owner == "user":
             break
     return found and Source(*found, linecache.getline(*found).strip())
+
+
+def owner_of(frame: FrameType) -> str:
+    """Whose code it runs: "user", "library" or "framework"."""
+    return _owner(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
 
 
 @cache

@@ -45,7 +45,7 @@ class FrozenWeights:
         def buffers() -> Iterator[tensorfile.Buffer]:
             yield header
             for name, weight in weights.items():
-                data = tensorfile.flat_bytes(weight).cpu()
+                data = tensorfile.flat_bytes(weight.detach().cpu())
                 if not is_finite(data, weight.dtype):
                     self.nonfinite.add(name)
                 yield tensorfile.host_bytes(data)
@@ -95,7 +95,8 @@ def untrained(tensors: Mapping[str, Tensor], optimizers: Iterable[Optimizer]) ->
 
 def checksum(weight: Tensor) -> Tensor:
     """The sums of the rows and of the columns of its words, laid out as a square. One sum would miss a shuffle."""
-    words = tensorfile.flat_bytes(weight).view(_WORD)
+    in_memory_order = weight.permute(sorted(range(weight.dim()), key=weight.stride, reverse=True))  # needs no copy
+    words = tensorfile.flat_bytes(in_memory_order).view(_WORD)
     side = math.isqrt(len(words))
     square = words[: side * side].view(side, side)
     return torch.cat([square.sum(0), square.sum(1), words[side * side :]])

@@ -9,12 +9,13 @@ from typing import Any
 class Patches(ExitStack):
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Goes past __setattr__, which DataLoader and nn.Module override."""
-        attributes = vars(owner)
+        attributes, is_class = vars(owner), isinstance(owner, type)
+        assign = partial(setattr, owner) if is_class else attributes.__setitem__
         if name in attributes:
-            self.callback(attributes.__setitem__, name, attributes[name])
+            self.callback(assign, name, attributes[name])
         else:
-            self.callback(attributes.pop, name, None)
-        attributes[name] = value
+            self.callback(delattr, owner, name) if is_class else self.callback(attributes.pop, name, None)
+        assign(name, value)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """`wrapper` gets the original method, then its arguments."""

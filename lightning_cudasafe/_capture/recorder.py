@@ -15,7 +15,7 @@ from .._bundle.containers import walk
 from .._bundle.manifest import Cause, StepRecord
 from .._bundle.packing import plain_step, take_step_apart
 from .._bundle.tensorfile import Buffer, host_bytes
-from .device import Device, Staging, pinned
+from .device import Device, HostBuffer, Staging, devices_of, waits_allowed
 from .ledger import Ledger
 from .notes import StepNote, step_record
 from .rng import StateReader
@@ -44,7 +44,7 @@ class _Arriving:
     """A batch that the loader gave on the device, on its way to the host."""
 
     buffers: list[Buffer]
-    landed: Tensor
+    landed: list[Tensor]  # a flag behind each device's copies
     is_written: bool = False
 
 
@@ -56,7 +56,7 @@ class Recorder:
         self._suspects: deque[_Held] = deque()
         self.size = self._evict_at = 0
         self._first_nonfinite: _Held | None = None
-        self._losses = None if device.is_host else pinned(_LOSS_SLOTS, torch.float32)
+        self._losses = None if device.is_host else HostBuffer(_LOSS_SLOTS, torch.float32)
         self._loss_count = 0
         self._state_reader = StateReader(device.place)
         self._states: dict[str, Any] = {}
@@ -110,13 +110,15 @@ class Recorder:
         return _Held(note[0], slot, arriving)
 
     def _any_step(self, batch: Any, settings: bytes) -> tuple[list[Buffer], _Arriving | None]:
-        pickled = take_step_apart(batch, self._states, settings)
+        with waits_allowed():  # for a sparse tensor
+            pickled = take_step_apart(batch, self._states, settings)
         if all(tensor.is_cpu for tensor in pickled.tensors.values()):
             return list(pickled.buffers()), None
         header = tensorfile.header(pickled.tensors, pickled.structure)
         pieces = [host_bytes(piece) for copies in Staging().copy(pickled.tensors).values() for piece in copies]
-        one = torch.ones(1, dtype=torch.uint8, device=self._device.place)
-        arriving = _Arriving([header, *pieces, pickled.structure], pinned(1, torch.uint8).copy_(one, non_blocking=True))
+        ones = (torch.ones(1, dtype=torch.uint8, device=each.place) for each in devices_of(pickled.tensors.values()))
+        landed = [HostBuffer(1, torch.uint8).receive(0, one) for one in ones]
+        arriving = _Arriving([header, *pieces, pickled.structure], landed)
         return arriving.buffers, arriving
 
     def note_loss(self, loss: Tensor) -> None:
@@ -125,10 +127,9 @@ class Recorder:
         held = self._suspects[-1]
         if loss.is_cpu:
             held.finite_loss = held.finite_loss is not False and math.isfinite(loss.item())
-        elif self._losses is not None:
+        elif self._losses is not None and not self._device.is_capturing():
             self._loss_count += 1
-            slot = self._losses[self._loss_count % _LOSS_SLOTS]
-            held.losses += (slot.copy_(loss.detach().reshape(()).float(), non_blocking=True),)
+            held.losses += (self._losses.receive(self._loss_count % _LOSS_SLOTS, loss.detach().reshape(1).float()),)
 
     def finish_writing(self) -> None:
         """Call before the next fetch, which may reuse the batch's memory."""
@@ -176,13 +177,20 @@ class Recorder:
         self._writer.shutdown()
         self._spool.close()
 
+    def give_up_device_objects(self) -> object:
+        pinned = self._losses, self._in_use, [(held.end, held.losses, held.arriving) for held in self._suspects]
+        self._losses = self._in_use = None
+        for held in self._suspects:
+            held.end, held.losses, held.arriving = None, (), None
+        return pinned
+
     def _release(self, held: _Held) -> None:
         self._spool.release(held.slot)
         self.size -= held.slot.touched
 
     def _land(self, held: _Held) -> bool:
         arriving = held.arriving
-        if arriving is not None and not arriving.is_written and arriving.landed.item():
+        if arriving is not None and not arriving.is_written and all(map(Tensor.item, arriving.landed)):
             self._spool.write(held.slot, arriving.buffers)
             arriving.is_written = True
         return arriving is None or arriving.is_written

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from .._report.model import Step
 from . import taps
 from .anchors import Anchors
 from .budget import share_out
-from .device import Device
-from .faults import NonfiniteLoss, describe
+from .device import Device, waits_allowed
+from .faults import NonfiniteLoss, describe, leak
 from .filing import Filing, Records
 from .ledger import Ledger
 from .notes import FeedNote, StepNote
@@ -25,7 +25,7 @@ from .recorder import Recorder
 from .settings import SettingsWatch
 from .spool import Spool
 from .state import StatePickler
-from .surroundings import default_dirpath, describe_setup
+from .surroundings import changeable_setup, default_dirpath, describe_setup
 from .tether import Tether
 
 _WAIT_FOR_SENTINEL = 60  # seconds
@@ -85,7 +85,8 @@ class Recording:
         self.poll()
         serial, at = next(self._serials), taps.position(self._trainer, batch_idx, dataloader_idx)
         stage, epoch, _, _, global_step, _ = at
-        if (loop := (stage, epoch, dataloader_idx)) != self._loop:
+        is_new_loop = (loop := (stage, epoch, dataloader_idx)) != self._loop
+        if is_new_loop:
             self._loop, self._settings = loop, pickle.dumps(self._settings_watch.read())
         self._note = taps.note_step(self._trainer, serial, at, feeds, loaders, fetches)
         should_evict = self.recorder.record(self._note, batch, self._settings, may_defer)
@@ -98,6 +99,8 @@ class Recording:
             self.recorder.evict(self._anchors.oldest, self._anchors.newest_finite)
         if serial == 0:
             self._on_first_step()
+        elif (is_new_loop or serial == 1) and self._has_setup_changed():  # the first step is the one that compiles
+            self.ledger.post(self._filing)
 
     def record_fetch(self, batches: list[Any], feeds: list[FeedNote], batch_idx: int, dataloader_idx: int) -> None:
         """The latest step has taken one more batch from `dataloader_iter`. `batches` are all that it has taken."""
@@ -126,6 +129,7 @@ class Recording:
         def records() -> Records:
             return [*self.recorder.contents(cause), *self._anchors.contents()]
 
+        self._has_setup_changed()
         filing = self._filing.because(cause)
         with suppress(OSError):
             self.ledger.post(filing)  # should we die part way, the sentinel finishes the same bundle
@@ -136,8 +140,18 @@ class Recording:
         if tether is not None:
             tether.close(patience=_WAIT_FOR_SENTINEL if self.ledger.sentinel_took_over else 0)
         self._resources.close()
+        # A kept exception keeps us too, and a worker forked later would abort on freeing pinned memory or an event.
+        pinned = self.recorder.give_up_device_objects(), self._anchors.give_up_device_objects()
+        if self._device.sticky_error(patience=0):
+            leak(pinned)
+
+    def _has_setup_changed(self) -> bool:
+        before = self._filing.setup
+        self._filing = replace(self._filing, setup=replace(before, **changeable_setup()))
+        return self._filing.setup != before
 
     def _on_first_step(self) -> None:
+        self._has_setup_changed()
         if self.recorder.size * 8 > self._budget.batches:
             announce.warn("To stay within its memory budget, few past batches will be kept. Raise `memory_budget`.")
         if self.ledger.file is None:
@@ -154,9 +168,10 @@ class Recording:
         else:  # within fit, an anchor in eval mode would not serve the training steps after it
             at_boundary = self._trainer.state.fn != "fit"
         try:
-            self._anchors.consider(serial, step, at_boundary=at_boundary)
+            with waits_allowed():
+                self._anchors.consider(serial, step, at_boundary=at_boundary)
         except Exception as error:
-            if self._device.is_dead(patience=0):
+            if self._device.sticky_error(patience=0):
                 raise
             self._anchoring = False
             self._complain(f"The model will not be saved from here on, only the batches ({describe(error)}).")

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from .._bundle.manifest import Cause
 from .._report import announce
 from .._report.wording import command
 from . import faults, taps
@@ -97,7 +96,7 @@ class Session:
     def _give_up(self, error: Exception) -> None:
         """A failure of ours stops the recording, not the training. The device's own error goes on up."""
         is_workers = "DataLoader worker" in str(error)  # raised by a signal handler
-        if isinstance(error, NonfiniteLoss) or is_workers or self._device.is_dead(patience=0):
+        if isinstance(error, NonfiniteLoss) or is_workers or self._device.sticky_error(patience=0):
             raise error
         self._end_recording()
         self._complain(
@@ -154,7 +153,7 @@ class Session:
     def _handle(self, error: BaseException) -> None:
         recording, bad_value = self._recording, faults.could_be_bad_value(error)
         unrelated = not isinstance(error, Exception) or (isinstance(error, RuntimeError) and not bad_value)
-        died = self._device.is_dead(patience=0 if unrelated else _PROBE_PATIENCE)
+        died = self._device.sticky_error(patience=0 if unrelated else _PROBE_PATIENCE)
         if died:
             faults.leak(self, recording, error)  # the traceback's frames may hold the user's pinned batches
             taps.guard_teardown(self._trainer)
@@ -163,12 +162,7 @@ class Session:
         phase, is_nonfinite = recording.ledger.phase, isinstance(error, NonfiniteLoss)
         if not (died or is_nonfinite or (bad_value and phase != PHASES[BETWEEN_STEPS])):
             return
-        kind = "device_fault" if died else "nonfinite_loss" if is_nonfinite else "exception"
-        frames = faults.frames_of(error)
-        source, compiled = faults.users_line(frames), faults.is_compiled(frames)
-        sealed = recording.seal(
-            Cause(kind, type(error).__name__, str(error), phase, recording.latest, source, compiled)
-        )
+        sealed = recording.seal(faults.cause_of(error, died, phase, recording.latest))
         if sealed is None:
             return
         folder, manifest = sealed

@@ -12,9 +12,21 @@ import torch
 from .. import __version__
 from .._bundle.manifest import Setup
 from .device import Device
+from .flags import read_flags
 from .taps import lightning_package
 
 _TRAINER_ARGUMENTS = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
+_RANKS = ("local_rank", "node_rank", "num_nodes", "num_devices")
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
+NAN_CHECK = "TORCH_NCCL_NAN_CHECK"
+_VARIABLES = (
+    *RANK_VARIABLES,
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+    NAN_CHECK,
+    "CUBLAS_WORKSPACE_CONFIG",
+    "NVIDIA_TF32_OVERRIDE",
+)
 
 
 def describe_setup(trainer: Any, device: Device, *, stop_on_nonfinite: bool = False) -> Setup:
@@ -38,7 +50,17 @@ def describe_setup(trainer: Any, device: Device, *, stop_on_nonfinite: bool = Fa
         has_logger=bool(trainer.loggers),
         stop_on_nonfinite=stop_on_nonfinite,
         job=_job() if trainer.world_size > 1 else None,
+        ranks={name: getattr(trainer, name) for name in _RANKS},
+        variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        gpu=device.describe(),
+        **changeable_setup(),
     )
+
+
+def changeable_setup() -> dict[str, Any]:
+    """The fields of Setup that a run may change as it goes. Makes no device call."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})  # only Dynamo knows of every function
+    return {"flags": read_flags(), "compiled": bool(counters.get("stats", {}).get("unique_graphs"))}
 
 
 def _job() -> str:

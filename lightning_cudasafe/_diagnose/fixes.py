@@ -7,6 +7,7 @@ _CAST_NAN = (-(2**63), 2**63 - 1, -(2**31), 2**31 - 1)
 
 NONFINITE = "Stop the NaN or infinity where it arises: guard that op with an epsilon or a clamp, or clean the data."
 OFFSETS = "Offsets must be running totals of the group lengths, in order. Check how they are built."
+GROUP_SIZES = "On this GPU each group must start on a 16-byte boundary. Pad the groups to that multiple."
 CTC = "A label lies outside the alphabet. Give the output layer one unit for each symbol, plus the blank."
 NO_MASS = "Nothing is left to draw from. Give the row a fallback, or mask logits before the softmax rather than after."
 MASKED_SCATTER = "Each masked position needs a source element. Check that placeholders and features are equally many."

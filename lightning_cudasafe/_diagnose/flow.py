@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops import map_tensors, tensors_in
+from .ops import is_higher_order, map_tensors, tensors_in
 from .tape import Entry
 
 Part = tuple[Tensor, Tensor]  # an operand, and a mask over it
@@ -25,6 +25,8 @@ def flow(entry: Entry, output: int, mask: Tensor) -> Flow:
     """`mask` is over `entry.outputs[output]`."""
     if entry.name.startswith("foreach_"):
         return _foreach(entry, output, mask)
+    if is_higher_order(entry.op):
+        return _by_shape(entry, mask)
     rule = _FLOWS.get(entry.name) if entry.op.namespace == "aten" else None
     if rule is None and (entry.name.endswith("_like") or entry.name.startswith("new_")):
         rule = _from_nothing

@@ -24,8 +24,19 @@ _ALIASES = {
 }
 
 
+def is_higher_order(op: Any) -> bool:
+    """It takes functions, as flex_attention and cond do, and has no schema."""
+    return isinstance(op, torch._ops.HigherOrderOperator)
+
+
+def is_view(op: Any) -> bool:
+    return not is_higher_order(op) and (op.is_view or torch.Tag.inplace_view in op.tags)
+
+
 @cache
 def short_name(op: Any) -> str:
+    if is_higher_order(op):
+        return str(op.name())
     name = op._schema.name.rpartition("::")[2].strip("_")
     return _ALIASES.get(name, name) if op.namespace == "aten" else name
 
@@ -36,21 +47,23 @@ def _defaults(op: Any) -> dict[str, Any]:
 
 
 def bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if is_higher_order(op):
+        return {f"argument {at}": value for at, value in enumerate(args)} | kwargs
     return _defaults(op) | dict(zip(_defaults(op), args, strict=False)) | kwargs
 
 
 def written_names(op: Any, arguments: dict[str, Any]) -> list[str]:
     if short_name(op) == "batch_norm" and arguments.get("training"):  # its schema does not admit to this
         return ["running_mean", "running_var"]
+    if is_higher_order(op):
+        return []
     return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
 def draws(op: Any, arguments: dict[str, Any]) -> bool:
     """Attention and RNN kernels are tagged as random even with no dropout."""
-    return torch.Tag.nondeterministic_seeded in op.tags and 0 not in (
-        arguments.get("dropout_p"),
-        arguments.get("dropout"),
-    )
+    is_random = not is_higher_order(op) and torch.Tag.nondeterministic_seeded in op.tags
+    return is_random and 0 not in (arguments.get("dropout_p"), arguments.get("dropout"))
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

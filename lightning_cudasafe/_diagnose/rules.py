@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._bundle.deaths import Death
 from .._report.model import Value, as_value
 from .._report.wording import number
 from . import fixes
@@ -26,6 +27,7 @@ class Violation:
     fix: str
     excess: int | None = None  # how far the largest index lies past the end
     asserts: bool = True  # if not, the kernel goes out of bounds in silence, and may well survive
+    deaths: tuple[Death, ...] = (Death.ASSERT,)  # none if the host makes the check
 
 
 Found = Iterator[Violation]
@@ -45,6 +47,15 @@ def _broken(rule: str, operand: Tensor, offending: Tensor, noun: str, valid: str
         value = operand[offending][0].item()
         problem = f"{noun} {number(value)}, valid {valid} ({count} of {operand.numel()} elements)"
         yield Violation(rule, operand, offending, as_value(value), problem, fix(value))
+
+
+def _unchecked(found: Found) -> Found:
+    """What it reads or overwrites out of bounds may also trip a later kernel's assert."""
+    return (replace(each, asserts=False, deaths=(Death.STRAY_KERNEL, Death.ASSERT)) for each in found)
+
+
+def _on_host(found: Found) -> Found:
+    return (replace(each, deaths=()) for each in found)
 
 
 def _indices(
@@ -68,12 +79,20 @@ def _along_dim(*, wraps: bool = False) -> Callable[[Arguments], Found]:
 
 
 def _advanced_indexing(a: Arguments) -> Found:
-    dim = 0
+    dim, shape, by_dim = 0, a["self"].shape, {}
     for index in a["indices"]:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        if index is not None and not (index.any() if is_mask else index.numel()):
+            return  # it selects nothing, so no kernel runs
         if index is not None and not is_mask:
-            yield from _indices(index, a["self"].shape[dim], wraps=True, where=f" along dim {dim}")
+            by_dim[dim] = index
         dim += index.dim() if is_mask else 1
+    for dim, index in by_dim.items():
+        found = _indices(index, shape[dim], wraps=True, where=f" along dim {dim}")
+        if shape[dim] == 0:
+            yield from _on_host(found)
+        elif 0 not in shape:
+            yield from found
 
 
 def _flat_indexing(a: Arguments) -> Found:
@@ -87,7 +106,9 @@ def _embedding(a: Arguments) -> Found:
 
 
 def _embedding_bag(a: Arguments) -> Found:
-    yield from _indices(a["indices"], len(a["weight"]), "id", fix=fixes.token)
+    for found in _indices(a["indices"], len(a["weight"]), "id", fix=fixes.token):
+        is_negative = isinstance(found.value, int) and found.value < 0  # older kernels check only the upper end
+        yield replace(found, deaths=(Death.ASSERT, Death.STRAY_KERNEL)) if is_negative else found
     yield from _offsets(a["offsets"], len(a["indices"]))
 
 
@@ -100,9 +121,18 @@ def _offsets(offsets: Tensor, total: int) -> Found:
 
 def _grouped_mm(a: Arguments) -> Found:
     left, right = a["self"], a["mat2"]
-    if a["offs"] is not None:
-        total = right.shape[-1] if left.dim() == 3 else left.shape[0 if right.dim() == 3 else 1]
-        yield from _offsets(a["offs"], total)
+    if (offsets := a["offs"]) is None:
+        return
+    # The groups split one dim of each 2-D operand. With a 3-D left one they split the result's columns too.
+    split = [(right, 1)] if left.dim() == 3 else [(left, 0)] if right.dim() == 3 else [(left, 1), (right, 0)]
+    yield from _offsets(offsets, split[0][0].shape[split[0][1]])
+    needs_alignment = (9,) if left.itemsize == 1 else (9, 10) if left.dtype == torch.bfloat16 else ()  # by capability
+    widths = [operand.itemsize for operand, dim in split if operand.stride(dim) == 1] + [2] * (left.dim() == 3)
+    if widths and a.get("capability") in needs_alignment:
+        sizes, multiple = offsets.diff(prepend=offsets.new_zeros(1)), 16 // min(widths)
+        uneven = (sizes % multiple != 0) & (torch.arange(len(sizes), device=sizes.device) < len(sizes) - 1)
+        valid = f"multiples of {multiple}, but for the last"
+        yield from _broken("bad_offsets", offsets, uneven, "offset", valid, lambda _: fixes.GROUP_SIZES)
 
 
 def _labels(target: Tensor, classes: int, *, ignored: int | None = None, fix: Fix = fixes.label) -> Found:
@@ -119,7 +149,7 @@ def _nll_loss(a: Arguments) -> Found:
 
 
 def _multilabel_margin_loss(a: Arguments) -> Found:
-    return (replace(found, asserts=False) for found in _labels(a["target"], a["self"].shape[-1], ignored=-1))
+    return _unchecked(_labels(a["target"], a["self"].shape[-1], ignored=-1))
 
 
 def _one_hot(a: Arguments) -> Found:
@@ -133,8 +163,8 @@ def _ctc_loss(a: Arguments) -> Found:
     positions = torch.arange(targets.shape[-1], device=targets.device)
     used = positions < (lengths[:, None] if targets.dim() == 2 else lengths.sum())
     offending = used & ((targets < 0) | (targets >= classes))
-    for found in _broken("label_out_of_range", targets, offending, "label", f"0..{classes - 1}", lambda _: fixes.CTC):
-        yield replace(found, asserts=False)
+    valid = f"0..{classes - 1}"
+    return _unchecked(_broken("label_out_of_range", targets, offending, "label", valid, lambda _: fixes.CTC))
 
 
 def _probabilities(values: Tensor, noun: str, fix: Callable[[Any], str]) -> Found:
@@ -217,11 +247,12 @@ RULES: dict[str, Callable[[Arguments], Found]] = {
     "bernoulli": _bernoulli,
     "poisson": lambda a: _not_negative("negative_rate", a["self"], "rate", fixes.RATE),
     "multinomial": _multinomial,
-    "bincount": lambda a: _not_negative("index_out_of_range", a["self"], "bin", fixes.BINCOUNT),
+    "bincount": lambda a: _on_host(_not_negative("index_out_of_range", a["self"], "bin", fixes.BINCOUNT)),
     "masked_scatter": _masked_scatter,
     "repeat_interleave": _repeat_interleave,
     "max_unpool2d": _max_unpool,
     "max_unpool3d": _max_unpool,
     "grouped_mm": _grouped_mm,
+    "scaled_grouped_mm": _grouped_mm,
     "assert_async": _assert_async,
 }

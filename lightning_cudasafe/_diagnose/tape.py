@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .ops import map_tensors, short_name, tensors_in, written_names
+from .ops import is_view, map_tensors, short_name, tensors_in, written_names
 from .sites import Site
 
 Key = tuple[int, int]
@@ -89,7 +89,7 @@ class Tape:
 
     def before(self, op: Any, arguments: dict[str, Any], site: Site) -> Entry | None:
         name = short_name(op)
-        if op.is_view or torch.Tag.inplace_view in op.tags or name in _UNINITIALISED:
+        if is_view(op) or name in _UNINITIALISED:
             return None
         if not all(map(is_dense, tensors_in(list(arguments.values())))):
             return None

@@ -10,15 +10,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from .._bundle.deaths import Death, death_of
 from .._bundle.revive import PlaceholderUsed
 from .._capture import faults
 from .._capture.device import Device
 from .._report.model import TensorSummary, as_value
 from . import fixes
-from .failure import EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, NONFINITE_LOSS, Failure
+from .failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, NAN_IN_COLLECTIVE, NONFINITE_LOSS, Failure
 from .flow import Part
+from .kernels import Kernels
 from .ops import bind, draws, short_name, tensors_in
 from .picture import draw
+from .placement import Placement
 from .rules import RULES, Violation, first_violation
 from .sites import Site, Sites
 from .summary import merged, summarise
@@ -42,8 +45,11 @@ class Watcher:
     Otherwise the run raised an ordinary exception, and only an exception that escapes the step counts.
     """
 
-    def __init__(self, module: nn.Module, device: Device, *, fatal: bool, halt_at_silent: bool) -> None:
-        self._module, self._device = module, device
+    def __init__(
+        self, module: nn.Module, device: Device, kernels: Kernels, *, fatal: bool, halt_at_silent: bool
+    ) -> None:
+        self._module, self._device, self._kernels = module, device, kernels
+        self.placement = Placement(module) if fatal and kernels.imitates_device else None
         self._fatal, self._halt_at_silent = fatal, halt_at_silent
         self._sites = Sites(module)
         self._tape: Tape | None = None
@@ -54,13 +60,15 @@ class Watcher:
         self.stopped_by: BaseException | None = None  # its traceback holds the step's frames
         self.silent: Failure | None = None  # the first broken rule of a kernel that does not assert
         self.healthy_operands: dict[tuple[str | None, str | None, str], TensorSummary] = {}
-        self.drew = self.divided_by_zero = False
+        self.drew = False
 
     @contextmanager
     def watching(self, serial: int, tape: Tape | None) -> Iterator[None]:
         """Sets `caught` if the step fails. Raises what is the replay's own trouble."""
         self._serial, self._tape = serial, tape
         self._sites.begin_step()
+        if self.placement:
+            self.placement.begin_step()
         try:
             with ExitStack() as stack:
                 if not self._device.is_host:
@@ -81,27 +89,31 @@ class Watcher:
         if op.namespace in ("profiler", "prim"):
             return op(*args, **kwargs)
         self.check_device()
-        name, arguments = short_name(op), bind(op, args, kwargs)
+        name, given = short_name(op), bind(op, args, kwargs)
         site = self._sites.here(name)
-        self.drew |= draws(op, arguments)
-        violation = first_violation(name, arguments) if op.namespace == "aten" and name in RULES else None
-        if violation is not None and self._fatal:
+        self.drew |= draws(op, given)
+        is_aten, tensors = op.namespace == "aten", tensors_in(list(given.values()))
+        arguments = self._kernels.as_read(name, given) if is_aten else given
+        violation = first_violation(name, arguments | self._kernels.facts) if is_aten and name in RULES else None
+        if violation is not None and self._is_fatal(violation, tensors):
             safe = self._on_violation(violation, site)
             arguments = {
                 parameter: safe if value is violation.operand else value for parameter, value in arguments.items()
             }
+        if arguments is not given:
             args, kwargs = (), arguments
-        is_custom = op.namespace != "aten" and not self._device.is_host
-        operands = _summaries(arguments) if is_custom else []
+        operands = [] if is_aten or self._device.is_host else _summaries(arguments)
         entry = self._tape.before(op, arguments, site) if self._tape else None
         try:
-            result = self._call(op, args, kwargs, arguments)
+            result = self._kernels.call(op, name, args, kwargs, arguments)
             self._device.wait()
         except Exception as error:
-            given = tensors_in(list(entry.arguments.values())) if entry else []
-            self._on_error(error, site, violation, given, operands)
+            taped = tensors_in(list(entry.arguments.values())) if entry else []
+            self._on_error(error, site, violation, taped, operands, is_aten)
             raise
         self._note_healthy(site, operands)
+        if self.placement:
+            self.placement.follow_op(tensors, result)
         if entry is not None and self._tape:
             self._tape.after(entry, arguments, result)
         return result
@@ -112,7 +124,7 @@ class Watcher:
             violation = first_violation("one_hot", {"self": tensor, "num_classes": num_classes})
             if violation is not None:
                 caught = self._from_violation(violation, self._sites.here("one_hot"))
-                if self._fatal:
+                if self._is_fatal(violation, [tensor]):
                     self._halt(caught)
         try:
             return function(tensor, num_classes)
@@ -127,6 +139,20 @@ class Watcher:
                 violation = Violation(NONFINITE_LOSS, loss, offending, value, f"the loss is {value}", fixes.NONFINITE)
                 self._halt(self._from_violation(violation, self._sites.of_loss(loss)))
 
+    def check_gradients(self) -> None:
+        """As NCCL's NaN check does, before the ranks share them."""
+        with _disable_current_modes():
+            for name, weight in self._module.named_parameters():
+                if (gradient := weight.grad) is not None and is_dense(gradient) and gradient.isnan().any():
+                    problem, site = (
+                        f"the gradient of {name} holds NaN",
+                        Site("all_reduce", name.rpartition(".")[0], None),
+                    )
+                    violation = Violation(
+                        NAN_IN_COLLECTIVE, gradient, gradient.isnan(), "nan", problem, fixes.NONFINITE
+                    )
+                    self._halt(self._from_violation(violation, site))
+
     def check_device(self) -> None:
         """Every dispatched op has been waited for, so an error now is from a kernel that the dispatcher never saw."""
         try:
@@ -134,15 +160,13 @@ class Watcher:
         except RuntimeError as error:
             self._halt(self._unseen_kernel(error, replace(self._sites.here(None), source=None)))
 
-    def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: dict[str, Any]) -> Any:
-        try:
-            return op(*args, **kwargs)
-        except RuntimeError as error:
-            if not (self._fatal and "ZeroDivisionError" in str(error)):
-                raise
-        self.divided_by_zero = True  # a device does not check this, so it cannot be what killed the run
-        divisor = arguments["other"]
-        return op(**arguments | {"other": divisor.masked_fill(divisor == 0, 1) if isinstance(divisor, Tensor) else 1})
+    def _is_fatal(self, violation: Violation, operands: list[Tensor]) -> bool:
+        """On the host's tensors a broken rule is an ordinary exception, which the step may catch."""
+        if not (self._fatal and violation.deaths):
+            return False
+        if self.placement and violation.asserts:
+            return self.placement.are_on_device(operands)
+        return self._device.is_host or not all(tensor.is_cpu for tensor in operands)
 
     def _on_violation(self, violation: Violation, site: Site) -> Tensor:
         """Halts, unless the kernel would not assert: then returns an operand that is safe to go on with."""
@@ -159,22 +183,26 @@ class Watcher:
         violation: Violation | None,
         given: list[Tensor],
         operands: list[TensorSummary],
+        is_aten: bool,
     ) -> None:
         if _is_replays_trouble(error):
             return
         seeds = [(tensor, torch.ones(tensor.shape, dtype=torch.bool)) for tensor in given]
-        if self._device.is_dead(patience=1):
-            failure = Failure(self._serial, site, KERNEL_FAULT, faults.gist(error), fix=fixes.KERNEL, operands=operands)
-            self._halt(self._catch(failure, seeds))
+        if self._device.sticky_error(patience=1):
+            self._halt(self._catch(self._kernel_fault(error, site, operands), seeds))
         if violation is None:
-            caught = self._catch(Failure(self._serial, site, KERNEL_CHECK, faults.gist(error)), seeds)
+            # What an extension's CPU kernel checks, its CUDA kernel may well not.
+            deaths = (Death.ASSERT,) if is_aten else (Death.ASSERT, Death.STRAY_KERNEL)
+            could_kill = self._device.is_host and ABOUT_VALUES.search(faults.gist(error))
+            failure = Failure(self._serial, site, KERNEL_CHECK, faults.gist(error), deaths=deaths if could_kill else ())
+            caught = self._catch(failure, seeds)
         else:
             caught = self._from_violation(violation, site)
         self._raised = (error, caught)
 
     def _explain(self, error: Exception) -> Caught:
         site = self._sites.of(faults.frames_of(error), _triton_kernel(error))
-        if self._device.is_dead(patience=1):
+        if self._device.sticky_error(patience=1):
             return self._unseen_kernel(error, site)
         if _is_replays_trouble(error):
             raise error
@@ -187,13 +215,19 @@ class Watcher:
 
     def _unseen_kernel(self, error: Exception, site: Site) -> Caught:
         operands = self._unseen_inputs[-1] if self._unseen_inputs else []
-        failure = Failure(self._serial, site, KERNEL_FAULT, faults.gist(error), fix=fixes.KERNEL, operands=operands)
-        return self._catch(failure, [])
+        return self._catch(self._kernel_fault(error, site, operands), [])
+
+    def _kernel_fault(self, error: Exception, site: Site, operands: list[TensorSummary]) -> Failure:
+        sticky = self._device.sticky_error(patience=1) or error
+        death = death_of(faults.gist(sticky), faults.error_code(sticky))
+        deaths = {Death.UNKNOWN: (Death.ASSERT, Death.STRAY_KERNEL), Death.OUTSIDE: ()}.get(death, (death,))
+        problem = faults.gist(error)
+        return Failure(self._serial, site, KERNEL_FAULT, problem, fix=fixes.KERNEL, operands=operands, deaths=deaths)
 
     def _from_violation(self, violation: Violation, site: Site) -> Caught:
         v, offending = violation, violation.offending.cpu()
         picture = draw(f"the operand of {site.op}", offending)
-        failure = Failure(self._serial, site, v.rule, v.problem, v.value, v.fix, v.excess, picture)
+        failure = Failure(self._serial, site, v.rule, v.problem, v.value, v.fix, v.excess, picture, deaths=v.deaths)
         return self._catch(failure, [(self._tape.host(v.operand), offending)] if self._tape else [])
 
     def _catch(self, failure: Failure, seeds: list[Part]) -> Caught:
@@ -226,6 +260,8 @@ class Watcher:
 
 
 class _EveryOp(TorchDispatchMode):
+    supports_higher_order_operators = True  # such as flex_attention, each of which is one opaque op here
+
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()
         self._watcher = watcher
@@ -244,6 +280,8 @@ class _AboveDispatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is nn.functional.one_hot and args:
             return self._watcher.run_one_hot(function, *args, **kwargs)
+        if (placement := self._watcher.placement) is not None:
+            return placement.follow_call(function, args, kwargs)
         return function(*args, **kwargs)
 
 

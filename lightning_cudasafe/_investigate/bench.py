@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ from .._bundle import revive
 from .._bundle.integrity import read_collation
 from .._bundle.manifest import Feed, Manifest, StepRecord
 from .._diagnose.layout import Collated, Layout, find_layout
-from .._replay.isolation import TrialDied, isolated
+from .._replay.placing import TrialProcesses
 from .._replay.trial import Outcome, Stage, Trial
 
 _PEERS = 4
@@ -34,25 +34,27 @@ class Share:
 
 
 class Bench:
-    def __init__(self, stage: Stage, manifest: Manifest, time_limit: float, progress: Callable[[str], None]) -> None:
-        self.stage, self.manifest = stage, manifest
+    def __init__(
+        self,
+        stage: Stage,
+        manifest: Manifest,
+        processes: TrialProcesses,
+        time_limit: float,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.stage, self.manifest, self._processes = stage, manifest, processes
         self.records = {record.serial: record for record in manifest.steps}
         self._deadline, self._progress = time.monotonic() + time_limit, progress
         self._trials = 0
         self.recorded = cache(self._load)
 
     def run(self, trial: Trial, purpose: str, share_of_time: float = 1) -> Outcome:
-        began = time.monotonic()
-        left = self._deadline - began
+        left = self._deadline - time.monotonic()
         if left <= 0:
             raise OutOfTime
         self._trials += 1
         self._progress(f"{purpose} (trial {self._trials})")
-        try:
-            outcome = isolated(lambda: self.stage.run(trial), left * share_of_time)
-        except TrialDied as death:
-            outcome = Outcome(trouble=str(death))
-        return replace(outcome, seconds=time.monotonic() - began)
+        return self._processes.run(self.stage, trial, left * share_of_time)
 
     def shares(self, serial: int, healthy_before: int) -> list[Share]:
         """Steps before `healthy_before` may lend their samples."""

@@ -40,7 +40,17 @@ def _caveats(bench: Bench, attempt: Attempt, finding: Finding | None) -> Iterato
     if unsaved := [name for name in anchor.placeholders if name != "Trainer"]:  # the replay has its own
         yield "placeholders", f"Not saved, and replaced by placeholders: {listed(unsaved)}."
     if setup.world_size > 1:
-        yield "one_rank", f"One rank of {setup.world_size} was replayed, without the others' gradients."
+        others = "without the others' gradients. What it gathers from them is copies of its own"
+        yield "one_rank", f"One rank of {setup.world_size} was replayed, {others}."
+    if setup.compiled:
+        yield (
+            "compiled",
+            "The run used torch.compile, which has its own kernels and random numbers. The replay did not.",
+        )
+    if attempt.is_branch_unchecked:
+        yield "cuda_branch", "The step asks whether it is on a GPU, and could not be tried on one."
+    if bench.manifest.cause.kind == "abort" and attempt.result == "reproduced":
+        yield "unknown_death", "The process died without saying why, so something else may have killed it."
     here = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name, version in here.items():
         if version.split(".")[:2] != setup.versions[name].split(".")[:2]:

@@ -3,11 +3,13 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from .._bundle.deaths import Death
+from .._bundle.manifest import Cause
 from .._diagnose.failure import KERNEL_FAULT, Failure
 from .._diagnose.picture import draw
 from .._diagnose.provenance import Trace
 from .._diagnose.summary import summarise, summarise_step
-from .._replay.trial import NO_DEVICE, NO_MEMORY
+from .._replay.trial import BUSY, FULL, NO_DEVICE
 from .._report.model import Advice, Comparison, Culprit, Origin, Picture, Report
 from .._report.wording import command, position
 from .bench import Bench, OutOfTime
@@ -144,7 +146,7 @@ def _unreproduced(bench: Bench, attempts: list[Attempt]) -> Report:
         report = failed_report(folder, manifest, best.reason)
     elif best.result == "different":
         assert best.outcome.failure is not None
-        explanation = "This is not the failure that the run had, so nobody is accused."
+        explanation = _why_different(bench.manifest.cause)
         report = _with_failure(
             bench, bare_report(folder, manifest, "different_failure", explanation), best.outcome.failure
         )
@@ -157,17 +159,25 @@ def _unreproduced(bench: Bench, attempts: list[Attempt]) -> Report:
         explanation = f"The suspects pass on {places}, so nobody is accused."
         if bench.stage.model is not None:
             explanation = f"With the given model, the suspects pass on {places}."
-        elif best.result == "chance":
+        elif best.result == "cpu_only":
             explanation = f"Nobody is accused: {best.reason}."
         if trouble := next((each.reason for each in ran if each.result == "trouble"), None):
             explanation += f" Not every replay could run: {trouble}."
         report = bare_report(folder, manifest, "not_reproduced", explanation)
-        if bench.stage.model is None:
-            advice += _what_else(bench, tried_device=bool(on_device))
+    if bench.stage.model is None and manifest.cause.device_died and manifest.cause.death is Death.OUTSIDE:
+        advice = [Advice("No input causes this error. Look for Xid errors in dmesg, and at `nvidia-smi -q -d ECC`.")]
+    elif bench.stage.model is None and report.verdict == "not_reproduced":
+        advice += _what_else(bench, tried_device=bool(on_device))
     return replace(report, caveats=caveats(bench, best, None), advice=advice)
 
 
-_ORDER = ("chance", "passed", "different", "trouble")  # the most telling first
+_ORDER = ("cpu_only", "passed", "different", "trouble")  # the most telling first
+
+
+def _why_different(cause: Cause) -> str:
+    if cause.device_died and cause.death in (Death.STRAY_KERNEL, Death.OUTSIDE):
+        return "This failure cannot have given the error that the device died of, so nobody is accused."
+    return "This is not the failure that the run had, so nobody is accused."
 
 
 def _device_advice(bench: Bench, attempts: list[Attempt]) -> list[Advice]:
@@ -176,7 +186,8 @@ def _device_advice(bench: Bench, attempts: list[Attempt]) -> list[Advice]:
         return []
     text = {
         NO_DEVICE: "Some faults show only on the device. On a machine that has one, run:",
-        NO_MEMORY: "The device had too little free memory. Once the training process has exited, run:",
+        BUSY: "The device was busy: it allows one process at a time. Once the training process has exited, run:",
+        FULL: "The device had too little free memory. Once the training process has exited, run:",
     }.get(last.reason or "", f"The replay on the device failed ({last.reason}). To try again:")
     device = last.trial.device.partition(":")[0]
     return [Advice(text, command("cudasafe", "replay", str(bench.stage.folder), "--device", device))]
@@ -185,6 +196,9 @@ def _device_advice(bench: Bench, attempts: list[Attempt]) -> list[Advice]:
 def _what_else(bench: Bench, tried_device: bool) -> list[Advice]:
     cause = bench.manifest.cause
     where = "Callbacks and end-of-epoch hooks are not replayed, so look at what they compute"
+    if bench.manifest.setup.compiled and cause.device_died and tried_device:
+        generated = "The fault may be in a kernel that torch.compile generated: rerun with TORCHDYNAMO_DISABLE=1 to see"
+        return [Advice(f"{generated}."), Advice(f"{where}.")]
     if cause.kind == "abort":
         other = "The process may have died of something else, such as a collective that timed out or a native library"
         return [Advice(f"{other}: see what it printed last."), Advice(f"{where}.")]

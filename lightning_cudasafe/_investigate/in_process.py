@@ -16,18 +16,18 @@ from .._bundle.manifest import BundleError, Manifest
 from .._capture.faults import frames_of
 from .._diagnose.failure import Failure
 from .._replay.fresh_model import as_model
+from .._replay.imports import Imports
 from .._replay.process import REPLAY_ENVIRONMENT, import_path
 from .._replay.trial import Stage
 from .._report.announce import say
 from .._report.model import Verdict
-from .child import import_users_code, import_what_the_run_had
 from .ladder import matches, plans, rungs
 from .launch import open_for_replay
 
 
 def run_once(folder: Path, device: str, model: str | None) -> None:
     """Only the failing step, unwatched. Raises whatever the step raises."""
-    with _stage(folder, model) as (stage, manifest):
+    with _stage(folder, device, model) as (stage, manifest):
         report = read_report(folder)
         failing = [record for record in manifest.suspects if report and record.step == report.step]
         stage.run_unwatched(replace(next(plans(manifest)), steps=failing or manifest.suspects, device=device))
@@ -35,7 +35,7 @@ def run_once(folder: Path, device: str, model: str | None) -> None:
 
 def debug(folder: Path, model: str | None) -> Verdict:
     """Stop in pdb at the first failure on the CPU."""
-    with _stage(folder, model) as (stage, manifest):
+    with _stage(folder, "cpu", model) as (stage, manifest):
         on_cpu = [autocast for device, autocast in rungs(manifest, "cpu") if device == "cpu"]
         for trial in (replace(plan, autocast=autocast) for autocast in on_cpu for plan in plans(manifest)):
             outcome = stage.run(trial, _stop_at)
@@ -50,13 +50,15 @@ def debug(folder: Path, model: str | None) -> Verdict:
 
 
 @contextmanager
-def _stage(folder: Path, model: str | None) -> Iterator[tuple[Stage, Manifest]]:
+def _stage(folder: Path, device: str, model: str | None) -> Iterator[tuple[Stage, Manifest]]:
     manifest, obstacle = open_for_replay(folder, has_model=model is not None)
     if obstacle is not None:
         raise BundleError(f"The replay cannot run: {obstacle}.")
     os.environ.update(REPLAY_ENVIRONMENT)
-    import_what_the_run_had(manifest, import_path(manifest.setup))
-    import_users_code(folder, manifest, os.getcwd())
+    imports = Imports(str(folder), import_path(manifest.setup), os.getcwd())
+    imports.load_framework()
+    if device != "cpu" or imports.load_users_code(for_cpu=True):  # a package may refuse to import without its GPU
+        imports.load_users_code(for_cpu=False)
     build = None if model is None else partial(as_model, model, os.getcwd())
     with tempfile.TemporaryDirectory(prefix="cudasafe-") as scratch, chdir(scratch):
         yield Stage(folder, manifest.setup, manifest.cause.device_died, build), manifest

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from .._bundle.deaths import Death
 from .._bundle.manifest import AnchorRecord, Cause, Manifest, StepRecord
-from .._diagnose.failure import EXCEPTION, KERNEL_CHECK, NONFINITE_LOSS, Failure
-from .._replay.trial import NO_DEVICE, Outcome, Trial
+from .._diagnose.failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, NONFINITE_LOSS, Failure
+from .._replay.trial import BUSY, FULL, NO_DEVICE, Outcome, Trial
 from .._report.wording import position
 from .bench import Bench, OutOfTime
 
@@ -15,23 +17,25 @@ _CHEAP_SECONDS = 20  # the estimate is high, as it charges a trial's start to ea
 _SLOW_SECONDS = 5
 _AROUND_NONFINITE = 8
 _OTHER_SEEDS = (1, 2, 3, 4)
-_ABOUT_VALUES = re.compile(r"out of (bounds|range)|ind(ex|ices)|between|negative|invalid|nan", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """`result` is "reproduced", "passed", "different", "chance" (it hung on a draw) or "trouble"."""
+    """`result` is "reproduced", "passed", "different", "cpu_only" (by a draw or a branch) or "trouble"."""
 
     result: str
     trial: Trial
     outcome: Outcome
     reason: str | None = None
+    is_branch_unchecked: bool = False  # the step asked whether it was on a GPU, and no GPU could say what that changes
 
 
 def climb(bench: Bench, device: str) -> list[Attempt]:
     """The last attempt is the reproduction, if there is one."""
     attempts: list[Attempt] = []
     for place, autocast in rungs(bench.manifest, device):
+        if not autocast and any(each.result in ("passed", "cpu_only") for each in attempts):
+            continue
         for trial in plans(bench.manifest):
             try:
                 attempts.append(_exact_if_cheap(bench, attempt(bench, replace(trial, device=place, autocast=autocast))))
@@ -39,7 +43,7 @@ def climb(bench: Bench, device: str) -> list[Attempt]:
                 return [*attempts, Attempt("trouble", trial, Outcome(), "the time limit was reached")]
             if attempts[-1].result == "reproduced":
                 return attempts
-            if attempts[-1].result == "chance" or attempts[-1].reason == NO_DEVICE:
+            if attempts[-1].result == "cpu_only" or attempts[-1].reason in (NO_DEVICE, BUSY, FULL):
                 break
     return attempts
 
@@ -59,8 +63,8 @@ def rungs(manifest: Manifest, device: str) -> list[tuple[str, bool]]:
     setup = manifest.setup
     if device != "cpu" or setup.device == "cpu":
         return [(device, True)]
-    is_mixed = setup.precision.endswith("-mixed")  # CPU autocast is slow, so it comes second
-    return [("cpu", False), *[("cpu", True)] * is_mixed, (setup.device, True)]
+    is_mixed = setup.precision.endswith("-mixed")  # float32 is for a step that the CPU cannot run in half precision
+    return [("cpu", True), *[("cpu", False)] * is_mixed, (setup.device, True)]
 
 
 def plans(manifest: Manifest) -> Iterator[Trial]:
@@ -104,8 +108,24 @@ def attempt(bench: Bench, trial: Trial) -> Attempt:
         return Attempt("different", trial, outcome)
     trial = _alone_if_slow(bench, trial, outcome)
     if drew_differently(bench, trial, outcome) and needs_draw(bench, trial):
-        return Attempt("chance", trial, outcome, "the CPU fails only by a random draw that the device made differently")
-    return Attempt("reproduced", trial, outcome)
+        return Attempt(
+            "cpu_only", trial, outcome, "the CPU fails only by a random draw that the device made differently"
+        )
+    return _ask_the_device(bench, trial, outcome) if outcome.asked_for_cuda else Attempt("reproduced", trial, outcome)
+
+
+def _ask_the_device(bench: Bench, trial: Trial, outcome: Outcome) -> Attempt:
+    """A step that asks where it runs may have a branch for the CPU that the run never took."""
+    ours, theirs = outcome.failure, Outcome(trouble=NO_DEVICE)
+    with suppress(OutOfTime):
+        theirs = bench.run(
+            replace(trial, device=bench.manifest.setup.device, autocast=True), "checking on the device", 0.3
+        )
+    if theirs.trouble or (
+        ours and theirs.failure and ours.is_same(theirs.failure) and ours.problem == theirs.failure.problem
+    ):
+        return Attempt("reproduced", trial, outcome, is_branch_unchecked=bool(theirs.trouble))
+    return Attempt("cpu_only", trial, outcome, "the CPU fails in a branch that the device does not take")
 
 
 def _alone_if_slow(bench: Bench, trial: Trial, outcome: Outcome) -> Trial:
@@ -133,12 +153,10 @@ def _failing_control(bench: Bench, trial: Trial, failure: Failure) -> StepRecord
 def matches(cause: Cause, failure: Failure) -> bool:
     if cause.kind == NONFINITE_LOSS:
         return failure.rule == NONFINITE_LOSS
-    if cause.compiled and _ABOUT_VALUES.search(cause.message) and failure.rule not in (EXCEPTION, KERNEL_CHECK):
-        return True  # the compiler's kernels make the same check in other words
     if cause.device_died:  # an ordinary exception would have been one on the device too
-        return failure.rule != EXCEPTION and (
-            failure.rule != KERNEL_CHECK or bool(_ABOUT_VALUES.search(failure.problem))
-        )
+        return bool(failure.deaths) if cause.death is Death.UNKNOWN else cause.death in failure.deaths
+    if cause.compiled and ABOUT_VALUES.search(cause.message) and failure.rule not in (EXCEPTION, KERNEL_CHECK):
+        return True  # the compiler's kernels make the same check in other words
     if failure.error is None or not failure.error.startswith(f"{cause.type}:"):
         return False
     same_line = cause.source is not None and cause.source == failure.site.source

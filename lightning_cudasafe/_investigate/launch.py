@@ -45,7 +45,7 @@ def replay(
     if obstacle is None:
         with tempfile.TemporaryDirectory(prefix="cudasafe-") as name, progress() as show:
             write_request(Path(name), folder, str(device), model, time_limit)
-            obstacle = run_child(f"{__package__}.child", Path(name), time_limit + _TIME_FOR_IMPORTS, show)
+            obstacle = run_child(f"{__package__}.child", Path(name), time_limit + _TIME_FOR_IMPORTS, show).trouble
             report = read_report(Path(name)) if obstacle is None else None
     report = report or failed_report(folder, manifest, obstacle)
     if model is None:  # a trial of a fix says nothing about the crash
@@ -103,5 +103,7 @@ def bare_report(folder: Path, manifest: Manifest, verdict: Verdict, explanation:
         surfaced_step=manifest.cause.step,
         suspects=[record.step for record in manifest.suspects],
         explanation=explanation,
+        device_error=manifest.cause.device_error,
+        error_code=manifest.cause.error_code,
         batch=summarise_step(folder / manifest.suspects[-1].file) if manifest.suspects else [],
     )

@@ -19,6 +19,7 @@ from .._bundle.revive import Placeholder
 from .._capture.settings import apply_settings
 from .._capture.state import named_state
 from .._report.model import Step
+from .ranks import trainer_of_rank
 
 _HOOK_STEMS = {"sanity_check": "validation", "validate": "validation", "test": "test", "predict": "predict"}
 
@@ -31,9 +32,12 @@ class Driver:
         self._pl = import_module(setup.lightning)
         self._previous, self._is_fresh = at, model is not None
         self.module: Any = anchor["module"] if model is None else _with_saved_weights(model, anchor)
-        self.trainer = trainer = self._pl.Trainer(
+        self.trainer = trainer = trainer_of_rank(
+            self._pl,
+            setup,
+            at.rank,
+            device,
             accelerator="cpu",  # never set up; the strategy's device is what counts
-            strategy=self._pl.strategies.SingleDeviceStrategy(device),
             logger=setup.has_logger and self._logger(),
             enable_checkpointing=False,
             enable_progress_bar=False,
@@ -67,6 +71,15 @@ class Driver:
             return prepare(loss, module)
 
         self.trainer.precision_plugin.pre_backward = pre_backward
+
+    def before_reduction(self, see: Callable[[], None]) -> None:
+        """Call `see` when the run's ranks would have shared their gradients."""
+
+        def post_backward(loss: torch.Tensor) -> None:
+            if not (self.module.automatic_optimization and self.trainer.fit_loop._should_accumulate()):
+                see()
+
+        self.trainer.strategy.post_backward = post_backward
 
     def prepare(self, record: StepRecord, settings: bytes) -> None:
         """Put the Trainer and the module where they were just before this step."""
@@ -174,6 +187,8 @@ class Driver:
         elif self.trainer.state.fn == "fit":
             strategy.setup_optimizers(self.trainer)
         for optimizer in strategy.optimizers:
+            if anchor.get("optimizers") is None:  # a sharded run's plugin clips for a fused optimizer; ours refuses to
+                optimizer._step_supports_amp_scaling = False
             for group in optimizer.param_groups:
                 if group.get("capturable") and device.type == "cpu":
                     group["capturable"] = False

@@ -12,11 +12,11 @@ from typing import TypeVar
 
 import torch
 
-from .process import describe_exit
+from .process import NO_LIMIT, describe_exit
 
 T = TypeVar("T")
 
-_CAN_FORK = sys.platform == "linux"
+CAN_FORK = sys.platform == "linux"
 _THREADS = torch.get_num_threads()
 
 
@@ -25,13 +25,13 @@ class TrialDied(Exception):
 
 
 def prepare_to_fork() -> None:
-    if _CAN_FORK:
+    if CAN_FORK:
         torch.set_num_threads(1)  # an OpenMP pool that has been used hangs its forks
 
 
-def isolated(function: Callable[[], T], timeout: float) -> T:
+def isolated(function: Callable[[], T], timeout: float = NO_LIMIT) -> T:
     """Where forking is unsafe, this is a plain call, and the limit on the whole process is the only one."""
-    if not _CAN_FORK:
+    if not CAN_FORK:
         return function()
     reading, writing = os.pipe()
     pid = os.fork()

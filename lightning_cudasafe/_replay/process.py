@@ -1,17 +1,25 @@
 """Start the fresh process in which a diagnosis runs. Imports no torch."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import sysconfig
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePath
+from typing import Any, NamedTuple, TextIO
 
 from .._bundle.manifest import Setup
 
+NO_LIMIT = 1e7  # seconds; timers refuse infinity
+NEEDS_GPUS = 75  # the exit status of a child whose imports fail without them
+
+_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_HIDDEN = "CUDASAFE_HIDDEN_GPUS"  # what those held before
 _LAUNCHER_PREFIXES = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "LSB_", "JSM_", "MASTER_")
 _LAUNCHER_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "CUDASAFE_ATTACH"}
 
@@ -22,6 +30,13 @@ REPLAY_ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",  # ops must be seen one by one
     "WANDB_MODE": "disabled",
 }
+
+_progress: TextIO | None = None
+
+
+class Ending(NamedTuple):
+    status: int
+    trouble: str | None
 
 
 def import_path(setup: Setup) -> list[str]:
@@ -36,47 +51,70 @@ def import_path(setup: Setup) -> list[str]:
     return list(dict.fromkeys([*own, *here, os.getcwd(), *setup.import_path]))
 
 
-def run_child(module: str, scratch: Path, time_limit: float, on_line: Callable[[str], None]) -> str | None:
-    """Run `python -m module` in `scratch`, passing on its lines of progress. Returns what went wrong, if anything."""
-    inherited = {
+def start(module: str, folder: Path, *arguments: str, gpus: bool, **options: Any) -> subprocess.Popen[str]:
+    """`python -m module`, with pipes to its input and from its progress."""
+    environment = {
         name: value
         for name, value in os.environ.items()
         if name not in _LAUNCHER_NAMES and not name.startswith(_LAUNCHER_PREFIXES)
     }
-    environment = inherited | REPLAY_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    log, timed_out = scratch / "output.log", threading.Event()
-    with (
-        log.open("wb") as output,
-        subprocess.Popen(
-            [sys.executable, "-B", "-m", module],
-            cwd=scratch,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=output,
-            encoding="utf-8",
-            errors="replace",
-            start_new_session=True,
-        ) as child,
-    ):
+    environment |= REPLAY_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    if not gpus:  # from the outset: once an import has started CUDA, it is too late
+        visible = {name: environment[name] for name in _VISIBLE_GPUS if name in environment}
+        environment |= {_HIDDEN: json.dumps(visible)} | dict.fromkeys(_VISIBLE_GPUS, "")
+    elif are_gpus_hidden():
+        environment = {name: value for name, value in environment.items() if name not in _VISIBLE_GPUS}
+        environment |= json.loads(environment.pop(_HIDDEN))
+    return subprocess.Popen(
+        [sys.executable, "-B", "-m", module, *arguments],
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+        **options,
+    )
 
-        def give_up() -> None:
-            timed_out.set()
-            _kill_group(child)
 
-        timer = threading.Timer(time_limit, give_up)
+def are_gpus_hidden() -> bool:
+    return _HIDDEN in os.environ
+
+
+def take_output_for_progress() -> None:
+    """In a child. What the user's code prints is not progress, so it joins the errors."""
+    global _progress
+    _progress = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+
+
+def tell(line: str) -> None:
+    print(line, file=_progress, flush=True)
+
+
+def run_child(
+    module: str, scratch: Path, time_limit: float, on_line: Callable[[str], None], *, gpus: bool = False
+) -> Ending:
+    """Run `python -m module` in `scratch`, passing on its lines of progress."""
+    log, deadline = scratch / "output.log", time.monotonic() + time_limit
+    with log.open("wb") as output, start(module, scratch, gpus=gpus, stderr=output, start_new_session=True) as child:
+        assert child.stdin and child.stdout
+        child.stdin.close()
+        timer = threading.Timer(time_limit, _kill_group, [child])
         timer.start()
         try:
-            for line in child.stdout or ():
+            for line in child.stdout:
                 on_line(line.strip())
             status = child.wait()
         finally:
             timer.cancel()
             _kill_group(child)
-    if timed_out.is_set():
-        return f"it did not finish in {time_limit:.0f} s"
+    if status and time.monotonic() >= deadline:
+        return Ending(status, f"it did not finish in {time_limit:.0f} s")
+    if status == NEEDS_GPUS and not gpus:
+        return run_child(module, scratch, time_limit, on_line, gpus=True)
     last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-    return None if status == 0 else f"its process {describe_exit(status)}: {last_line}".removesuffix(": ")
+    return Ending(status, f"its process {describe_exit(status)}: {last_line}".removesuffix(": ") if status else None)
 
 
 def describe_exit(status: int) -> str:

@@ -6,17 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import flex_attention
 from torch.overrides import TorchFunctionMode
 
+from .._bundle.manifest import Setup
+from .._bundle.revive import Idle
 from .._capture.patches import Patches
+from .autocast import autocast_as_on
+from .queries import answer_queries
 
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
-_IDLE_CALLS = ("synchronize", "set_device", "empty_cache", "reset_peak_memory_stats")
 
 
 @contextmanager
-def redirected_to_cpu(device_type: str) -> Iterator[None]:
-    with Patches() as patches, _ToCpu({"cuda", device_type} - {"cpu"}) as mode:
+def redirected_to_cpu(setup: Setup) -> Iterator[None]:
+    with Patches() as patches, _ToCpu({"cuda", setup.device_type} - {"cpu"}) as mode:
 
         def in_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with mode:
@@ -24,36 +28,16 @@ def redirected_to_cpu(device_type: str) -> Iterator[None]:
 
         # A mode is off while it handles `backward`, and so in every hook and custom function, unless it is re-entered.
         patches.wrap(torch.autograd, "_engine_run_backward", in_backward)
-        patches.set(torch.accelerator, "synchronize", _Idle)
-        for name in (*_IDLE_CALLS, "Stream", "Event", "stream", "current_stream", "default_stream"):
-            patches.set(torch.cuda, name, _Idle)
-        patches.set(torch.cuda, "device", _Idle)
-        patches.set(torch.cuda, "current_device", lambda: 0)
+        # It refuses gradients on the CPU for want of a compiled kernel, which a replay does not use.
+        patches.set(flex_attention, "_validate_device", Idle)
         for name in _TENSOR_TYPES:
             patches.set(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
         patches.set(torch, "Generator", _generator_class(mode.on_cpu))
-        Tensor.record_stream = _Idle  # type: ignore[assignment]  # it checks its argument before any mode is asked
-        patches.callback(delattr, Tensor, "record_stream")
+        patches.set(Tensor, "record_stream", Idle)  # it checks its argument before any mode is asked
+        answer_queries(setup, patches)
+        if setup.device_type != "cpu":
+            autocast_as_on(setup.device_type, patches)
         yield
-
-
-class _Idle:
-    """A stream, an event or a call that has nothing to do on the CPU."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __enter__(self) -> "_Idle":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Any:
-        return _Idle
-
-    def elapsed_time(self, end: object) -> float:
-        return 1.0  # not zero: steps divide by it
 
 
 def _generator_class(on_cpu: Callable[[Any], Any]) -> type:

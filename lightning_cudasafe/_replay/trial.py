@@ -1,8 +1,7 @@
 """One trial: some recorded steps, run from an anchor under the watcher."""
 
-import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,20 +15,28 @@ from .._capture import rng
 from .._capture.budget import memory_limit
 from .._capture.device import Device
 from .._capture.faults import headline, is_out_of_memory, leak
+from .._capture.flags import apply_flags
+from .._capture.patches import Patches
 from .._capture.state import named_state
+from .._capture.surroundings import NAN_CHECK
 from .._diagnose.failure import Failure
+from .._diagnose.kernels import Kernels
 from .._diagnose.layout import leaves_of
 from .._diagnose.provenance import Trace, trace
 from .._diagnose.tape import Tape, is_dense
 from .._diagnose.watcher import Watcher
 from .._report.model import TensorSummary
 from .driver import Driver
+from .ranks import join_group
 from .redirect import redirected_to_cpu
 
 NO_DEVICE = "the device is not available here"
+BUSY = "the device is busy: another process has it to itself"
+FULL = "the device has too little free memory"
 NO_MEMORY = "there was not enough memory"
 
 _TAPED_STEPS = 40
+_TRUE = ("1", "y", "yes", "t", "true")  # as c10d reads its variables
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Outcome:
     poisoned_at: int | None = None  # the first step after which the module held a new NaN or infinity
     drew: bool = False
     divided_by_zero: bool = False
+    asked_for_cuda: bool = False  # on the CPU, and so may have taken another branch than the run
     healthy_operands: dict[tuple[str | None, str | None, str], TensorSummary] = field(default_factory=dict)
     trace: Trace | None = None
     seconds: float = 0
@@ -76,26 +84,38 @@ class Stage:
     def run(self, trial: Trial, on_failure: Callable[[Failure, BaseException], None] | None = None) -> Outcome:
         """`on_failure` gets the exception that ended the step, while its frames are still there."""
         try:
-            device = _claim(trial.device)
-            return Outcome(trouble=NO_DEVICE) if device is None else self._run(trial, device, on_failure)
+            device = claim(trial.device)
+            if device is None:
+                return Outcome(trouble=NO_DEVICE)
+            with self._as_in_the_run(trial, device):
+                return self._run(trial, device, on_failure)
         except BundleError as error:
             return Outcome(trouble=str(error).removesuffix("."))
         except Exception as error:
             leak(error)
-            return Outcome(trouble=NO_MEMORY if is_out_of_memory(error) else headline(error))
+            return Outcome(trouble=_trouble(error))
 
     def run_unwatched(self, trial: Trial) -> None:
-        device = _claim(trial.device)
+        try:
+            device = claim(trial.device)
+        except RuntimeError as error:
+            raise BundleError(f"Cannot run on {trial.device}: {_trouble(error)}.") from error
         if device is None:
             raise BundleError(f"Cannot run on {trial.device}: {NO_DEVICE}.")
-        driver = self._driver(trial, device)
-        with self._redirection(device):
+        with self._as_in_the_run(trial, device):
+            driver = self._driver(trial, device)
             for record in trial.steps:
                 driver.run(record, self._prepare(driver, record, device))
         Device(device).wait()
 
-    def _redirection(self, device: torch.device) -> AbstractContextManager[None]:
-        return redirected_to_cpu(self.setup.device.partition(":")[0]) if device.type == "cpu" else nullcontext()
+    @contextmanager
+    def _as_in_the_run(self, trial: Trial, device: torch.device) -> Iterator[None]:
+        apply_flags(self.setup.flags, is_runs_device=device.type == self.setup.device_type)
+        with Patches() as patches:
+            join_group(self.setup, trial.anchor.step.rank, patches)
+            if device.type == "cpu":
+                patches.enter_context(redirected_to_cpu(self.setup))
+            yield
 
     def _driver(self, trial: Trial, device: torch.device) -> Driver:
         try:
@@ -121,16 +141,19 @@ class Stage:
         self, trial: Trial, device: torch.device, on_failure: Callable[[Failure, BaseException], None] | None
     ) -> Outcome:
         driver, outcome = self._driver(trial, device), Outcome()
-        watcher = Watcher(driver.module, Device(device), fatal=self.fatal, halt_at_silent=trial.halt_at_silent)
+        kernels = Kernels(self.setup, is_on_cpu=device.type == "cpu")
+        watcher = Watcher(driver.module, Device(device), kernels, fatal=self.fatal, halt_at_silent=trial.halt_at_silent)
         if self.setup.stop_on_nonfinite:
             driver.before_backward(watcher.check_loss)
+        if self.fatal and self.setup.world_size > 1 and self.setup.variables.get(NAN_CHECK, "0").lower() in _TRUE:
+            driver.before_reduction(watcher.check_gradients)
         tape = None if trial.traced is None else Tape(memory_limit() // 8, trial.traced)
         taped = {record.serial for record in trial.steps[-_TAPED_STEPS:]} | (trial.traced or set())
         state = list(named_state(driver.module, driver.trainer.optimizers))
         nonfinite = _nonfinite(driver) if len(trial.steps) > 1 else set()
         leak(driver, watcher)
         # Anomaly mode's own NaN check would fire on a gradient scaler's routine overflows.
-        with self._redirection(device), torch.autograd.set_detect_anomaly(tape is not None, check_nan=False):
+        with torch.autograd.set_detect_anomaly(tape is not None, check_nan=False):
             for record in trial.steps:
                 batch = self._prepare(driver, record, device)
                 batch = trial.batches.get(record.serial, batch)
@@ -146,7 +169,8 @@ class Stage:
                     outcome.poisoned_at = record.serial
         outcome.failure = watcher.caught.failure if watcher.caught else watcher.silent
         outcome.is_silent = watcher.caught is None and watcher.silent is not None
-        outcome.drew, outcome.divided_by_zero = watcher.drew, watcher.divided_by_zero
+        outcome.drew, outcome.divided_by_zero = watcher.drew, kernels.divided_by_zero
+        outcome.asked_for_cuda = watcher.placement is not None and watcher.placement.asked_for_cuda
         outcome.healthy_operands = watcher.healthy_operands
         if on_failure and watcher.caught and watcher.stopped_by:
             on_failure(watcher.caught.failure, watcher.stopped_by)
@@ -162,18 +186,27 @@ class Stage:
         return outcome
 
 
-def _claim(name: str) -> torch.device | None:
+def claim(name: str) -> torch.device | None:
+    """None if there is no such device. Raises its error if it is there and cannot be used."""
     if name == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # optimizers query CUDA even for CPU parameters
         return revive.CPU
-    with suppress(RuntimeError):  # torch does not know a device whose backend is not installed
+    try:
         device = torch.device(name)
         module = torch.get_device_module(device)
-        if module.is_available():
-            index = device.index if device.index is not None and device.index < module.device_count() else 0
-            torch.accelerator.set_device_index(index)
-            return torch.device(device.type, index)
-    return None
+    except RuntimeError:  # torch does not know a device whose backend is not installed
+        return None
+    if not module.is_available():
+        return None
+    index = device.index if device.index is not None and device.index < module.device_count() else 0
+    torch.accelerator.set_device_index(index)
+    Device(device := torch.device(device.type, index)).wait()  # this makes its context
+    return device
+
+
+def _trouble(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return NO_MEMORY if isinstance(error, MemoryError) else FULL
+    return BUSY if "busy or unavailable" in str(error) else headline(error)
 
 
 def _nonfinite(driver: Driver) -> set[str]:

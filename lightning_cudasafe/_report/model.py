@@ -136,6 +136,8 @@ class Report:
     caveats: list[Caveat] = field(default_factory=list)
     advice: list[Advice] = field(default_factory=list)
     schema_version: int = SCHEMA_VERSION
+    device_error: str | None = None
+    error_code: int | None = None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2, allow_nan=False)

@@ -17,6 +17,7 @@ from .wording import command, listed, number, position, printable, spread
 Row = tuple[str, str]
 
 _MOST_ROWS = 8
+_ASSERT = "device-side assert"
 _VERDICTS = {
     "reproduced": "reproduced on CPU",
     "device_only": "reproduced on the device",
@@ -82,8 +83,10 @@ def _place(module: str | None) -> str:
 
 
 def _rows(report: Report) -> Iterator[Row]:
-    if report.verdict not in ("reproduced", "device_only"):
+    if report.verdict not in ("reproduced", "device_only") or _ASSERT not in report.error:
         yield "crash", report.error
+    if report.device_error and report.device_error not in report.error:
+        yield "crash", f"The device itself says: {report.device_error}"
     if report.problem:
         yield ("op", f"{report.op}: {report.problem}") if report.op else ("problem", report.problem)
     if report.source:

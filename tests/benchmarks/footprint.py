@@ -20,6 +20,11 @@ def host_memory():
     return total + spooled() - sum(_field(mapping, "Rss") for mapping in mapped)
 
 
+def gpu_memory():
+    """Peak bytes on the device, and pinned."""
+    return torch.cuda.max_memory_allocated(), torch.cuda.host_memory_stats()["allocated_bytes.peak"]
+
+
 def spooled():
     files = {}
     for link in Path("/proc/self/fd").iterdir():
@@ -36,7 +41,7 @@ def _field(text, name):
 def _train(line, workload, device, marks, is_recorded):
     def before_step(index, batch):
         if index in marks:
-            line.send((host_memory(), getattr(torch.get_device_module(device), "max_memory_allocated", int)()))
+            line.send((host_memory(), *(gpu_memory() if device == "cuda" else (0, 0))))
         if index == marks[-1]:
             line.recv()
         return batch
@@ -50,11 +55,9 @@ def peaks(workload, device, marks):
     budget = share_out(None, local_ranks=1)
     yield "budget", f"{(budget.batches + budget.anchors) / 2**20:.0f} MiB, {budget.batches / 2**20:.0f} for batches"
     for mark in marks:
-        (base, base_on_device), (host, on_device) = plain.hear(), ours.hear()
-        figure = f"host {(host - base) / 2**20:+.1f} MiB over plain's {base / 2**20:.0f}"
-        yield (
-            f"peak by step {mark:,}",
-            figure + f", device {(on_device - base_on_device) / 2**20:+.1f}" * (device != "cpu"),
-        )
+        base, recorded = plain.hear(), ours.hear()
+        host, on_device, pinned = ((new - old) / 2**20 for new, old in zip(recorded, base, strict=True))
+        figure = f"host {host:+.1f} MiB over plain's {base[0] / 2**20:.0f}"
+        yield f"peak by step {mark:,}", figure + f", device {on_device:+.2f}, pinned {pinned:+.2f}" * (device != "cpu")
     plain.kill()
     ours.kill()

@@ -12,14 +12,19 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))
 import crash
 import footprint
 import overhead
+import standin
 from workloads import WORKLOADS
+
+
+def workloads_on(device):
+    return WORKLOADS["standin" if device == "cuda" and standin.is_active() else device]
 
 
 def tables(part, options):
     """Yields each table's title and rows."""
     device = options.device
     asked = {name: value for name in ("rounds", "seconds", "warm_up") if (value := getattr(options, name))}
-    workloads = {name: replace(workload, **asked) for name, workload in WORKLOADS[device].items()}
+    workloads = {name: replace(workload, **asked) for name, workload in workloads_on(device).items()}
     if part == "memory":
         for name in options.of or workloads:
             marks = [options.steps // 10, options.steps] if name == "mlp" else [workloads[name].steps_to_level_off]
@@ -37,7 +42,7 @@ def tables(part, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="default: all")
-    parser.add_argument("--device", choices=WORKLOADS, default="cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, help="times to start afresh")
     parser.add_argument("--seconds", type=float, help="of plain Lightning in each round")
     parser.add_argument("--warm-up", type=int, help="turns before that")
@@ -46,7 +51,7 @@ def main():
     parser.add_argument("--steps", type=int, default=100_000, help="of the MLP in `memory`")
     parser.add_argument("--of", nargs="+", metavar="WORKLOAD", help="for `memory` and `crash`; default: all")
     options = parser.parse_args()
-    known = [*WORKLOADS[options.device], "memory", "crash"]
+    known = [*workloads_on(options.device), "memory", "crash"]
     if not {*options.parts} <= {*known}:
         parser.error(f"the parts are {', '.join(known)}")
     warnings.filterwarnings("ignore", module="pytorch_lightning")

@@ -38,8 +38,6 @@ class Workload:
         return max(self.warm_up * self.turn, 32 + 3 * (self.anchor_every or 0))
 
     def build(self, device):
-        if device == "sim":
-            import simdevice  # noqa: F401 (it does not survive a fork, so not sooner)
         torch.manual_seed(0)
         net = self.net().to(device)
         batch = [part if device == "cpu" else part.pin_memory() for part in self.batch()]
@@ -145,7 +143,7 @@ WORKLOADS = {
         "resnet50": Workload(resnet50, images(128), warm_up=4, anchor_every=10, **ON_GPU),
         "gpt2": Workload(gpt2, tokens(8, 512), warm_up=4, anchor_every=10, **ON_GPU),
     },
-    "sim": {  # rehearses the GPU's path; its figures mean nothing
+    "standin": {  # rehearses the GPU's path; its times mean nothing
         "mlp": replace(MLP, **BRIEFLY),
         "resnet50": Workload(resnet50, images(2, side=32), **ON_GPU | BRIEFLY),
         "gpt2": Workload(partial(gpt2, n_layer=1, n_embd=48), tokens(2, 8), **ON_GPU | BRIEFLY),

@@ -31,7 +31,7 @@ def conclude(lab: Lab, hunt: Hunt, stopped: Stopped | None, request: Request) ->
     if not first.flaky and (stopped is None or isinstance(stopped, GaveUp)):
         lab.reporter.task("diagnosing the reduced case", trials)
         with suppress(Stopped), lab.waiting():
-            report = _diagnosed(bundle, request.options.device or "cpu")
+            report = _diagnosed(lab, bundle, request.options.device or "cpu")
     faults = _faults(hunt.cases)
     samples = [sample for fault in faults for sample in fault.samples]
     steps = _steps([record.step for case in hunt.cases for record in case.trial.steps], manifest)
@@ -71,10 +71,10 @@ def _without_cases(manifest: Manifest, hunt: Hunt, stopped: Stopped | None, is_f
     return Bisection("reproduced", text, [manifest.cause.step], minimal=False, flaky=True)
 
 
-def _diagnosed(bundle: Path, device: str) -> Report:
+def _diagnosed(lab: Lab, bundle: Path, device: str) -> Report:
     manifest = read_manifest(bundle)
     stage = Stage(folder=bundle, setup=manifest.setup, fatal=manifest.cause.device_died, model=None)
-    report = diagnose(Bench(stage, manifest, DEFAULT_TIME_LIMIT, lambda line: None), device)
+    report = diagnose(Bench(stage, manifest, lab.processes, DEFAULT_TIME_LIMIT, lambda line: None), device)
     add_file(bundle, REPORT, report.to_json())
     return report
 

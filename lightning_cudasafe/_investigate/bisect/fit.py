@@ -14,8 +14,9 @@ from ..._bundle import revive
 from ..._bundle.pickling import take_apart
 from ..._capture import rng, taps
 from ..._capture.patches import Patches
+from ..._replay import process
 from .recorder import RecordEpochs
-from .request import FIT_ARGUMENTS, FIT_DATA, RECORDING, BisectError, Options
+from .request import FIT_ARGUMENTS, FIT_DATA, FIT_ERROR, RECORDING, BisectError, Options
 from .rewind import run_one_epoch
 
 _USE_A_SCRIPT = "Put the run in a script, and use: cudasafe bisect train.py"
@@ -30,6 +31,7 @@ class Fit:
     seed: int | None
     states: dict[str, Any]  # the caller's random states, for when there is no seed
     working_directory: str
+    options: Options
 
 
 def pack(scratch: Path, model: Any, data: dict[str, Any], **fit: Any) -> None:
@@ -51,24 +53,23 @@ def pack(scratch: Path, model: Any, data: dict[str, Any], **fit: Any) -> None:
         raise BisectError(f"The arguments cannot be copied to another process ({reason}). {_USE_A_SCRIPT}") from error
 
 
-def unpack(scratch: Path) -> Fit:
-    fit: Fit = cloudpickle.loads((scratch / FIT_ARGUMENTS).read_bytes())
-    return fit
-
-
-def record(scratch: Path, fit: Fit, options: Options) -> str | None:
-    """Returns the error that ended the run, if one did."""
+def main() -> None:
+    """In a process of its own, which sees the GPUs and may kill one. Leaves the error that ended the run."""
+    process.take_output_for_progress()
+    scratch = Path.cwd()
     try:
+        fit = cloudpickle.loads((scratch / FIT_ARGUMENTS).read_bytes())
         os.chdir(fit.working_directory)
-        _run(scratch, fit, options)
+        _run(scratch, fit)
     except (Exception, SystemExit) as error:
-        return f"{type(error).__name__}: {error}"
-    return None
+        (scratch / FIT_ERROR).write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
+        os._exit(1)  # no destructors: they abort on a dead device
+    os._exit(0)
 
 
-def _run(scratch: Path, fit: Fit, options: Options) -> None:
+def _run(scratch: Path, fit: Fit) -> None:
     pl = import_module(fit.lightning)
-    trainer = _trainer(pl, scratch, fit, options)
+    trainer = _trainer(pl, scratch, fit)
     if trainer.world_size > 1:
         raise BisectError(f"bisect_epoch runs on one device. For several: {_USE_A_SCRIPT}")
     model, data = revive.load(scratch / FIT_DATA, trainer.strategy.root_device)
@@ -82,7 +83,7 @@ def _run(scratch: Path, fit: Fit, options: Options) -> None:
         trainer.fit(model, **data, ckpt_path=fit.ckpt_path)
 
 
-def _trainer(pl: Any, scratch: Path, fit: Fit, options: Options) -> Any:
+def _trainer(pl: Any, scratch: Path, fit: Fit) -> Any:
     """As the caller asked, but it writes no logs or checkpoints."""
     given = fit.trainer_kwargs.get("callbacks") or []
     muted = (pl.callbacks.Checkpoint, pl.callbacks.ProgressBar, pl.callbacks.ModelSummary)
@@ -91,7 +92,7 @@ def _trainer(pl: Any, scratch: Path, fit: Fit, options: Options) -> Any:
     if fit.ckpt_path is None and "max_steps" not in fit.trainer_kwargs:
         defaults["max_epochs"] = (fit.epoch or 0) + 1
     fixed = {
-        "callbacks": [*callbacks, RecordEpochs(str(scratch / RECORDING), options.disk_limit, options.find_all)],
+        "callbacks": [*callbacks, RecordEpochs(str(scratch / RECORDING), fit.options.disk_limit, fit.options.find_all)],
         "logger": pl.loggers.logger.DummyLogger(),
         "enable_checkpointing": False,
         "enable_progress_bar": False,
@@ -106,3 +107,7 @@ def _forget_workers(loader: Any, in_use: list[Any]) -> None:
     """Persistent workers from the caller's own run stayed behind."""
     if isinstance(loader, DataLoader) and isinstance(loader._iterator, revive.Placeholder):
         loader._iterator = None
+
+
+if __name__ == "__main__":
+    main()

@@ -7,7 +7,7 @@ from ..._bundle.containers import is_within
 from ..._bundle.manifest import AnchorRecord, StepRecord
 from ..._diagnose.failure import Failure
 from ..._diagnose.provenance import Hit
-from ..._replay.trial import NO_DEVICE, Outcome, Trial
+from ..._replay.trial import BUSY, FULL, NO_DEVICE, Outcome, Trial
 from ..._report.bisection import Sample
 from ..._report.wording import position
 from ..bench import Share
@@ -69,7 +69,7 @@ class Hunt:
     def _first_pass(self) -> tuple[Outcome, AnchorRecord | None, bool]:
         """The last result says whether the steps also passed."""
         outcome, waypoint = self._lab.scan(self.whole)
-        if outcome.trouble == NO_DEVICE and self._options.device is None:
+        if outcome.trouble in (NO_DEVICE, BUSY, FULL) and self._options.device is None:
             self.whole = replace(self.whole, device="cpu")
             outcome, waypoint = self._lab.scan(self.whole)
         has_passed = outcome.passed

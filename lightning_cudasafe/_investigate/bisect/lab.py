@@ -14,11 +14,12 @@ import torch
 from ..._bundle.manifest import AnchorRecord, Manifest, StepRecord
 from ..._capture.state import StatePickler
 from ..._replay.driver import Driver
-from ..._replay.isolation import TrialDied, isolated
+from ..._replay.placing import TrialProcesses
+from ..._replay.process import NO_LIMIT
 from ..._replay.trial import Outcome, Stage, Trial
 from ..bench import Bench, Share
 from .progress import Reporter
-from .request import NO_LIMIT, Options
+from .request import Options
 
 _BATCHES_IN_MEMORY = 6  # a step and its donors
 _TIME_PER_ANCHOR = 10  # times what taking it cost
@@ -34,7 +35,10 @@ class GaveUp(Stopped):
 
 
 class Lab:
-    def __init__(self, folder: Path, manifest: Manifest, options: Options, reporter: Reporter) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, processes: TrialProcesses, options: Options, reporter: Reporter
+    ) -> None:
+        self.processes = processes
         self.folder, self.manifest, self.reporter, self.trials = folder, manifest, reporter, 0
         self._options = options
         self._stage = Stage(folder=folder, setup=manifest.setup, fatal=manifest.cause.device_died, model=None)
@@ -80,12 +84,11 @@ class Lab:
             raise Stopped("the limit on trials was reached")
         self.trials += 1
         self.reporter.task(task, self.trials, left, unit)
-        try:
-            with self.waiting():
-                return isolated(lambda: stage.run(trial), min(self._deadline - time.monotonic(), NO_LIMIT))
-        except TrialDied as death:
+        with self.waiting():
+            outcome = self.processes.run(stage, trial, min(self._deadline - time.monotonic(), NO_LIMIT))
+        if outcome.trouble:
             self._check()
-            return Outcome(trouble=str(death))
+        return outcome
 
     def _check(self) -> None:
         if self._is_interrupted:
@@ -98,7 +101,7 @@ class _CountedBench(Bench):
     """For the parts of a diagnosis that a bisect borrows. It holds few batches, and its trials are the lab's."""
 
     def __init__(self, lab: Lab, stage: Stage) -> None:
-        super().__init__(stage, lab.manifest, NO_LIMIT, lambda line: None)
+        super().__init__(stage, lab.manifest, lab.processes, NO_LIMIT, lambda line: None)
         self._lab = lab
         self._serials: dict[int, int] = {}  # by the id of a loaded batch
         self.recorded = lru_cache(_BATCHES_IN_MEMORY)(self._load)

@@ -16,7 +16,7 @@ from typing import Any
 from ... import _attach
 from ..._bundle.manifest import COLLATION, MANIFEST, read_manifest
 from ..._bundle.seal import add_file
-from ..._replay.process import describe_exit, import_path, run_child
+from ..._replay.process import NO_LIMIT, describe_exit, import_path, run_child
 from ..._report.announce import say
 from ..._report.bisection import Bisection, healthy
 from ..._report.loading import from_plain
@@ -25,7 +25,7 @@ from .progress import progress_bar
 from .request import (
     DEFAULT_DISK_LIMIT,
     DEFAULT_TIME_LIMIT,
-    NO_LIMIT,
+    FIT_ERROR,
     RECORDING,
     REFUSAL,
     REQUEST,
@@ -73,6 +73,7 @@ def bisect_epoch(
         BisectError: If the epoch cannot be recorded or run again.
     """
     from . import fit
+    from .store import collect
 
     if epoch is not None and epoch < 0:
         raise ValueError(f"epoch must not be negative, got {epoch}")
@@ -88,8 +89,12 @@ def bisect_epoch(
             ckpt_path=None if ckpt_path is None else os.fspath(ckpt_path),
             epoch=epoch,
             seed=seed,
+            options=options,
         )
-        return _search(scratch, Request(options, [os.path.abspath(entry) for entry in sys.path], None, True))
+        say("recording the epoch...")
+        ending = run_child(fit.__name__, scratch, NO_LIMIT, lambda line: None, gpus=True)
+        error = (scratch / FIT_ERROR).read_text(encoding="utf-8") if (scratch / FIT_ERROR).exists() else ending.trouble
+        return _search(scratch, collect(scratch / RECORDING, error, ending.status), options, is_fresh=True)
 
 
 def bisect_script(command: Sequence[str], options: Options) -> Bisection:
@@ -105,9 +110,7 @@ def bisect_script(command: Sequence[str], options: Options) -> Bisection:
         # What the script prints must not mix with the result.
         status = subprocess.run([sys.executable, *command], env=os.environ | attached, stdout=2).returncode
         folder = collect(scratch / RECORDING, f"the script {describe_exit(status)}" if status else None, status)
-        if folder is None:
-            return healthy()
-        return _search(scratch, Request(options, import_path(read_manifest(folder).setup), str(folder), True))
+        return _search(scratch, folder, options, is_fresh=True)
 
 
 def bisect_bundle(bundle: Path, options: Options) -> Bisection:
@@ -119,7 +122,7 @@ def bisect_bundle(bundle: Path, options: Options) -> Bisection:
         folder.mkdir()
         for name in (MANIFEST, COLLATION, *manifest.data_files):
             (folder / name).symlink_to(bundle / name)
-        return _search(scratch, Request(options, import_path(manifest.setup), str(folder), False))
+        return _search(scratch, folder, options, is_fresh=False)
 
 
 @contextmanager
@@ -143,10 +146,14 @@ def _scratch(options: Options) -> Iterator[Path]:
                 dirpath.rmdir()
 
 
-def _search(scratch: Path, request: Request) -> Bisection:
+def _search(scratch: Path, folder: Path | None, options: Options, *, is_fresh: bool) -> Bisection:
+    """`folder` is in a bundle's format, or None if the epoch was healthy."""
+    if folder is None:
+        return healthy()
+    request = Request(options, import_path(read_manifest(folder).setup), os.getcwd(), str(folder), is_fresh)
     (scratch / REQUEST).write_text(json.dumps(asdict(request)))
     with _forwarded_interrupt() as forward_to, progress_bar(forward_to) as show:
-        trouble = run_child(f"{__package__}.child", scratch, NO_LIMIT, show)  # it keeps its own time
+        trouble = run_child(f"{__package__}.child", scratch, NO_LIMIT, show).trouble  # it keeps its own time
     if (scratch / REFUSAL).exists():
         raise BisectError((scratch / REFUSAL).read_text(encoding="utf-8"))
     if trouble is not None:

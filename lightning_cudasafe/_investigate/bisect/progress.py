@@ -5,11 +5,12 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from ..._replay.process import tell
 from ..._report.announce import say
 from ..._report.wording import counted
 
@@ -17,8 +18,8 @@ _INTERVAL = 0.1  # seconds between lines about steps
 
 
 class Reporter:
-    def __init__(self, pipe: TextIO) -> None:
-        self._pipe, self._last = pipe, 0.0
+    def __init__(self) -> None:
+        self._last = 0.0
         self._state: dict[str, Any] = {}
 
     def accept_interrupts(self) -> None:
@@ -34,7 +35,7 @@ class Reporter:
 
     def _send(self, message: dict[str, Any]) -> None:
         self._last = time.monotonic()
-        print(json.dumps(message), file=self._pipe, flush=True)
+        tell(json.dumps(message))
 
 
 @contextmanager

@@ -146,7 +146,7 @@ class _Recorder:
         return result
 
     def _on_crash(self, error: Exception) -> None:
-        died, frames = self._device.is_dead(patience=1), faults.frames_of(error)
+        died, frames = self._device.sticky_error(patience=1), faults.frames_of(error)
         if died:
             faults.leak(self, error)
             taps.guard_teardown(self._trainer)
@@ -166,16 +166,7 @@ class _Recorder:
         # Probing is limited in time, so the failing step goes first.
         probed = [failed, *(record for record in self._store.steps if record is not failed)]
         save_collation(self._store.folder, [replace(r, suspect=True) for r in probed], self._feeds.loaders())
-        self._store.finish(
-            Cause(
-                kind="device_fault" if died else "exception",
-                type=type(error).__name__,
-                message=str(error),
-                phase="step",
-                step=failed.step,
-                source=faults.users_line(frames),
-            )
-        )
+        self._store.finish(faults.cause_of(error, died, "step", failed.step))
 
     def _record_the_rest(self) -> None:
         try:

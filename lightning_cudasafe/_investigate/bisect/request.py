@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 DEFAULT_TIME_LIMIT = 3600.0
 DEFAULT_DISK_LIMIT = 20 * 2**30
-NO_LIMIT = 1e7  # seconds; timers refuse infinity
 
 REQUEST = "request.json"
 RESULT = "bisect.json"
 REFUSAL = "refusal.txt"
 RECORDING = "recording"
 FIT_ARGUMENTS = "fit.pickle"
+FIT_ERROR = "fit-error.txt"
 FIT_DATA = "fit.safetensors"
 
 
@@ -37,5 +37,6 @@ class Options:
 class Request:
     options: Options
     import_path: list[str]
-    folder: str | None  # in a bundle's format; None if the epoch has yet to be recorded
+    cwd: str
+    folder: str  # in a bundle's format
     is_fresh: bool  # the failure was seen just now, on this machine

@@ -20,7 +20,7 @@ EXPECT = {
     "origin_module": None,
     "origin_batch_idx": None,
     "verdict": "device_only",
-    "devices": ["sim"],
+    "devices": ["gpu"],
 }
 ITEMS = 2000
 

@@ -1,0 +1,28 @@
+"""What a device's sticky error says about its cause. The codes are CUDA's. Standard library only."""
+
+import re
+from enum import Enum, auto
+
+
+class Death(Enum):
+    ASSERT = auto()  # a kernel's own check failed
+    STRAY_KERNEL = auto()  # a kernel touched a bad address, or never ended
+    OUTSIDE = auto()  # the hardware, the driver or another process: no input causes these
+    UNKNOWN = auto()
+
+
+_LAUNCH_FAILURE = 719  # how ROCm words an assert
+_BY_CODE = {710: Death.ASSERT, **dict.fromkeys((700, 702, 714, 715, 716, 717, 718, 721), Death.STRAY_KERNEL)}
+_BY_WORDS = {  # torch 2.6 and 2.7 give no code, and nor do Triton and a loader's pinning thread
+    "device-side assert": Death.ASSERT,
+    "illegal memory access|misaligned address|illegal instruction|launch timed out|hardware stack error|"
+    "address space|invalid program counter": Death.STRAY_KERNEL,
+    "CUBLAS_STATUS|CUDNN_STATUS|CUSPARSE_STATUS|unspecified launch failure": Death.UNKNOWN,  # may hide an assert
+    "(CUDA|HIP) error: ": Death.OUTSIDE,
+}
+
+
+def death_of(headline: str, code: int | None = None) -> Death:
+    if code not in (None, _LAUNCH_FAILURE):
+        return _BY_CODE.get(code or 0, Death.OUTSIDE)
+    return next((death for words, death in _BY_WORDS.items() if re.search(words, headline)), Death.UNKNOWN)

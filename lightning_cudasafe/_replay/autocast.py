@@ -1,0 +1,117 @@
+"""Make the CPU's autocast choose the dtypes that CUDA's chose, and follow blocks that name the run's device.
+
+The CPU's own lists leave `exp`, `sum` and `softmax` in float16, where they overflow on values that trained well.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import cache, partial, reduce
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._capture.patches import Patches
+from .._diagnose.ops import map_tensors, tensors_in
+
+# CUDA's lists, from ATen/autocast_mode.h. Every overload that torch registers for CUDA's autocast is meant.
+LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
+prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot
+lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _thnn_fused_lstm_cell _thnn_fused_gru_cell
+_scaled_dot_product_flash_attention scaled_dot_product_attention"""
+FLOAT32 = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow softplus layer_norm
+native_layer_norm rms_norm group_norm frobenius_norm nuclear_norm cosine_similarity poisson_nll_loss
+cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss
+margin_ranking_loss multilabel_margin_loss soft_margin_loss triplet_margin_loss multi_margin_loss
+binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp upsample_nearest1d _upsample_nearest_exact1d
+upsample_nearest2d _upsample_nearest_exact2d upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d
+upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa"""
+FLOAT32_UNLESS_TOLD = "prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum norm"
+WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
+
+Policy = Callable[[list[Any]], torch.dtype | None]  # from an op's arguments
+
+_KEY = "AutocastCPU"
+_POLICIES: dict[str, Policy] = {
+    **dict.fromkeys(LOWER.split(), lambda given: torch.get_autocast_dtype("cpu")),
+    **dict.fromkeys(FLOAT32.split(), lambda given: torch.float32),
+    **dict.fromkeys(
+        FLOAT32_UNLESS_TOLD.split(),
+        lambda given: None if any(isinstance(each, torch.dtype) for each in given) else torch.float32,
+    ),
+    **dict.fromkeys(
+        WIDEST.split(),
+        lambda given: reduce(
+            torch.promote_types, (t.dtype for t in tensors_in(given) if _is_cast(t)), torch.get_autocast_dtype("cpu")
+        ),
+    ),
+}
+_STANDS_FOR_CUDNN = "aten::mkldnn_rnn_layer"  # it keeps its kernel: CUDA lowers RNNs too
+
+
+def autocast_as_on(device_type: str, patches: Patches) -> None:
+    _follow_blocks(device_type, patches)
+    library = torch.library.Library("aten", "IMPL")
+    patches.callback(library._destroy)  # there is no public way to take kernels back at a known time
+    with warnings.catch_warnings(action="ignore"):  # about overriding kernels
+        for name, kernel in _kernels().items():
+            library.impl(name, kernel, _KEY)
+
+
+def _follow_blocks(device_type: str, patches: Patches) -> None:
+    """A block may name the run's device, or ask a tensor for its own. So the two share one state."""
+    try:
+        torch.is_autocast_enabled(device_type)
+    except RuntimeError:  # its backend is not installed
+        return
+
+    def set_both(setter: Callable[..., None], *args: Any) -> None:
+        setter(*args)
+        if len(args) == 1 or args[0] in ("cpu", device_type):
+            setter("cpu", args[-1])
+            setter(device_type, args[-1])
+
+    patches.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
+    torch.set_autocast_dtype("cpu", torch.get_autocast_dtype(device_type))
+    patches.wrap(torch, "set_autocast_enabled", set_both)
+    patches.wrap(torch, "set_autocast_dtype", set_both)
+    # Without a GPU, autocast("cuda") would switch itself off, and `custom_fwd` would find nothing to cast.
+    patches.set(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    patches.wrap(torch.amp.autocast_mode, "_cast", lambda cast, value, _, dtype: cast(value, "cpu", dtype))
+
+
+@cache
+def _kernels() -> dict[str, Any]:
+    """Only the dispatcher knows which overloads this release of torch casts."""
+
+    def registered(key: str) -> list[str]:
+        names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+        return [name for name in names if name.startswith("aten::") and name != _STANDS_FOR_CUDNN]
+
+    kernels: dict[str, Any] = dict.fromkeys(registered(_KEY), torch.library.fallthrough_kernel)
+    for name in registered("AutocastCUDA"):
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        if packet in _POLICIES:
+            kernels[name] = partial(
+                _cast, getattr(getattr(torch.ops.aten, packet), overload or "default"), _POLICIES[packet]
+            )
+    return kernels | {"aten::binary_cross_entropy": _refuse}
+
+
+def _is_cast(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype != torch.float64
+
+
+def _cast(op: Any, policy: Policy, *args: Any, **kwargs: Any) -> Any:
+    switched_off = torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+    with torch._C.DisableTorchFunction(), switched_off:
+        dtype = policy([*args, *kwargs.values()])
+
+        def cast(value: Any) -> Any:
+            return map_tensors(lambda tensor: tensor.to(dtype) if dtype and _is_cast(tensor) else tensor, value)
+
+        return op(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError("torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.")

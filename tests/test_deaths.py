@@ -1,0 +1,251 @@
+"""A failure must be able to explain how the device died, and a device that cannot be used is reported as that."""
+
+import json
+import os
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from standin import DEVICE_ASSERT, ECC_ERROR, ILLEGAL_ACCESS, LAUNCH_FAILURE, launch_fatal_kernel
+from support import CLASSES, Classifier, Computes, crash, labelled, loader, only_report, run_script
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_cudasafe import replay
+from lightning_cudasafe._bundle.deaths import Death, death_of
+
+
+class Glitch(pl.Callback):
+    """Kills the device in batch 5. A replay runs no callbacks, so it does not happen again."""
+
+    def __init__(self, code):
+        self.code = code
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx == 5:
+            launch_fatal_kernel(self.code)
+
+
+class StricterOnCpu(Classifier):
+    """Label -1 is padding, which only its CUDA branch knows."""
+
+    def __init__(self, is_on_gpu=lambda labels: labels.is_cuda):
+        super().__init__()
+        self.is_on_gpu = is_on_gpu
+
+    def loss(self, batch):
+        return super().loss([batch[0], batch[1].clamp(min=0) if self.is_on_gpu(batch[1]) else batch[1]])
+
+
+def replay_without_a_gpu(bundle):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return replay(bundle)
+
+
+def words(report):
+    return " ".join(str(report).split())
+
+
+@pytest.mark.parametrize(("code", "message"), [(ECC_ERROR, "ECC error"), (ILLEGAL_ACCESS, "illegal memory access")])
+def test_an_index_check_explains_no_other_error(code, message, standin, tmp_path):
+    bundle = crash(tmp_path, "gpu", StricterOnCpu(), loader(bad=[43], label=-1), callbacks=[Glitch(code)])
+    with_gpu, without = replay(bundle), replay_without_a_gpu(bundle)
+    assert (with_gpu.verdict, without.verdict) == ("not_reproduced", "different_failure")
+    for report in (with_gpu, without):
+        assert (report.culprit, report.error_code) == (None, code)
+        assert message in words(report)
+        assert ("nvidia-smi" in words(report)) == (code == ECC_ERROR)
+
+
+def test_the_devices_own_error_is_asked_for_when_cublas_hides_it(standin, tmp_path):
+    class Multiplies(StricterOnCpu):
+        def loss(self, batch):
+            if self.global_step == 5 and os.getpid() == self.home:
+                launch_fatal_kernel(ILLEGAL_ACCESS)
+                for _ in range(300):
+                    batch[0] @ self.net.weight.t()
+            return super().loss(batch)
+
+    model = Multiplies()
+    model.home = os.getpid()
+    report = replay_without_a_gpu(crash(tmp_path, "gpu", model, loader(bad=[43], label=-1)))
+    assert (report.verdict, report.culprit, report.error_code) == ("different_failure", None, ILLEGAL_ACCESS)
+    assert "CUBLAS_STATUS" in words(report) and "illegal memory access" in words(report)
+
+
+@pytest.mark.parametrize("code", [DEVICE_ASSERT, LAUNCH_FAILURE])
+def test_what_may_be_an_assert_is_explained_by_a_rule_and_other_words_are_printed(code, standin, tmp_path):
+    report = replay(crash(tmp_path, "gpu", Classifier(), loader(bad=[43]), callbacks=[Glitch(code)]))
+    assert (report.verdict, report.culprit.dataset_indices) == ("reproduced", [43])
+    assert (
+        ("crash" in words(report).split()) == ("unspecified launch failure" in words(report)) == (code != DEVICE_ASSERT)
+    )
+
+
+def test_a_fault_of_the_hardware_that_recurs_in_trials_accuses_nobody(standin, tmp_path):
+    def step(self, batch):
+        if batch[1].device != torch.device("cpu") and batch[1].max() == CLASSES:
+            launch_fatal_kernel(ECC_ERROR)
+        return batch[0]
+
+    report = replay(crash(tmp_path, "gpu", Computes(step), loader(bad=[43])))
+    assert (report.verdict, report.culprit) == ("different_failure", None)
+
+
+@pytest.mark.parametrize("is_on_gpu", [lambda x: x.is_cuda, lambda x: x.device.type == "cuda"], ids=["is_cuda", "type"])
+def test_the_device_decides_about_a_step_that_asks_where_it_is(is_on_gpu, gpu, tmp_path):
+    data = labelled(bad=[45])
+    data.tensors[1][43] = -1
+    bundle = crash(tmp_path, gpu, StricterOnCpu(is_on_gpu), DataLoader(data, 8))
+    assert replay(bundle).culprit.dataset_indices == [45]
+    assert "cuda_branch" in [caveat.code for caveat in replay_without_a_gpu(bundle).caveats]
+
+
+def test_where_the_device_agrees_the_cpus_answer_stands(gpu, tmp_path):
+    report = replay(crash(tmp_path, gpu, StricterOnCpu(), loader(bad=[45])))
+    assert (report.verdict, report.culprit.dataset_indices, report.caveats) == ("reproduced", [45], [])
+
+
+CAUGHT_ON_THE_HOST = {
+    "an attribute": lambda self, rare: self.names[rare.cpu()],
+    "a new tensor": lambda self, rare: torch.arange(3)[rare.to("cpu")],
+    "a copy of a weight": lambda self, rare: self.net.bias.cpu()[rare.cpu()],
+    "one_hot": lambda self, rare: F.one_hot(rare.cpu(), 3),
+    "bincount, on any device": lambda self, rare: (-rare).bincount(),
+}
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", CAUGHT_ON_THE_HOST)
+def test_an_error_that_the_host_raised_and_the_step_caught_killed_nothing(name, place, gpu, tmp_path):
+    class Forgives(Classifier):
+        def loss(self, batch):
+            try:  # noqa: SIM105
+                self.look_up(self, batch[2])
+            except (IndexError, RuntimeError):
+                pass
+            return super().loss(batch)
+
+    model, rare = Forgives(), torch.zeros(64, dtype=torch.long)
+    model.look_up, model.names, rare[41] = CAUGHT_ON_THE_HOST[name], torch.arange(3), 9
+    data = DataLoader(TensorDataset(*labelled(bad=[45]).tensors, rare), 8)
+    report = replay(crash(tmp_path, gpu, model, data), device=place)
+    assert (report.op, report.culprit.dataset_indices, report.culprit.confirmed) == ("nll_loss", [45], True)
+
+
+@pytest.mark.parametrize(
+    ("headline", "code", "death"),
+    [
+        ("RuntimeError: CUDA error: device-side assert triggered", None, Death.ASSERT),
+        ("RuntimeError: Triton Error [CUDA]: an illegal memory access was encountered", None, Death.STRAY_KERNEL),
+        ("RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution", None, Death.OUTSIDE),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling", None, Death.UNKNOWN),
+        ("AcceleratorError: HIP error: unspecified launch failure", 719, Death.UNKNOWN),
+        ("AcceleratorError: CUDA error: Invalid access of peer GPU memory over nvlink", 226, Death.OUTSIDE),
+        ("SIGABRT: the process died without raising an exception", None, Death.UNKNOWN),
+    ],
+)
+def test_errors_are_told_apart_by_their_code_or_their_words(headline, code, death):
+    assert death_of(headline, code) is death
+
+
+class Extension(nn.Module):
+    def forward(self, x):
+        if x.is_cuda and x.max() > 100:
+            launch_fatal_kernel()
+        return x
+
+
+def bundle_of_a_custom_kernel(folder):
+    x = torch.rand(48, 4)
+    x[29, 1] = 500
+    return crash(folder, "gpu", Computes(lambda self, b: self.extension(b), extension=Extension()), DataLoader(x, 8))
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "word"), [("STANDIN_EXCLUSIVE", "1", "busy"), ("STANDIN_MEMORY_MIB", "400", "free memory")]
+)
+def test_a_device_that_the_crashed_process_still_holds(setting, value, word, standin, tmp_path):
+    os.environ[setting] = value
+    report = replay(bundle_of_a_custom_kernel(tmp_path))
+    assert (report.verdict, report.culprit) == ("not_reproduced", None)
+    assert word in report.explanation and word in report.advice[0].text
+    assert "has exited" in report.advice[0].text and report.advice[0].command.endswith("--device cuda")
+
+
+MODEL = """
+import pytorch_lightning as pl, standin, torch
+{on_import}
+from support import Computes
+
+class Batch(dict):
+    pass
+
+class Model(Computes):
+    pass
+
+def step(self, batch):
+    if batch["x"].is_cuda and batch["x"].max() > 100:
+        standin.launch_fatal_kernel()
+    return torch.nn.functional.one_hot(batch["y"], 2) * batch["x"]
+"""
+TRAIN = """
+import torch
+from my_model import Batch, Model, step
+from support import trainer
+from lightning_cudasafe import CudaSafeCallback
+
+rows = [{{"x": torch.ones(1), "y": 0}} for _ in range(48)]
+rows[29] |= {bad}
+data = torch.utils.data.DataLoader(rows, 8, collate_fn=lambda rows: Batch(torch.utils.data.default_collate(rows)))
+trainer("gpu", CudaSafeCallback()).fit(Model(step), data)
+"""
+ON_IMPORT = {
+    "starts CUDA": "FAST = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8",
+    "starts only the driver": "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)",
+    "makes a tensor": "ONES = torch.ones(2, device='cuda'); assert torch.cuda.get_device_properties(0).major == 8",
+    "refuses without a GPU": "assert torch.cuda.is_available()",
+}
+
+
+@pytest.mark.parametrize(
+    ("bad", "verdict"), [("{'y': 2}", "reproduced"), ("{'x': torch.ones(1) * 500}", "device_only")]
+)
+@pytest.mark.parametrize("name", ON_IMPORT)
+def test_an_import_that_touches_cuda_stops_neither_kind_of_trial(name, bad, verdict, standin, tmp_path):
+    (tmp_path / "my_model.py").write_text(MODEL.format(on_import=ON_IMPORT[name]))
+    done = run_script(tmp_path, TRAIN.format(bad=bad))
+    report = only_report(tmp_path)
+    assert (report["verdict"], report["culprit"]["dataset_indices"]) == (verdict, [29]), done.stderr
+    assert report["culprit"]["confirmed"]
+
+
+def test_device_trials_work_where_every_python_starts_cuda(standin, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
+    source = """
+    from lightning_cudasafe import replay
+    print(replay({!r}, device="cuda").to_json())
+    """
+    bundle = crash(tmp_path, "gpu", Classifier(), loader(bad=[1], batch_size=1))
+    os.environ["PYTHONPATH"] = str(tmp_path / "site")
+    report = json.loads(run_script(tmp_path, source.format(str(bundle)), cold=True).stdout)
+    assert (report["verdict"], report["culprit"]["dataset_indices"]) == ("device_only", [1])
+
+
+def test_cpu_trials_see_no_gpu_by_any_vendors_variable_and_device_trials_see_the_runs(gpu, tmp_path):
+    class Tells(Classifier):
+        def loss(self, batch):
+            seen = [os.environ.get(f"{vendor}_VISIBLE_DEVICES") for vendor in ("CUDA", "HIP", "ROCR")]
+            (tmp_path / f"{batch[0].device.type}.json").write_text(json.dumps(seen))
+            return super().loss(batch)
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    bundle = crash(tmp_path, gpu, Tells(), loader(bad=[1]))
+    (tmp_path / "cuda.json").unlink()
+    assert [replay(bundle, device=place).culprit.samples for place in ("cpu", "cuda")] == [[1], [1]]
+    assert [json.loads((tmp_path / f"{place}.json").read_text()) for place in ("cpu", "cuda")] == [
+        ["", "", ""],
+        ["0", None, None],
+    ]
