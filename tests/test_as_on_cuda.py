@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support import CLASSES, Classifier, Computes, crash, labelled, loader
 from torch import nn
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -79,7 +80,7 @@ def dtypes(self, batch):
             half.sqrt(),
         ],
         "mixed": [torch.addcmul(half, half, x[:, :4]), torch.addcmul(half, half, half), torch.cat([half, x], 1)],
-        "only the CPU's list": [F.avg_pool3d(cube, 2), F.pad(cube[0], (1, 1, 1, 1), "replicate"), half.trace()],
+        "only the CPU's list": [F.pad(cube[0], (1, 1, 1, 1), "replicate"), F.max_pool3d(cube, 2)],
         "layers": [self.conv(x[None]), self.norm(half), F.cross_entropy(half, batch[1] * 0), self.cell(x)],
         "attention": [F.scaled_dot_product_attention(*[x[None]] * 3)],
         "guards": [guarded(half), InFloat32.apply(half), checkpoint(self.net, x, use_reentrant=False)],
@@ -139,6 +140,14 @@ def test_recurrent_layers_replay_in_mixed_precision(kind, gpu, tmp_path):
         table=nn.Embedding(CLASSES, 2),
     )
     assert accused(without_a_gpu(crash(tmp_path, gpu, model, loader(bad=[43]), precision="16-mixed"))) == [43]
+
+
+def test_a_half_precision_kernel_that_the_cpu_lacks_runs_in_float32(gpu, tmp_path):
+    def pool(self, batch):
+        if os.getpid() != self.home:  # the stand-in has only the CPU's kernels
+            return F.avg_pool3d(self.net(batch[0]).view(1, 1, 2, 4, 4), 2).dtype
+
+    assert both_views(tmp_path, pool, precision="16-mixed")[1] == "torch.float16"
 
 
 def test_a_cast_to_int32_saturates(gpu, tmp_path):
@@ -268,7 +277,7 @@ class Attends(nn.Module):
 
     def forward(self, x, kinds):
         def biased(score, b, h, q, k):
-            return score + self.slopes.detach()[kinds[q]]
+            return score + self.slopes[kinds[q]]
 
         causal = create_block_mask(lambda b, h, q, k: q >= k, None, None, len(x), len(x), device=x.device)
         tokens = self.net(x)[None, None]
@@ -285,14 +294,19 @@ def test_flex_attention(fault, place, gpu, tmp_path):
     bundle = crash(tmp_path, gpu, model, data)
     report = without_a_gpu(bundle) if place == "cpu" else replay(bundle, device=place)
     assert report.culprit, str(report)
-    assert (report.op, report.culprit.dataset_indices) == ("nll_loss" if "label" in fault else "flex_attention", [21])
+    assert (report.op, report.culprit.dataset_indices) == ("nll_loss" if "label" in fault else "index", [21])
 
 
-def test_cond(device, tmp_path):
-    def step(self, batch):
-        scores = torch.cond(batch[0].sum() > 0, torch.sin, torch.cos, (self.net(batch[0]),))
-        return F.cross_entropy(scores, batch[1])
+CONTROL_FLOW = {
+    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+    "while_loop": lambda x: x + torch.while_loop(lambda i: i < 3, lambda i: (i + 1,), (x.new_zeros(()),))[0],
+    "one with no plain form": lambda x: x + out_dtype(torch.ops.aten.mul.Tensor, torch.int32, x.char(), x.char()),
+}
 
-    assert accused(
-        replay(crash(tmp_path, device, Computes(step, net=nn.Linear(6, CLASSES)), loader(32, bad=[21])))
-    ) == [21]
+
+@pytest.mark.parametrize("name", CONTROL_FLOW)
+def test_other_higher_order_operators(name, gpu, tmp_path):
+    model = Computes(
+        lambda self, b: F.cross_entropy(CONTROL_FLOW[name](self.net(b[0])), b[1]), net=nn.Linear(6, CLASSES)
+    )
+    assert accused(replay(crash(tmp_path, gpu, model, loader(32, bad=[21])))) == [21]

@@ -223,7 +223,7 @@ def test_an_import_that_touches_cuda_stops_neither_kind_of_trial(name, bad, verd
 
 def test_device_trials_work_where_every_python_starts_cuda(standin, tmp_path):
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text("import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
+    (tmp_path / "site" / "sitecustomize.py").write_text("import ctypes, torch; ctypes.CDLL('libcuda.so.1').cuInit(0)")
     source = """
     from lightning_cudasafe import replay
     print(replay({!r}, device="cuda").to_json())

@@ -59,7 +59,8 @@ def after_a_fault():
             except RuntimeError:
                 os.abort()
 
-    trainer("gpu", Watchdog(), CudaSafeCallback("bundles")).fit(Classifier(), loader(400, bad=[163], shuffle=True, num_workers=2))
+    data = loader(400, bad=[163], shuffle=True, num_workers=2)
+    trainer("gpu", Watchdog(), CudaSafeCallback("bundles")).fit(Classifier(), data)
 
 
 def with_a_large_batch():

@@ -260,7 +260,7 @@ class Watcher:
 
 
 class _EveryOp(TorchDispatchMode):
-    supports_higher_order_operators = True  # such as flex_attention, each of which is one opaque op here
+    supports_higher_order_operators = True  # each is one opaque op, unless the replay has unfused it
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()

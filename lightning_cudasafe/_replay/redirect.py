@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import flex_attention
 from torch.overrides import TorchFunctionMode
 
 from .._bundle.manifest import Setup
@@ -28,8 +27,6 @@ def redirected_to_cpu(setup: Setup) -> Iterator[None]:
 
         # A mode is off while it handles `backward`, and so in every hook and custom function, unless it is re-entered.
         patches.wrap(torch.autograd, "_engine_run_backward", in_backward)
-        # It refuses gradients on the CPU for want of a compiled kernel, which a replay does not use.
-        patches.set(flex_attention, "_validate_device", Idle)
         for name in _TENSOR_TYPES:
             patches.set(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
         patches.set(torch, "Generator", _generator_class(mode.on_cpu))

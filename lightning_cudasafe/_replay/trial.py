@@ -29,6 +29,7 @@ from .._report.model import TensorSummary
 from .driver import Driver
 from .ranks import join_group
 from .redirect import redirected_to_cpu
+from .unfused import unfuse_operators
 
 NO_DEVICE = "the device is not available here"
 BUSY = "the device is busy: another process has it to itself"
@@ -112,6 +113,7 @@ class Stage:
     def _as_in_the_run(self, trial: Trial, device: torch.device) -> Iterator[None]:
         apply_flags(self.setup.flags, is_runs_device=device.type == self.setup.device_type)
         with Patches() as patches:
+            unfuse_operators(patches)
             join_group(self.setup, trial.anchor.step.rank, patches)
             if device.type == "cpu":
                 patches.enter_context(redirected_to_cpu(self.setup))

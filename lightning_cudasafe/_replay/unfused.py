@@ -1,0 +1,42 @@
+"""Run torch's higher-order operators as the plain ops that they stand for, so that rules and provenance see inside.
+
+Even in eager code they count on Dynamo to find the tensors that their functions capture, and a replay has none.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._capture.patches import Patches
+
+
+def unfuse_operators(patches: Patches) -> None:
+    for module, name, plain in (
+        ("flex_attention", "FlexAttentionHOP", _flex_attention),
+        ("cond", "CondOp", _cond),
+        ("while_loop", "WhileLoopOp", _while_loop),
+    ):
+        patches.set(getattr(import_module(f"torch._higher_order_ops.{module}"), name), "__call__", staticmethod(plain))
+    # It refuses gradients on the CPU for want of a compiled kernel.
+    patches.set(import_module("torch.nn.attention.flex_attention"), "_validate_device", lambda *tensors: None)
+
+
+def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:
+    place = query.device.type
+    dtype = torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else query.dtype
+    dense = import_module("torch._higher_order_ops.flex_attention").sdpa_dense
+    with torch.autocast(place, enabled=False):
+        return dense(query.to(dtype), key.to(dtype), value.to(dtype), *rest, **named)
+
+
+def _cond(is_true: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any) -> Any:
+    return (if_true if is_true else if_false)(*operands)
+
+
+def _while_loop(goes_on: Callable[..., Any], body: Callable[..., Any], carried: Any, fixed: Any, **_: Any) -> Any:
+    while goes_on(*carried, *fixed):
+        carried = body(*carried, *fixed)
+    return carried
