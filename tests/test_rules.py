@@ -50,7 +50,8 @@ def test_grouped_mm_alignment(left, right, is_uneven):
         operands = {"self": left.to(dtype), "mat2": right.to(dtype), "offs": torch.tensor(ends), "capability": 9}
         return first_violation("grouped_mm", operands) is not None
 
-    assert (check([5, 32]), check([8, 32], torch.float8_e4m3fn)) == (is_uneven, is_uneven)
+    assert check([5, 32]) == is_uneven
+    assert check([8, 32], torch.float8_e4m3fn) == (is_uneven and left.dim() == 2)  # the result is still bfloat16
     assert not (check([8, 29]) or check([5, 32], torch.float32))
 
 

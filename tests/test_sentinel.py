@@ -250,7 +250,7 @@ def test_a_containers_first_process_is_held_until_its_bundle_is_sealed(tmp_path)
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("a PID namespace cannot be made here")
     (tmp_path / "jobs.py").write_text("import os; assert os.getpid() == 1\n" + JOBS)
-    command = [*unshare, sys.executable, "jobs.py", "--alone"]
+    command = [*unshare, COLD_PYTHON, "jobs.py", "--alone"]
     done = run("-c", f"import os; os.execvp('unshare', {command})", cwd=tmp_path)
     assert done.returncode != 0
     (bundle,) = tmp_path.glob("bundles/*")

@@ -1,5 +1,6 @@
 """Run each trial in a fork: it may segfault, hang or kill the device, and it does not pay for imports."""
 
+import gc
 import os
 import pickle
 import select
@@ -33,6 +34,7 @@ def isolated(function: Callable[[], T], timeout: float = NO_LIMIT) -> T:
     """Where forking is unsafe, this is a plain call, and the limit on the whole process is the only one."""
     if not CAN_FORK:
         return function()
+    gc.freeze()  # or the fork's first full collection would copy every page
     reading, writing = os.pipe()
     pid = os.fork()
     if pid == 0:

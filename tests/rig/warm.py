@@ -5,6 +5,7 @@ server, which runs them in a fork of itself. That fork ends as any Python does, 
 """
 
 import builtins
+import gc
 import importlib
 import json
 import os
@@ -115,4 +116,5 @@ if __name__ == "__main__":
         with suppress(ImportError):
             importlib.import_module(name)
     sys.executable = sys.argv[2]
+    gc.freeze()  # or each fork's first full collection would copy every page
     _run(_next_request(socket.socket(fileno=int(sys.argv[1]))))

@@ -20,7 +20,7 @@ EXPECT = {
     "origin_module": None,
     "origin_batch_idx": None,
     "verdict": "device_only",
-    "devices": ["gpu"],
+    "devices": ["standin"],
 }
 ITEMS = 2000
 
@@ -45,5 +45,5 @@ def build():
     torch.manual_seed(0)
     model = Model()
     data = TensorDataset(torch.randint(0, 20, (64,)), torch.randint(0, ITEMS, (64,)))
-    torch.manual_seed(1040)
+    torch.manual_seed(400)
     return model, {"train_dataloaders": DataLoader(data, batch_size=8)}, {"max_epochs": 1}
