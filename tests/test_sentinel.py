@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import torch
+from rig.warm import COLD_PYTHON
 from support import Classifier, crash, cudasafe, labelled, loader, run, trainer
 
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
