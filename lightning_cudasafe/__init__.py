@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._bundle.bundle import load_bundle
     from ._bundle.manifest import BundleError
-    from ._investigate.bisect.launch import bisect_epoch
-    from ._investigate.bisect.request import BisectError
     from ._investigate.launch import replay
+    from ._investigate.request import BisectError
+    from ._loops.lightning.bisect import bisect_epoch
     from ._report.bisection import Bisection
-    from ._report.model import Report
+    from ._report.report import Report
     from .callback import CudaSafeCallback
 
 __version__ = "0.1.0"
@@ -27,12 +27,12 @@ __all__ = [
 
 # Lazy, so that `cudasafe show` does not wait for torch.
 _HOMES = {
-    "BisectError": "._investigate.bisect.request",
+    "BisectError": "._investigate.request",
     "Bisection": "._report.bisection",
     "BundleError": "._bundle.manifest",
     "CudaSafeCallback": ".callback",
-    "Report": "._report.model",
-    "bisect_epoch": "._investigate.bisect.launch",
+    "Report": "._report.report",
+    "bisect_epoch": "._loops.lightning.bisect",
     "load_bundle": "._bundle.bundle",
     "replay": "._investigate.launch",
 }

@@ -1,21 +1,23 @@
 """The callback: Lightning's hooks on one side, capture and diagnosis on the other."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from ._capture.either_callback import Callback
-from ._capture.ledger import FORWARD, OPTIMIZER
-from ._capture.recording import Options
-from ._capture.session import Session
+from . import _attach
+from ._base.errors import explained
+from ._bundle.bundle import bundles_in
+from ._capture.recent import Options, RecentStore
+from ._capture.recorder import Recorder
 from ._investigate.launch import DEFAULT_TIME_LIMIT, replay
+from ._loops.lightning.hooks import RecordingCallback
+from ._loops.lightning.state import TrainerState
+from ._loops.lightning.taps import Taps
 from ._report import announce
 
 
-class CudaSafeCallback(Callback):
+class CudaSafeCallback(RecordingCallback):
     """Record enough that the first device-side assert can be explained, and explain it.
 
     Args:
@@ -52,56 +54,38 @@ class CudaSafeCallback(Callback):
             folder, memory_budget and int(memory_budget), anchor_every, max_bundles, stop_on_nonfinite
         )
         self._diagnose, self._time_limit = diagnose, time_limit
-        self._session: Session | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_session": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         announce.print_waiting()  # from an earlier run of a sweep that caught its exception
         self._close()
-        if next(other for other in trainer.callbacks if isinstance(other, CudaSafeCallback)) is not self:
+        if _first_in(trainer) is not self:
             return
         try:
-            self._session = Session(trainer, self._options, self._on_bundle)
-            self._session.start()
+            loop = TrainerState(trainer)
+            self._recorder = Recorder(loop, lambda: RecentStore(loop, self._options), self._on_bundle)
+            Taps(trainer, self._recorder)
         except Exception as error:
             self._close()
-            announce.warn(f"Recording could not start ({type(error).__name__}: {error}). Training goes on.")
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close()
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close()
-
-    # Under manual optimization these two are called from inside the step, which may be compiled.
-    @torch.compiler.disable
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._session:
-            self._session.begin_backward(loss)
-
-    @torch.compiler.disable
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if self._session:
-            self._session.enter(OPTIMIZER)
-
-    def _on_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        if self._session:
-            self._session.enter(FORWARD)
-
-    def _on_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._session:
-            self._session.end_step()
-
-    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _on_batch_start
-    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_batch_end
+            announce.warn(f"Recording could not start ({explained(error)}). Training goes on.")
 
     def _on_bundle(self, folder: Path) -> None:
         if self._diagnose:
             announce.print_after_traceback(replay(folder, time_limit=self._time_limit))
 
-    def _close(self) -> None:
-        session, self._session = self._session, None
-        if session:
-            session.close()
+
+class _AttachedCallback(CudaSafeCallback):
+    """What `cudasafe run` adds. If the script has a CudaSafeCallback, it only tells the command where to look."""
+
+    def __init__(self, notes: str, dirpath: str | None) -> None:
+        super().__init__(dirpath)
+        self._notes = Path(notes)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        folder = _first_in(trainer)._options.dirpath or TrainerState(trainer).default_dirpath
+        with suppress(OSError):
+            _attach.write_note(self._notes, folder, [bundle.name for bundle in bundles_in(folder)])
+
+
+def _first_in(trainer: Any) -> CudaSafeCallback:
+    return next(callback for callback in trainer.callbacks if isinstance(callback, CudaSafeCallback))

@@ -19,7 +19,7 @@ from support import Classifier, crash, labelled, loader, trainer
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from lightning_cudasafe import BundleError, CudaSafeCallback, load_bundle
-from lightning_cudasafe._capture import memfd
+from lightning_cudasafe._capture.spool import memfd
 
 
 def manifest(bundle):

@@ -139,10 +139,10 @@ def test_an_error_that_the_host_raised_and_the_step_caught_killed_nothing(name, 
     [
         ("RuntimeError: CUDA error: device-side assert triggered", None, Death.ASSERT),
         ("RuntimeError: Triton Error [CUDA]: an illegal memory access was encountered", None, Death.STRAY_KERNEL),
-        ("RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution", None, Death.OUTSIDE),
+        ("RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution", None, Death.HARDWARE),
         ("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling", None, Death.UNKNOWN),
         ("AcceleratorError: HIP error: unspecified launch failure", 719, Death.UNKNOWN),
-        ("AcceleratorError: CUDA error: Invalid access of peer GPU memory over nvlink", 226, Death.OUTSIDE),
+        ("AcceleratorError: CUDA error: Invalid access of peer GPU memory over nvlink", 226, Death.HARDWARE),
         ("SIGABRT: the process died without raising an exception", None, Death.UNKNOWN),
     ],
 )

@@ -5,7 +5,7 @@ from support import Computes, crash
 from torch.utils.data import DataLoader
 
 from lightning_cudasafe import replay
-from lightning_cudasafe._diagnose.rules import RULES, first_violation
+from lightning_cudasafe._trace.rules.checks import RULES, first_violation
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -13,7 +13,7 @@ from rig.warm import COLD_PYTHON
 from support import Classifier, crash, cudasafe, labelled, loader, run, trainer
 
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
-from lightning_cudasafe._capture import memfd
+from lightning_cudasafe._capture.spool import memfd
 
 needs_memfd = pytest.mark.skipif(sys.platform != "linux", reason="the sentinel needs memfd")
 

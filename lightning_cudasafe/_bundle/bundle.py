@@ -6,7 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .._report.model import Report, Step, parse_report
+from .._report.model import Step
+from .._report.report import Report, parse_report
 from .integrity import verify_file
 from .manifest import MANIFEST, REPORT, BundleError, StepRecord, read_manifest
 

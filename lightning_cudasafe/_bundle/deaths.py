@@ -5,24 +5,29 @@ from enum import Enum, auto
 
 
 class Death(Enum):
+    """The kinds of sticky error, by what can cause them."""
+
     ASSERT = auto()  # a kernel's own check failed
     STRAY_KERNEL = auto()  # a kernel touched a bad address, or never ended
-    OUTSIDE = auto()  # the hardware, the driver or another process: no input causes these
+    HARDWARE = auto()  # or the driver: no input causes these
+    OTHER = auto()  # it has a name of its own, and no check of values gives it
     UNKNOWN = auto()
 
 
 _LAUNCH_FAILURE = 719  # how ROCm words an assert
 _BY_CODE = {710: Death.ASSERT, **dict.fromkeys((700, 702, 714, 715, 716, 717, 718, 721), Death.STRAY_KERNEL)}
+_BY_CODE |= dict.fromkeys((214, 220, 226), Death.HARDWARE)
 _BY_WORDS = {  # torch 2.6 and 2.7 give no code, and nor do Triton and a loader's pinning thread
     "device-side assert": Death.ASSERT,
     "illegal memory access|misaligned address|illegal instruction|launch timed out|hardware stack error|"
     "address space|invalid program counter": Death.STRAY_KERNEL,
     "CUBLAS_STATUS|CUDNN_STATUS|CUSPARSE_STATUS|unspecified launch failure": Death.UNKNOWN,  # may hide an assert
-    "(CUDA|HIP) error: ": Death.OUTSIDE,
+    "ECC error|(?i:nvlink)": Death.HARDWARE,
+    "(CUDA|HIP) error: ": Death.OTHER,
 }
 
 
 def death_of(headline: str, code: int | None = None) -> Death:
     if code not in (None, _LAUNCH_FAILURE):
-        return _BY_CODE.get(code or 0, Death.OUTSIDE)
+        return _BY_CODE.get(code or 0, Death.OTHER)
     return next((death for words, death in _BY_WORDS.items() if re.search(words, headline)), Death.UNKNOWN)

@@ -1,11 +1,12 @@
 """manifest.json: everything about a crash that is not a tensor. Standard library only."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from .._report.loading import from_plain
+from .._report.from_json import from_plain
 from .._report.model import Source, Step
 from .._report.wording import first_line
 from .deaths import Death, death_of
@@ -13,6 +14,7 @@ from .deaths import Death, death_of
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 REPORT = "report.json"
+BISECT = "bisect.json"
 COLLATION = "collation.json"
 FROZEN = "frozen.safetensors"
 
@@ -117,6 +119,7 @@ class Setup:
     flags: dict[str, Any] = field(default_factory=dict)
     gpu: dict[str, Any] = field(default_factory=dict)
     compiled: bool = False  # the process had used torch.compile
+    loop: str = "lightning"  # which folder of `_loops` ran it
 
     @property
     def device_type(self) -> str:
@@ -135,6 +138,9 @@ class Manifest:
     anchors: list[AnchorRecord]
     files: dict[str, list[int]] = field(default_factory=dict)  # name -> [size, CRC-32], filled in by `seal`
 
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
     @property
     def suspects(self) -> list[StepRecord]:
         return [record for record in self.steps if record.suspect]
@@ -143,6 +149,10 @@ class Manifest:
     def data_files(self) -> list[str]:
         shared = [FROZEN] * any(anchor.frozen for anchor in self.anchors)
         return [*(record.file for record in self.steps), *(anchor.file for anchor in self.anchors), *shared]
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def read_manifest(folder: Path) -> Manifest:

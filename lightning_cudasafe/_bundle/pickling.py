@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -18,8 +18,10 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
+from .._base.device import plain_properties
+from .._base.memory import Buffer, host_bytes
 from . import compiled, revive
-from .tensorfile import Buffer, file_order, header, host_bytes
+from .tensorfile import file_order, header
 
 LeaveOut = Callable[[Any], bool | revive.Placeholder]
 
@@ -157,6 +159,10 @@ class _Pickler(cloudpickle.Pickler):
             return revive.stream, (type(value) is torch.Stream,)
         if isinstance(value, (torch.Event, torch.cuda.Event)):
             return revive.event, (type(value) is torch.Event,)
+        if type(value).__name__ == "_CudaDeviceProperties":
+            return SimpleNamespace, (), plain_properties(value)
+        if type(value).__name__ == "ProcessGroup" and value.size() == torch.distributed.get_world_size():
+            return revive.same, (None,)  # the default group
         if isinstance(value, Optimizer):
             return revive.blank, (type(value),), self._optimizer(value)
         if (reduced := compiled.reduce_object(value)) is not None:

@@ -17,11 +17,21 @@ import torch
 from torch import Tensor, nn
 from torch.jit import _serialization
 
+from .._base.bugs import PACKAGE, passes_on
 from . import tensorfile
 from .containers import ROOT
 from .manifest import FROZEN, AnchorRecord
 
 CPU = torch.device("cpu")
+
+_MOVED = {
+    (f"{PACKAGE}.{old_module}", old): (f"{PACKAGE}.{module}", name)
+    for old_module, old, module, name in [
+        ("_capture.recording", "Options", "_capture.recent", "Options"),
+        ("_run", "AttachedCallback", "callback", "_AttachedCallback"),
+        ("_investigate.bisect.recorder", "RecordEpochs", "_loops.lightning.epoch", "RecordEpochs"),
+    ]
+}
 
 
 @dataclass
@@ -29,6 +39,14 @@ class _Loading:
     stored: dict[str, Tensor]
     device: torch.device
     built: dict[str, Tensor] = field(default_factory=dict)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Finds the classes that released bundles hold by accident, wherever they have moved."""
+
+    @passes_on
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(*_MOVED.get((module, name), (module, name)))
 
 
 _loading: ContextVar[_Loading] = ContextVar("loading")
@@ -58,10 +76,11 @@ def read_anchor(folder: Path, anchor: AnchorRecord) -> tuple[dict[str, Tensor], 
     return (tensorfile.read(folder / FROZEN)[0] | own if anchor.frozen else own), structure
 
 
+@passes_on
 def _unpickle(stored: dict[str, Tensor], structure: bytes, device: torch.device) -> Any:
     token = _loading.set(_Loading(stored, device))
     try:
-        return pickle.loads(structure)
+        return _Unpickler(io.BytesIO(structure)).load()
     finally:
         _loading.reset(token)
 
@@ -93,11 +112,13 @@ class Placeholder:
     def __exit__(self, *exception: object) -> None:
         pass
 
+    @passes_on
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise PlaceholderUsed(f"the step uses a {self._kind}, which could not be saved")
 
     __call__ = __getitem__ = __iter__ = __next__ = _refuse
 
+    @passes_on
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -160,6 +181,7 @@ class Idle:
 class Wrapper(nn.Module):
     """What is left of a compiled or sharded wrapper. It keeps the names of the modules inside as they were."""
 
+    @passes_on
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return next(self.children())(*args, **kwargs)
 

@@ -1,12 +1,11 @@
 """Write a bundle: whole or not at all, and for its owner only. Standard library only."""
 
-import json
 import os
 import shutil
 import tempfile
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -22,7 +21,7 @@ def seal(dirpath: Path, manifest: Manifest, files: Mapping[str, Iterable[bytes]]
     partial = Path(tempfile.mkdtemp(prefix=f".partial-{manifest.run_id}-", dir=dirpath))
     try:
         checks = {name: _write(partial / name, chunks) for name, chunks in files.items()}
-        _write(partial / MANIFEST, [json.dumps(asdict(replace(manifest, files=checks))).encode()])
+        _write(partial / MANIFEST, [replace(manifest, files=checks).to_json().encode()])
         partial.rename(folder)
     except OSError:
         if not (folder / MANIFEST).exists():  # else the process and its sentinel raced, and the other won

@@ -3,7 +3,6 @@
 The library's writer copies every byte twice and cannot write to the spool, so only its reader is used.
 """
 
-import ctypes
 import json
 import math
 import struct
@@ -19,7 +18,6 @@ from .manifest import BundleError
 
 STRUCTURE = "__structure__"
 
-Buffer = bytes | memoryview
 Layout = tuple[tuple[str, torch.dtype, torch.Size], ...]
 
 DTYPES = {
@@ -34,31 +32,6 @@ DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-
-
-class _Owned(ctypes.c_ubyte * 2**62):  # type: ignore[misc]
-    """Longer than any tensor, because making a ctypes type for each length is slow."""
-
-    __slots__ = ("owner",)
-
-
-MEMORY = memoryview(_Owned.from_address(0))  # slice it by address, and keep the memory's owner alive meanwhile
-
-
-def flat_bytes(tensor: Tensor) -> Tensor:
-    """The elements in row-major order, as uint8. A view where the tensor is contiguous."""
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
-def host_bytes(tensor: Tensor) -> Buffer:
-    """Not through NumPy, after which the user's tensor could no longer be resized."""
-    flat = flat_bytes(tensor).cpu()
-    if not flat.data_ptr():  # autograd's zeros have no memory
-        return bytes(flat.nbytes)
-    memory = _Owned.from_address(flat.data_ptr())
-    memory.owner = flat
-    return memoryview(memory)[: flat.nbytes]
 
 
 def file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,22 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._base.device import Device, Staging, devices_of
+from .._base.memory import Buffer, flat_bytes, host_bytes
 from .._bundle import tensorfile
 from .._bundle.manifest import AnchorRecord
+from .._bundle.pending import Records
 from .._bundle.pickling import Pickled
 from .._report.model import Step
 from .degrading import DegradingPickler
-from .device import Device, Staging, devices_of
-from .filing import Records
 from .frozen import FrozenWeights, checksum, untrained
-from .spool import Slot, Spool
+from .spool.slots import Slot, Spool
 from .state import StatePickler, is_finite
 
 _TIME_PER_COST = 200
@@ -38,21 +38,13 @@ class _Pending:
 
 
 class Anchors:
-    def __init__(
-        self,
-        pickler: StatePickler,
-        device: Device,
-        budget: int,
-        every: int | None,
-        warn: Callable[[str], None],
-        spool: Spool,
-    ) -> None:
+    def __init__(self, pickler: StatePickler, device: Device, budget: int, every: int | None, spool: Spool) -> None:
         self._device, self._budget, self._every = device, budget, every
         self._pickler, self._spool, self._staging = pickler, spool, Staging()
         self._frozen = FrozenWeights(spool)
         self._held: list[tuple[AnchorRecord, Slot]] = []
         self._pending: _Pending | None = None
-        self._degrading = DegradingPickler(pickler, device, budget, warn)
+        self._degrading = DegradingPickler(pickler, device, budget)
         self._always_nonfinite: set[str] | None = None  # masks and the like
         self._due_serial, self._due_time = 0, -math.inf
         self._has_trained = False
@@ -92,7 +84,7 @@ class Anchors:
         if pending is None or not all(device.has_reached(mark) for device, mark in pending.marks):
             return
         began = time.monotonic()
-        sums = {name: b"".join(map(tensorfile.host_bytes, pieces)) for name, pieces in pending.checksums.items()}
+        sums = {name: b"".join(map(host_bytes, pieces)) for name, pieces in pending.checksums.items()}
         if self._frozen.match(sums):
             self._commit(pending)
             self._due_time += (time.monotonic() - began) * _TIME_PER_COST
@@ -113,7 +105,7 @@ class Anchors:
         own = {name: tensor for name, tensor in pickled.tensors.items() if name not in shared}
         sums = {name: checksum(weight) for name, weight in shared.items()}
         if self._device.is_host:
-            pieces = {name: [tensorfile.flat_bytes(tensor).cpu()] for name, tensor in (own | sums).items()}
+            pieces = {name: [flat_bytes(tensor).cpu()] for name, tensor in (own | sums).items()}
         else:
             pieces = self._staging.copy(own | sums)
         self._pending = _Pending(
@@ -133,7 +125,7 @@ class Anchors:
     def _to_share(self, pickled: Pickled, is_first: bool) -> dict[str, Tensor]:
         """Only an anchor that waits for the device anyway can add to the frozen weights."""
         if is_first:
-            return untrained(pickled.tensors, self._pickler.optimizers)
+            return untrained(pickled.tensors, self._pickler.loop.optimizers)
         return self._frozen.among(pickled.tensors)
 
     def _share_anew(self, weights: dict[str, Tensor]) -> None:
@@ -162,8 +154,8 @@ class Anchors:
         }
         if self._always_nonfinite is None:
             self._always_nonfinite = nonfinite | self._frozen.nonfinite
-        data = [tensorfile.host_bytes(piece) for pieces in pending.pieces.values() for piece in pieces]
-        buffers: list[tensorfile.Buffer] = [pending.header, *data, pending.structure]
+        data = [host_bytes(piece) for pieces in pending.pieces.values() for piece in pieces]
+        buffers: list[Buffer] = [pending.header, *data, pending.structure]
         record = replace(pending.record, finite=nonfinite <= self._always_nonfinite)
         slot = self._spool.reserve(sum(map(len, buffers)), record)
         self._spool.write(slot, buffers)

@@ -19,12 +19,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from .._base import rng
+from .._base.memory import host_bytes
 from .._bundle import revive
 from .._bundle.containers import walk
 from .._bundle.manifest import COLLATION, Feed, StepRecord
 from .._bundle.seal import add_file
-from .._bundle.tensorfile import host_bytes
-from . import rng
 
 _TIME_LIMIT = 10
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from .._base.device import Device
+from .._base.errors import headline
 from .._bundle.pickling import Pickled
+from .._report.announce import warn
 from .._report.wording import listed
-from .device import Device
-from .faults import describe
 from .state import StatePickler
 
 _DEGRADED = {
@@ -15,15 +16,15 @@ _DEGRADED = {
 
 
 class DegradingPickler:
-    def __init__(self, pickler: StatePickler, device: Device, budget: int, warn: Callable[[str], None]) -> None:
-        self._pickler, self._device, self._budget, self._warn = pickler, device, budget, warn
+    def __init__(self, pickler: StatePickler, device: Device, budget: int) -> None:
+        self._pickler, self._device, self._budget = pickler, device, budget
         self.contents = pickler.fullest
 
     def pickle(self, fits: Callable[[Pickled], bool], *, must_fit: bool) -> Pickled:
         before = self.contents
         pickled = self._pickle_or_lose_module()
         if not fits(pickled) and (bulk := self._pickler.leave_out_bulk(self._budget // 16)):
-            self._warn(f"To stay within its memory budget, anchors will not hold the module's {listed(bulk)}.")
+            warn(f"To stay within its memory budget, anchors will not hold the module's {listed(bulk)}.")
             pickled = self._pickle_or_lose_module()
         for fuller, lesser in (("full", "no_optimizer_state"), ("no_optimizer_state", "no_weights")):
             if self.contents == fuller and not fits(pickled):
@@ -32,7 +33,7 @@ class DegradingPickler:
         if must_fit and not fits(pickled):
             raise MemoryError(f"an anchor has grown to {pickled.nbytes >> 20} MiB, past the memory budget")
         if self.contents != before and self.contents in _DEGRADED:
-            self._warn(f"To stay within its memory budget, {_DEGRADED[self.contents]}. Raise `memory_budget`.")
+            warn(f"To stay within its memory budget, {_DEGRADED[self.contents]}. Raise `memory_budget`.")
         return pickled
 
     def _pickle_or_lose_module(self) -> Pickled:
@@ -44,8 +45,8 @@ class DegradingPickler:
         except Exception as error:  # pickling runs the user's code
             if self._device.sticky_error(patience=0):
                 raise
-            reason = describe(error)
-        self._warn(
+            reason = headline(error)
+        warn(
             f"The model cannot be saved ({reason}). A bundle will hold the batches and weights, "
             "and replaying it will need a freshly built model: replay(path, model=...)."
         )

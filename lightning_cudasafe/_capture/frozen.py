@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._base.memory import Buffer, flat_bytes, host_bytes
 from .._bundle import tensorfile
 from .._bundle.manifest import FrozenRecord
-from .spool import Slot, Spool
+from .spool.slots import Slot, Spool
 from .state import is_finite
 
 _SMALLEST = 2**16  # bytes; a smaller weight is as quick to copy as to check
@@ -42,13 +43,13 @@ class FrozenWeights:
         header = tensorfile.header(weights, b"")
         self._slot = self._spool.reserve(len(header) + sum(w.nbytes for w in weights.values()), FrozenRecord())
 
-        def buffers() -> Iterator[tensorfile.Buffer]:
+        def buffers() -> Iterator[Buffer]:
             yield header
             for name, weight in weights.items():
-                data = tensorfile.flat_bytes(weight.detach().cpu())
+                data = flat_bytes(weight.detach().cpu())
                 if not is_finite(data, weight.dtype):
                     self.nonfinite.add(name)
-                yield tensorfile.host_bytes(data)
+                yield host_bytes(data)
 
         self._spool.write(self._slot, buffers())
         self._copied = {name: _state(weight) for name, weight in weights.items()}
@@ -96,7 +97,7 @@ def untrained(tensors: Mapping[str, Tensor], optimizers: Iterable[Optimizer]) ->
 def checksum(weight: Tensor) -> Tensor:
     """The sums of the rows and of the columns of its words, laid out as a square. One sum would miss a shuffle."""
     in_memory_order = weight.permute(sorted(range(weight.dim()), key=weight.stride, reverse=True))  # needs no copy
-    words = tensorfile.flat_bytes(in_memory_order).view(_WORD)
+    words = flat_bytes(in_memory_order).view(_WORD)
     side = math.isqrt(len(words))
     square = words[: side * side].view(side, side)
     return torch.cat([square.sum(0), square.sum(1), words[side * side :]])
@@ -107,4 +108,4 @@ def _is_words(tensor: Tensor) -> bool:
 
 
 def _state(weight: Tensor) -> tuple[Any, bytes]:
-    return (weight.dtype, weight.shape), bytes(tensorfile.host_bytes(checksum(weight)))
+    return (weight.dtype, weight.shape), bytes(host_bytes(checksum(weight)))

@@ -1,207 +1,200 @@
-"""Record each step's batch and random states, and keep those that a diagnosis could need."""
+"""The one recorder. A loop tells it what happens, and it puts that into a store."""
 
-import math
-from collections import deque
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+import copy
+import itertools
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
-from .._bundle import tensorfile
-from .._bundle.containers import walk
-from .._bundle.manifest import Cause, StepRecord
-from .._bundle.packing import plain_step, take_step_apart
-from .._bundle.tensorfile import Buffer, host_bytes
-from .device import Device, HostBuffer, Staging, devices_of, waits_allowed
-from .ledger import Ledger
-from .notes import StepNote, step_record
-from .rng import StateReader
-from .spool import Slot, Spool
+from .._base import errors
+from .._base.device import Device
+from .._base.patches import Patches
+from .._base.rng import StateReader
+from .._bundle.manifest import Cause
+from .._bundle.pending import TooManyBundles
+from .._bundle.step_file import Moment
+from .._report import announce
+from .._report.model import Step
+from . import crash
+from .attributes import AttributeWatch
+from .indices import LoaderIndices
+from .loop import LoopState
+from .spool.index import BACKWARD, FORWARD, TRANSFER
+from .spool.notes import FeedNote, Place, StepNote
 
-_MOST_STEPS = 2000
-_HEALTHY_STEPS = 3  # kept while the budget allows, as controls and donors, even if older than every anchor
-_STEPS_BEFORE_NONFINITE = 8  # the batch that ruined the weights comes just before the first bad loss
-_LARGE_LEAF = 2**20
-_BETWEEN_EVICTIONS = 2**20  # bytes; small steps are several times cheaper to evict together
-_LOSS_SLOTS = 4096  # more losses than a launch queue holds
-
-
-@dataclass(slots=True)
-class _Held:
-    serial: int
-    slot: Slot
-    arriving: "_Arriving | None"
-    end: Any = None  # the device reaches this mark once the step is over
-    losses: tuple[Tensor, ...] = ()
-    finite_loss: bool | None = None
+_PROBE_PATIENCE = 10  # seconds
 
 
-@dataclass
-class _Arriving:
-    """A batch that the loader gave on the device, on its way to the host."""
+class Store(Protocol):
+    """Where steps and anchors are kept: the recent ones in memory, or for a bisect a whole epoch on disk."""
 
-    buffers: list[Buffer]
-    landed: list[Tensor]  # a flag behind each device's copies
-    is_written: bool = False
+    @property
+    def phase(self) -> str: ...
+
+    def enter(self, phase: int) -> None:
+        """One of the PHASES."""
+
+    def poll(self) -> None:
+        """Between steps. Raises the device's error if it has died, and NonfiniteLoss."""
+
+    def add(self, note: StepNote, batch: Any, moment: Moment, may_anchor: bool, may_defer: bool) -> None: ...
+
+    def amend(self, note: StepNote, batch: Any, moment: Moment) -> None:
+        """Replace the latest step's record, while the step is under way."""
+
+    def note_loss(self, loss: torch.Tensor) -> None: ...
+
+    def end_step(self) -> None: ...
+
+    def finish(self) -> None:
+        """The loop has ended, and the device is idle."""
+
+    def seal(self, cause: Cause, error: Exception, indices: LoaderIndices) -> Path | None:
+        """Returns the bundle, if this crash gets one."""
+
+    def close(self) -> None: ...
 
 
 class Recorder:
-    def __init__(self, device: Device, budget: int, spool: Spool, ledger: Ledger) -> None:
-        self._device, self._budget, self._spool, self._ledger = device, budget, spool, ledger
-        self._poisoning: list[_Held] = []  # these outlast newer ones
-        self._healthy: deque[_Held] = deque()
-        self._suspects: deque[_Held] = deque()
-        self.size = self._evict_at = 0
-        self._first_nonfinite: _Held | None = None
-        self._losses = None if device.is_host else HostBuffer(_LOSS_SLOTS, torch.float32)
-        self._loss_count = 0
-        self._state_reader = StateReader(device.place)
-        self._states: dict[str, Any] = {}
-        self._writer = ThreadPoolExecutor(1, "cudasafe")
-        self._writing: Future[None] | None = None
-        self._in_use: object = None  # what the writer reads
+    """Owns the numbering of steps, the loaders' indices, the taps on the loop, and what happens when it raises.
 
-    @property
-    def first_nonfinite(self) -> StepRecord | None:
-        return None if self._first_nonfinite is None else step_record(self._first_nonfinite.slot.record())
+    A failure of ours stops the recording, never the training.
+    """
 
-    def poll(self, *, is_idle: bool = False) -> None:
-        """Call between steps. Raises the device's error if it has died. `is_idle`: it has just been waited for."""
-        if self._in_use is not None:
-            self.finish_writing()
-        suspects, is_idle = self._suspects, is_idle or self._device.is_host
-        if suspects and not is_idle and suspects[-1].end is None:
-            suspects[-1].end = self._device.mark()
-        while suspects and (is_idle or self._device.has_reached(suspects[0].end)):
-            self._confirm(suspects.popleft())
-        if suspects and suspects[-1].arriving is not None:
-            all(map(self._land, suspects))  # the sentinel can save only what is in the spool
-        self._in_use = None  # only now: freeing a pinned batch on a dead device aborts the process
+    def __init__(self, loop: LoopState, open_store: Callable[[], Store], on_bundle: Callable[[Path], None]) -> None:
+        self.taps = Patches()  # undone on closing
+        self.may_defer = False  # the step will not write to its host tensors, so a thread may copy them
+        self._loop, self._open_store, self._on_bundle = loop, open_store, on_bundle
+        self._device, self._indices = Device(loop.device), LoaderIndices()
+        self._rng = StateReader(loop.device)
+        self._store: Store | None = None
+        self._is_running = False
+        self._note: StepNote | None = None
+        self._part_of_run: object = None  # the latest step's stage, epoch and loader
 
-    def record(self, note: StepNote, batch: Any, settings: bytes, stays_unchanged: bool) -> bool:
-        """Returns whether it is time to `evict`. `stays_unchanged`: the step will not write to host tensors."""
-        self._states = self._state_reader.read()
-        self._suspects.append(self._hold(note, batch, settings, stays_unchanged))
-        return self.size > self._evict_at
+    def run(self, loop: Callable[[], Any]) -> Any:
+        """The outermost loop gets a store of its own: a tuner puts the weights back after each of its runs."""
+        if self._is_running:
+            return loop()
+        self._is_running = True
+        try:
+            self._guarded(self._begin)
+            result = loop()
+            self._device.wait()  # or a fault in the last steps would surface in teardown
+            if self._store:
+                self._guarded(self._store.finish)
+            return result
+        except BaseException as error:
+            try:
+                self._handle(error)
+            except TooManyBundles as refusal:
+                announce.say(str(refusal))
+            except Exception as ours:
+                announce.warn(f"This crash could not be captured ({errors.explained(ours)}).")
+            except KeyboardInterrupt:
+                announce.say("Interrupted. A bundle that was saved can still be replayed.")
+            raise
+        finally:
+            self._is_running = False
+            self._close_store()
 
-    def amend(self, note: StepNote, batch: Any, settings: bytes, *, is_first_fetch: bool) -> None:
-        """Replace the latest step's record, while the step is under way."""
-        if is_first_fetch:  # fetching may have drawn random numbers, which a replay will not
-            self._states = self._state_reader.read()
-        old, new = self._suspects[-1], self._hold(note, batch, settings, stays_unchanged=False)
-        self._release(old)
-        old.slot, old.arriving = new.slot, new.arriving
+    def watch_loader(self, loader: Any, in_use: list[Any]) -> None:
+        self._guarded(self._indices.watch, loader, in_use)
 
-    def _hold(self, note: StepNote, batch: Any, settings: bytes, stays_unchanged: bool) -> _Held:
-        buffers, arriving = plain_step(batch, self._states, settings), None
-        if buffers is None:
-            buffers, arriving = self._any_step(batch, settings)
-        slot = self._spool.reserve(sum(map(len, buffers)), note)
-        if arriving is None and stays_unchanged and max(map(len, buffers)) >= _LARGE_LEAF:
-            buffers = [buffer if len(buffer) >= _LARGE_LEAF else bytes(buffer) for buffer in buffers]
-            self._in_use = buffers, list(walk(batch))
-            self._writing = self._writer.submit(self._spool.write_at_once, slot, buffers)
-        elif arriving is None:
-            self._spool.write(slot, buffers)
-        self.size += slot.touched
-        return _Held(note[0], slot, arriving)
-
-    def _any_step(self, batch: Any, settings: bytes) -> tuple[list[Buffer], _Arriving | None]:
-        with waits_allowed():  # for a sparse tensor
-            pickled = take_step_apart(batch, self._states, settings)
-        if all(tensor.is_cpu for tensor in pickled.tensors.values()):
-            return list(pickled.buffers()), None
-        header = tensorfile.header(pickled.tensors, pickled.structure)
-        pieces = [host_bytes(piece) for copies in Staging().copy(pickled.tensors).values() for piece in copies]
-        ones = (torch.ones(1, dtype=torch.uint8, device=each.place) for each in devices_of(pickled.tensors.values()))
-        landed = [HostBuffer(1, torch.uint8).receive(0, one) for one in ones]
-        arriving = _Arriving([header, *pieces, pickled.structure], landed)
-        return arriving.buffers, arriving
-
-    def note_loss(self, loss: Tensor) -> None:
-        if not self._suspects or loss.numel() != 1:
+    def begin_step(self, batch: Any, place: Place, may_anchor: bool, fetches: int | None = None) -> None:
+        """`batch` is as the loader gave it. `may_anchor`: no gradients are pending, and the module is in its mode."""
+        if (store := self._store) is None:
             return
-        held = self._suspects[-1]
-        if loss.is_cpu:
-            held.finite_loss = held.finite_loss is not False and math.isfinite(loss.item())
-        elif self._losses is not None and not self._device.is_capturing():
-            self._loss_count += 1
-            held.losses += (self._losses.receive(self._loss_count % _LOSS_SLOTS, loss.detach().reshape(1).float()),)
+        try:
+            store.poll()
+            stage, epoch, _, dataloader_idx, _, _ = place[0]
+            if (part_of_run := (stage, epoch, dataloader_idx)) != self._part_of_run:
+                self._part_of_run, self._attributes = part_of_run, pickle.dumps(self._attribute_watch.read())
+            self._note = note = (next(self._serials), place, self._indices.of(batch), fetches)
+            self._moment = self._rng.read(), self._attributes
+            store.add(note, batch, self._moment, may_anchor, self.may_defer)
+            store.enter(TRANSFER)
+        except Exception as error:
+            self._give_up(error)
 
-    def finish_writing(self) -> None:
-        """Call before the next fetch, which may reuse the batch's memory."""
-        if (writing := self._writing) is not None:
-            self._writing = None
-            writing.result()
+    def begin_fetching_step(self, place: Place, may_anchor: bool) -> None:
+        """For a step that fetches its own batches."""
+        self._fetched: list[Any] = []
+        self.begin_step([], place, may_anchor, fetches=0)
+        self.enter(FORWARD)
 
-    def evict(self, oldest_anchor: int, newest_finite_anchor: int) -> None:
-        healthy, nonfinite = self._healthy, self._first_nonfinite
-        if nonfinite is not None and nonfinite.serial < newest_finite_anchor:  # the weights survived it
-            healthy.extendleft(reversed(self._poisoning))
-            self._poisoning, self._first_nonfinite, nonfinite = [], None, None
-        while (left := len(healthy)) > 1 and (
-            self.size > self._budget
-            or left > _MOST_STEPS
-            or (healthy[0].serial < oldest_anchor and left > _HEALTHY_STEPS)
-        ):
-            held = healthy.popleft()
-            if nonfinite is not None and 0 <= nonfinite.serial - held.serial <= _STEPS_BEFORE_NONFINITE:
-                self._poisoning.append(held)
-            else:
-                self._release(held)
-        self._evict_at = min(self.size + _BETWEEN_EVICTIONS, self._budget)
+    def add_fetched(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        if self._store:
+            self._guarded(self._amend, self._store, batch, batch_idx, dataloader_idx)
 
-    def contents(self, cause: Cause) -> list[tuple[StepRecord, Iterable[bytes]]]:
-        """For sealing. Makes no device call."""
-        self.finish_writing()
-        if cause.kind == "nonfinite_loss" and (last := self._first_nonfinite) is not None:
-            healthy, suspects = [h for h in (*self._poisoning, *self._healthy) if h.serial < last.serial], [last]
-        else:
-            while not cause.device_died and len(self._suspects) > 1:  # the probe has seen the device finish them
-                self._confirm(self._suspects.popleft())
-            # A batch whose copy never landed came after the fault.
-            healthy, suspects = [*self._poisoning, *self._healthy], [h for h in self._suspects if self._land(h)]
-        return [
-            (
-                step_record(held.slot.record(), suspect=suspect, finite_loss=held.finite_loss),
-                self._spool.read(held.slot),
-            )
-            for suspect, group in ((False, healthy), (True, suspects))
-            for held in group
-        ]
+    def enter(self, phase: int) -> None:
+        if self._store:
+            self._store.enter(phase)
+
+    def begin_backward(self, loss: torch.Tensor) -> None:
+        if store := self._store:
+            store.enter(BACKWARD)
+            self._guarded(store.note_loss, loss)
+
+    def end_step(self) -> None:
+        if self._store:
+            self._guarded(self._store.end_step)
 
     def close(self) -> None:
-        self._writer.shutdown()
-        self._spool.close()
+        self._close_store()
+        self.taps.close()
+        self._indices.close()
 
-    def give_up_device_objects(self) -> object:
-        pinned = self._losses, self._in_use, [(held.end, held.losses, held.arriving) for held in self._suspects]
-        self._losses = self._in_use = None
-        for held in self._suspects:
-            held.end, held.losses, held.arriving = None, (), None
-        return pinned
+    def _begin(self) -> None:
+        self._serials, self._attribute_watch = itertools.count(), AttributeWatch(self._loop.module)
+        self._note = self._part_of_run = None
+        self._store = self._open_store()
 
-    def _release(self, held: _Held) -> None:
-        self._spool.release(held.slot)
-        self.size -= held.slot.touched
+    def _amend(self, store: Store, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        assert self._note is not None
+        (serial, place, earlier, _), feeds = self._note, self._indices.of(batch)
+        self._fetched.append(copy.deepcopy(batch))  # the step may change it before it fetches again
+        if (count := len(self._fetched)) == 1:
+            place = ((*place[0][:2], batch_idx, dataloader_idx, *place[0][4:]), *place[1:])
+            self._moment = self._rng.read(), self._attributes  # fetching may draw, and a replay does not fetch
+        else:  # the step's batch is now a list of them
+            feeds = (_in_list(earlier, 0) if count == 2 else earlier) + _in_list(feeds, count - 1)
+        self._note = serial, place, feeds, count
+        store.amend(self._note, self._fetched if count > 1 else self._fetched[0], self._moment)
 
-    def _land(self, held: _Held) -> bool:
-        arriving = held.arriving
-        if arriving is not None and not arriving.is_written and all(map(Tensor.item, arriving.landed)):
-            self._spool.write(held.slot, arriving.buffers)
-            arriving.is_written = True
-        return arriving is None or arriving.is_written
+    def _guarded(self, action: Callable[..., None], *args: Any) -> None:
+        try:
+            action(*args)
+        except Exception as error:
+            self._give_up(error)
 
-    def _confirm(self, held: _Held) -> None:
-        if held.arriving is not None:
-            self._land(held)
-        if held.losses:
-            held.finite_loss = all(math.isfinite(loss.item()) for loss in held.losses)
-        if held.finite_loss is False and self._first_nonfinite is None:
-            self._first_nonfinite = held
-        held.end, held.losses, held.arriving = None, (), None
-        self._ledger.confirm(held.slot.row, held.finite_loss)
-        self._healthy.append(held)
+    def _give_up(self, error: Exception) -> None:
+        is_workers = "DataLoader worker" in str(error)  # raised by a signal handler
+        if isinstance(error, crash.NonfiniteLoss) or is_workers or self._device.sticky_error(patience=0):
+            raise error
+        self._close_store()
+        reason = errors.explained(error)
+        announce.warn(f"Recording has stopped, and a crash will leave no bundle ({reason}). Training goes on.")
+
+    def _close_store(self) -> None:
+        store, self._store = self._store, None
+        if store:
+            store.close()
+
+    def _handle(self, error: BaseException) -> None:
+        sticky = self._device.sticky_error(patience=0 if crash.is_unrelated(error) else _PROBE_PATIENCE)
+        if sticky:
+            errors.leak(self, self._store, error)  # the traceback's frames may hold the user's pinned batches
+            self._loop.guard_teardown()
+        if self._store and self._note and isinstance(error, Exception):
+            cause = crash.cause_of(error, sticky, self._store.phase, Step(*self._note[1][0]))
+            if folder := self._store.seal(cause, error, self._indices):
+                self.close()  # the replay needs the memory
+                self._on_bundle(folder)
+
+
+def _in_list(feeds: list[FeedNote], position: int) -> list[FeedNote]:
+    return [(feed[0].replace("batch", f"batch[{position}]", 1), *feed[1:]) for feed in feeds]

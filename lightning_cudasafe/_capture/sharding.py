@@ -12,13 +12,8 @@ from torch import Tensor, nn
 from .._bundle import revive
 from .._bundle.compiled import reduce_wrapper
 
-_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 _LIBRARIES = ("torch.distributed.", "deepspeed.")
 _FSDP_CHILD = "_fsdp_wrapped_module"
-
-
-def is_sharded(strategy: Any) -> bool:
-    return any(kind.__name__ in _STRATEGIES for kind in type(strategy).__mro__)
 
 
 @dataclass(frozen=True)

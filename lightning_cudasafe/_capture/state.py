@@ -1,4 +1,4 @@
-"""What an anchor holds: the module, and what Lightning keeps beside it."""
+"""What an anchor holds: the module, and what its loop keeps beside it."""
 
 import copy
 import io
@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from .._base.patches import Patches
 from .._bundle.pickling import Pickled, is_larger_than, take_apart
 from .._bundle.revive import DataPlaceholder, Muted, Placeholder
-from .patches import Patches
-from .sharding import Unsharder, is_sharded
-from .taps import lightning_package
+from .loop import LoopState
+from .sharding import Unsharder
 
 _LARGEST_ATTRIBUTE = 16 * 2**20  # of a datamodule or callback; anything larger is taken for the corpus
 _LONGEST_DESCRIPTION = 2048  # items in a dataset's list of class names, or the like
-_SCALER_STATE = ("_scale", "_growth_tracker", "_init_scale", "_growth_factor", "_backoff_factor", "_growth_interval")
 _TRACKERS = ("torch.utils.tensorboard.", "tensorboardX.", "wandb.", "mlflow.", "comet_ml.", "neptune.", "clearml.")
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -48,37 +47,22 @@ def is_finite(data: Tensor, dtype: torch.dtype) -> bool:
 
 
 class StatePickler:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._lightning = sys.modules[lightning_package(trainer)]
+    """Owns what has been found too large to save. It pickles a loop's state without reading the device."""
+
+    def __init__(self, loop: LoopState) -> None:
+        self.loop = loop
         self._is_corpus: dict[tuple[str, int], bool] = {}
         self._bulky: set[str] = set()
-        self.fullest = "sharded" if is_sharded(trainer.strategy) else "full"
-
-    @property
-    def optimizers(self) -> list[Optimizer]:
-        return list(self._trainer.optimizers)
+        self.fullest = "full" if loop.sharded is None else "sharded"
 
     def pickle(self, contents: str) -> Pickled:
         """`contents` is as in AnchorRecord."""
-        trainer, module = self._trainer, self._trainer.lightning_module
-        is_whole = self.fullest != "sharded"
-        names = {id(tensor): name for name, tensor in named_state(module, trainer.optimizers if is_whole else ())}
+        module, sharded = self.loop.module, self.loop.sharded
+        is_whole = sharded is None
+        names = {id(tensor): name for name, tensor in named_state(module, self.loop.optimizers if is_whole else ())}
         if contents == "no_module":
             return take_apart({"module": None, "weights": dict(named_state(module)) if is_whole else {}}, names)
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        # Under manual optimization, gradients may be carried past an optimizer step.
-        keeps_gradients = contents == "full" and not module.automatic_optimization
-        state = {
-            "module": module,
-            "optimizers": self.optimizers if is_whole else None,
-            "schedulers": list(trainer.lr_scheduler_configs) if is_whole else None,
-            # Its state_dict() would synchronise to read the scale.
-            "scaler": scaler and {name: getattr(scaler, name, None) for name in _SCALER_STATE},
-            "gradients": [(p, p.grad) for p in module.parameters() if keeps_gradients and p.grad is not None],
-            "datamodule": None if trainer.datamodule is None else self._without_corpus(trainer.datamodule),
-            "callbacks": [self._without_corpus(each) for each in trainer.callbacks] if _reads_callbacks(module) else [],
-        }
+        state = {"module": module} | self.loop.snapshot(self._without_corpus, is_full=contents == "full")
         with Patches() as briefly:
             for name in self._bulky & vars(module).keys():
                 briefly.set(module, name, _large(vars(module)[name]))
@@ -86,7 +70,7 @@ class StatePickler:
                 state,
                 names,
                 leave_out=self._leave_out,
-                reducer=None if is_whole else Unsharder(trainer.strategy.model),
+                reducer=None if sharded is None else Unsharder(sharded),
                 optimizer_state=contents == "full",
                 weights=contents != "no_weights",
             )
@@ -95,7 +79,7 @@ class StatePickler:
         """From now on, omit the module's large collections, such as a corpus or every step's output. Names them."""
         found = [
             name
-            for name, value in vars(self._trainer.lightning_module).items()
+            for name, value in vars(self.loop.module).items()
             if name not in self._bulky and name not in vars(nn.Module())
             if isinstance(value, Sized) and not isinstance(value, Tensor)
             if is_larger_than(limit, value, self._leave_out)
@@ -109,10 +93,10 @@ class StatePickler:
             return False
         if isinstance(value, (Dataset, DataLoader)):
             return DataPlaceholder(kind.__name__, _length(value), _description(value))
-        if isinstance(value, self._lightning.Trainer):
-            return Placeholder("Trainer")
+        if (stand_in := self.loop.stand_in_for(value)) is not None:
+            return stand_in
         is_output = isinstance(value, (io.TextIOWrapper, io.BufferedWriter)) and not value.closed and value.writable()
-        if is_output or isinstance(value, self._lightning.loggers.Logger) or kind.__module__.startswith(_TRACKERS):
+        if is_output or kind.__module__.startswith(_TRACKERS):
             return "config" not in kind.__name__.lower() and Muted(kind.__name__)  # wandb.config is for reading
         return False
 
@@ -121,7 +105,7 @@ class StatePickler:
         for name, value in list(vars(light).items()):
             key = (name, id(value))
             if key not in self._is_corpus:
-                is_kept = value is self._trainer.lightning_module or isinstance(value, _PLAIN)
+                is_kept = value is self.loop.module or isinstance(value, _PLAIN)
                 self._is_corpus[key] = not is_kept and is_larger_than(_LARGEST_ATTRIBUTE, value, self._leave_out)
             if self._is_corpus[key]:
                 vars(light)[name] = _large(value)
@@ -147,13 +131,3 @@ def _description(data: Any) -> dict[str, Any]:
         return isinstance(value, Dataset) or (type(value) in _PLAIN and sys.getsizeof(value) < 2**16)
 
     return {name: value for name, value in getattr(data, "__dict__", {}).items() if name[0] != "_" and is_small(value)}
-
-
-def _reads_callbacks(module: Any) -> bool:
-    """Few modules do, and each callback saved is more code that a replay must be able to import."""
-    own = [
-        kind for kind in type(module).__mro__ if not kind.__module__.startswith(("pytorch_lightning.", "lightning."))
-    ]
-    methods = (getattr(member, "fget", member) for kind in own for member in vars(kind).values())
-    names = (name for method in methods for name in getattr(getattr(method, "__code__", None), "co_names", ()))
-    return any(name.endswith(("callback", "callbacks")) for name in names)

@@ -7,9 +7,9 @@ import torch
 
 from .._report.model import Caveat
 from .._report.wording import counted, listed
-from .bench import Bench
 from .blame import Finding
-from .ladder import Attempt, drew_differently
+from .ladder import Attempt, Result, drew_differently
+from .trials import Trials
 
 _MISSING = {
     "no_optimizer_state": "The optimizer's state did not fit the memory budget, so it started afresh.",
@@ -18,45 +18,45 @@ _MISSING = {
 }
 
 
-def caveats(bench: Bench, attempt: Attempt, finding: Finding | None) -> list[Caveat]:
-    return [Caveat(code, message) for code, message in _caveats(bench, attempt, finding)]
+def caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> list[Caveat]:
+    return [Caveat(code, message) for code, message in _caveats(trials, attempt, finding)]
 
 
-def _caveats(bench: Bench, attempt: Attempt, finding: Finding | None) -> Iterator[tuple[str, str]]:
-    trial, outcome, setup = attempt.trial, attempt.outcome, bench.manifest.setup
+def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Iterator[tuple[str, str]]:
+    trial, outcome, setup = attempt.trial, attempt.outcome, trials.manifest.setup
     anchor = trial.anchor
     if (skipped := trial.steps[-1].serial + 1 - anchor.serial - len(trial.steps)) > 0:
         yield "stale_weights", f"The weights lack the updates of {counted(skipped, 'earlier step')}."
     if anchor.contents in _MISSING:
         yield anchor.contents, _MISSING[anchor.contents]
-    if bench.stage.model is not None:
+    if trials.has_fresh_model:
         yield "fresh_model", "The given model was used, with those saved weights whose shapes fit and new optimizers."
     if setup.precision.endswith("-mixed") and not trial.autocast:
         yield "precision", f"The run used {setup.precision}, and the replay float32."
-    if drew_differently(bench, trial, outcome):
+    if drew_differently(trials, trial, outcome):
         yield "random_draws", "Random numbers that the run drew on the device were drawn differently on the CPU."
     if outcome.divided_by_zero:
         yield "integer_division", "An integer was divided by zero. A device lets that pass, so the replay did too."
     if unsaved := [name for name in anchor.placeholders if name != "Trainer"]:  # the replay has its own
         yield "placeholders", f"Not saved, and replaced by placeholders: {listed(unsaved)}."
     if setup.world_size > 1:
-        others = "without the others' gradients. What it gathers from them is copies of its own"
+        others = "without the others' gradients. What it gathers or sums is copies of its own tensors"
         yield "one_rank", f"One rank of {setup.world_size} was replayed, {others}."
     if setup.compiled:
         yield (
             "compiled",
             "The run used torch.compile, which has its own kernels and random numbers. The replay did not.",
         )
-    if attempt.is_branch_unchecked:
+    if attempt.is_branch_unchecked or (outcome.asked_for_cuda and attempt.result is not Result.REPRODUCED):
         yield "cuda_branch", "The step asks whether it is on a GPU, and could not be tried on one."
-    if bench.manifest.cause.kind == "abort" and attempt.result == "reproduced":
+    if trials.manifest.cause.kind == "abort" and attempt.result is Result.REPRODUCED:
         yield "unknown_death", "The process died without saying why, so something else may have killed it."
     here = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name, version in here.items():
         if version.split(".")[:2] != setup.versions[name].split(".")[:2]:
             yield "versions", f"The run had {name} {setup.versions[name]}, and the replay {version}."
-    share = finding.share if finding and finding.samples else None
-    if share and share.layout and share.layout.assumed:
+    batch = finding.batch if finding and finding.samples else None
+    if batch and batch.layout and batch.layout.assumed:
         yield "sample_axis", "The loader does not say how many samples a batch has, so that was read from its shapes."
-    if share and share.indices and not share.order_checked:
+    if batch and batch.indices and not batch.order_checked:
         yield "sample_order", "The dataset indices assume that the collate function keeps its samples in order."

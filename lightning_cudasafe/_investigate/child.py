@@ -1,34 +1,35 @@
-"""The fresh process: reads request.json in its working directory, and leaves report.json there."""
+"""The investigating process: it reads the request in its working directory, and leaves the answer there."""
 
-import json
 import os
+import pickle
 from pathlib import Path
 
-from .._bundle.manifest import REPORT, read_manifest
-from .._replay import process
+from .._bundle.manifest import read_manifest
+from .._replay import spawn
 from .._replay.fresh_model import builder
 from .._replay.imports import Imports
 from .._replay.isolation import prepare_to_fork
-from .._replay.placing import TrialProcesses
-from .._replay.trial import Stage
-from .bench import Bench
+from .._replay.processes import TrialProcesses
+from .bisect.result import bisect
 from .diagnosis import diagnose
-from .launch import MODEL, REQUEST
+from .request import ANSWER, MODEL, REQUEST, BisectError, Request
+from .trials import Trials
 
 
-def main() -> None:
-    process.take_output_for_progress()
-    request = json.loads(Path(REQUEST).read_bytes())
-    folder = Path(request["bundle"])
-    manifest = read_manifest(folder)
-    prepare_to_fork()
-    processes = TrialProcesses(Imports(request["bundle"], request["import_path"], request["cwd"]), request["device"])
-    model = builder(Path(MODEL).absolute(), request["cwd"]) if Path(MODEL).exists() else None
-    stage = Stage(folder, manifest.setup, manifest.cause.device_died, model)
-    bench = Bench(stage, manifest, processes, request["time_limit"], process.tell)
-    Path(REPORT).write_text(diagnose(bench, request["device"]).to_json(), encoding="utf-8")
-    os._exit(0)  # tearing torch down takes a second
+def answer(request: Request) -> object:
+    folder, options = Path(request.folder), request.bisect
+    imports = Imports(request.folder, request.import_path, request.cwd)
+    processes = TrialProcesses(imports, read_manifest(folder).setup, request.device)
+    model = builder(Path(MODEL).absolute(), request.cwd) if Path(MODEL).exists() else None
+    trials = Trials(folder, processes, request.time_limit, options.max_trials if options else None, model)
+    try:
+        return bisect(trials, options, request.is_fresh) if options else diagnose(trials, request.device)
+    except BisectError as refusal:
+        return refusal
 
 
 if __name__ == "__main__":
-    main()
+    spawn.take_output_for_progress()
+    prepare_to_fork()
+    Path(ANSWER).absolute().write_bytes(pickle.dumps(answer(pickle.loads(Path(REQUEST).read_bytes()))))
+    os._exit(0)  # tearing torch down takes a second

@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from .._bundle.deaths import Death
 from .._bundle.manifest import AnchorRecord, Cause, Manifest, StepRecord
-from .._diagnose.failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, NONFINITE_LOSS, Failure
-from .._replay.trial import BUSY, FULL, NO_DEVICE, Outcome, Trial
+from .._replay.trial import Outcome, Trial
+from .._replay.trouble import Obstacle, Trouble
 from .._report.wording import position
-from .bench import Bench, OutOfTime
+from .._trace.failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, NONFINITE_LOSS, Failure
+from .trials import Stop, Stopped, Trials
 
 _SHORT_ROLL = 32  # steps; so few are worth running for the exact weights
 _CHEAP_SECONDS = 20  # the estimate is high, as it charges a trial's start to each step
@@ -19,44 +21,60 @@ _AROUND_NONFINITE = 8
 _OTHER_SEEDS = (1, 2, 3, 4)
 
 
+class Result(Enum):
+    """Of an attempt. The most telling comes first."""
+
+    REPRODUCED = auto()
+    BY_A_DRAW = auto()  # the CPU fails, by a draw that the device made differently
+    BY_A_BRANCH = auto()  # or in a branch that the device does not take
+    PASSED = auto()
+    DIFFERENT = auto()
+    TROUBLE = auto()
+
+
 @dataclass(frozen=True)
 class Attempt:
-    """`result` is "reproduced", "passed", "different", "cpu_only" (by a draw or a branch) or "trouble"."""
+    """A trial, with what its outcome means for the run."""
 
-    result: str
+    result: Result
     trial: Trial
     outcome: Outcome
-    reason: str | None = None
     is_branch_unchecked: bool = False  # the step asked whether it was on a GPU, and no GPU could say what that changes
 
 
-def climb(bench: Bench, device: str) -> list[Attempt]:
+def _in_trouble(trial: Trial, outcome: Outcome, reason: str) -> Attempt:
+    return Attempt(Result.TROUBLE, trial, replace(outcome, trouble=Trouble(Obstacle.OTHER, reason)))
+
+
+def climb(trials: Trials, device: str) -> list[Attempt]:
     """The last attempt is the reproduction, if there is one."""
     attempts: list[Attempt] = []
-    for place, autocast in rungs(bench.manifest, device):
-        if not autocast and any(each.result in ("passed", "cpu_only") for each in attempts):
+    for place, autocast in rungs(trials.manifest, device):
+        if not autocast and any(each.result not in (Result.DIFFERENT, Result.TROUBLE) for each in attempts):
             continue
-        for trial in plans(bench.manifest):
+        for trial in plans(trials.manifest):
             try:
-                attempts.append(_exact_if_cheap(bench, attempt(bench, replace(trial, device=place, autocast=autocast))))
-            except OutOfTime:
-                return [*attempts, Attempt("trouble", trial, Outcome(), "the time limit was reached")]
-            if attempts[-1].result == "reproduced":
+                last = _exact_if_cheap(trials, attempt(trials, replace(trial, device=place, autocast=autocast)))
+            except Stopped:
+                return [*attempts, _in_trouble(trial, Outcome(), (trials.stop or Stop.TIME).value)]
+            attempts.append(last)
+            if last.result is Result.REPRODUCED:
                 return attempts
-            if attempts[-1].result == "cpu_only" or attempts[-1].reason in (NO_DEVICE, BUSY, FULL):
+            trouble = last.outcome.trouble
+            if last.result in (Result.BY_A_DRAW, Result.BY_A_BRANCH) or (trouble and trouble.is_the_devices):
                 break
     return attempts
 
 
-def _exact_if_cheap(bench: Bench, found: Attempt) -> Attempt:
+def _exact_if_cheap(trials: Trials, found: Attempt) -> Attempt:
     """With the steps that were skipped, the weights are the run's own, and so are the values in the report."""
-    if found.result != "reproduced":
+    if found.result is not Result.REPRODUCED:
         return found
     trial = found.trial
-    whole = roll_from(bench.manifest, trial.anchor).through(trial.steps[-1].serial)
+    whole = roll_from(trials.manifest, trial.anchor).through(trial.steps[-1].serial)
     skipped = len(whole.steps) - len(trial.steps)
     is_cheap = skipped <= _SHORT_ROLL and found.outcome.seconds / len(trial.steps) * skipped < _CHEAP_SECONDS
-    return attempt(bench, replace(trial, steps=whole.steps)) if skipped and is_cheap else found
+    return attempt(trials, replace(trial, steps=whole.steps)) if skipped and is_cheap else found
 
 
 def rungs(manifest: Manifest, device: str) -> list[tuple[str, bool]]:
@@ -92,61 +110,59 @@ def anchors_before(manifest: Manifest, record: StepRecord) -> list[AnchorRecord]
     return [anchor for anchor in earlier if anchor.step.stage != "sanity_check"] or earlier
 
 
-def attempt(bench: Bench, trial: Trial) -> Attempt:
+def attempt(trials: Trials, trial: Trial) -> Attempt:
     where = "CPU" if trial.device == "cpu" else trial.device
-    is_long = len(trial.steps) - len(bench.manifest.suspects) > _SHORT_ROLL
-    outcome = bench.run(trial, f"replaying on {where}", share_of_time=0.5 if is_long else 1)
+    is_long = len(trial.steps) - len(trials.manifest.suspects) > _SHORT_ROLL
+    outcome = trials.run(trial, f"replaying on {where}", share_of_time=0.5 if is_long else 1)
     if outcome.failure is None:
-        return Attempt("passed" if outcome.passed else "trouble", trial, outcome, outcome.trouble)
-    failure, record = outcome.failure, bench.records[outcome.failure.serial]
+        return Attempt(Result.PASSED if outcome.passed else Result.TROUBLE, trial, outcome)
+    failure, record = outcome.failure, trials.records[outcome.failure.serial]
     trial = replace(trial.through(failure.serial), halt_at_silent=outcome.is_silent)
-    healthy = _failing_control(bench, trial, failure) if record.suspect else record
-    if healthy is not None and bench.stage.model is None:
+    healthy = _failing_control(trials, trial, failure) if record.suspect else record
+    if healthy is not None and not trials.has_fresh_model:
         reason = f"a step that was healthy in the run ({position(healthy.step)}) fails in it too: {failure.problem}"
-        return Attempt("trouble", trial, outcome, reason)
-    if not matches(bench.manifest.cause, failure):
-        return Attempt("different", trial, outcome)
-    trial = _alone_if_slow(bench, trial, outcome)
-    if drew_differently(bench, trial, outcome) and needs_draw(bench, trial):
-        return Attempt(
-            "cpu_only", trial, outcome, "the CPU fails only by a random draw that the device made differently"
-        )
-    return _ask_the_device(bench, trial, outcome) if outcome.asked_for_cuda else Attempt("reproduced", trial, outcome)
+        return _in_trouble(trial, outcome, reason)
+    if not matches(trials.manifest.cause, failure):
+        return Attempt(Result.DIFFERENT, trial, outcome)
+    trial = _alone_if_slow(trials, trial, outcome)
+    if drew_differently(trials, trial, outcome) and needs_draw(trials, trial):
+        return Attempt(Result.BY_A_DRAW, trial, outcome)
+    return checked_on_device(trials, trial, outcome)
 
 
-def _ask_the_device(bench: Bench, trial: Trial, outcome: Outcome) -> Attempt:
+def checked_on_device(trials: Trials, trial: Trial, outcome: Outcome) -> Attempt:
     """A step that asks where it runs may have a branch for the CPU that the run never took."""
-    ours, theirs = outcome.failure, Outcome(trouble=NO_DEVICE)
-    with suppress(OutOfTime):
-        theirs = bench.run(
-            replace(trial, device=bench.manifest.setup.device, autocast=True), "checking on the device", 0.3
-        )
-    if theirs.trouble or (
-        ours and theirs.failure and ours.is_same(theirs.failure) and ours.problem == theirs.failure.problem
-    ):
-        return Attempt("reproduced", trial, outcome, is_branch_unchecked=bool(theirs.trouble))
-    return Attempt("cpu_only", trial, outcome, "the CPU fails in a branch that the device does not take")
+    if not outcome.asked_for_cuda or (failure := outcome.failure) is None:
+        return Attempt(Result.REPRODUCED, trial, outcome)
+    there = Outcome(trouble=Trouble(Obstacle.LATE))
+    with suppress(Stopped):
+        on_device = replace(trial, device=trials.manifest.setup.device, autocast=True)
+        there = trials.run(on_device, "checking on the device", share_of_time=0.3)
+    agrees = there.repeats(failure) and there.failure is not None and there.failure.problem == failure.problem
+    return Attempt(
+        Result.REPRODUCED if agrees or there.trouble else Result.BY_A_BRANCH, trial, outcome, bool(there.trouble)
+    )
 
 
-def _alone_if_slow(bench: Bench, trial: Trial, outcome: Outcome) -> Trial:
+def _alone_if_slow(trials: Trials, trial: Trial, outcome: Outcome) -> Trial:
     """Every later trial repeats this one, so drop the steps before the failing one if it does not need them."""
     if outcome.seconds < _SLOW_SECONDS or len(trial.steps) == 1:
         return trial
     alone = replace(trial, steps=trial.steps[-1:])
-    return alone if bench.run(alone, "replaying the failing step alone").failure == outcome.failure else trial
+    return alone if trials.run(alone, "replaying the failing step alone").failure == outcome.failure else trial
 
 
-def _failing_control(bench: Bench, trial: Trial, failure: Failure) -> StepRecord | None:
+def _failing_control(trials: Trials, trial: Trial, failure: Failure) -> StepRecord | None:
     """The last healthy step, if it fails in the same way."""
-    failing = bench.records[failure.serial]
+    failing = trials.records[failure.serial]
     if not trial.anchor.finite or any(r.step.stage == failing.step.stage for r in trial.steps[:-1]):
         return None  # it would fail with good reason, or it has just passed
-    earlier = [record for record in bench.manifest.steps if record.serial < failure.serial]
+    earlier = [record for record in trials.manifest.steps if record.serial < failure.serial]
     control = next((r for r in reversed(earlier) if r.step.stage == failing.step.stage), None)
     if control is None:
         return None
-    anchor = next(a for a in (*reversed(anchors_before(bench.manifest, control)), trial.anchor) if a.finite)
-    result = bench.run(replace(trial, anchor=anchor, steps=[control]), "running the control").failure
+    anchor = next(a for a in (*reversed(anchors_before(trials.manifest, control)), trial.anchor) if a.finite)
+    result = trials.run(replace(trial, anchor=anchor, steps=[control]), "running the control").failure
     return control if result is not None and result.is_same(failure) else None
 
 
@@ -164,15 +180,15 @@ def matches(cause: Cause, failure: Failure) -> bool:
     return same_words or (same_line and failure.rule not in (EXCEPTION, KERNEL_CHECK))
 
 
-def needs_draw(bench: Bench, trial: Trial) -> bool:
+def needs_draw(trials: Trials, trial: Trial) -> bool:
     """One other seed that cures the step is enough: a sample that fails only by luck is not accused."""
-    return any(bench.run(replace(trial, seed=seed), "trying other random draws").passed for seed in _OTHER_SEEDS)
+    return any(trials.run(replace(trial, seed=seed), "trying other random draws").passed for seed in _OTHER_SEEDS)
 
 
-def drew_differently(bench: Bench, trial: Trial, outcome: Outcome) -> bool:
+def drew_differently(trials: Trials, trial: Trial, outcome: Outcome) -> bool:
     """Whether the CPU made random draws that the device made in the run."""
-    steps = bench.manifest.steps
-    if not outcome.drew or trial.device != "cpu" or bench.manifest.setup.device == "cpu":
+    steps = trials.manifest.steps
+    if not outcome.drew or trial.device != "cpu" or trials.manifest.setup.device == "cpu":
         return False
-    states = {bench.recorded(record.serial)["rng"]["device"] for record in (steps[0], *steps[-2:])}
+    states = {trials.batches.load(record.file)["rng"]["device"] for record in (steps[0], *steps[-2:])}
     return len(states) > 1 or len(steps) == 1  # a step's own draws show only in the next one's state

@@ -1,24 +1,21 @@
-"""`replay`: hand a bundle to a fresh process, and bring its report back."""
+"""`replay`: hand a bundle to the investigating process, and bring its answer back."""
 
-import json
 import os
+import pickle
 import platform
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from .._bundle.bundle import bundle_folder, read_report
+from .._bundle.bundle import bundle_folder
 from .._bundle.integrity import holds_bytecode, verify
 from .._bundle.manifest import REPORT, BundleError, Manifest, read_manifest
 from .._bundle.seal import add_file
-from .._replay.process import import_path, run_child
-from .._report.announce import progress
-from .._report.model import Report, Verdict
-
-DEFAULT_TIME_LIMIT = 240.0
-REQUEST = "request.json"
-MODEL = "model.safetensors"
+from .._replay.spawn import NO_LIMIT, import_path, run_child
+from .._report.model import Verdict
+from .._report.report import Report
+from .request import ANSWER, DEFAULT_TIME_LIMIT, MODEL, REQUEST, BisectOptions, Request
 
 _TIME_FOR_IMPORTS = 45  # seconds, on top of the limit
 
@@ -41,17 +38,19 @@ def replay(
     """
     folder = bundle_folder(path)
     manifest, obstacle = open_for_replay(folder, has_model=model is not None)
-    report = None
     if obstacle is None:
-        with tempfile.TemporaryDirectory(prefix="cudasafe-") as name, progress() as show:
-            write_request(Path(name), folder, str(device), model, time_limit)
-            obstacle = run_child(f"{__package__}.child", Path(name), time_limit + _TIME_FOR_IMPORTS, show).trouble
-            report = read_report(Path(name)) if obstacle is None else None
-    report = report or failed_report(folder, manifest, obstacle)
+        with tempfile.TemporaryDirectory(prefix="cudasafe-") as scratch:
+            if model is not None:
+                from .._replay import fresh_model
+
+                fresh_model.save(model, Path(scratch, MODEL))
+            report, obstacle = investigate(Path(scratch), folder, str(device), time_limit)
+    if obstacle is not None:
+        report = bare_report(folder, manifest, "replay_failed", f"The replay failed for its own reasons: {obstacle}.")
     if model is None:  # a trial of a fix says nothing about the crash
         with suppress(OSError):  # the bundle may be read-only
             add_file(folder, REPORT, report.to_json())
-    return report
+    return cast(Report, report)
 
 
 def open_for_replay(folder: Path, *, has_model: bool) -> tuple[Manifest, str | None]:
@@ -72,29 +71,26 @@ def open_for_replay(folder: Path, *, has_model: bool) -> tuple[Manifest, str | N
     return manifest, None
 
 
-def write_request(scratch: Path, folder: Path, device: str, model: Any, time_limit: float) -> None:
+def investigate(
+    scratch: Path,
+    folder: Path,
+    device: str,
+    time_limit: float,
+    bisect: BisectOptions | None = None,
+    is_fresh: bool = False,
+) -> tuple[Any, str | None]:
+    """The investigating process's answer, or why there is none."""
     path = import_path(read_manifest(folder).setup)
-    request = {
-        "bundle": str(folder),
-        "device": device,
-        "time_limit": time_limit,
-        "import_path": path,
-        "cwd": os.getcwd(),
-    }
-    (scratch / REQUEST).write_text(json.dumps(request))
-    if model is not None:
-        from .._replay import fresh_model
-
-        fresh_model.save(model, scratch / MODEL)
-
-
-def failed_report(folder: Path, manifest: Manifest, reason: str | None) -> Report:
-    return bare_report(folder, manifest, "replay_failed", f"The replay failed for its own reasons: {reason}.")
+    request = Request(str(folder), path, os.getcwd(), device, time_limit, bisect, is_fresh)
+    (scratch / REQUEST).write_bytes(pickle.dumps(request))
+    limit = NO_LIMIT if bisect else min(time_limit + _TIME_FOR_IMPORTS, NO_LIMIT)  # a bisect ends with a diagnosis
+    trouble = run_child(f"{__package__}.child", scratch, limit, is_interruptible=bisect is not None).trouble
+    return None if trouble else pickle.loads((scratch / ANSWER).read_bytes()), trouble
 
 
 def bare_report(folder: Path, manifest: Manifest, verdict: Verdict, explanation: str | None = None) -> Report:
     """What is known without a replay."""
-    from .._diagnose.summary import summarise_step
+    from .._trace.summary import summarise_step
 
     return Report(
         verdict,

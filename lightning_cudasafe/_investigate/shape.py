@@ -5,16 +5,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .._diagnose.edits import cropped
-from .._diagnose.layout import Layout
 from .._replay.trial import Trial
-from .bench import Bench, Share
+from .._trace.edits import cropped
+from .._trace.layout import Layout
+from .batches import LoaderBatch
+from .trials import Trials
 
 _MOST_SIZES = 4
 
 
 @dataclass(frozen=True)
 class TooLong:
+    """A dimension that, cut to `allowed`, cures the step."""
+
     paths: list[str]
     dim: int
     width: int
@@ -23,7 +26,7 @@ class TooLong:
     is_unusual: bool  # a healthy batch was narrower
 
 
-def find_too_long(bench: Bench, trial: Trial, share: Share, layout: Layout, excess: int) -> TooLong | None:
+def find_too_long(trials: Trials, trial: Trial, batch: LoaderBatch, layout: Layout, excess: int) -> TooLong | None:
     """Cut each dimension in turn by as much as the index was too large, and see whether that cures the step."""
     by_size: dict[int, dict[str, int]] = {}
     for path, rows in layout.rows.items():
@@ -32,11 +35,11 @@ def find_too_long(bench: Bench, trial: Trial, share: Share, layout: Layout, exce
                 by_size.setdefault(size, {}).setdefault(path, dim)
     for width, axes in sorted(by_size.items(), reverse=True)[:_MOST_SIZES]:
         path, dim = next(iter(axes.items()))
-        healthy = [peer.leaves[path].shape[dim] for peer in share.healthy if path in peer.leaves]
+        healthy = [peer.leaves[path].shape[dim] for peer in batch.healthy if path in peer.leaves]
         if max(healthy, default=0) >= width:
             continue
-        shorter = replace(trial, batches={share.record.serial: cropped(layout, axes, width - excess)})
-        if bench.run(shorter, "trying a shorter batch").passed:
+        shorter = replace(trial, batches={batch.record.serial: cropped(layout, axes, width - excess)})
+        if trials.run(shorter, "trying a shorter batch").passed:
             samples = _unpadded(layout, axes, width - excess)
             return TooLong(list(axes), dim, width, width - excess, samples, bool(healthy))
     return None

@@ -6,13 +6,15 @@ The CPU's own lists leave `exp`, `sum` and `softmax` in float16, where they over
 import warnings
 from collections.abc import Callable
 from functools import cache, partial, reduce
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._capture.patches import Patches
-from .._diagnose.ops import map_tensors, tensors_in
+from .._base.bugs import passes_on
+from .._base.patches import Patches
+from .._trace.ops import map_tensors, tensors_in
+from .._trace.placement import is_on_host
 
 # CUDA's lists, from ATen/autocast_mode.h. Every overload that torch registers for CUDA's autocast is meant.
 LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
@@ -34,6 +36,7 @@ Policy = Callable[[list[Any]], torch.dtype | None]  # from an op's arguments
 _KEY = "AutocastCPU"
 _POLICIES: dict[str, Policy] = {
     **dict.fromkeys(LOWER.split(), lambda given: torch.get_autocast_dtype("cpu")),
+    "mkldnn_rnn_layer": lambda given: torch.float32,  # an LSTM, which few CPUs can run in float16
     **dict.fromkeys(FLOAT32.split(), lambda given: torch.float32),
     **dict.fromkeys(
         FLOAT32_UNLESS_TOLD.split(),
@@ -46,7 +49,6 @@ _POLICIES: dict[str, Policy] = {
         ),
     ),
 }
-_STANDS_FOR_CUDNN = "aten::mkldnn_rnn_layer"  # it keeps its kernel: CUDA lowers RNNs too
 
 
 def autocast_as_on(device_type: str, patches: Patches) -> None:
@@ -86,32 +88,30 @@ def _kernels() -> dict[str, Any]:
 
     def registered(key: str) -> list[str]:
         names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
-        return [name for name in names if name.startswith("aten::") and name != _STANDS_FOR_CUDNN]
+        return [name for name in names if name.startswith("aten::")]
 
     kernels: dict[str, Any] = dict.fromkeys(registered(_KEY), torch.library.fallthrough_kernel)
-    for name in registered("AutocastCUDA"):
+    for name in [*registered("AutocastCUDA"), "aten::mkldnn_rnn_layer"]:
         packet, _, overload = name.removeprefix("aten::").partition(".")
         if packet in _POLICIES:
             kernels[name] = partial(
                 _cast, getattr(getattr(torch.ops.aten, packet), overload or "default"), _POLICIES[packet]
             )
-    return kernels | {"aten::binary_cross_entropy": _refuse}
+    return kernels
 
 
 def _is_cast(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
+@passes_on
 def _cast(op: Any, policy: Policy, *args: Any, **kwargs: Any) -> Any:
     switched_off = torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
     with torch._C.DisableTorchFunction(), switched_off:
-        dtype = policy([*args, *kwargs.values()])
+        given = [*args, *kwargs.values()]
+        dtype = None if any(map(is_on_host, tensors_in(given))) else policy(given)
 
         def cast(value: Any) -> Any:
             return map_tensors(lambda tensor: tensor.to(dtype) if dtype and _is_cast(tensor) else tensor, value)
 
         return op(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
-
-
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError("torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.")

@@ -17,12 +17,16 @@ def save(model: Any, file: Path) -> None:
     """`model` is a module, a function that returns one, or such a function's "package.module:name"."""
     pickled = take_apart({"model": model}, {})
     if pickled.lost_modules:  # it may be only the outermost module that refuses
-        pickled = take_apart({"type": type(model), "attributes": vars(model) | {"_trainer": None}}, {})
+        pickled = take_apart({"type": type(model), "attributes": vars(model)}, {}, leave_out=_is_trainer)
     if pickled.lost_modules:
         raise BundleError(
             f"{pickled.lost_modules[0]} cannot be pickled. Give a function that builds the model instead."
         )
     pickled.write(file)
+
+
+def _is_trainer(value: Any) -> revive.Placeholder | bool:
+    return any(kind.__name__ == "Trainer" for kind in type(value).__mro__) and revive.Placeholder("Trainer")
 
 
 def builder(file: Path, folder: str) -> Callable[[], nn.Module]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from .._bundle import revive
 from .._bundle.manifest import read_manifest
 from .redirect import redirected_to_cpu
+from .runner import runner_for
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,14 @@ class Imports:
         setup = read_manifest(Path(self.bundle)).setup
         sys.path[:] = self.path
         os.environ.update(setup.variables)
-        import_module(setup.lightning)
+        runner_for(setup)
         import_module("torch._dynamo")  # optimizers and dispatch modes import it on first use
         with suppress(ImportError):  # a backend outside torch registers its device when imported
             import_module(setup.device_module)
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
 
-    def load_users_code(self, *, for_cpu: bool) -> Exception | None:
+    def load_users_code(self, *, for_cpu: bool) -> BaseException | None:
         """In the folder where it can read the files that it expects. Trials meet any error again, and report it."""
         folder = Path(self.bundle)
         manifest = read_manifest(folder)
@@ -43,6 +44,6 @@ class Imports:
             with chdir(home if os.path.isdir(home) else self.callers_folder), redirection:
                 revive.load_step(folder / manifest.suspects[0].file)
                 revive.load_anchor(folder, manifest.anchors[0])
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return error
         return None

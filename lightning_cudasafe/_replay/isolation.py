@@ -1,5 +1,6 @@
 """Run each trial in a fork: it may segfault, hang or kill the device, and it does not pay for imports."""
 
+import ctypes
 import gc
 import os
 import pickle
@@ -7,22 +8,20 @@ import select
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 
-from .process import NO_LIMIT, describe_exit
+from .spawn import NO_LIMIT
+from .trouble import Trouble
 
 T = TypeVar("T")
 
 CAN_FORK = sys.platform == "linux"
+
 _THREADS = torch.get_num_threads()
-
-
-class TrialDied(Exception):
-    pass
+_PR_SET_PDEATHSIG = 1
 
 
 def prepare_to_fork() -> None:
@@ -30,14 +29,13 @@ def prepare_to_fork() -> None:
         torch.set_num_threads(1)  # an OpenMP pool that has been used hangs its forks
 
 
-def isolated(function: Callable[[], T], timeout: float = NO_LIMIT) -> T:
+def isolated(function: Callable[[], T], timeout: float = NO_LIMIT) -> T | Trouble:
     """Where forking is unsafe, this is a plain call, and the limit on the whole process is the only one."""
     if not CAN_FORK:
         return function()
     gc.freeze()  # or the fork's first full collection would copy every page
     reading, writing = os.pipe()
-    pid = os.fork()
-    if pid == 0:
+    if (pid := os.fork()) == 0:
         _serve(function, writing)
     os.close(writing)
     try:
@@ -46,24 +44,25 @@ def isolated(function: Callable[[], T], timeout: float = NO_LIMIT) -> T:
         os.close(reading)
         os.kill(pid, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    if answer is None:
-        raise TrialDied(f"it did not finish in {timeout:.0f} s")
     try:
-        result: T = pickle.loads(answer)
+        result: T = pickle.loads(answer or b"")
     except (EOFError, pickle.UnpicklingError):
-        raise TrialDied(f"its process {describe_exit(status)}") from None
+        return Trouble.of_ending(status, timeout if answer is None else None)
     return result
 
 
-def _serve(function: Callable[[], object], descriptor: int) -> None:
+def _serve(function: Callable[[], object], descriptor: int) -> NoReturn:
     try:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         torch.set_num_threads(_THREADS)
+        try:
+            answer = pickle.dumps(function())
+        except BaseException as error:
+            answer = pickle.dumps(Trouble.of(error))
         with open(descriptor, "wb", closefd=False) as pipe:
-            pickle.dump(function(), pipe)
+            pipe.write(answer)
+    finally:
         os._exit(0)  # no destructors: they abort on a dead device
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
 
 
 def _read_all(descriptor: int, deadline: float) -> bytes | None:

@@ -2,22 +2,25 @@
 
 import sys
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from .._base.errors import owner_of
+from .._base.patches import Patches
 from .._bundle.manifest import Setup
 from .._bundle.revive import Idle
-from .._capture.patches import Patches
 
 _UNRECORDED = {"name": "GPU", "major": 8, "minor": 0, "total_memory": 2**34, "multi_processor_count": 1, "count": 1}
 _IDLE = """Stream Event StreamContext stream set_stream current_stream default_stream synchronize init device device_of
 device_index set_device set_device_index empty_cache ipc_collect reset_peak_memory_stats reset_accumulated_memory_stats
 reset_max_memory_allocated reset_max_memory_cached set_per_process_memory_fraction set_rng_state set_rng_state_all
 set_sync_debug_mode"""
-_NOTHING_USED = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_usage utilization
-device_memory_used temperature power_draw clock_rate get_sync_debug_mode"""
+# These read 1, not 0: steps divide by them.
+_GAUGES = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_usage utilization
+device_memory_used temperature power_draw clock_rate initial_seed"""
 _PROFILER_MARKS = ("range_push", "range_pop", "range_start", "range_end", "mark")
 
 
@@ -36,10 +39,9 @@ def answer_queries(setup: Setup, patches: Patches) -> None:
 def _answers(setup: Setup) -> dict[str, Any]:
     gpu, index = SimpleNamespace(**_UNRECORDED | setup.gpu), int(setup.device.partition(":")[2] or 0)
     state = torch.zeros(16, dtype=torch.uint8)
-    answers: dict[str, Any] = dict.fromkeys(_NOTHING_USED.split(), 0) | {
-        "is_available": False,  # so that code which has a way without a GPU takes it
+    answers: dict[str, Any] = dict.fromkeys(_GAUGES.split(), 1) | {
         "is_current_stream_capturing": False,
-        "device_count": gpu.count,
+        "device_count": gpu.count if setup.device_type != "cpu" else 0,
         "current_device": index,
         "current_device_index": index,
         "get_device_properties": gpu,
@@ -50,12 +52,18 @@ def _answers(setup: Setup) -> dict[str, Any]:
         "mem_get_info": (gpu.total_memory // 2, gpu.total_memory),
         "get_memory_info": (gpu.total_memory // 2, gpu.total_memory),
         "memory_stats": defaultdict(int),
+        "get_sync_debug_mode": 0,
         "memory_summary": "",
         "memory_snapshot": [],
         "get_rng_state": state,
         "get_rng_state_all": [state] * gpu.count,
     }
-    return {name: _always(value) for name, value in answers.items()}
+    return {name: _always(value) for name, value in answers.items()} | {"is_available": partial(_is_available, setup)}
+
+
+def _is_available(setup: Setup) -> bool:
+    """The user's code is told what it was told in the run, since it may choose a dtype by that. Torch must say no."""
+    return setup.device_type == "cuda" and owner_of(sys._getframe(1)) == "user"
 
 
 def _always(value: Any) -> Any:

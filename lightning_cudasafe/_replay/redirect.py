@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._base.bugs import passes_on
+from .._base.patches import Patches
 from .._bundle.manifest import Setup
 from .._bundle.revive import Idle
-from .._capture.patches import Patches
 from .autocast import autocast_as_on
 from .queries import answer_queries
 
@@ -21,6 +22,7 @@ _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", 
 def redirected_to_cpu(setup: Setup) -> Iterator[None]:
     with Patches() as patches, _ToCpu({"cuda", setup.device_type} - {"cpu"}) as mode:
 
+        @passes_on
         def in_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with mode:
                 return run(*args, **kwargs)
@@ -56,6 +58,7 @@ class _ToCpu(TorchFunctionMode):
         super().__init__()
         self._device_types = device_types
 
+    @passes_on
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if function in (Tensor.cuda, Tensor.pin_memory):

@@ -1,5 +1,6 @@
 """One trial: some recorded steps, run from an anchor under the watcher."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -9,32 +10,29 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base import rng
+from .._base.device import Device
+from .._base.errors import leak
+from .._base.flags import apply_flags
+from .._base.patches import Patches
 from .._bundle import revive
 from .._bundle.manifest import AnchorRecord, BundleError, Setup, StepRecord
-from .._capture import rng
 from .._capture.budget import memory_limit
-from .._capture.device import Device
-from .._capture.faults import headline, is_out_of_memory, leak
-from .._capture.flags import apply_flags
-from .._capture.patches import Patches
+from .._capture.loop import LoopState
 from .._capture.state import named_state
 from .._capture.surroundings import NAN_CHECK
-from .._diagnose.failure import Failure
-from .._diagnose.kernels import Kernels
-from .._diagnose.layout import leaves_of
-from .._diagnose.provenance import Trace, trace
-from .._diagnose.tape import Tape, is_dense
-from .._diagnose.watcher import Watcher
 from .._report.model import TensorSummary
-from .driver import Driver
+from .._trace.failure import Failure
+from .._trace.layout import leaves_of
+from .._trace.provenance import Trace, trace
+from .._trace.rules.kernels import Kernels
+from .._trace.tape import Tape, is_dense
+from .._trace.watcher import Watcher
 from .ranks import join_group
 from .redirect import redirected_to_cpu
+from .runner import StepRunner, runner_for
+from .trouble import Obstacle, Trouble
 from .unfused import unfuse_operators
-
-NO_DEVICE = "the device is not available here"
-BUSY = "the device is busy: another process has it to itself"
-FULL = "the device has too little free memory"
-NO_MEMORY = "there was not enough memory"
 
 _TAPED_STEPS = 40
 _TRUE = ("1", "y", "yes", "t", "true")  # as c10d reads its variables
@@ -42,6 +40,8 @@ _TRUE = ("1", "y", "yes", "t", "true")  # as c10d reads its variables
 
 @dataclass(frozen=True)
 class Trial:
+    """Some steps to run from an anchor, and what to change or note on the way."""
+
     anchor: AnchorRecord
     steps: list[StepRecord]
     device: str = "cpu"
@@ -50,6 +50,7 @@ class Trial:
     seed: int | None = None  # for the last step, instead of its recorded random states
     halt_at_silent: bool = False
     traced: frozenset[int] | None = None  # trace the failure, and be sure to tape these steps
+    before_step: Callable[[StepRecord, LoopState], None] | None = None
 
     def through(self, serial: int) -> "Trial":
         return replace(self, steps=[record for record in self.steps if record.serial <= serial])
@@ -57,8 +58,10 @@ class Trial:
 
 @dataclass
 class Outcome:
+    """What one trial showed."""
+
     failure: Failure | None = None
-    trouble: str | None = None  # why the trial itself could not run
+    trouble: Trouble | None = None
     is_silent: bool = False  # the failure is of a kernel that does not assert
     poisoned_at: int | None = None  # the first step after which the module held a new NaN or infinity
     drew: bool = False
@@ -72,10 +75,13 @@ class Outcome:
     def passed(self) -> bool:
         return self.failure is None and self.trouble is None
 
+    def repeats(self, failure: Failure) -> bool:
+        return self.failure is not None and self.failure.is_same(failure) and self.failure.serial == failure.serial
+
 
 @dataclass(frozen=True)
-class Stage:
-    """What all the trials of one bundle have in common."""
+class Replayer:
+    """Owns what all the trials of one bundle have in common, and runs one in this process."""
 
     folder: Path
     setup: Setup
@@ -84,29 +90,27 @@ class Stage:
 
     def run(self, trial: Trial, on_failure: Callable[[Failure, BaseException], None] | None = None) -> Outcome:
         """`on_failure` gets the exception that ended the step, while its frames are still there."""
+        began = time.monotonic()
         try:
-            device = claim(trial.device)
-            if device is None:
-                return Outcome(trouble=NO_DEVICE)
+            if (device := claim(trial.device)) is None:
+                return Outcome(trouble=Trouble(Obstacle.NO_DEVICE))
             with self._as_in_the_run(trial, device):
-                return self._run(trial, device, on_failure)
-        except BundleError as error:
-            return Outcome(trouble=str(error).removesuffix("."))
+                return replace(self._run(trial, device, on_failure), seconds=time.monotonic() - began)
         except Exception as error:
             leak(error)
-            return Outcome(trouble=_trouble(error))
+            return Outcome(trouble=Trouble.of(error))
 
     def run_unwatched(self, trial: Trial) -> None:
         try:
             device = claim(trial.device)
         except RuntimeError as error:
-            raise BundleError(f"Cannot run on {trial.device}: {_trouble(error)}.") from error
+            raise BundleError(f"Cannot run on {trial.device}: {Trouble.of(error)}.") from error
         if device is None:
-            raise BundleError(f"Cannot run on {trial.device}: {NO_DEVICE}.")
+            raise BundleError(f"Cannot run on {trial.device}: {Obstacle.NO_DEVICE.value}.")
         with self._as_in_the_run(trial, device):
-            driver = self._driver(trial, device)
+            runner = self._runner(trial, device)
             for record in trial.steps:
-                driver.run(record, self._prepare(driver, record, device))
+                runner.run(record, self._prepare(runner, record, device))
         Device(device).wait()
 
     @contextmanager
@@ -119,7 +123,7 @@ class Stage:
                 patches.enter_context(redirected_to_cpu(self.setup))
             yield
 
-    def _driver(self, trial: Trial, device: torch.device) -> Driver:
+    def _runner(self, trial: Trial, device: torch.device) -> StepRunner:
         try:
             anchor = revive.load_anchor(self.folder, trial.anchor, device)
         except (ImportError, AttributeError) as error:
@@ -130,54 +134,58 @@ class Stage:
                 ) from error
             anchor = {"module": None, "weights": revive.read_anchor(self.folder, trial.anchor)[0]}
         model = self.model and self.model()
-        return Driver(self.setup, anchor, trial.anchor.step, device, autocast=trial.autocast, model=model)
+        return runner_for(self.setup)(self.setup, anchor, trial.anchor.step, device, trial.autocast, model)
 
-    def _prepare(self, driver: Driver, record: StepRecord, device: torch.device) -> Any:
+    def _prepare(self, runner: StepRunner, record: StepRecord, device: torch.device) -> Any:
         """Returns the recorded batch."""
         recorded = revive.load_step(self.folder / record.file, device)
-        driver.prepare(record, recorded["settings"])
+        runner.prepare(record, recorded["settings"])
         rng.set_states(recorded["rng"], device)
         return recorded["batch"]
 
     def _run(
         self, trial: Trial, device: torch.device, on_failure: Callable[[Failure, BaseException], None] | None
     ) -> Outcome:
-        driver, outcome = self._driver(trial, device), Outcome()
+        runner, outcome = self._runner(trial, device), Outcome()
         kernels = Kernels(self.setup, is_on_cpu=device.type == "cpu")
-        watcher = Watcher(driver.module, Device(device), kernels, fatal=self.fatal, halt_at_silent=trial.halt_at_silent)
-        if self.setup.stop_on_nonfinite:
-            driver.before_backward(watcher.check_loss)
+        watcher = Watcher(
+            runner.state.module, Device(device), kernels, fatal=self.fatal, halt_at_silent=trial.halt_at_silent
+        )
+        if self.setup.stop_on_nonfinite and not self.fatal:
+            runner.before_backward(watcher.check_loss)
         if self.fatal and self.setup.world_size > 1 and self.setup.variables.get(NAN_CHECK, "0").lower() in _TRUE:
-            driver.before_reduction(watcher.check_gradients)
+            runner.before_reduction(watcher.check_gradients)
         tape = None if trial.traced is None else Tape(memory_limit() // 8, trial.traced)
         taped = {record.serial for record in trial.steps[-_TAPED_STEPS:]} | (trial.traced or set())
-        state = list(named_state(driver.module, driver.trainer.optimizers))
-        nonfinite = _nonfinite(driver) if len(trial.steps) > 1 else set()
-        leak(driver, watcher)
+        state = list(named_state(runner.state.module, runner.state.optimizers))
+        nonfinite = _nonfinite(runner) if len(trial.steps) > 1 else set()
+        leak(runner, watcher)
         # Anomaly mode's own NaN check would fire on a gradient scaler's routine overflows.
         with torch.autograd.set_detect_anomaly(tape is not None, check_nan=False):
             for record in trial.steps:
-                batch = self._prepare(driver, record, device)
+                batch = self._prepare(runner, record, device)
+                if trial.before_step:
+                    trial.before_step(record, runner.state)
                 batch = trial.batches.get(record.serial, batch)
                 if trial.seed is not None and record is trial.steps[-1]:
                     rng.reseed(trial.seed, device)
                 if tape is not None and record.serial in taped:
                     tape.begin_step(record.serial, leaves_of(batch))
                 with watcher.watching(record.serial, tape if record.serial in taped else None):
-                    driver.run(record, batch)
+                    runner.run(record, batch)
                 if watcher.caught is not None:
                     break
-                if outcome.poisoned_at is None and record is not trial.steps[-1] and _nonfinite(driver) - nonfinite:
+                if outcome.poisoned_at is None and record is not trial.steps[-1] and _nonfinite(runner) - nonfinite:
                     outcome.poisoned_at = record.serial
         outcome.failure = watcher.caught.failure if watcher.caught else watcher.silent
         outcome.is_silent = watcher.caught is None and watcher.silent is not None
         outcome.drew, outcome.divided_by_zero = watcher.drew, kernels.divided_by_zero
-        outcome.asked_for_cuda = watcher.placement is not None and watcher.placement.asked_for_cuda
+        outcome.asked_for_cuda = self.fatal and watcher.placement is not None and watcher.placement.has_asked
         outcome.healthy_operands = watcher.healthy_operands
         if on_failure and watcher.caught and watcher.stopped_by:
             on_failure(watcher.caught.failure, watcher.stopped_by)
         if tape is not None and watcher.caught is not None:
-            state += named_state(driver.module, driver.trainer.optimizers)
+            state += named_state(runner.state.module, runner.state.optimizers)
             outcome.trace = trace(
                 tape,
                 watcher.caught.tape_length,
@@ -205,13 +213,11 @@ def claim(name: str) -> torch.device | None:
     return device
 
 
-def _trouble(error: Exception) -> str:
-    if is_out_of_memory(error):
-        return NO_MEMORY if isinstance(error, MemoryError) else FULL
-    return BUSY if "busy or unavailable" in str(error) else headline(error)
-
-
-def _nonfinite(driver: Driver) -> set[str]:
-    tensors = named_state(driver.module, driver.trainer.optimizers)
+def _nonfinite(runner: StepRunner) -> set[str]:
+    tensors = named_state(runner.state.module, runner.state.optimizers)
     dense = ((name, t) for name, t in tensors if not torch.nn.parameter.is_lazy(t) and is_dense(t))
-    return {name for name, tensor in dense if tensor.is_floating_point() and not tensor.isfinite().all()}
+    return {
+        name
+        for name, tensor in dense
+        if tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.isfinite().all()
+    }

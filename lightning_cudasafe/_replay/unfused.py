@@ -4,13 +4,16 @@ Even in eager code they count on Dynamo to find the tensors that their functions
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._capture.patches import Patches
+from .._base.bugs import passes_on
+from .._base.patches import Patches
+from .._trace.rules.kernels import in_fused_kernel
 
 
 def unfuse_operators(patches: Patches) -> None:
@@ -19,7 +22,9 @@ def unfuse_operators(patches: Patches) -> None:
         ("cond", "CondOp", _cond),
         ("while_loop", "WhileLoopOp", _while_loop),
     ):
-        patches.set(getattr(import_module(f"torch._higher_order_ops.{module}"), name), "__call__", staticmethod(plain))
+        with suppress(ImportError, AttributeError):  # should torch rename it, it is one opaque op
+            operator = getattr(import_module(f"torch._higher_order_ops.{module}"), name)
+            patches.set(operator, "__call__", staticmethod(passes_on(plain)))  # type: ignore[arg-type]
     # It refuses gradients on the CPU for want of a compiled kernel.
     patches.set(import_module("torch.nn.attention.flex_attention"), "_validate_device", lambda *tensors: None)
 
@@ -28,7 +33,8 @@ def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **nam
     place = query.device.type
     dtype = torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else query.dtype
     dense = import_module("torch._higher_order_ops.flex_attention").sdpa_dense
-    with torch.autocast(place, enabled=False):
+    with torch.autocast(place, enabled=False), ExitStack() as undo:
+        undo.callback(in_fused_kernel.reset, in_fused_kernel.set(True))
         return dense(query.to(dtype), key.to(dtype), value.to(dtype), *rest, **named)
 
 

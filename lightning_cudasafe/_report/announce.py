@@ -12,7 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from .model import Report
+from .report import Report
 from .terminal import print_report
 from .wording import printable
 

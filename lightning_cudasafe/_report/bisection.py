@@ -1,6 +1,5 @@
 """What a bisect found, and its text."""
 
-import io
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -8,9 +7,10 @@ from dataclasses import asdict, dataclass, field
 from rich.console import Console
 from rich.text import Text
 
-from .model import SCHEMA_VERSION, Report, Source, Step, Verdict
-from .terminal import print_report
-from .wording import counted, listed, position, printable
+from .model import SCHEMA_VERSION, Source, Step, Verdict
+from .report import Report
+from .terminal import as_text, identity, place, print_report
+from .wording import counted, position, printable
 
 _MOST_ROWS = 8
 
@@ -60,13 +60,7 @@ class Bisection:
         return json.dumps(asdict(self), indent=2, allow_nan=False)
 
     def __str__(self) -> str:
-        buffer = io.StringIO()
-        print_bisection(self, Console(file=buffer, width=80, color_system=None, force_jupyter=False))
-        return buffer.getvalue().strip()
-
-
-def healthy() -> Bisection:
-    return Bisection("not_reproduced", "No step failed.")
+        return as_text(print_bisection, self)
 
 
 def print_bisection(result: Bisection, console: Console) -> None:
@@ -81,9 +75,8 @@ def print_bisection(result: Bisection, console: Console) -> None:
 
 
 def _lines(fault: Fault) -> Iterator[str]:
-    place = "the step" if fault.module is None else fault.module or "the LightningModule"
     notes = ", ".join(filter(None, [fault.op, "flaky" if fault.flaky else None]))
-    yield f"  {fault.rule.replace('_', ' ')} in {place}" + (f" ({notes})" if notes else "")
+    yield f"  {fault.rule.replace('_', ' ')} in {place(fault.module)}" + (f" ({notes})" if notes else "")
     rows = [row for step in fault.steps for row in _rows(step, fault.samples)]
     yield from rows[:_MOST_ROWS]
     if len(rows) > _MOST_ROWS:
@@ -91,12 +84,5 @@ def _lines(fault: Fault) -> Iterator[str]:
 
 
 def _rows(step: Step, samples: list[Sample]) -> list[str]:
-    return [f"    {position(step)}: {_named(sample)}" for sample in samples if sample.step == step] or [
-        f"    {position(step)}"
-    ]
-
-
-def _named(sample: Sample) -> str:
-    index = "" if sample.dataset_index is None else f", dataset index {sample.dataset_index}"
-    labels = listed([f"{name}={label[:120]!r}" for name, label in sample.labels.items()], 4)
-    return f"sample {sample.position}{index}" + (f" ({labels})" if labels else "")
+    named = [f": sample {s.position}{identity(s.dataset_index, s.labels)}" for s in samples if s.step == step]
+    return [f"    {position(step)}{sample}" for sample in named or [""]]

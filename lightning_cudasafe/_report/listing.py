@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.text import Text
 
-from .model import Report
+from .report import Report
 from .terminal import headline
 from .wording import listed, position, printable
 

@@ -1,11 +1,8 @@
-"""What a diagnosis says. Text and JSON are views of `Report`. What is not known is None."""
+"""What a diagnosis says. Text and JSON are views of it. What is not known is None."""
 
-import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
-
-from .loading import from_plain
 
 SCHEMA_VERSION = 1
 
@@ -109,8 +106,8 @@ class Advice:
 
 
 @dataclass(frozen=True)
-class Report:
-    """The diagnosis of one bundle. docs/report.md describes each field."""
+class Diagnosis:
+    """The fields of a Report, without its views. docs/report.md describes each."""
 
     verdict: Verdict
     bundle: str
@@ -138,20 +135,3 @@ class Report:
     schema_version: int = SCHEMA_VERSION
     device_error: str | None = None
     error_code: int | None = None
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2, allow_nan=False)
-
-    def __str__(self) -> str:
-        from .terminal import plain_text
-
-        return plain_text(self)
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        from .markdown import markdown
-
-        return {"text/plain": str(self), "text/markdown": markdown(self)}
-
-
-def parse_report(text: str) -> Report:
-    return from_plain(Report, json.loads(text))

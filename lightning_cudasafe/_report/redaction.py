@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import PurePath
 
-from .model import Report
+from .report import Report
 
 
 def redacted(report: Report) -> Report:

@@ -1,17 +1,18 @@
 """The report as someone whose run just died reads it."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import PurePath
+from typing import Any
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from .model import Culprit, Link, Origin, Report, Source, Step
+from .model import Culprit, Diagnosis, Link, Origin, Source, Step
 from .wording import command, listed, number, position, printable, spread
 
 Row = tuple[str, str]
@@ -27,7 +28,7 @@ _VERDICTS = {
 }
 
 
-def print_report(report: Report, console: Console) -> None:
+def print_report(report: Diagnosis, console: Console) -> None:
     console.print()
     verdict = "" if _is_cured(report) else f"  ({_VERDICTS[report.verdict]})"
     title = Text(f"cudasafe: {printable(headline(report))}", style="bold green" if _is_cured(report) else "bold red")
@@ -58,13 +59,13 @@ def _print_indented(content: Table | Text, console: Console) -> None:
         console.print(text)
 
 
-def _is_cured(report: Report) -> bool:
+def _is_cured(report: Diagnosis) -> bool:
     return report.verdict == "not_reproduced" and any(caveat.code == "fresh_model" for caveat in report.caveats)
 
 
-def plain_text(report: Report) -> str:
+def as_text(print_to: Callable[[Any, Console], None], result: object) -> str:
     buffer = io.StringIO()
-    print_report(report, Console(file=buffer, width=80, color_system=None, force_jupyter=False))
+    print_to(result, Console(file=buffer, width=80, color_system=None, force_jupyter=False))
     return buffer.getvalue().strip()
 
 
@@ -72,17 +73,17 @@ def _print_command(line: str, console: Console) -> None:
     console.print(Text(f"    {printable(line)}", style="bold"), soft_wrap=True)  # unbroken, so that it can be pasted
 
 
-def headline(report: Report) -> str:
-    if report.rule is None:
+def headline(report: Diagnosis) -> str:
+    if report.rule is None or report.verdict == "different_failure":
         return "nothing fails with the given model" if _is_cured(report) else "no cause found"
-    return f"{report.rule.replace('_', ' ')} in {_place(report.module)}"
+    return f"{report.rule.replace('_', ' ')} in {place(report.module)}"
 
 
-def _place(module: str | None) -> str:
+def place(module: str | None) -> str:
     return "the step" if module is None else module or "the LightningModule"
 
 
-def _rows(report: Report) -> Iterator[Row]:
+def _rows(report: Diagnosis) -> Iterator[Row]:
     if report.verdict not in ("reproduced", "device_only") or _ASSERT not in report.error:
         yield "crash", report.error
     if report.device_error and report.device_error not in report.error:
@@ -117,7 +118,7 @@ def _source(source: Source) -> str:
     return f"{PurePath(source.file).name}:{source.line}  {source.code}"
 
 
-def _steps(report: Report) -> Iterator[Row]:
+def _steps(report: Diagnosis) -> Iterator[Row]:
     surfaced = report.surfaced_step
     if report.step is None:
         for _, run in groupby(report.suspects, key=lambda step: replace(step, batch_idx=0, global_step=0)):
@@ -137,12 +138,12 @@ def _origin(origin: Origin, failing: Step | None) -> Iterator[Row]:
     op = "a cast" if origin.op == "to" else origin.op
     op = f"the backward pass of {op}" if origin.backward else op
     when = "" if origin.step == failing else f", earlier, in {_relative(origin.step, failing)}"
-    yield "origin", f"first non-finite in {op}, in {_place(origin.module)}{when}"
+    yield "origin", f"first non-finite in {op}, in {place(origin.module)}{when}"
     if origin.source:
         yield "origin", _source(origin.source)
 
 
-def _culprit(culprit: Culprit, report: Report) -> Iterator[Row]:
+def _culprit(culprit: Culprit, report: Diagnosis) -> Iterator[Row]:
     if culprit.inputs:
         first = _link(report.chain[0]) if report.chain else culprit.inputs[0]
         others = f" (also {listed(culprit.inputs[1:], 3)})" if culprit.inputs[1:] else ""
@@ -150,15 +151,19 @@ def _culprit(culprit: Culprit, report: Report) -> Iterator[Row]:
     when = "" if culprit.step == report.step else f" of {_relative(culprit.step, report.step)}"
     samples = culprit.samples or []
     for index, sample in enumerate(samples[:_MOST_ROWS]):
-        text = f"sample {sample}{when}"
-        if culprit.dataset_indices:
-            text += f", dataset index {culprit.dataset_indices[index]}"
-        if culprit.labels and culprit.labels[index]:
-            fields = (f"{name}={_shortened(label)!r}" for name, label in culprit.labels[index].items())
-            text += f" ({listed(list(fields), 4)})"
-        yield "sample", text
+        dataset_index = culprit.dataset_indices[index] if culprit.dataset_indices else None
+        yield (
+            "sample",
+            f"sample {sample}{when}" + identity(dataset_index, culprit.labels[index] if culprit.labels else {}),
+        )
     if len(samples) > _MOST_ROWS:
         yield "sample", f"and {len(samples) - _MOST_ROWS} more, in report.json"
+
+
+def identity(dataset_index: int | None, labels: dict[str, str]) -> str:
+    """What follows a sample's position."""
+    fields = listed([f"{name}={_shortened(label)!r}" for name, label in labels.items()], 4)
+    return ("" if dataset_index is None else f", dataset index {dataset_index}") + (f" ({fields})" if fields else "")
 
 
 def _shortened(label: str) -> str:
@@ -174,7 +179,7 @@ def _chain(chain: list[Link]) -> str:
     return " -> ".join(links if len(links) <= 7 else [*links[:3], f"({len(links) - 6} more)", *links[-3:]])
 
 
-def _batch(report: Report) -> Iterator[Row]:
+def _batch(report: Diagnosis) -> Iterator[Row]:
     for summary in report.batch[:_MOST_ROWS]:
         yield "batch", f"{summary.name}  {summary.dtype}{summary.shape}  {spread(summary)}"
     if len(report.batch) > _MOST_ROWS:

@@ -7,8 +7,9 @@ from rich.text import Text
 from typer.core import TyperCommand
 
 from .._bundle.bundle import bundle_folder
+from .._bundle.manifest import BISECT
 from .._investigate.bisect import launch
-from .._investigate.bisect.request import DEFAULT_DISK_LIMIT, DEFAULT_TIME_LIMIT, RESULT, BisectError, Options
+from .._investigate.request import BISECT_DISK_LIMIT, BISECT_TIME_LIMIT, BisectError, BisectOptions
 from .._report.announce import say
 from .._report.bisection import Bisection, print_bisection
 from .._report.wording import printable
@@ -32,9 +33,9 @@ def bisect(
     device: Annotated[
         str | None, typer.Option(help="Where trials run. Default: the run's device, or else cpu.")
     ] = None,
-    time_limit: Annotated[float, typer.Option(min=1, help="Seconds for the search.")] = DEFAULT_TIME_LIMIT,
+    time_limit: Annotated[float, typer.Option(min=1, help="Seconds for the search.")] = BISECT_TIME_LIMIT,
     max_trials: Annotated[int | None, typer.Option(min=1, help="The most trials to run.")] = None,
-    disk_limit: Annotated[float, typer.Option(min=1e-6, help="GiB for a script's epoch.")] = DEFAULT_DISK_LIMIT / _GIB,
+    disk_limit: Annotated[float, typer.Option(min=1e-6, help="GiB for a script's epoch.")] = BISECT_DISK_LIMIT / _GIB,
     dirpath: Annotated[Path, typer.Option(help="Where the epoch and the reduced bundle go.")] = Path("cudasafe"),
     as_json: AsJson = False,
 ) -> None:
@@ -43,7 +44,7 @@ def bisect(
     Options go before a script. Exits 0 if nothing fails, 3 if the failure reproduces, 4 if another one occurs,
     2 if it could not run.
     """
-    options = Options(str(dirpath.absolute()), find_all, device, time_limit, max_trials, int(disk_limit * _GIB))
+    options = BisectOptions(str(dirpath.absolute()), find_all, device, time_limit, max_trials, int(disk_limit * _GIB))
     try:
         with bundle_errors():
             result = _bisect(target, options)
@@ -51,7 +52,7 @@ def bisect(
         say(str(error))
         raise typer.Exit(COULD_NOT_RUN) from None
     print(result.to_json()) if as_json else print_bisection(result, Console())
-    saved = output or (result.bundle and Path(result.bundle, RESULT))
+    saved = output or (result.bundle and Path(result.bundle, BISECT))
     if output is not None:
         try:
             output.write_text(result.to_json(), encoding="utf-8")
@@ -63,7 +64,7 @@ def bisect(
     raise typer.Exit(EXIT_STATUS[result.verdict])
 
 
-def _bisect(target: list[str], options: Options) -> Bisection:
+def _bisect(target: list[str], options: BisectOptions) -> Bisection:
     path = bundle_folder(target[0])
     if path.is_file():
         for misplaced in sorted({"--all", "--json"}.intersection(target[1:])):

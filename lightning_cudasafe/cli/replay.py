@@ -31,7 +31,7 @@ def replay(
     folder = bundle_folder(bundle)
     with bundle_errors():
         if pdb or once:
-            from .._investigate.in_process import debug, run_once
+            from .._investigate.debugger import debug, run_once
 
             if once:
                 return run_once(folder, device, model)

@@ -29,7 +29,7 @@ def run(
     """Run an unmodified script with CudaSafeCallback on its Trainers. Exits as the script does."""
     with tempfile.TemporaryDirectory(prefix="cudasafe-") as notes:
         attached = _attach.environment(
-            "lightning_cudasafe._run:AttachedCallback", notes=notes, dirpath=dirpath and str(dirpath.absolute())
+            "lightning_cudasafe.callback:_AttachedCallback", notes=notes, dirpath=dirpath and str(dirpath.absolute())
         )
         status = _wait_for([sys.executable, *["-m"] * module, *script], attached)
         watched = _attach.read_notes(Path(notes))

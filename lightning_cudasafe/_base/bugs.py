@@ -1,0 +1,49 @@
+"""Tell our own bugs from the user's errors, and keep their tracebacks. Standard library only."""
+
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from functools import cache
+from types import CodeType
+from typing import Any, TypeVar
+
+PACKAGE = __name__.partition(".")[0]
+DEMO = f"{PACKAGE}._demo"  # it plays the user
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_passing_on: set[CodeType] = set()
+
+
+def passes_on(function: F) -> F:
+    """Marks a function that makes the user's call for them, so that what torch raises under it is theirs."""
+    _passing_on.add(function.__code__)
+    return function
+
+
+def is_our_bug(error: BaseException) -> bool:
+    """Whether our code raised it, itself or through torch or the standard library."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if frame.f_code in _passing_on or module == DEMO:
+            return False
+        if package != "torch" and package not in sys.stdlib_module_names:
+            return package == PACKAGE
+    return False
+
+
+def traceback_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
+@cache
+def logged(text: str) -> str:
+    """Write a traceback to a file that only its owner can read. Returns words that point to it."""
+    try:
+        with tempfile.NamedTemporaryFile("w", prefix="cudasafe-", suffix=".log", delete=False, errors="replace") as log:
+            log.write(text)
+    except OSError:
+        return "its traceback could not be saved"
+    return f"its traceback is in {log.name}"

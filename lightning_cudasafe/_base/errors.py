@@ -1,0 +1,82 @@
+"""Read an exception: its words, its code, and the user's line."""
+
+import ctypes
+import linecache
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from functools import cache
+from pathlib import PurePath
+from types import FrameType
+
+import torch
+
+from .._report.model import Source
+from .._report.wording import first_line
+from . import bugs
+
+_NO_MEMORY = re.compile("out of memory|STATUS_ALLOC_FAILED")
+_FRAMEWORKS = {"torch", "triton", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def gist(error: BaseException) -> str:
+    return first_line(str(error))[:300]
+
+
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {gist(error)}"
+
+
+def explained(error: BaseException) -> str:
+    """For a failure in our own work, which must not lose its traceback."""
+    return f"{headline(error)}; {bugs.logged(bugs.traceback_of(error))}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or bool(_NO_MEMORY.search(str(error)))
+
+
+def error_code(error: BaseException | None) -> int | None:
+    return getattr(error, "error_code", None)
+
+
+def leak(*objects: object) -> None:
+    """Freeing pinned memory on a dead device aborts the process, even at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
+def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Innermost first."""
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> Source | None:
+    """The innermost line of the user's own code, or else of a library that is not the framework."""
+    found = None
+    for frame, line in frames:
+        owner = owner_of(frame)
+        if owner == "user" or (owner == "library" and found is None):
+            found = (frame.f_code.co_filename, line)
+        if owner == "user":
+            break
+    return found and Source(*found, linecache.getline(*found).strip())
+
+
+def owner_of(frame: FrameType) -> str:
+    """Whose code it runs: "user", "library" or "framework"."""
+    return _owner(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
+
+
+@cache
+def _owner(file: str, module: str) -> str:
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
+    package = module.partition(".")[0]
+    if module == bugs.DEMO:
+        return "user"
+    if package in _FRAMEWORKS or package == bugs.PACKAGE:
+        return "framework"
+    if installed:
+        return "library"
+    return "framework" if file.startswith((_STANDARD_LIBRARY, "<frozen")) else "user"

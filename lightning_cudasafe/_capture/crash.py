@@ -1,0 +1,41 @@
+"""Which errors could be a bad value's doing, and the one description of a crash."""
+
+import re
+
+import torch
+
+from .._base import errors
+from .._bundle.manifest import Cause
+from .._report.model import Step
+
+_NOT_ABOUT_VALUES = re.compile(
+    r"can't allocate memory|DataLoader worker|DataLoader timed out|"
+    r"Connection (closed|reset) by peer|NCCL|gloo/|CUDNN_STATUS_NOT_SUPPORTED"
+)
+_COMPILERS = ("torch._dynamo.", "torch._inductor.", "torch._functorch._aot_autograd.")  # they word errors their own way
+
+
+class NonfiniteLoss(RuntimeError):
+    """Stops a run under `stop_on_nonfinite`."""
+
+
+def nonfinite_loss(step: Step) -> NonfiniteLoss:
+    where = f"epoch {step.epoch}, batch {step.batch_idx}"
+    return NonfiniteLoss(f"The loss was NaN or infinite in {where} (stop_on_nonfinite=True)")
+
+
+def is_unrelated(error: BaseException) -> bool:
+    """An interrupt, or a failure of memory, a loader or communication."""
+    communication = getattr(torch.distributed, "DistError", ())
+    if not isinstance(error, Exception) or isinstance(error, (NotImplementedError, RecursionError, communication)):
+        return True
+    return errors.is_out_of_memory(error) or bool(_NOT_ABOUT_VALUES.search(str(error)))
+
+
+def cause_of(error: Exception, sticky: RuntimeError | None, phase: str, step: Step) -> Cause:
+    """`sticky` is the device's own error, if it has died."""
+    kind = "device_fault" if sticky else "nonfinite_loss" if isinstance(error, NonfiniteLoss) else "exception"
+    frames = errors.frames_of(error)
+    compiled = any(frame.f_globals.get("__name__", "").startswith(_COMPILERS) for frame, _ in frames)
+    device = (errors.gist(sticky), errors.error_code(sticky)) if sticky else (None, None)
+    return Cause(kind, type(error).__name__, str(error), phase, step, errors.users_line(frames), compiled, *device)

@@ -1,0 +1,152 @@
+"""The callback's store: recent steps and anchors in memory, with a sentinel beside them, until they are sealed."""
+
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from .._base.device import Device, waits_allowed
+from .._base.errors import explained, leak
+from .._bundle.manifest import Cause
+from .._bundle.pending import PendingBundle
+from .._bundle.step_file import Moment
+from .._report import announce
+from .._report.model import Step
+from .._report.wording import command
+from .anchors import Anchors
+from .budget import share_out
+from .collation import save_collation
+from .crash import is_unrelated, nonfinite_loss
+from .indices import LoaderIndices
+from .loop import LoopState
+from .sentinel.link import SentinelLink
+from .spool.index import BETWEEN_STEPS, PHASES, SpoolIndex
+from .spool.notes import StepNote
+from .spool.slots import Spool
+from .state import StatePickler
+from .steps import Steps
+from .surroundings import changeable_setup, describe_setup, is_writable
+
+_WAIT_FOR_SENTINEL = 60  # seconds
+
+
+@dataclass(frozen=True)
+class Options:
+    """The callback's arguments that concern capture."""
+
+    dirpath: Path | None
+    memory_budget: int | None
+    anchor_every: int | None
+    max_bundles: int = 10
+    stop_on_nonfinite: bool = False
+
+
+class RecentStore:
+    """Owns the two spools with their index, the link to the sentinel, and the bundle that they would become."""
+
+    def __init__(self, loop: LoopState, options: Options) -> None:
+        self._loop, self._device, self._options = loop, Device(loop.device), options
+        setup, dirpath = describe_setup(loop, options.stop_on_nonfinite), options.dirpath or loop.default_dirpath
+        self._pending = PendingBundle(dirpath, options.max_bundles, uuid.uuid4().hex, loop.rank, setup, time.time())
+        self._budget = share_out(options.memory_budget, setup.ranks.get("num_devices", 1))
+        self._is_anchoring, self._attributes = True, b""
+        self._link: SentinelLink | None = None
+        self._is_writable = is_writable(dirpath)
+        if not self._is_writable:
+            announce.warn(f"{dirpath} cannot be written to, so a bundle would go to the temporary folder.")
+        with ExitStack() as resources:
+            self._index = SpoolIndex()
+            resources.callback(self._index.close)
+            self._spools = [Spool(self._index), Spool(self._index)]
+            self._steps = Steps(self._device, self._budget.batches, self._spools[0], self._index)
+            resources.callback(self._steps.close)
+            self._anchors = Anchors(
+                StatePickler(loop), self._device, self._budget.anchors, options.anchor_every, self._spools[1]
+            )
+            resources.callback(self._anchors.close)
+            self._resources = resources.pop_all()
+        self.enter, self.amend, self.note_loss = self._index.enter, self._steps.amend, self._steps.note_loss
+
+    @property
+    def phase(self) -> str:
+        return self._index.phase
+
+    def poll(self, is_idle: bool = False) -> None:
+        self._steps.poll(is_idle)
+        if self._options.stop_on_nonfinite and (record := self._steps.first_nonfinite) is not None:
+            raise nonfinite_loss(record.step)
+
+    def add(self, note: StepNote, batch: Any, moment: Moment, may_anchor: bool, may_defer: bool) -> None:
+        serial, position = note[0], note[1][0]
+        should_evict = self._steps.add(note, batch, moment, may_defer)
+        if self._is_anchoring and self._anchors.needs_attention(serial, position[0]):
+            self._anchor(serial, Step(*position), may_anchor)
+            should_evict = True
+        if should_evict:
+            self._steps.evict(self._anchors.oldest, self._anchors.newest_finite)
+        if serial < 2 or moment[1] is not self._attributes:  # the first step compiles; a new stage may set flags
+            self._attributes = moment[1]
+            self._tell_sentinel(is_first=serial == 0)
+
+    def end_step(self) -> None:
+        self.enter(BETWEEN_STEPS)
+        self._steps.finish_writing()
+
+    def finish(self) -> None:
+        self.poll(is_idle=True)
+
+    def seal(self, cause: Cause, error: Exception, indices: LoaderIndices) -> Path | None:
+        is_bad_value = isinstance(error, (RuntimeError, IndexError)) and not is_unrelated(error)
+        if cause.kind == "exception" and not (is_bad_value and cause.phase != PHASES[BETWEEN_STEPS]):
+            return None
+        pending = self._updated().because(cause)
+        with suppress(OSError):
+            self._index.post(pending)  # should we die part way, the sentinel finishes the same bundle
+        if self._index.sentinel_took_over:  # another thread has crashed
+            return None
+        on_unwritable = announce.warn if self._is_writable else lambda message: None
+        folder, manifest = pending.seal(
+            lambda: [*self._steps.contents(cause), *self._anchors.contents()], on_unwritable
+        )
+        self._loop.close_progress_bar()
+        announce.say(f"The crash is saved in {folder}")
+        if manifest.setup.world_size > 1:  # a watchdog or the launcher may end this rank at any moment
+            announce.say(f"If no report follows, run: {command('cudasafe', 'replay', str(folder))}")
+        save_collation(folder, manifest.steps, indices.loaders())
+        return folder
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close(patience=_WAIT_FOR_SENTINEL if self._index.sentinel_took_over else 0)
+        self._resources.close()
+        # A kept exception keeps us too, and a worker forked later would abort on freeing pinned memory or an event.
+        held = self._steps.give_up_device_objects(), self._anchors.give_up_device_objects()
+        if self._device.sticky_error(patience=0):
+            leak(held)
+
+    def _updated(self) -> PendingBundle:
+        return replace(self._pending, setup=replace(self._pending.setup, **changeable_setup()))
+
+    def _tell_sentinel(self, is_first: bool) -> None:
+        if is_first and self._steps.size * 8 > self._budget.batches:
+            announce.warn("To stay within its memory budget, few past batches will be kept. Raise `memory_budget`.")
+        before, self._pending = self._pending, self._updated()
+        try:
+            if is_first or self._pending != before:
+                self._index.post(self._pending)
+            if is_first and self._index.file is not None:  # not sooner: a start hook may set up its own faulthandler
+                self._link = SentinelLink(self._index.file, [spool.fileno() for spool in self._spools])
+        except OSError as error:
+            announce.warn(f"The sentinel could not be set up ({error}), so an abort may leave no bundle.")
+
+    def _anchor(self, serial: int, step: Step, may_anchor: bool) -> None:
+        try:
+            with waits_allowed():
+                self._anchors.consider(serial, step, at_boundary=may_anchor)
+        except Exception as error:
+            if self._device.sticky_error(patience=0):
+                raise
+            self._is_anchoring = False
+            announce.warn(f"The model will not be saved from here on, only the batches ({explained(error)}).")

@@ -1,0 +1,1 @@
+"""The small process that seals the spool when training dies without raising."""

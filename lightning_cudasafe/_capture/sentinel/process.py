@@ -1,0 +1,114 @@
+"""The process that seals the spools when training crashes without raising. Standard library only.
+
+`faulthandler` writes to a socket whose buffer is too small for its text, so the crashing thread waits until
+the sentinel reads it. That tells a crash from a kill, and keeps a launcher or container alive during sealing.
+"""
+
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from ..._bundle.manifest import BundleError, Cause, StepRecord, read_manifest
+from ..._bundle.pending import PendingBundle, Records, TooManyBundles, sealed_in
+from ..._bundle.seal import remove_partial
+from ..._report.wording import command, printable
+from ..spool.index import Entry, SpoolIndex
+from ..spool.notes import step_record
+
+_LONGEST_HOLD = 30  # seconds; then the process may die, and sealing goes on
+_WAIT_FOR_WRITER = 1
+_SIGNALS = {
+    b"Aborted": "SIGABRT",
+    b"Segmentation": "SIGSEGV",
+    b"Bus error": "SIGBUS",
+    b"Illegal": "SIGILL",
+    b"Floating": "SIGFPE",
+}
+
+
+def main(parent: int, index_file: int, socket_file: int, forward_to: int) -> None:
+    """`forward_to` is where the user's own faulthandler wrote, or -1."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)  # a scheduler may signal every process of a job that then goes on
+    line = socket.socket(fileno=socket_file)
+    while not select.select([line], [], [], 1)[0]:
+        if os.getppid() != parent:  # killed, while a process forked from C holds the socket open
+            return
+    if not line.recv(1, socket.MSG_PEEK):
+        return
+    index = SpoolIndex(index_file)
+    entries = index.begin_reading()
+    sealing = threading.Thread(target=_seal, args=(index, entries, _signal_name(line)))
+    sealing.start()
+    sealing.join(_LONGEST_HOLD)
+    line.settimeout(1)
+    with suppress(OSError):
+        while text := line.recv(2**16):
+            if forward_to >= 0:
+                os.write(forward_to, text)
+    line.close()
+
+
+def _signal_name(line: socket.socket) -> str:
+    time.sleep(0.02)  # the name comes in the second write
+    text = line.recv(256, socket.MSG_PEEK)
+    return next((name for words, name in _SIGNALS.items() if words in text), "a fatal signal")
+
+
+def _seal(index: SpoolIndex, entries: list[Entry], name: str) -> None:
+    try:
+        pending: PendingBundle = index.notice()
+        deadline = time.monotonic() + _WAIT_FOR_WRITER
+        while not all(entry.is_whole for entry in entries) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        steps = [record for record, _ in _records(entries) if isinstance(record, StepRecord)]
+        if not steps or (pending.cause is None and _another_rank_failed_first(pending)):
+            return
+        if pending.cause is None:  # else the process died while it was sealing, and knew better
+            message = "the process died without raising an exception"
+            pending = pending.because(Cause("abort", name, message, index.phase, steps[-1].step, None))
+        folder, _ = pending.seal(lambda: _records(entries), _say)
+        remove_partial(pending.dirpath, pending.run_id)
+        who = f"Rank {pending.rank}" if pending.setup.world_size > 1 else "Training"
+        _say(f"{who} died of {name}. To find out why, run: {command('cudasafe', 'replay', str(folder))}")
+    except TooManyBundles as refusal:
+        _say(str(refusal))
+    except Exception as error:
+        _say(f"This crash could not be captured ({type(error).__name__}: {error}).")
+    finally:
+        index.end_reading()
+
+
+def _records(entries: list[Entry]) -> Records:
+    latest = {}  # a step that fetches its own batches is written again with each
+    for entry in entries:
+        if entry.is_whole:
+            record = entry.record()
+            if isinstance(record, tuple):
+                record = step_record(record, suspect=not entry.confirmed, finite_loss=entry.finite_loss)
+            latest[record.file] = (record, entry.data())
+    steps = [record for record, _ in latest.values() if isinstance(record, StepRecord)]
+    if steps and not steps[-1].suspect:  # it came between two steps, and a replay needs one to try
+        latest[steps[-1].file] = (replace(steps[-1], suspect=True), latest[steps[-1].file][1])
+    return list(latest.values())
+
+
+def _another_rank_failed_first(pending: PendingBundle) -> bool:
+    """NCCL's watchdog aborts the healthy ranks too, once their peer is gone."""
+    for folder in sealed_in(pending.dirpath) if pending.setup.job else ():
+        with suppress(OSError, BundleError):
+            if folder.stat().st_mtime >= pending.started and read_manifest(folder).setup.job == pending.setup.job:
+                return True
+    return False
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):  # whoever read our stderr may be gone
+        sys.stderr.write(f"\ncudasafe: {printable(message)}\n")  # a progress bar leaves its line unfinished
+        sys.stderr.flush()

@@ -1,0 +1,130 @@
+"""A table in shared memory that says what the spools hold, for the sentinel to read. Standard library only."""
+
+import mmap
+import os
+import pickle
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .memfd import memory_file
+
+PHASES = ("between steps", "transfer", "forward", "backward", "optimizer")
+BETWEEN_STEPS, TRANSFER, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
+STAMP = struct.Struct("q")
+
+_ROWS = 2**15  # more than the steps that are kept and those that a launch queue holds; only used rows cost memory
+_WIDTH = 8  # words in a row. Row 0 is the header.
+_SIZE = _ROWS * _WIDTH * STAMP.size
+_PHASE, _NOTICE, _SENTINEL = range(3)
+_STAMP, _FILE, _OFFSET, _LENGTH, _NOTE, _STATE = range(6)
+_WATCHING, _READING, _DONE = range(3)
+_UNCONFIRMED = 0
+_CONFIRMED = {None: 1, True: 2, False: 3}  # by whether the step's loss was finite
+_CHUNK = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record in a spool: its data, then its pickled description, then its stamp."""
+
+    stamp: int
+    file: int
+    offset: int
+    length: int
+    note: int
+    state: int
+
+    @property
+    def is_whole(self) -> bool:
+        """The stamp goes last in the same write, so it arrives even if the writer never runs Python again."""
+        return os.pread(self.file, STAMP.size, self.offset + self.length + self.note) == STAMP.pack(self.stamp)
+
+    @property
+    def confirmed(self) -> bool:
+        return self.state != _UNCONFIRMED
+
+    @property
+    def finite_loss(self) -> bool | None:
+        return next((finite for finite, state in _CONFIRMED.items() if state == self.state), None)
+
+    def record(self) -> Any:
+        return pickle.loads(os.pread(self.file, self.note, self.offset + self.length))
+
+    def data(self) -> Iterator[bytes]:
+        for start in range(0, self.length, _CHUNK):
+            yield os.pread(self.file, min(_CHUNK, self.length - start), self.offset + start)
+
+
+class SpoolIndex:
+    """Without `memfd` it is ordinary memory, and nobody else reads it."""
+
+    def __init__(self, file: int | None = None) -> None:
+        if file is None and (file := memory_file("cudasafe-index")) is not None:
+            os.ftruncate(file, _SIZE)
+        self.file = file
+        self._memory = mmap.mmap(-1 if file is None else file, _SIZE)
+        self._words = memoryview(self._memory).cast("q")
+        self._free = list(range(_SIZE // STAMP.size - _WIDTH, 0, -_WIDTH))
+        self._stamps = int.from_bytes(os.urandom(7))  # unlike whatever a reused slot held before
+
+    @property
+    def phase(self) -> str:
+        return PHASES[self._words[_PHASE]]
+
+    def enter(self, phase: int) -> None:
+        self._words[_PHASE] = phase
+
+    @property
+    def is_being_read(self) -> bool:
+        """When one thread crashes, the others run on until the sentinel lets it die. They must not reuse slots."""
+        return self._words[_SENTINEL] == _READING
+
+    @property
+    def sentinel_took_over(self) -> bool:
+        return self._words[_SENTINEL] != _WATCHING
+
+    def add(self, file: int, offset: int, length: int, note: int) -> tuple[int, bytes]:
+        """Returns the row, and the stamp that must follow the note."""
+        row, words = self._free.pop(), self._words
+        self._stamps += 1
+        words[row + _FILE], words[row + _OFFSET], words[row + _LENGTH] = file, offset, length
+        words[row + _NOTE], words[row + _STATE] = note, _UNCONFIRMED
+        words[row + _STAMP] = self._stamps
+        return row, STAMP.pack(self._stamps)
+
+    def confirm(self, row: int, finite_loss: bool | None) -> None:
+        self._words[row + _STATE] = _CONFIRMED[finite_loss]
+
+    def remove(self, row: int) -> None:
+        self._words[row + _STAMP] = 0
+        self._free.append(row)
+
+    def post(self, notice: object) -> None:
+        """Leave one object for the sentinel, in place of the last."""
+        if self.file is not None:
+            end = os.fstat(self.file).st_size
+            os.pwrite(self.file, pickle.dumps(notice), end)
+            self._words[_NOTICE] = end
+
+    def notice(self) -> Any:
+        assert self.file is not None
+        return pickle.loads(os.pread(self.file, os.fstat(self.file).st_size, self._words[_NOTICE]))
+
+    def begin_reading(self) -> list[Entry]:
+        """Oldest first."""
+        self._words[_SENTINEL] = _READING
+        words = self._words.tolist()
+        rows = sorted(words[row : row + _STATE + 1] for row in range(_WIDTH, len(words), _WIDTH) if words[row])
+        return [Entry(*row) for row in rows]
+
+    def end_reading(self) -> None:
+        self._words[_SENTINEL] = _DONE
+
+    def close(self) -> None:
+        self._words.release()
+        self._memory.close()
+        if self.file is not None:
+            os.close(self.file)
+            self.file = None

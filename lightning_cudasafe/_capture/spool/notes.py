@@ -1,0 +1,15 @@
+"""A step's record as plain tuples, which are several times quicker to make and to pickle. Standard library only."""
+
+from ..._bundle.manifest import Feed, StepRecord
+from ..._report.model import Step
+
+Position = tuple[str, int, int, int, int, int]  # the fields of Step
+Place = tuple[Position, int, int | None, int]  # and StepRecord's `loaders`, `epoch_length` and `accumulate`
+FeedNote = tuple[str, int, bool, int | None, list[int] | None]  # the fields of Feed
+StepNote = tuple[int, Place, list[FeedNote], int | None]  # with `serial` before and `fetches` after
+
+
+def step_record(note: StepNote, *, suspect: bool = True, finite_loss: bool | None = None) -> StepRecord:
+    serial, (position, loaders, length, accumulate), feeds, fetches = note
+    fed = [Feed(*feed) for feed in feeds]
+    return StepRecord(serial, Step(*position), fed, loaders, length, accumulate, suspect, finite_loss, fetches)

@@ -1,0 +1,141 @@
+"""Hold records, in their final file format, in reused slots of shared memory."""
+
+import mmap
+import os
+import pickle
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ..._base.memory import Buffer
+from .index import STAMP, SpoolIndex
+from .memfd import memory_file
+
+_MAX_BUFFERS = 1024  # IOV_MAX
+_MADV_POPULATE_WRITE = 23
+_CHUNK = 16 * 2**20
+
+
+@dataclass(slots=True)
+class Slot:
+    offset: int
+    capacity: int
+    length: int = 0
+    touched: int = 0  # the file is sparse, so only this much of the capacity costs memory
+    is_backed: bool = False  # an earlier record has touched all that this one needs
+    row: int = 0  # in the index
+    trailer: bytes = b""
+
+    def record(self) -> Any:
+        return pickle.loads(self.trailer)
+
+
+class Spool:
+    def __init__(self, index: SpoolIndex) -> None:
+        self._index = index
+        in_memory = memory_file("cudasafe")
+        self._in_memory = in_memory is not None
+        self._file = tempfile.TemporaryFile() if in_memory is None else open(in_memory, "r+b", 0)  # noqa: SIM115
+        self._descriptor = self._file.fileno()
+        self._mapping: Any = None  # one for all slots, because each holds a file descriptor
+        self._end = 0
+        self._free: list[Slot] = []
+        self._emptied: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by capacity
+
+    def reserve(self, length: int, record: object) -> Slot:
+        """Writing to used memory is several times faster than to fresh memory."""
+        note = pickle.dumps(record)
+        size = length + len(note) + STAMP.size
+        while self._free and not self._index.is_being_read:
+            slot = self._free.pop()
+            if slot.capacity >= size:
+                break
+            self._empty(slot)
+        else:
+            slot = self._new_slot(size)
+        slot.length, slot.is_backed = length, size <= slot.touched
+        if not slot.is_backed:
+            slot.touched = size + -size % mmap.PAGESIZE
+        slot.row, stamp = self._index.add(self._descriptor, slot.offset, length, len(note))
+        slot.trailer = note + stamp
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        self._index.remove(slot.row)
+        self._free.append(slot)
+
+    def discard(self, slot: Slot) -> None:
+        """Release a slot that no later record will need."""
+        self._index.remove(slot.row)
+        if not self._index.is_being_read:
+            self._empty(slot)
+
+    def write(self, slot: Slot, buffers: Iterable[Buffer]) -> None:
+        """Through the mapping if it can: that is twice as fast, but a page that cannot be had would be a SIGBUS."""
+        if not self._in_memory:
+            self._file.seek(slot.offset)
+            self._file.writelines(buffers)
+        elif slot.is_backed:
+            self._mapping.seek(slot.offset)
+            sum(map(self._mapping.write, buffers))  # the loop stays in C
+            self._mapping.write(slot.trailer)
+        else:
+            offset = slot.offset
+            for buffer in buffers:
+                offset = self._write_at(offset, [buffer])
+            self._write_at(offset, [slot.trailer])
+            with suppress(OSError):  # before Linux 5.14, the next write takes a fault for each page instead
+                self._mapping.madvise(_MADV_POPULATE_WRITE, slot.offset, slot.touched)
+
+    def write_at_once(self, slot: Slot, buffers: Sequence[Buffer]) -> None:
+        """For a thread, which would starve if it took the GIL back for each buffer."""
+        if self._in_memory:
+            self._write_at(slot.offset, [*buffers, slot.trailer])
+        else:
+            self.write(slot, buffers)
+
+    def read(self, slot: Slot) -> Iterator[bytes]:
+        for start in range(0, slot.length, _CHUNK):
+            self._file.seek(slot.offset + start)
+            yield self._file.read(min(_CHUNK, slot.length - start))
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def close(self) -> None:
+        if self._mapping is not None:
+            self._mapping.close()
+        with suppress(OSError):  # a full disk, as it flushes what is no longer needed
+            self._file.close()
+
+    def _write_at(self, offset: int, buffers: list[Buffer]) -> int:
+        left = [memoryview(buffer) for buffer in buffers if len(buffer)]
+        while left:
+            written = os.pwritev(self._descriptor, left[:_MAX_BUFFERS], offset)
+            offset += written
+            while left and written >= len(left[0]):
+                written -= len(left.pop(0))
+            if written:
+                left[0] = left[0][written:]
+        return offset
+
+    def _new_slot(self, size: int) -> Slot:
+        capacity = max(mmap.ALLOCATIONGRANULARITY, 1 << size.bit_length())
+        if self._emptied[capacity]:
+            return Slot(self._emptied[capacity].pop(), capacity)
+        self._end += capacity
+        if self._mapping is not None:
+            self._mapping.resize(self._end)
+        elif self._in_memory:
+            self._file.truncate(self._end)
+            self._mapping = mmap.mmap(self._descriptor, self._end)
+            self._mapping.madvise(mmap.MADV_DONTDUMP)
+        return Slot(self._end - capacity, capacity)
+
+    def _empty(self, slot: Slot) -> None:
+        if self._in_memory:
+            self._mapping.madvise(mmap.MADV_REMOVE, slot.offset, slot.touched)
+        self._emptied[slot.capacity].append(slot.offset)

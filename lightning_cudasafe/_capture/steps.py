@@ -1,0 +1,200 @@
+"""Record each step's batch and random states, and keep those that a diagnosis could need."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.device import Device, HostBuffer, Staging, devices_of, waits_allowed
+from .._base.memory import Buffer, host_bytes
+from .._bundle import tensorfile
+from .._bundle.containers import walk
+from .._bundle.manifest import Cause, StepRecord
+from .._bundle.step_file import Moment, plain_step, take_step_apart
+from .spool.index import SpoolIndex
+from .spool.notes import StepNote, step_record
+from .spool.slots import Slot, Spool
+
+_MOST_STEPS = 2000
+_HEALTHY_STEPS = 3  # kept while the budget allows, as controls and donors, even if older than every anchor
+_STEPS_BEFORE_NONFINITE = 8  # the batch that ruined the weights comes just before the first bad loss
+_LARGE_LEAF = 2**20
+_BETWEEN_EVICTIONS = 2**20  # bytes; small steps are several times cheaper to evict together
+_LOSS_SLOTS = 4096  # more losses than a launch queue holds
+
+
+@dataclass(slots=True)
+class _Held:
+    serial: int
+    slot: Slot
+    arriving: "_Arriving | None"
+    end: Any = None  # the device reaches this mark once the step is over
+    losses: tuple[Tensor, ...] = ()
+    finite_loss: bool | None = None
+
+
+@dataclass
+class _Arriving:
+    """A batch that the loader gave on the device, on its way to the host."""
+
+    buffers: list[Buffer]
+    landed: list[Tensor]  # a flag behind each device's copies
+    is_written: bool = False
+
+
+class Steps:
+    def __init__(self, device: Device, budget: int, spool: Spool, index: SpoolIndex) -> None:
+        self._device, self._budget, self._spool, self._index = device, budget, spool, index
+        self._poisoning: list[_Held] = []  # these outlast newer ones
+        self._healthy: deque[_Held] = deque()
+        self._suspects: deque[_Held] = deque()
+        self.size = self._evict_at = 0
+        self._first_nonfinite: _Held | None = None
+        self._losses = None if device.is_host else HostBuffer(_LOSS_SLOTS, torch.float32)
+        self._loss_count = 0
+        self._writer = ThreadPoolExecutor(1, "cudasafe")
+        self._writing: Future[None] | None = None
+        self._in_use: object = None  # what the writer reads
+
+    @property
+    def first_nonfinite(self) -> StepRecord | None:
+        return None if self._first_nonfinite is None else step_record(self._first_nonfinite.slot.record())
+
+    def poll(self, is_idle: bool) -> None:
+        """Call between steps. Raises the device's error if it has died. `is_idle`: it has just been waited for."""
+        if self._in_use is not None:
+            self.finish_writing()
+        suspects, is_idle = self._suspects, is_idle or self._device.is_host
+        if suspects and not is_idle and suspects[-1].end is None:
+            suspects[-1].end = self._device.mark()
+        while suspects and (is_idle or self._device.has_reached(suspects[0].end)):
+            self._confirm(suspects.popleft())
+        if suspects and suspects[-1].arriving is not None:
+            all(map(self._land, suspects))  # the sentinel can save only what is in the spool
+        self._in_use = None  # only now: freeing a pinned batch on a dead device aborts the process
+
+    def add(self, note: StepNote, batch: Any, moment: Moment, stays_unchanged: bool) -> bool:
+        """Returns whether it is time to `evict`. `stays_unchanged`: the step will not write to host tensors."""
+        self._suspects.append(self._hold(note, batch, moment, stays_unchanged))
+        return self.size > self._evict_at
+
+    def amend(self, note: StepNote, batch: Any, moment: Moment) -> None:
+        old, new = self._suspects[-1], self._hold(note, batch, moment, stays_unchanged=False)
+        self._release(old)
+        old.slot, old.arriving = new.slot, new.arriving
+
+    def _hold(self, note: StepNote, batch: Any, moment: Moment, stays_unchanged: bool) -> _Held:
+        buffers, arriving = plain_step(batch, moment), None
+        if buffers is None:
+            buffers, arriving = self._any_step(batch, moment)
+        slot = self._spool.reserve(sum(map(len, buffers)), note)
+        if arriving is None and stays_unchanged and max(map(len, buffers)) >= _LARGE_LEAF:
+            buffers = [buffer if len(buffer) >= _LARGE_LEAF else bytes(buffer) for buffer in buffers]
+            self._in_use = buffers, list(walk(batch))
+            self._writing = self._writer.submit(self._spool.write_at_once, slot, buffers)
+        elif arriving is None:
+            self._spool.write(slot, buffers)
+        self.size += slot.touched
+        return _Held(note[0], slot, arriving)
+
+    def _any_step(self, batch: Any, moment: Moment) -> tuple[list[Buffer], _Arriving | None]:
+        with waits_allowed():  # for a sparse tensor
+            pickled = take_step_apart(batch, moment)
+        if all(tensor.is_cpu for tensor in pickled.tensors.values()):
+            return list(pickled.buffers()), None
+        header = tensorfile.header(pickled.tensors, pickled.structure)
+        pieces = [host_bytes(piece) for copies in Staging().copy(pickled.tensors).values() for piece in copies]
+        ones = (torch.ones(1, dtype=torch.uint8, device=each.place) for each in devices_of(pickled.tensors.values()))
+        landed = [HostBuffer(1, torch.uint8).receive(0, one) for one in ones]
+        arriving = _Arriving([header, *pieces, pickled.structure], landed)
+        return arriving.buffers, arriving
+
+    def note_loss(self, loss: Tensor) -> None:
+        if not self._suspects or loss.numel() != 1:
+            return
+        held = self._suspects[-1]
+        if loss.is_cpu:
+            held.finite_loss = held.finite_loss is not False and math.isfinite(loss.item())
+        elif self._losses is not None and not self._device.is_capturing():
+            self._loss_count += 1
+            held.losses += (self._losses.receive(self._loss_count % _LOSS_SLOTS, loss.detach().reshape(1).float()),)
+
+    def finish_writing(self) -> None:
+        """Call before the next fetch, which may reuse the batch's memory."""
+        if (writing := self._writing) is not None:
+            self._writing = None
+            writing.result()
+
+    def evict(self, oldest_anchor: int, newest_finite_anchor: int) -> None:
+        healthy, nonfinite = self._healthy, self._first_nonfinite
+        if nonfinite is not None and nonfinite.serial < newest_finite_anchor:  # the weights survived it
+            healthy.extendleft(reversed(self._poisoning))
+            self._poisoning, self._first_nonfinite, nonfinite = [], None, None
+        while (left := len(healthy)) > 1 and (
+            self.size > self._budget
+            or left > _MOST_STEPS
+            or (healthy[0].serial < oldest_anchor and left > _HEALTHY_STEPS)
+        ):
+            held = healthy.popleft()
+            if nonfinite is not None and 0 <= nonfinite.serial - held.serial <= _STEPS_BEFORE_NONFINITE:
+                self._poisoning.append(held)
+            else:
+                self._release(held)
+        self._evict_at = min(self.size + _BETWEEN_EVICTIONS, self._budget)
+
+    def contents(self, cause: Cause) -> list[tuple[StepRecord, Iterable[bytes]]]:
+        """For sealing. Makes no device call."""
+        self.finish_writing()
+        if cause.kind == "nonfinite_loss" and (last := self._first_nonfinite) is not None:
+            healthy, suspects = [h for h in (*self._poisoning, *self._healthy) if h.serial < last.serial], [last]
+        else:
+            while not cause.device_died and len(self._suspects) > 1:  # the probe has seen the device finish them
+                self._confirm(self._suspects.popleft())
+            # A batch whose copy never landed came after the fault.
+            healthy, suspects = [*self._poisoning, *self._healthy], [h for h in self._suspects if self._land(h)]
+        return [
+            (
+                step_record(held.slot.record(), suspect=suspect, finite_loss=held.finite_loss),
+                self._spool.read(held.slot),
+            )
+            for suspect, group in ((False, healthy), (True, suspects))
+            for held in group
+        ]
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._spool.close()
+
+    def give_up_device_objects(self) -> object:
+        pinned = self._losses, self._in_use, [(held.end, held.losses, held.arriving) for held in self._suspects]
+        self._losses = self._in_use = None
+        for held in self._suspects:
+            held.end, held.losses, held.arriving = None, (), None
+        return pinned
+
+    def _release(self, held: _Held) -> None:
+        self._spool.release(held.slot)
+        self.size -= held.slot.touched
+
+    def _land(self, held: _Held) -> bool:
+        arriving = held.arriving
+        if arriving is not None and not arriving.is_written and all(map(Tensor.item, arriving.landed)):
+            self._spool.write(held.slot, arriving.buffers)
+            arriving.is_written = True
+        return arriving is None or arriving.is_written
+
+    def _confirm(self, held: _Held) -> None:
+        if held.arriving is not None:
+            self._land(held)
+        if held.losses:
+            held.finite_loss = all(math.isfinite(loss.item()) for loss in held.losses)
+        if held.finite_loss is False and self._first_nonfinite is None:
+            self._first_nonfinite = held
+        held.end, held.losses, held.arriving = None, (), None
+        self._index.confirm(held.slot.row, held.finite_loss)
+        self._healthy.append(held)

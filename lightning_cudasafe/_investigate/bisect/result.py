@@ -1,0 +1,132 @@
+"""A whole bisect: the search, then its result, with a bundle and the usual report for the first case."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ..._bundle.manifest import REPORT, Manifest
+from ..._bundle.seal import add_file
+from ..._report.bisection import Bisection, Fault, Sample
+from ..._report.model import Step, Verdict
+from ..._report.report import Report
+from ..._report.wording import counted, position
+from ..._trace.failure import Failure
+from ..diagnosis import diagnose, report_of
+from ..request import DEFAULT_TIME_LIMIT, BisectOptions
+from ..trials import Stopped, Trials
+from .reduced import seal_reduced
+from .steps import REPEATS, Case, StepSearch
+
+
+def bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection:
+    search, manifest = StepSearch(trials, options), trials.manifest
+    with suppress(Stopped):
+        search.run()
+    stopped = trials.stop.value if trials.stop else search.gave_up
+    if not search.cases:
+        return replace(_without_cases(manifest, search, stopped, is_fresh), trials=trials.count)
+    first = search.cases[0]
+    healthy = [r for r in manifest.steps if r.serial < first.failure.serial]
+    bundle = seal_reduced(trials.folder, manifest, first.trial, healthy, Path(options.dirpath))
+    report = _report(Trials(bundle, trials.processes, DEFAULT_TIME_LIMIT), first, options, bool(trials.stop))
+    faults = _faults(search.cases)
+    samples = [sample for fault in faults for sample in fault.samples]
+    steps = _steps([record.step for case in search.cases for record in case.trial.steps], manifest)
+    by_loader = {
+        name: _indices([s for s in samples if s.loader == name]) for name in sorted({s.loader for s in samples})
+    }
+    return Bisection(
+        verdict="reproduced",
+        explanation=_explanation(search.cases, len(steps), stopped, options.find_all),
+        steps=steps,
+        dataset_indices=_indices(samples),
+        by_loader={name: indices for name, indices in by_loader.items() if indices is not None},
+        faults=faults,
+        minimal=stopped is None and not any(fault.flaky for fault in faults),
+        flaky=any(fault.flaky for fault in faults),
+        trials=trials.count,
+        bundle=str(bundle),
+        report=report,
+    )
+
+
+def _without_cases(manifest: Manifest, search: StepSearch, stopped: str | None, is_fresh: bool) -> Bisection:
+    crash = f"{position(manifest.cause.step)}: {manifest.cause.headline}"
+    if stopped is not None:
+        steps = [record.step for record in search.whole.steps if not record.suspect] + [manifest.cause.step]
+        text = f"Not minimal: {stopped} during the first pass. The run failed in {crash}"
+        return Bisection("replay_failed", text, steps, minimal=False)
+    if (other := search.other_failure) is not None:
+        text = f"The trials fail in another way ({other.problem}), so nobody is accused. The run: {crash}"
+        return Bisection("different_failure", text, minimal=False)
+    if not is_fresh:
+        return Bisection("not_reproduced", f"The recorded steps passed {REPEATS} times on {search.whole.device}.")
+    text = (
+        f"Flaky: the run failed, but its steps then passed {REPEATS} times, so nobody is accused. A callback that "
+        f"changes the model or the batch looks the same, since trials run without callbacks. The run: {crash}"
+    )
+    return Bisection("reproduced", text, [manifest.cause.step], minimal=False, flaky=True)
+
+
+def _report(reduced: Trials, case: Case, options: BisectOptions, was_stopped: bool) -> Report:
+    if case.flaky or was_stopped:  # this one is not saved, so that a later replay's can be
+        why = "The failure comes and goes" if case.flaky else "The search was stopped"
+        verdict: Verdict = "reproduced" if case.trial.device == "cpu" else "device_only"
+        failure = replace(case.failure, serial=reduced.manifest.steps[-1].serial)
+        return report_of(reduced, verdict, f"{why}, so there was no diagnosis.", failure)
+    report = diagnose(reduced, options.device or "cpu", needs_every_step=True)
+    if report.verdict in ("not_reproduced", "different_failure") or report.blame in ("model", "state", "random_draw"):
+        case.samples = []  # on another device, or among other donors, the judge has cleared them
+    if not reduced.stop:
+        add_file(reduced.folder, REPORT, report.to_json())
+    return report
+
+
+def _faults(cases: list[Case]) -> list[Fault]:
+    groups: list[tuple[Failure, bool, list[Step], list[Sample]]] = []
+    for case in cases:
+        for failure, samples in [(failure, [sample]) for failure, sample in case.samples] or [(case.failure, [])]:
+            group = next((group for group in groups if group[0].is_same(failure) and group[1] == case.flaky), None)
+            if group is None:
+                groups.append(group := (failure, case.flaky, [], []))
+            group[2].extend(record.step for record in case.trial.steps)
+            group[3].extend(samples)
+    return [
+        Fault(
+            module=failure.site.module,
+            op=failure.site.op,
+            rule=failure.rule,
+            problem=failure.problem,
+            source=failure.site.source,
+            steps=list(dict.fromkeys(steps)),
+            samples=samples,
+            dataset_indices=_indices(samples),
+            flaky=flaky,
+        )
+        for failure, flaky, steps, samples in groups
+    ]
+
+
+def _steps(steps: list[Step], manifest: Manifest) -> list[Step]:
+    """In the order in which they ran."""
+    chosen = set(steps)
+    return [record.step for record in manifest.steps if record.step in chosen]
+
+
+def _indices(samples: list[Sample]) -> list[int] | None:
+    known = {sample.dataset_index for sample in samples if sample.dataset_index is not None}
+    return sorted(known) if known or not samples else None
+
+
+def _explanation(cases: list[Case], steps: int, stopped: str | None, find_all: bool) -> str:
+    samples = sum(len(case.samples) for case in cases)
+    found = (f"{counted(samples, 'sample')} in " if samples else "") + counted(steps, "step")
+    if stopped is not None:
+        return f"{'Incomplete' if find_all else 'Not minimal'}, because {stopped}. So far: {found}."
+    if all(case.flaky for case in cases):
+        return "Flaky: the same steps, from the same state, both fail and pass, so nobody is accused."
+    text = f"Found {found}." if find_all else f"Reduced to {found}."
+    if not samples:
+        return f"{text} No sample could be shown to be the cause."
+    unexplained = sum(not case.samples for case in cases)
+    return f"{text} For {counted(unexplained, 'fault')}, no sample could be blamed." if unexplained else text

@@ -1,0 +1,140 @@
+"""Run the steps until one fails, keep the fewest that it needs, ask the judge, and for `find_all` go on past it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ..._bundle.manifest import AnchorRecord
+from ..._replay.trial import Outcome, Trial
+from ..._report.bisection import Sample
+from ..._report.wording import position
+from ..._trace.failure import Failure
+from ..blame import Finding, judge
+from ..ladder import Result, anchors_before, checked_on_device, matches, roll_from
+from ..request import BisectError, BisectOptions
+from ..search import minimise
+from ..trials import Stopped, Trials
+from .scan import scan
+
+REPEATS = 3  # of a result, before it is believed
+
+_MOST_UNEXPLAINED = 8
+
+
+@dataclass
+class Case:
+    """The smallest trial so far that gives a failure."""
+
+    failure: Failure
+    trial: Trial
+    flaky: bool
+    samples: list[tuple[Failure, Sample]] = field(default_factory=list)  # one batch can fail in several ways
+
+
+class StepSearch:
+    """Owns the steps that are still to be run, and `cases`: the best result so far, also after Stopped."""
+
+    def __init__(self, trials: Trials, options: BisectOptions) -> None:
+        self._trials, self._options, manifest = trials, options, trials.manifest
+        anchors = anchors_before(manifest, manifest.suspects[0])
+        anchor = next((anchor for anchor in anchors if anchor.finite), anchors[0])
+        self.whole = replace(roll_from(manifest, anchor), device=options.device or manifest.setup.device)
+        self.cases: list[Case] = []
+        self.other_failure: Failure | None = None
+        self.gave_up: str | None = None  # why, if it did with budget to spare
+
+    def run(self) -> None:
+        outcome, waypoint, has_passed = self._first_pass()
+        if outcome.failure is not None and not matches(self._trials.manifest.cause, outcome.failure):
+            self.other_failure = outcome.failure
+            return
+        while (failure := outcome.failure) is not None:
+            self.whole = replace(self.whole, halt_at_silent=self.whole.halt_at_silent or outcome.is_silent)
+            self.cases.append(case := Case(failure, self.whole.through(failure.serial), has_passed))
+            self._reduce(case, outcome)
+            if not self._options.find_all or not (rest := self._without(case, waypoint)).steps:
+                return
+            if sum(not each.samples for each in self.cases) >= _MOST_UNEXPLAINED:
+                self.gave_up = f"{_MOST_UNEXPLAINED} steps failed with no sample to blame"
+                return
+            outcome, further = self._scan(rest)
+            waypoint, has_passed = further or rest.anchor, False
+            self.gave_up = f"a trial could not run: {outcome.trouble}" if outcome.trouble else None
+
+    def _scan(self, trial: Trial) -> tuple[Outcome, AnchorRecord | None]:
+        result = scan(self._trials, trial, self._options.find_all)
+        if result[0].trouble and self._trials.stop:
+            raise Stopped
+        return result
+
+    def _first_pass(self) -> tuple[Outcome, AnchorRecord | None, bool]:
+        """The last result says whether the steps also passed."""
+        outcome, waypoint = self._scan(self.whole)
+        if outcome.trouble and outcome.trouble.is_the_devices and self._options.device is None:
+            self.whole = replace(self.whole, device="cpu")
+            outcome, waypoint = self._scan(self.whole)
+        has_passed = outcome.passed
+        for _ in range(REPEATS - 1):
+            if outcome.passed:
+                outcome, waypoint = self._scan(self.whole)
+        if outcome.trouble:
+            raise BisectError(f"The steps could not be run again: {outcome.trouble}.")
+        return outcome, waypoint, has_passed
+
+    def _reduce(self, case: Case, outcome: Outcome) -> None:
+        *earlier, last = case.trial.steps
+        by_serial, whole = {record.serial: record for record in earlier}, case.trial
+
+        def fails(serials: Sequence[int], purpose: str = "searching the steps") -> bool:
+            nonlocal outcome
+            trial = replace(whole, steps=[*(by_serial[serial] for serial in serials), last])
+            tried = self._trials.run(trial, purpose)
+            if tried.trouble and self._trials.stop:
+                raise Stopped
+            if tried.repeats(case.failure) and len(trial.steps) <= len(case.trial.steps):
+                case.trial, outcome = trial, tried
+            return tried.repeats(case.failure)
+
+        needed: list[int] = []
+        if not case.flaky and not fails([]):
+            case.flaky = not earlier or not fails(list(by_serial), "checking that it recurs")
+            needed = [] if case.flaky else minimise(list(by_serial), fails)
+        case.flaky = case.flaky or not all(fails(needed, "checking that it recurs") for _ in range(REPEATS))
+        case.trial = replace(whole, steps=[*(by_serial[serial] for serial in needed if not case.flaky), last])
+        if case.flaky:
+            return
+        if not last.suspect and len(self.cases) == 1 and not whole.halt_at_silent:
+            healthy = position(last.step)
+            raise BisectError(f"A step that was healthy in the run ({healthy}) fails in trials: {case.failure.problem}")
+        if checked_on_device(self._trials, case.trial, outcome).result is Result.REPRODUCED:
+            self._ask_judge(case, case.trial, outcome)
+
+    def _ask_judge(self, case: Case, trial: Trial, outcome: Outcome) -> None:
+        assert outcome.failure is not None
+        finding = judge(self._trials, trial, outcome, needs_every_step=True)
+        # To avoid a failure it is enough to drop the earliest samples that it needs.
+        for each in [finding] if self._options.find_all else [finding, *finding.accomplices]:
+            case.samples += [(outcome.failure, sample) for sample in _samples(each)]
+        if self._options.find_all and finding.then:
+            self._ask_judge(case, *finding.then)
+
+    def _without(self, case: Case, waypoint: AnchorRecord | None) -> Trial:
+        """Leave out the step that began this failure. Returns what must be run to go on from there."""
+        steps = case.trial.steps
+        dropped = next((record for record in steps if any(s.step == record.step for _, s in case.samples)), steps[0])
+        self.whole = replace(self.whole, steps=[record for record in self.whole.steps if record is not dropped])
+        self._trials.batches.unhealthy.add(dropped.serial)
+        if waypoint is None or waypoint.serial > dropped.serial:  # it holds what that step did
+            return self.whole
+        return replace(self.whole, anchor=waypoint, steps=[r for r in self.whole.steps if r.serial >= waypoint.serial])
+
+
+def _samples(finding: Finding) -> list[Sample]:
+    if not (finding.samples and (batch := finding.batch) and batch.layout):
+        return []
+    step = batch.record.step
+    parts = [step.stage.replace("sanity_check", "validate"), step.dataloader_idx, batch.root != "batch" and batch.root]
+    loader = " ".join(str(part) for part in parts if part)
+    return [
+        Sample(step, loader, at, batch.indices[at] if batch.indices else None, batch.layout.labels(at))
+        for at in finding.samples
+    ]

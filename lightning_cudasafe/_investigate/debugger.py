@@ -1,0 +1,105 @@
+"""Replays in this very process, for a debugger or compute-sanitizer to look into."""
+
+import os
+import pdb
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from .._base.errors import frames_of
+from .._bundle.bundle import read_report
+from .._bundle.manifest import BundleError, Manifest
+from .._replay.fresh_model import as_model
+from .._replay.imports import Imports
+from .._replay.spawn import REPLAY_ENVIRONMENT, import_path
+from .._replay.trial import Replayer
+from .._report.announce import say
+from .._report.model import Verdict
+from .._trace.failure import Failure
+from .ladder import matches, plans, rungs
+from .launch import open_for_replay
+
+
+def run_once(folder: Path, device: str, model: str | None) -> None:
+    """Only the failing step, unwatched. Raises whatever the step raises."""
+    with _stage(folder, device, model) as (stage, manifest):
+        report = read_report(folder)
+        failing = [record for record in manifest.suspects if report and record.step == report.step]
+        stage.run_unwatched(replace(next(plans(manifest)), steps=failing or manifest.suspects, device=device))
+
+
+def debug(folder: Path, model: str | None) -> Verdict:
+    """Stop in pdb at the first failure on the CPU."""
+    with _stage(folder, "cpu", model) as (stage, manifest):
+        if (report := read_report(folder)) and report.verdict != "reproduced":
+            say(f"The diagnosis says {report.verdict}, so what fails on the CPU may not be what killed the run.")
+        on_cpu = [autocast for device, autocast in rungs(manifest, "cpu") if device == "cpu"]
+        for trial in (replace(plan, autocast=autocast) for autocast in on_cpu for plan in plans(manifest)):
+            outcome = stage.run(trial, _stop_at)
+            if outcome.is_silent:
+                outcome = stage.run(replace(trial, halt_at_silent=True), _stop_at)
+            if outcome.failure is not None:
+                return "reproduced" if matches(manifest.cause, outcome.failure) else "different_failure"
+    if outcome.trouble is not None:
+        raise BundleError(f"The replay could not run: {outcome.trouble}.")
+    say("Nothing fails on the CPU, so there is nowhere to stop.")
+    return "not_reproduced"
+
+
+@contextmanager
+def _stage(folder: Path, device: str, model: str | None) -> Iterator[tuple[Replayer, Manifest]]:
+    manifest, obstacle = open_for_replay(folder, has_model=model is not None)
+    if obstacle is not None:
+        raise BundleError(f"The replay cannot run: {obstacle}.")
+    os.environ.update(REPLAY_ENVIRONMENT)
+    imports = Imports(str(folder), import_path(manifest.setup), os.getcwd())
+    imports.load_framework()
+    if device != "cpu" or imports.load_users_code(for_cpu=True):  # a package may refuse to import without its GPU
+        imports.load_users_code(for_cpu=False)
+    build = None if model is None else partial(as_model, model, os.getcwd())
+    with tempfile.TemporaryDirectory(prefix="cudasafe-") as scratch, chdir(scratch):
+        yield Replayer(folder, manifest.setup, manifest.cause.device_died, build), manifest
+
+
+def _stop_at(failure: Failure, error: BaseException) -> None:
+    site = failure.site
+    say(f"{site.op}: {failure.problem}" if site.op else failure.problem)
+    if site.backward and site.source:
+        say(f"It failed in the backward pass of {site.source.file}:{site.source.line}")
+    frames = frames_of(error)
+    frames = frames[next(i for i, (f, _) in enumerate(frames) if not _is_ours(f.f_globals.get("__name__", ""))) :]
+    users = [
+        frame
+        for frame, line in frames
+        if site.source and (frame.f_code.co_filename, line) == (site.source.file, site.source.line)
+    ]
+    traceback = None
+    for frame, line in frames:
+        traceback = TracebackType(traceback, frame, frame.f_lasti, line)
+    debugger = _Debugger(users[0] if users else None)
+    debugger.reset()
+    debugger.interaction(None, traceback)
+
+
+def _is_ours(module: str) -> bool:
+    """The watcher, and what torch wraps around it."""
+    return module.startswith(
+        ("lightning_cudasafe._trace", "lightning_cudasafe._replay", "torch._dynamo", "torch._compile", "torch._ops")
+    )
+
+
+class _Debugger(pdb.Pdb):
+    """Starts in the user's frame, from which `down` leads into the libraries."""
+
+    def __init__(self, start: Any) -> None:
+        super().__init__()
+        self._start = start
+
+    def get_stack(self, f: Any, t: Any) -> Any:
+        stack, innermost = super().get_stack(f, t)
+        return stack, next((i for i, (frame, _) in enumerate(stack) if frame is self._start), innermost)

@@ -1,0 +1,79 @@
+"""What to say, and to advise, when no attempt reproduced the failure."""
+
+from .._bundle.deaths import Death
+from .._replay.trouble import Obstacle
+from .._report.model import Advice, Verdict
+from .._report.wording import command
+from .ladder import Attempt, Result
+from .trials import Trials
+
+_CPU_ONLY = {
+    Result.BY_A_DRAW: "Nobody is accused: the CPU fails only by a random draw that the device made differently.",
+    Result.BY_A_BRANCH: "Nobody is accused: the CPU fails in a branch that the device does not take.",
+}
+_WHEN_TO_RETRY = {
+    Obstacle.NO_DEVICE: "Some faults show only on the device. On a machine that has one, run:",
+    Obstacle.BUSY: "The device was busy: it allows one process at a time. Once the training process has exited, run:",
+    Obstacle.FULL: "The device had too little free memory. Once the training process has exited, run:",
+}
+
+
+def conclude(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, str]:
+    """The most telling attempt, the verdict and its explanation."""
+    ran = [each for each in attempts if not _lacked_device(each)] or attempts
+    on_device = _on_device(ran)
+    best = on_device[-1] if on_device else min(ran, key=lambda each: each.result.value)
+    if best.result is Result.TROUBLE:
+        return best, "replay_failed", f"The replay failed for its own reasons: {best.outcome.trouble}."
+    if best.result is Result.DIFFERENT:
+        cause = trials.manifest.cause
+        is_ruled_out = cause.device_died and cause.death not in (Death.ASSERT, Death.UNKNOWN)
+        why = (
+            "cannot have given the error that the device died of" if is_ruled_out else "is not the one that the run had"
+        )
+        return best, "different_failure", f"This failure {why}, so nobody is accused."
+    best = next(each for each in reversed(ran) if each.result is best.result)
+    is_on_both = on_device and ran[0].trial.device == "cpu"
+    places = "CPU and on the device" if is_on_both else best.trial.device.replace("cpu", "CPU")
+    explanation = _CPU_ONLY.get(best.result, f"The suspects pass on {places}, so nobody is accused.")
+    if trials.has_fresh_model:
+        explanation = f"With the given model, the suspects pass on {places}."
+    if trouble := next((each.outcome.trouble for each in ran if each.outcome.trouble), None):
+        explanation += f" Not every replay could run: {trouble}."
+    return best, "not_reproduced", explanation
+
+
+def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Advice]:
+    cause, last, advice = trials.manifest.cause, attempts[-1], []
+    if cause.device_died and cause.death is Death.HARDWARE and not trials.has_fresh_model:
+        return [Advice("No input causes this error. Look for Xid errors in dmesg, and at `nvidia-smi -q -d ECC`.")]
+    if last.trial.device != "cpu" and (trouble := last.outcome.trouble):
+        text = _WHEN_TO_RETRY.get(trouble.obstacle) or f"The replay on the device failed ({trouble}). To try again:"
+        device = last.trial.device.partition(":")[0]
+        advice.append(Advice(text, command("cudasafe", "replay", str(trials.folder), "--device", device)))
+    if verdict == "not_reproduced" and not trials.has_fresh_model:
+        advice += map(Advice, _what_else(trials, tried_device=bool(_on_device(attempts))))
+    return advice
+
+
+def _lacked_device(attempt: Attempt) -> bool:
+    return attempt.outcome.trouble is not None and attempt.outcome.trouble.obstacle is Obstacle.NO_DEVICE
+
+
+def _on_device(attempts: list[Attempt]) -> list[Attempt]:
+    return [each for each in attempts if each.trial.device != "cpu" and each.result is not Result.TROUBLE]
+
+
+def _what_else(trials: Trials, tried_device: bool) -> list[str]:
+    cause = trials.manifest.cause
+    where = "Callbacks and end-of-epoch hooks are not replayed, so look at what they compute"
+    if trials.manifest.setup.compiled and cause.device_died and tried_device:
+        generated = "The fault may be in a kernel that torch.compile generated: rerun with TORCHDYNAMO_DISABLE=1 to see"
+        return [f"{generated}.", f"{where}."]
+    if cause.kind == "abort":
+        other = "The process may have died of something else, such as a collective that timed out or a native library"
+        return [f"{other}: see what it printed last.", f"{where}."]
+    if not (cause.device_died and tried_device):
+        return [f"{where}."]
+    hardware = "A fault that comes and goes may be a race or the hardware: look for Xid errors in dmesg."
+    return [f"{where}, or rerun with CUDA_LAUNCH_BLOCKING=1. {hardware}"]

@@ -1,0 +1,1 @@
+"""The only code that knows a training framework. Each folder gives a LoopState and a StepRunner."""

@@ -1,0 +1,168 @@
+"""`bisect_epoch`: carry a model and its data to another process, record their epoch there, and search it."""
+
+import os
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ..._base import rng
+from ..._base.errors import headline
+from ..._base.patches import Patches
+from ..._bundle import revive
+from ..._bundle.pickling import take_apart
+from ..._investigate.bisect.launch import RECORDING, scratch_folder, search_recording
+from ..._investigate.request import BISECT_DISK_LIMIT, BISECT_TIME_LIMIT, BisectError, BisectOptions
+from ..._replay import spawn
+from ..._report.bisection import Bisection
+from .epoch import RecordEpochs
+from .rewind import run_one_epoch
+from .state import lightning_package
+from .taps import tap_loaders
+
+_ARGUMENTS, _DATA, _ERROR = "fit.pickle", "fit.safetensors", "fit-error.txt"
+_USE_A_SCRIPT = "Put the run in a script, and use: cudasafe bisect train.py"
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """The arguments that hold no tensors."""
+
+    lightning: str
+    trainer_kwargs: dict[str, Any]
+    ckpt_path: str | os.PathLike[str] | None
+    epoch: int | None
+    seed: int | None
+    states: dict[str, Any]  # the caller's random states, for when there is no seed
+    working_directory: str
+    options: BisectOptions
+
+
+def bisect_epoch(
+    model: Any,
+    train_dataloaders: Any = None,
+    *,
+    datamodule: Any = None,
+    trainer_kwargs: dict[str, Any] | None = None,
+    ckpt_path: str | os.PathLike[str] | None = None,
+    epoch: int | None = None,
+    seed: int | None = None,
+    find_all: bool = False,
+    val_dataloaders: Any = None,
+    dirpath: str | os.PathLike[str] | None = None,
+    time_limit: float = BISECT_TIME_LIMIT,
+    max_trials: int | None = None,
+    disk_limit: int = BISECT_DISK_LIMIT,
+) -> Bisection:
+    """Run one epoch and its validation on a copy of `model`, and find the fewest steps and samples that fail.
+
+    Ctrl-C during the search, like a spent budget, returns the best result so far with `minimal` false.
+
+    Args:
+        model: A LightningModule. It is not changed, and nor is this process's device.
+        train_dataloaders, val_dataloaders, datamodule: As for `Trainer.fit`.
+        trainer_kwargs: Arguments for the Trainer. Its device is also that of the trials.
+        ckpt_path: A checkpoint to take the weights and the optimizers from.
+        epoch: The epoch whose order to use. The default is the checkpoint's next, or else 0.
+        seed: For `seed_everything`, just before `fit`. The default is this process's present random state.
+        find_all: Go on past each fault, and list every bad sample.
+        dirpath: Where the epoch is kept meanwhile and the reduced bundle goes. The default is as for the callback.
+        time_limit: Seconds for the search, once the epoch is recorded.
+        max_trials: The most trials to run.
+        disk_limit: Bytes that the recorded epoch may take.
+
+    Raises:
+        BisectError: If the epoch cannot be recorded or run again.
+    """
+    pl = import_module(lightning_package(model))
+    if not isinstance(model, pl.LightningModule):
+        raise TypeError(f"model must be a LightningModule, got {type(model).__name__}")
+    if epoch is not None and epoch < 0:
+        raise ValueError(f"epoch must not be negative, got {epoch}")
+    trainer_kwargs = dict(trainer_kwargs or {})
+    folder = Path(dirpath or Path(trainer_kwargs.get("default_root_dir") or ".", "cudasafe"))
+    options = BisectOptions(str(folder.expanduser().absolute()), find_all, None, time_limit, max_trials, disk_limit)
+    fit = _Fit(pl.__name__, trainer_kwargs, ckpt_path, epoch, seed, rng.get_states(revive.CPU), os.getcwd(), options)
+    data = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": datamodule}
+    with scratch_folder(options) as scratch:
+        try:
+            (scratch / _ARGUMENTS).write_bytes(cloudpickle.dumps(fit))
+            pickled = take_apart(
+                (model, data), {}, leave_out=lambda part: isinstance(part, (pl.Trainer, _BaseDataLoaderIter))
+            )
+            if pickled.lost_modules:
+                raise TypeError(f"{pickled.lost_modules[0]} refuses to be pickled")
+            pickled.write(scratch / _DATA)
+        except Exception as error:  # pickling runs the user's code, and reading a dead device raises
+            reason = headline(error)
+            raise BisectError(
+                f"The arguments cannot be copied to another process ({reason}). {_USE_A_SCRIPT}"
+            ) from error
+        status, trouble = spawn.run_child(__name__, scratch, spawn.NO_LIMIT, gpus=True)
+        trouble = (scratch / _ERROR).read_text(encoding="utf-8") if (scratch / _ERROR).exists() else trouble
+        return search_recording(scratch, trouble, status, options)
+
+
+def main() -> None:
+    """In a process of its own, which sees the GPUs and may kill one. Leaves the error that ended the run."""
+    spawn.take_output_for_progress()
+    spawn.tell("recording the epoch")
+    scratch = Path.cwd()
+    try:
+        fit = cloudpickle.loads((scratch / _ARGUMENTS).read_bytes())
+        os.chdir(fit.working_directory)
+        _run(scratch, fit)
+    except (Exception, SystemExit) as error:
+        (scratch / _ERROR).write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
+        os._exit(1)  # no destructors: they abort on a dead device
+    os._exit(0)
+
+
+def _run(scratch: Path, fit: _Fit) -> None:
+    pl = import_module(fit.lightning)
+    trainer = _trainer(pl, scratch, fit)
+    if trainer.world_size > 1:
+        raise BisectError(f"bisect_epoch runs on one device. For several: {_USE_A_SCRIPT}")
+    model, data = revive.load(scratch / _DATA, trainer.strategy.root_device)
+    with Patches() as patches:
+        tap_loaders(trainer, patches, _forget_workers)
+        run_one_epoch(trainer, patches, fit.epoch)
+        if fit.seed is None:
+            rng.set_states(fit.states, revive.CPU)
+        else:
+            pl.seed_everything(fit.seed, workers=os.environ.get("PL_SEED_WORKERS") == "1", verbose=False)
+        trainer.fit(model, **data, ckpt_path=fit.ckpt_path)
+
+
+def _trainer(pl: Any, scratch: Path, fit: _Fit) -> Any:
+    """As the caller asked, but it writes no logs or checkpoints."""
+    given = fit.trainer_kwargs.get("callbacks") or []
+    muted = (pl.callbacks.Checkpoint, pl.callbacks.ProgressBar, pl.callbacks.ModelSummary)
+    callbacks = [each for each in (given if isinstance(given, list) else [given]) if not isinstance(each, muted)]
+    defaults: dict[str, Any] = {"devices": 1}
+    if fit.ckpt_path is None and "max_steps" not in fit.trainer_kwargs:
+        defaults["max_epochs"] = (fit.epoch or 0) + 1
+    fixed = {
+        "callbacks": [*callbacks, RecordEpochs(str(scratch / RECORDING), fit.options.disk_limit, fit.options.find_all)],
+        "logger": pl.loggers.logger.DummyLogger(),
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        "default_root_dir": scratch,
+    }
+    return pl.Trainer(**defaults | fit.trainer_kwargs | fixed)
+
+
+def _forget_workers(loader: Any, in_use: list[Any]) -> None:
+    """Persistent workers from the caller's own run stayed behind."""
+    if isinstance(loader, DataLoader) and isinstance(loader._iterator, revive.Placeholder):
+        loader._iterator = None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Record a Trainer's current epoch for a bisect. Its private fetchers hold the loaders' place after a crash."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ..._base.errors import frames_of
+from ..._capture.recorder import Recorder
+from ..._investigate.bisect.epoch_store import EpochStore, Upcoming, has_ended
+from ..._report.model import Step
+from .hooks import RecordingCallback
+from .state import TrainerState
+from .taps import Taps, evaluation_loops, loader_count, step_method, tap_loaders
+
+
+class RecordEpochs(RecordingCallback):
+    """The recorder with an EpochStore. It takes over from a CudaSafeCallback of the script's own."""
+
+    # The module's own hook comes after these, so a step ends only when the loop's method returns.
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = lambda *_, **__: None
+
+    def __init__(self, folder: str, disk_limit: int, find_all: bool) -> None:
+        self._folder, self._disk_limit, self._find_all = Path(folder), disk_limit, find_all
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if has_ended(self._folder):
+            return
+        others = [each for each in trainer.callbacks if isinstance(each, RecordingCallback) and each is not self]
+        for other in others:  # two sets of taps on one loader would undo each other
+            other._close()
+        stops = any(other._options.stop_on_nonfinite for other in others[:1])
+        loop = _EpochState(trainer)
+        self._recorder = recorder = Recorder(
+            loop, lambda: EpochStore(loop, self._folder, self._disk_limit, self._find_all, stops), lambda folder: None
+        )
+        Taps(trainer, recorder)
+
+        def run_step(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = run(*args, **kwargs)
+            recorder.end_step()
+            return result
+
+        def unpin(loader: Any, in_use: list[Any]) -> None:  # pinning fails once the device is dead
+            if isinstance(loader, DataLoader):
+                recorder.taps.set(loader, "pin_memory", False)
+
+        recorder.taps.wrap(trainer.fit_loop.epoch_loop, "advance", run_step)
+        for evaluation in evaluation_loops(trainer):
+            recorder.taps.wrap(evaluation, step_method(evaluation), run_step)
+        if self._find_all:
+            recorder.taps.set(trainer, "num_sanity_val_steps", 0)  # a crash there would hide the training data
+            tap_loaders(trainer, recorder.taps, unpin)
+
+
+class _EpochState(TrainerState):
+    """A Trainer as an EpochLoop."""
+
+    def is_raised_by_callback(self, error: BaseException) -> bool:
+        return any(frame.f_code.co_name == "_call_callback_hooks" for frame, _ in frames_of(error))
+
+    def remaining_batches(self, recorded: list[Step]) -> Iterator[Upcoming]:
+        trainer = self.trainer
+        if recorded[-1].stage != "train":
+            yield from _evaluation(trainer._active_loop, recorded[-1])
+        trained = [step for step in recorded if step.stage == "train"]
+        if not trained:
+            return
+        last = trained[-1]
+        while last.batch_idx + 1 < trainer.num_training_batches:
+            stepped = (last.batch_idx + 1) % trainer.accumulate_grad_batches == 0
+            last = replace(last, batch_idx=last.batch_idx + 1, global_step=last.global_step + stepped)
+            if 0 <= trainer.max_steps <= last.global_step:  # an endless stream has no other end
+                break
+            if (fetched := next(trainer.fit_loop._data_fetcher, None)) is None:
+                break
+            yield fetched[0], last, 1
+        if len(trained) == len(recorded) and trainer.enable_validation:
+            loop, trainer.validating = trainer.fit_loop.epoch_loop.val_loop, True
+            loop.setup_data()
+            if not loop.skip:
+                loop.reset()
+                yield from _evaluation(loop, replace(last, stage="validate", global_step=last.global_step + 1))
+
+
+def _evaluation(loop: Any, like: Step) -> Iterator[Upcoming]:
+    while (fetched := next(loop._data_fetcher, None)) is not None:  # iter() would start it again
+        batch, batch_idx, dataloader_idx = fetched
+        yield batch, replace(like, batch_idx=batch_idx, dataloader_idx=dataloader_idx), loader_count(loop)

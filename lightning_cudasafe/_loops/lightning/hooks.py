@@ -1,0 +1,57 @@
+"""The hooks through which a Trainer tells a Recorder how far a step has got."""
+
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import pytorch_lightning
+import torch
+
+from ..._capture.recorder import Recorder
+from ..._capture.spool.index import FORWARD, OPTIMIZER
+
+_Callback: Any = pytorch_lightning.Callback
+with suppress(ImportError):  # `lightning` is optional, and its Callback is an unrelated class
+    _Callback = type("Callback", (_Callback, import_module("lightning.pytorch").Callback), {})
+
+
+class RecordingCallback(_Callback):
+    """Owns a Recorder from a subclass's `setup` to the stage's end. The Trainers of both packages accept it."""
+
+    _recorder: Recorder | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_recorder": None}
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close()
+
+    # Under manual optimization these two are called from inside the step, which may be compiled.
+    @torch.compiler.disable
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+        if self._recorder:
+            self._recorder.begin_backward(loss)
+
+    @torch.compiler.disable
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._recorder:
+            self._recorder.enter(OPTIMIZER)
+
+    def _on_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        if self._recorder:
+            self._recorder.enter(FORWARD)
+
+    def _on_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._recorder:
+            self._recorder.end_step()
+
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _on_batch_start
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_batch_end
+
+    def _close(self) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder:
+            recorder.close()

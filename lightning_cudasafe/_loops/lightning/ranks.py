@@ -1,0 +1,33 @@
+"""A Trainer on one device that takes itself for one rank of several."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._bundle.manifest import Setup
+
+
+def trainer_of_rank(pl: Any, setup: Setup, rank: int, device: torch.device, **arguments: Any) -> Any:
+    class OneRank(pl.strategies.SingleDeviceStrategy):
+        """The other ranks hold what this one holds."""
+
+        @property
+        def is_global_zero(self) -> bool:
+            return rank == 0
+
+        def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+            with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
+                return torch.stack([tensor] * setup.world_size)
+
+    class Trainer(pl.Trainer):
+        """Its own count of devices would be 1."""
+
+        num_devices = setup.ranks.get("num_devices", setup.world_size)
+
+    if setup.world_size == 1:
+        return pl.Trainer(strategy=pl.strategies.SingleDeviceStrategy(device), **arguments)
+    trainer: Any = Trainer(strategy=OneRank(device), **arguments)
+    trainer.strategy.__dict__.update({"local_rank": rank} | setup.ranks, global_rank=rank, world_size=setup.world_size)
+    pl.utilities.rank_zero_only.rank = rank
+    return trainer

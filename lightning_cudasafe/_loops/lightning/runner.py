@@ -1,0 +1,232 @@
+"""Run recorded steps through a real Trainer, with its counters pinned and its loggers and callbacks muted.
+
+`fit` would run setup hooks and build new optimizers, so the Trainer is wired by hand, through private names.
+"""
+
+import math
+import os
+import pickle
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._bundle.manifest import Setup, StepRecord
+from ..._bundle.revive import Placeholder
+from ..._capture.attributes import apply_attributes
+from ..._capture.state import named_state
+from ..._report.model import Step
+from .ranks import trainer_of_rank
+from .state import TrainerState
+
+_HOOK_STEMS = {"sanity_check": "validation", "validate": "validation", "test": "test", "predict": "predict"}
+
+
+class LightningRunner:
+    """The StepRunner for Lightning. It owns a Trainer."""
+
+    def __init__(
+        self, setup: Setup, anchor: dict[str, Any], at: Step, device: torch.device, autocast: bool, model: Any
+    ) -> None:
+        self._pl = import_module(setup.lightning)
+        self._previous, self._is_fresh = at, model is not None
+        self.module: Any = anchor["module"] if model is None else _with_saved_weights(model, anchor)
+        self.trainer = trainer = trainer_of_rank(
+            self._pl,
+            setup,
+            at.rank,
+            device,
+            accelerator="cpu",  # never set up; the strategy's device is what counts
+            logger=setup.has_logger and self._logger(),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **self._precision(setup.precision, device, anchor.get("scaler"), autocast),
+            **setup.trainer_arguments,
+        )
+        trainer.callbacks = [self._muted(callback) for callback in anchor.get("callbacks", ())]
+        self.state, self._training_modes = TrainerState(trainer), dict[nn.Module, bool]()
+        trainer.save_checkpoint = _do_nothing
+        trainer.fit_loop.setup_data = _do_nothing  # estimated_stepping_batches would ask for the loader
+        trainer.state.fn = self._pl.trainer.states.TrainerFn(setup.entry)
+        trainer.state.status = self._pl.trainer.states.TrainerStatus.RUNNING
+        trainer.strategy.connect(self.module)
+        trainer._data_connector.attach_data(self.module, datamodule=anchor.get("datamodule"))
+        for part in self.module.modules():
+            for name, value in vars(part).items():
+                if isinstance(value, Placeholder) and value._kind == "Trainer":
+                    vars(part)[name] = trainer
+        if self._is_fresh or (setup.device == "cpu" and device.type != "cpu"):
+            trainer.precision_plugin.convert_module(self.module).to(device)
+        self._set_up_optimizers(anchor, device)
+        if self._is_fresh:
+            self.module.train(at.stage == "train")
+
+    def before_backward(self, see: Callable[[torch.Tensor], None]) -> None:
+        prepare = self.trainer.precision_plugin.pre_backward
+
+        def pre_backward(loss: torch.Tensor, module: nn.Module) -> Any:
+            see(loss)
+            return prepare(loss, module)
+
+        self.trainer.precision_plugin.pre_backward = pre_backward
+
+    def before_reduction(self, see: Callable[[], None]) -> None:
+        def post_backward(loss: torch.Tensor) -> None:
+            if not (self.module.automatic_optimization and self.trainer.fit_loop._should_accumulate()):
+                see()
+
+        self.trainer.strategy.post_backward = post_backward
+
+    def prepare(self, record: StepRecord, attributes: bytes) -> None:
+        step, loop = record.step, self.trainer.fit_loop.epoch_loop
+        self.trainer.state.stage = self._pl.trainer.states.RunningStage(step.stage)
+        self.trainer.accumulate_grad_batches = record.accumulate
+        self.trainer.fit_loop.max_batches = record.epoch_length or math.inf
+        epochs = self.trainer.fit_loop.epoch_progress.current
+        epochs.processed = epochs.completed = step.epoch
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step.global_step
+        loop.manual_optimization.optim_step_progress.total.completed = step.global_step
+        if step.stage == "train":
+            loop.batch_progress.current.ready = step.batch_idx
+        if not step.in_loop_of(self._previous):
+            self._enter_loop(step)
+            apply_attributes(self.module, pickle.loads(attributes), modes_only=self._is_fresh)
+        self._previous = step
+
+    def run(self, record: StepRecord, batch: Any) -> None:
+        if record.step.stage == "train":
+            is_last = record.step.batch_idx + 1 == record.epoch_length
+            fetcher = _OneBatch(batch, is_last) if record.fetches is None else self._fetcher(record, batch)
+            with suppress(StopIteration):  # on_train_batch_start may end the epoch
+                self.trainer.fit_loop.epoch_loop.advance(fetcher)
+        else:
+            with torch.no_grad():  # inference mode would hand us ops that are not yet decomposed
+                self._evaluate(record, batch) if record.fetches is None else self._evaluate_fetching(record, batch)
+
+    def _fetcher(self, record: StepRecord, batch: Any) -> Any:
+        """For a step that takes `dataloader_iter`. The loops know such a step by its fetcher's class."""
+        step, fetchers = record.step, self._pl.loops.fetchers
+        batches = [batch] if record.fetches == 1 else batch
+        fetcher = fetchers._DataLoaderIterDataFetcher()
+        fetcher.iterator = ((each, step.batch_idx + i, step.dataloader_idx) for i, each in enumerate(batches))
+        fetcher.iterator_wrapper = fetchers._DataFetcherWrapper(fetcher)
+        fetcher.fetched, fetcher.length = step.batch_idx, record.epoch_length if step.stage == "train" else None
+        return fetcher
+
+    def _evaluate_fetching(self, record: StepRecord, batch: Any) -> None:
+        step = record.step
+        if step.stage != "predict":
+            self.trainer._logger_connector.on_batch_start(None, *[step.dataloader_idx] * (record.loaders > 1))
+        with suppress(StopIteration):
+            iterator = next(self._fetcher(record, batch))
+            self._pl.trainer.call._call_strategy_hook(self.trainer, f"{_HOOK_STEMS[step.stage]}_step", iterator)
+
+    def _evaluate(self, record: StepRecord, batch: Any) -> None:
+        trainer, step, call = self.trainer, record.step, self._pl.trainer.call
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = self.module._on_before_batch_transfer(batch, dataloader_idx=step.dataloader_idx)
+        batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=step.dataloader_idx)
+        loader = [step.dataloader_idx] if record.loaders > 1 else []
+        stem, arguments = _HOOK_STEMS[step.stage], [batch, step.batch_idx, *loader]
+        if step.stage != "predict":
+            trainer._logger_connector.on_batch_start(batch, *loader)
+        call._call_lightning_module_hook(trainer, f"on_{stem}_batch_start", *arguments)
+        loop = trainer.predict_loop if step.stage == "predict" else trainer._evaluation_loop
+        named = loop._build_kwargs(batch, step.batch_idx, step.dataloader_idx if loader else None)
+        step_arguments = loop._build_step_args_from_hook_kwargs(named, f"{stem}_step")
+        output = call._call_strategy_hook(trainer, f"{stem}_step", *step_arguments)
+        call._call_lightning_module_hook(trainer, f"on_{stem}_batch_end", output, *arguments)
+
+    def _enter_loop(self, step: Step) -> None:
+        """Start hooks make what steps expect to find. End hooks stay muted: they write the user's files."""
+        previous, hooks = self._previous, []
+        if previous.stage == "train":
+            self._training_modes = {part: part.training for part in self.module.modules()}
+        for part, mode in self._training_modes.items() if step.stage == "train" else ():
+            part.training = mode
+        if step.stage == "train" and (step.epoch != previous.epoch or previous.stage == "sanity_check"):
+            hooks = ["on_train_epoch_start"]
+        elif step.stage != "train" and (step.stage, step.epoch) != (previous.stage, previous.epoch):
+            hooks = [f"on_{_HOOK_STEMS[step.stage]}_{name}" for name in ("model_eval", "start", "epoch_start")]
+        for hook in hooks:
+            with suppress(Exception):  # it may want the dataset; if the step needs it too, the control will show
+                self._pl.trainer.call._call_lightning_module_hook(self.trainer, hook)
+
+    def _logger(self) -> Any:
+        """Its folders are the scratch one, so that what a step saves beside its logs does no harm."""
+        folders = dict.fromkeys(("log_dir", "save_dir", "root_dir"), os.getcwd())
+        return type("Logger", (self._pl.loggers.logger.DummyLogger,), folders)()
+
+    def _muted(self, callback: Any) -> Any:
+        """A step may read a callback's attributes, but its hooks would write the user's files."""
+        vars(callback).update({hook: _do_nothing for hook in dir(self._pl.Callback) if hook.startswith("on_")})
+        return callback
+
+    def _precision(self, precision: str, device: torch.device, saved: Any, autocast: bool) -> dict[str, Any]:
+        plugins: list[Any] = [import_module(f"{self._pl.__name__}.plugins.environments").LightningEnvironment()]
+        if precision not in ("16-mixed", "bf16-mixed"):
+            return {"plugins": plugins, "precision": precision if precision.endswith("-true") else "32-true"}
+        # The scaler stays even without autocast: the steps that it skipped must not poison the replay's weights.
+        scaler = torch.amp.GradScaler(device.type) if precision == "16-mixed" else None
+        if scaler is not None and saved:
+            vars(scaler).update(saved)
+        mixed = self._pl.plugins.MixedPrecision(precision, device.type, scaler)  # the flag would give bfloat16 on CPU
+        if not autocast:
+            mixed.autocast_context_manager = nullcontext
+        return {"plugins": [*plugins, mixed]}
+
+    def _set_up_optimizers(self, anchor: dict[str, Any], device: torch.device) -> None:
+        strategy = self.trainer.strategy
+        if not self._is_fresh and anchor["optimizers"] is None:  # they were sharded
+            self._build_stand_in_optimizers()
+        elif not self._is_fresh:
+            strategy.optimizers, strategy.lr_scheduler_configs = anchor["optimizers"], anchor["schedulers"]
+            for parameter, gradient in anchor["gradients"]:
+                parameter.grad = gradient.to(parameter.device)
+        elif self.trainer.state.fn == "fit":
+            strategy.setup_optimizers(self.trainer)
+        for optimizer in strategy.optimizers:
+            if anchor.get("optimizers") is None:  # a sharded run's plugin clips for a fused optimizer; ours refuses to
+                optimizer._step_supports_amp_scaling = False
+            for group in optimizer.param_groups:
+                if group.get("capturable") and device.type == "cpu":
+                    group["capturable"] = False
+            for parameter, state in optimizer.state.items():
+                for name, value in state.items() if isinstance(state, dict) else ():
+                    if isinstance(value, torch.Tensor) and value.dim() and isinstance(parameter, torch.Tensor):
+                        state[name] = value.to(parameter.device)
+
+    def _build_stand_in_optimizers(self) -> None:
+        if self.trainer.state.fn != "fit":
+            return
+        try:
+            self.trainer.strategy.setup_optimizers(self.trainer)
+        except Exception:  # it may need the device or the loader, or DeepSpeed's configuration may have supplied it
+            self.trainer.strategy.optimizers = [torch.optim.SGD(self.module.parameters(), lr=0)]
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class _OneBatch:
+    """As much of a data fetcher as the training loop asks for."""
+
+    def __init__(self, batch: Any, is_last: bool) -> None:
+        self._batch, self.done = batch, is_last
+
+    def __next__(self) -> tuple[Any, int, int]:
+        return self._batch, 0, 0
+
+
+def _with_saved_weights(model: nn.Module, anchor: dict[str, Any]) -> nn.Module:
+    saved = anchor["weights"] if anchor["module"] is None else dict(named_state(anchor["module"]))
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if name in saved and isinstance(tensor, torch.Tensor) and saved[name].shape == tensor.shape:
+                tensor.copy_(saved[name])
+    return model

@@ -1,0 +1,122 @@
+"""A Trainer as a LoopState."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..._base.patches import Patches
+from ..._bundle.revive import Muted, Placeholder
+from .hooks import RecordingCallback
+
+_TRAINER_ARGUMENTS = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
+_RANKS = ("local_rank", "node_rank", "num_nodes", "num_devices")
+_SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
+_SCALER_STATE = ("_scale", "_growth_tracker", "_init_scale", "_growth_factor", "_backoff_factor", "_growth_interval")
+
+
+def lightning_package(instance: Any) -> str:
+    unified = any(base.__module__.startswith("lightning.pytorch") for base in type(instance).__mro__)
+    return "lightning.pytorch" if unified else "pytorch_lightning"
+
+
+class TrainerState:
+    """Owns nothing: it reads a Trainer, in training and in a replay alike."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self._pl = trainer, sys.modules[lightning_package(trainer)]
+        self.device, self.rank = trainer.strategy.root_device, trainer.global_rank
+        root = trainer.default_root_dir
+        self.default_dirpath = Path("." if "://" in root else root, "cudasafe").absolute()  # a replay needs it local
+
+    @property
+    def module(self) -> Any:
+        return self.trainer.lightning_module
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self.trainer.optimizers)
+
+    @property
+    def sharded(self) -> nn.Module | None:
+        strategy = self.trainer.strategy
+        return strategy.model if any(kind.__name__ in _SHARDING for kind in type(strategy).__mro__) else None
+
+    def describe(self) -> dict[str, Any]:
+        trainer = self.trainer
+        return {
+            "loop": "lightning",
+            "versions": {"lightning": self._pl.__version__},
+            "lightning": self._pl.__name__,
+            "entry": trainer.state.fn.value,
+            "precision": str(trainer.precision),
+            "world_size": trainer.world_size,
+            "ranks": {name: getattr(trainer, name) for name in _RANKS},
+            "trainer_arguments": {name: getattr(trainer, name) for name in _TRAINER_ARGUMENTS},
+            "has_logger": bool(trainer.loggers),
+        }
+
+    def snapshot(self, lighten: Callable[[Any], Any], *, is_full: bool) -> dict[str, Any]:
+        trainer, module, is_whole = self.trainer, self.module, self.sharded is None
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        # Under manual optimization, gradients may be carried past an optimizer step.
+        keeps_gradients = is_full and not module.automatic_optimization
+        callbacks = trainer.callbacks if _reads_callbacks(module) else []
+        return {
+            "optimizers": self.optimizers if is_whole else None,
+            "schedulers": list(trainer.lr_scheduler_configs) if is_whole else None,
+            # Its state_dict() would synchronise to read the scale.
+            "scaler": scaler and {name: getattr(scaler, name, None) for name in _SCALER_STATE},
+            "gradients": [(p, p.grad) for p in module.parameters() if keeps_gradients and p.grad is not None],
+            "datamodule": None if trainer.datamodule is None else lighten(trainer.datamodule),
+            # Ours keeps its place in the list, and nothing more.
+            "callbacks": [self._pl.Callback() if isinstance(c, RecordingCallback) else lighten(c) for c in callbacks],
+        }
+
+    def stand_in_for(self, value: Any) -> Placeholder | None:
+        if isinstance(value, self._pl.Trainer):
+            return Placeholder("Trainer")
+        return Muted(type(value).__name__) if isinstance(value, (self._pl.loggers.Logger, RecordingCallback)) else None
+
+    def close_progress_bar(self) -> None:
+        """Or it draws itself over our messages, and again at exit. Lightning closes it only when a stage ends well."""
+        bar = self.trainer.progress_bar_callback
+        if hasattr(bar, "_stop_progress"):
+            bar._stop_progress()
+        for stage in ("val", "train", "test", "predict"):
+            if (line := getattr(bar, f"_{stage}_progress_bar", None)) is not None:
+                line.close()
+
+    def guard_teardown(self) -> None:
+        """On a dead device each of these may raise, which would replace the user's exception and skip the rest."""
+        trainer, patches = self.trainer, Patches()
+
+        def quietly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            with suppress(Exception):
+                method(*args, **kwargs)
+
+        def finally_undo(teardown: Callable[[], None]) -> None:
+            with patches:
+                teardown()
+
+        hooked = [*trainer.callbacks, trainer.datamodule, trainer.strategy]
+        torn_down = [trainer.strategy, trainer._active_loop, trainer._logger_connector]
+        for owners, name in ((hooked, "on_exception"), (trainer.loggers, "finalize"), (torn_down, "teardown")):
+            for owner in owners:
+                if owner is not None:
+                    patches.wrap(owner, name, quietly)
+        patches.wrap(trainer, "_teardown", finally_undo)
+
+
+def _reads_callbacks(module: Any) -> bool:
+    """Few modules do, and each callback saved is more code that a replay must be able to import."""
+    own = [
+        kind for kind in type(module).__mro__ if not kind.__module__.startswith(("pytorch_lightning.", "lightning."))
+    ]
+    methods = (getattr(member, "fget", member) for kind in own for member in vars(kind).values())
+    names = (name for method in methods for name in getattr(getattr(method, "__code__", None), "co_names", ()))
+    return any(name.endswith(("callback", "callbacks")) for name in names)

@@ -1,0 +1,137 @@
+"""Connect a Recorder to those parts of a Trainer that no hook reaches."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..._base.patches import Patches
+from ..._capture.recorder import Recorder
+from ..._capture.spool.notes import Place
+
+_HOST_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
+
+
+class Taps:
+    """Owns what turns the Trainer's counters into a step's Place. The recorder undoes its wrappers on closing."""
+
+    def __init__(self, trainer: Any, recorder: Recorder) -> None:
+        self._trainer, self._recorder = trainer, recorder
+        self._last_update: int | None = None
+        self._tap_runs(recorder.taps)
+        self._tap_batches(recorder.taps)
+        tap_loaders(trainer, recorder.taps, recorder.watch_loader)
+
+    def _tap_runs(self, patches: Patches) -> None:
+        # on_exception does not run in spawned ranks, and any callback before ours could skip it by raising.
+        patches.wrap(self._trainer, "_run_stage", self._run_stage)
+        for loop in (self._trainer.fit_loop, *evaluation_loops(self._trainer)[1:]):  # the Tuner runs these itself
+            patches.wrap(loop, "run", self._recorder.run)
+
+    def _tap_batches(self, patches: Patches) -> None:
+        """Callbacks see a batch only once it is on the device, and after hooks that may have changed it."""
+        trainer = self._trainer
+        steps = ("training_step", "validation_step", "test_step", "predict_step")
+        fetching = [name for name in steps if _takes_iterator(getattr(trainer.lightning_module, name))]
+        for name in fetching:
+            patches.wrap(trainer.strategy, name, self._before_fetching_step)
+        if "training_step" not in fetching:  # the first thing that the training loop does with a batch
+            patches.wrap(trainer.precision_plugin, "convert_input", self._before_training)
+        for loop in evaluation_loops(trainer):
+            patches.wrap(loop, step_method(loop), partial(self._before_evaluation, loop))
+
+    def _run_stage(self, run: Callable[[], Any]) -> Any:
+        trainer = self._trainer
+        owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
+        hooks = [getattr(owner, name) for owner in owners for name in _HOST_HOOKS]
+        leaves_batch_alone = all(getattr(hook, "__qualname__", "").startswith("DataHooks.") for hook in hooks)
+        # Not for the Tuner's runs: it takes callbacks out, so nothing would wait for the writer before a fetch.
+        self._recorder.may_defer = leaves_batch_alone and trainer.strategy.root_device.type != "cpu"
+        try:
+            return self._recorder.run(run)
+        finally:
+            self._recorder.close()
+
+    def _before_training(self, convert_input: Callable[[Any], Any], batch: Any) -> Any:
+        if self._trainer.state.stage._value_ == "train":  # `trainer.training` and `value` are slow
+            self._recorder.begin_step(batch, *self._place(self._trainer.fit_loop.epoch_loop.batch_idx + 1, 0, 1))
+        return convert_input(batch)
+
+    def _before_evaluation(self, loop: Any, step: Any, batch: Any, index: int, loader: int, *rest: Any) -> Any:
+        if not any(isinstance(argument, Iterator) for argument in rest):
+            self._recorder.begin_step(batch, *self._place(index, loader, loader_count(loop)))
+        return step(batch, index, loader, *rest)
+
+    def _before_fetching_step(self, step: Callable[[Any], Any], iterator: Any) -> Any:
+        fetcher = iterator.data_fetcher  # it knows the latest batch, which is all there is until the step fetches
+        loaders = 1 if self._trainer.training else loader_count(self._trainer._active_loop)
+        self._recorder.begin_fetching_step(*self._place(fetcher._batch_idx, fetcher._dataloader_idx, loaders))
+        return step(_TappedIterator(iterator, self._recorder))
+
+    def _place(self, batch_idx: int, dataloader_idx: int, loaders: int) -> tuple[Place, bool]:
+        """With whether an anchor may be taken there."""
+        trainer = self._trainer
+        stage, update = trainer.state.stage._value_, trainer.global_step
+        if stage == "train":  # no gradients are pending just after an optimizer step
+            may_anchor, self._last_update = update != self._last_update, update
+        else:  # within fit, an anchor in eval mode would not serve the training steps after it
+            may_anchor = trainer.state.fn != "fit"
+        position = stage, trainer.current_epoch, batch_idx, dataloader_idx, update, trainer.strategy.global_rank
+        return (position, loaders, epoch_length(trainer), trainer.accumulate_grad_batches), may_anchor
+
+
+class _TappedIterator(Iterator[Any]):
+    """What a step that takes `dataloader_iter` fetches from."""
+
+    def __init__(self, iterator: Any, recorder: Recorder) -> None:
+        self._iterator, self._recorder = iterator, recorder
+
+    @torch.compiler.disable  # the step that calls it may be compiled
+    def __next__(self) -> Any:
+        fetched = next(self._iterator)
+        self._recorder.add_fetched(*fetched)
+        return fetched
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+
+def tap_loaders(trainer: Any, patches: Patches, watch: Callable[[Any, list[Any]], None]) -> None:
+    """By on_train_start, workers have already been handed their first indices."""
+
+    def in_use() -> list[Any]:
+        combined = [loop._combined_loader for loop in (trainer.fit_loop, *evaluation_loops(trainer))]
+        return [loader for loaders in combined if loaders is not None for loader in loaders.flattened]
+
+    def process(process_dataloader: Callable[[Any], Any], loader: Any) -> Any:
+        processed = process_dataloader(loader)
+        watch(processed, in_use())
+        return processed
+
+    patches.wrap(trainer.strategy, "process_dataloader", process)
+    for loader in in_use():  # a second fit reuses its loaders without processing them again
+        watch(loader, in_use())
+
+
+def evaluation_loops(trainer: Any) -> list[Any]:
+    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
+
+
+def step_method(loop: Any) -> str:
+    return "_predict_step" if hasattr(loop, "_predict_step") else "_evaluation_step"
+
+
+def epoch_length(trainer: Any) -> int | None:
+    length = trainer.fit_loop.max_batches
+    return int(length) if math.isfinite(length) else None
+
+
+def loader_count(loop: Any) -> int:
+    return int(loop.num_dataloaders) if getattr(loop, "_is_sequential", True) else 1
+
+
+def _takes_iterator(step: Callable[..., Any]) -> bool:
+    return "dataloader_iter" in inspect.signature(step).parameters

@@ -1,0 +1,34 @@
+"""Which process a trial runs in: a fork of this one, which cannot see the GPUs, or the worker, which can."""
+
+import os
+from functools import partial
+
+import torch
+
+from .._bundle.manifest import BundleError, Setup
+from . import spawn
+from .imports import Imports
+from .isolation import isolated
+from .trial import Outcome, Replayer, Trial
+from .trouble import Trouble
+from .worker import Worker
+
+
+class TrialProcesses:
+    """Owns this process's imports, and the worker."""
+
+    def __init__(self, imports: Imports, setup: Setup, device: str) -> None:
+        """`device` is the one that was asked for."""
+        imports.load_framework()
+        is_hidden = spawn.are_gpus_hidden()
+        error = imports.load_users_code(for_cpu=is_hidden)
+        if error and is_hidden and not isinstance(error, BundleError):
+            os._exit(spawn.NEEDS_GPUS)
+        self._runs_cpu_trials = is_hidden or not torch.cuda.is_available()
+        self._worker = Worker(imports, setup.device if device == "cpu" else device)
+
+    def run(self, replayer: Replayer, trial: Trial, timeout: float) -> Outcome:
+        job = partial(replayer.run, trial)
+        is_here = trial.device == "cpu" and self._runs_cpu_trials
+        result = isolated(job, timeout) if is_here else self._worker.run(job, timeout)
+        return Outcome(trouble=result) if isinstance(result, Trouble) else result

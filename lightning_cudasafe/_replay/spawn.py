@@ -1,0 +1,147 @@
+"""Start a fresh process, and hear its progress. Imports no torch."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple, TextIO
+
+from .._base.bugs import logged
+from .._bundle.manifest import Setup
+from .._report.announce import progress, say
+
+NO_LIMIT = 1e7  # seconds; timers refuse infinity
+NEEDS_GPUS = 75  # the exit status of a child whose imports fail without them
+
+_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_HIDDEN = "CUDASAFE_HIDDEN_GPUS"  # what those held before
+_LAUNCHER_PREFIXES = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "LSB_", "JSM_", "MASTER_")
+_LAUNCHER_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "CUDASAFE_ATTACH"}
+
+REPLAY_ENVIRONMENT = {
+    "CUDA_LAUNCH_BLOCKING": "1",
+    "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads slow trials several times over on a busy machine
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # lets a process ask whether CUDA is there and still fork
+    "TORCHDYNAMO_DISABLE": "1",  # ops must be seen one by one
+    "WANDB_MODE": "disabled",
+}
+
+_progress: TextIO | None = None
+
+
+class Ending(NamedTuple):
+    """How a child ended."""
+
+    status: int
+    trouble: str | None
+
+
+def import_path(setup: Setup) -> list[str]:
+    """Where the user's own code may be. The run's installed packages come last: they may not suit this Python."""
+
+    def is_installed(entry: str) -> bool:
+        in_packages = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(entry).parts)
+        return in_packages or entry.startswith(sysconfig.get_path("stdlib")) or Path(entry, "os.py").exists()
+
+    here = [os.path.abspath(entry) for entry in sys.path]
+    own = [entry for entry in setup.import_path if not is_installed(entry)]
+    return list(dict.fromkeys([*own, *here, os.getcwd(), *setup.import_path]))
+
+
+def start(module: str, folder: Path, *arguments: str, gpus: bool, **options: Any) -> subprocess.Popen[str]:
+    """`python -m module`, with pipes to its input and from its progress."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _LAUNCHER_NAMES and not name.startswith(_LAUNCHER_PREFIXES)
+    }
+    environment |= REPLAY_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    if not gpus:  # from the outset: once an import has started CUDA, it is too late
+        visible = {name: environment[name] for name in _VISIBLE_GPUS if name in environment}
+        environment |= {_HIDDEN: json.dumps(visible)} | dict.fromkeys(_VISIBLE_GPUS, "")
+    elif are_gpus_hidden():
+        environment = {name: value for name, value in environment.items() if name not in _VISIBLE_GPUS}
+        environment |= json.loads(environment.pop(_HIDDEN))
+    return subprocess.Popen(
+        [sys.executable, "-B", "-m", module, *arguments],
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+        **options,
+    )
+
+
+def are_gpus_hidden() -> bool:
+    return _HIDDEN in os.environ
+
+
+def take_output_for_progress() -> None:
+    """In a child. What the user's code prints is not progress, so it joins the errors."""
+    global _progress
+    _progress = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+
+
+def tell(line: str) -> None:
+    print(line, file=_progress, flush=True)
+
+
+def run_child(
+    module: str, scratch: Path, time_limit: float, *, gpus: bool = False, is_interruptible: bool = False
+) -> Ending:
+    """Run `python -m module` in `scratch`, and show its progress. An interruptible one is sent the first Ctrl-C."""
+    log, deadline = scratch / "output.log", time.monotonic() + time_limit
+    with (
+        log.open("wb") as output,
+        start(module, scratch, gpus=gpus, stderr=output, start_new_session=True) as child,
+        progress() as show,
+        ExitStack() as undo,
+    ):
+        assert child.stdin and child.stdout
+        child.stdin.close()
+        undo.callback(_kill_group, child)
+        (timer := threading.Timer(time_limit, _kill_group, [child])).start()
+        undo.callback(timer.cancel)
+        for number, line in enumerate(child.stdout):
+            if number == 0 and is_interruptible:  # it has set up its handler by now
+                _forward_interrupt(child, undo)
+            show(line.strip())
+        status = child.wait()
+    if status and time.monotonic() >= deadline:
+        return Ending(status, f"it did not finish in {time_limit:.0f} s")
+    if status == NEEDS_GPUS and not gpus:
+        return run_child(module, scratch, deadline - time.monotonic(), gpus=True, is_interruptible=is_interruptible)
+    text = log.read_text(errors="replace").strip()
+    ending = f"its process {describe_exit(status)}: {text.rpartition(chr(10))[2]}".removesuffix(": ")
+    return Ending(status, (f"{ending}; {logged(text)}" if "Traceback" in text else ending) if status else None)
+
+
+def _forward_interrupt(child: subprocess.Popen[str], undo: ExitStack) -> None:
+    before = signal.getsignal(signal.SIGINT)
+
+    def forward(*arguments: object) -> None:
+        signal.signal(signal.SIGINT, before)
+        say("Stopping with the best result so far. Press Ctrl-C again to give it up.")
+        child.send_signal(signal.SIGINT)
+
+    if threading.current_thread() is threading.main_thread() and before is not None:
+        signal.signal(signal.SIGINT, forward)
+        undo.callback(signal.signal, signal.SIGINT, before)
+
+
+def describe_exit(status: int) -> str:
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+
+
+def _kill_group(child: subprocess.Popen[str]) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL) if hasattr(os, "killpg") else child.kill()

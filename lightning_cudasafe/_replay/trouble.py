@@ -1,0 +1,55 @@
+"""Why a trial could not run. That is never a finding about the user's run."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from .._base import bugs, errors
+from .._bundle.manifest import BundleError
+from .spawn import describe_exit
+
+
+class Obstacle(Enum):
+    """The kinds of trouble, each with its words."""
+
+    NO_DEVICE = "the device is not available here"
+    BUSY = "the device is busy: another process has it to itself"
+    FULL = "the device has too little free memory"
+    NO_MEMORY = "there was not enough memory"
+    LATE = "it did not finish in {}"
+    DIED = "its process {}"
+    OUR_BUG = "lightning_cudasafe has a bug ({})"
+    OTHER = "{}"
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """An obstacle with its particulars. It can be sent between processes, which an exception cannot."""
+
+    obstacle: Obstacle
+    detail: str = ""
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Trouble":
+        if errors.is_out_of_memory(error):
+            return cls(Obstacle.NO_MEMORY if isinstance(error, MemoryError) else Obstacle.FULL)
+        if "busy or unavailable" in str(error):
+            return cls(Obstacle.BUSY)
+        if isinstance(error, BundleError):
+            return cls(Obstacle.OTHER, str(error).removesuffix("."))
+        is_ours = bugs.is_our_bug(error) and not isinstance(error, OSError) and errors.error_code(error) is None
+        return cls(Obstacle.OUR_BUG if is_ours else Obstacle.OTHER, errors.headline(error), bugs.traceback_of(error))
+
+    @classmethod
+    def of_ending(cls, status: int, timeout: float | None) -> "Trouble":
+        """`timeout` is given if it had run out."""
+        return cls(Obstacle.DIED, describe_exit(status)) if timeout is None else cls(Obstacle.LATE, f"{timeout:.0f} s")
+
+    @property
+    def is_the_devices(self) -> bool:
+        return self.obstacle in (Obstacle.NO_DEVICE, Obstacle.BUSY, Obstacle.FULL)
+
+    def __str__(self) -> str:
+        """For a bug of ours this writes the log that it points to."""
+        log = f"; {bugs.logged(self.traceback)}" if self.obstacle is Obstacle.OUR_BUG else ""
+        return str(self.obstacle.value.format(self.detail + log))

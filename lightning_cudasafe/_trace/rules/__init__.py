@@ -1,0 +1,1 @@
+"""Knowledge of single ops, in tables."""

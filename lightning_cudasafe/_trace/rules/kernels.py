@@ -1,0 +1,108 @@
+"""Run an op on the CPU as the run's device ran it, where their kernels differ."""
+
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base.bugs import passes_on
+from ..._bundle.manifest import Setup
+from ..ops import map_tensors, tensors_in
+from ..tape import is_dense
+
+Arguments = dict[str, Any]
+
+in_fused_kernel = ContextVar("in_fused_kernel", default=False)  # whose generated code may check no index
+
+_HALVES = (torch.float16, torch.bfloat16)
+# A GPU adds these products up in float32 too, and the CPU's own half-precision kernels are 10 to 20 times slower.
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "convolution_backward"}
+_THROUGH_INDEX_PUT = {"index_add", "index_copy", "scatter", "scatter_add", "scatter_reduce"}  # in deterministic mode
+
+
+class Kernels:
+    """The differences for one trial. It has none if the run was on the CPU."""
+
+    def __init__(self, setup: Setup, *, is_on_cpu: bool) -> None:
+        self.imitates_device = is_on_cpu and setup.device_type != "cpu"
+        self.facts = {"capability": setup.gpu.get("major")}  # for the rules
+        self.divided_by_zero = False
+        self._was_cuda = setup.device_type == "cuda"
+
+    def as_read(self, name: str, arguments: Arguments) -> Arguments:
+        """Operands that the rules and the CPU accept, for those that CUDA accepts. Mostly `arguments` itself."""
+        if not self._was_cuda:
+            return arguments
+        if name.startswith("multilabel_margin_loss"):  # any negative label ends its row
+            labels = arguments["target"]
+            return _with(arguments, "target", labels.masked_fill((labels < 0).long().cumsum(-1) > 0, -1))
+        if name in _THROUGH_INDEX_PUT and torch.are_deterministic_algorithms_enabled() and _is_sum_or_copy(arguments):
+            index, size = arguments["index"], arguments["self"].shape[arguments["dim"]]
+            return _with(arguments, "index", index.where((index >= 0) | (index < -size), index + size))
+        return arguments
+
+    @passes_on
+    def call(self, op: Any, name: str, args: Any, kwargs: Arguments, arguments: Arguments) -> Any:
+        if not self.imitates_device or op.namespace != "aten":
+            return op(*args, **kwargs)
+        if name in _PRODUCTS and (half := _only_half(op, arguments)):
+            return _in_float32(op, arguments, half)
+        try:
+            result = op(*args, **kwargs)
+        except RuntimeError as error:
+            if "ZeroDivisionError" in str(error):
+                self.divided_by_zero = True
+                divisor = arguments["other"]
+                safe = divisor.masked_fill(divisor == 0, 1) if isinstance(divisor, Tensor) else 1
+                return op(**arguments | {"other": safe})
+            if "not implemented for" in str(error) and (half := _only_half(op, arguments)):
+                return _in_float32(op, arguments, half)
+            raise
+        if self._was_cuda and name in ("to", "copy"):
+            _saturate(result, arguments.get("src", arguments["self"]))
+        return result
+
+
+def _with(arguments: Arguments, name: str, value: Tensor) -> Arguments:
+    return arguments if value.equal(arguments[name]) else arguments | {name: value}
+
+
+def _is_sum_or_copy(arguments: Arguments) -> bool:
+    has_source = "value" not in arguments and -arguments["self"].dim() <= arguments["dim"] < arguments["self"].dim()
+    return has_source and arguments.get("reduce") in (None, "add", "sum", "mean")
+
+
+def _only_half(op: Any, arguments: Arguments) -> torch.dtype | None:
+    """The dtype of all its floating operands, if that is a narrow one and it writes to none."""
+    dtypes = {tensor.dtype for tensor in tensors_in(list(arguments.values())) if tensor.is_floating_point()}
+    is_plain = len(dtypes) == 1 and not op._schema.is_mutable and arguments.get("out_dtype") is None
+    return next((dtype for dtype in _HALVES if is_plain and dtype in dtypes), None)
+
+
+@passes_on
+def _in_float32(op: Any, arguments: Arguments, half: torch.dtype) -> Any:
+    def cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
+        return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, value)
+
+    result = op(
+        *(cast(arguments[a.name], half, torch.float32) for a in op._schema.arguments if not a.kwarg_only),
+        **{a.name: arguments[a.name] for a in op._schema.arguments if a.kwarg_only},
+    )
+    return (
+        type(result)(cast(result, torch.float32, half))
+        if isinstance(result, tuple)
+        else cast(result, torch.float32, half)
+    )
+
+
+def _saturate(result: Any, source: Any) -> None:
+    """On the CPU a float that does not fit becomes the most negative integer. CUDA takes the nearest, and 0 for NaN.
+
+    For 64 bits on either side, NaN does become the most negative integer.
+    """
+    is_cast = isinstance(source, Tensor) and is_dense(source) and source.is_floating_point() and source.itemsize > 1
+    if is_cast and result.dtype in (torch.int32, torch.int64):
+        limits = torch.iinfo(result.dtype)
+        result.masked_fill_(source.double() >= float(limits.max), limits.max)
+        result.masked_fill_(source.isnan(), limits.min if 8 in (source.itemsize, result.itemsize) else 0)

@@ -1,0 +1,311 @@
+"""Watch every op of a replayed step: check its rule first, tape it, and catch the failure where it happens."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from .._base import errors
+from .._base.bugs import is_our_bug, passes_on
+from .._base.device import Device
+from .._bundle.deaths import Death, death_of
+from .._bundle.revive import PlaceholderUsed
+from .._report.model import TensorSummary, as_value
+from .failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, NAN_IN_COLLECTIVE, NONFINITE_LOSS, Failure
+from .flow import Part
+from .ops import bind, draws, is_view, short_name, tensors_in
+from .picture import draw
+from .placement import Placement, is_on_host
+from .rules import fixes
+from .rules.checks import RULES, Violation, first_violation
+from .rules.kernels import Kernels, in_fused_kernel
+from .sites import Site, Sites
+from .summary import merged, summarise
+from .tape import Tape, is_dense
+
+
+class Halt(BaseException):
+    """Ends the step at a failure. Not an Exception, which a step might swallow."""
+
+
+@dataclass(frozen=True)
+class Caught:
+    failure: Failure
+    seeds: list[Part]  # the offending elements, on the host
+    tape_length: int
+
+
+class Watcher:
+    """With `fatal`, the run's device died, so a broken rule ends the replay whatever the step would do about it.
+
+    Otherwise the run raised an ordinary exception, and only an exception that escapes the step counts.
+    """
+
+    def __init__(
+        self, module: nn.Module, device: Device, kernels: Kernels, *, fatal: bool, halt_at_silent: bool
+    ) -> None:
+        self._module, self._device, self._kernels = module, device, kernels
+        self.placement = Placement(module) if kernels.imitates_device else None
+        self._fatal, self._halt_at_silent = fatal, halt_at_silent
+        self._sites = Sites(module)
+        self._tape: Tape | None = None
+        self._serial = 0
+        self._raised: tuple[BaseException, Caught] | None = None
+        self._unseen_inputs: list[list[TensorSummary]] = []
+        self.caught: Caught | None = None
+        self.stopped_by: BaseException | None = None  # its traceback holds the step's frames
+        self.silent: Failure | None = None  # the first broken rule of a kernel that does not assert
+        self.healthy_operands: dict[tuple[str | None, str | None, str], TensorSummary] = {}
+        self.drew = False
+
+    @contextmanager
+    def watching(self, serial: int, tape: Tape | None) -> Iterator[None]:
+        """Sets `caught` if the step fails. Raises what is the replay's own trouble."""
+        self._serial, self._tape = serial, tape
+        self._sites.begin_step()
+        try:
+            with ExitStack() as stack:
+                if not self._device.is_host:
+                    self._hook_modules(stack)
+                if self.placement:
+                    stack.enter_context(self.placement.following())
+                stack.enter_context(_AboveDispatcher(self))
+                stack.enter_context(_EveryOp(self))
+                yield
+            self._device.wait()
+        except Halt:
+            pass
+        except Exception as error:
+            if self.caught is None:
+                self.caught, self.stopped_by = self._explain(error), error
+
+    def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.caught is not None:  # a bare `except:` got in the way
+            raise Halt
+        if op.namespace in ("profiler", "prim"):
+            return op(*args, **kwargs)
+        self.check_device()
+        name, given = short_name(op), bind(op, args, kwargs)
+        site = self._sites.here(name)
+        self.drew |= draws(op, given)
+        is_aten, tensors = op.namespace == "aten", tensors_in(list(given.values()))
+        arguments = read = self._kernels.as_read(name, given) if is_aten else given
+        violation = first_violation(name, arguments | self._kernels.facts) if is_aten and name in RULES else None
+        if violation is not None and self._is_fatal(violation, tensors):
+            safe = self._on_violation(violation, site)
+            arguments = {
+                parameter: safe if value is violation.operand else value for parameter, value in arguments.items()
+            }
+        if arguments is not read or (read is not given and self._device.is_host):  # a device reads them itself
+            args, kwargs = (), arguments
+        operands = [] if is_aten or self._device.is_host else _summaries(arguments)
+        entry = self._tape.before(op, arguments, site) if self._tape else None
+        try:
+            result = self._kernels.call(op, name, args, kwargs, arguments)
+            self._device.wait()
+        except Exception as error:
+            taped = tensors_in(list(entry.arguments.values())) if entry else []
+            self._on_error(error, site, violation, taped, operands, op, tensors)
+            raise
+        self._note_healthy(site, operands)
+        if self.placement:
+            self.placement.follow_op(tensors, result)
+        if entry is not None and self._tape:
+            self._tape.after(entry, arguments, result)
+        return result
+
+    @passes_on
+    def run_one_hot(self, function: Any, tensor: Tensor, num_classes: int = -1) -> Any:
+        """On the CPU it checks its labels itself, and on a device it leaves that to scatter."""
+        with _disable_current_modes():
+            violation = first_violation("one_hot", {"self": tensor, "num_classes": num_classes})
+            if violation is not None:
+                caught = self._from_violation(violation, self._sites.here("one_hot"))
+                if self._is_fatal(violation, [tensor]):
+                    self._halt(caught)
+        try:
+            return function(tensor, num_classes)
+        except RuntimeError as error:
+            self._raised = self._raised if violation is None else (error, caught)
+            raise
+
+    def check_loss(self, loss: Tensor) -> None:
+        with _disable_current_modes():
+            if loss.numel() == 1 and not loss.isfinite():
+                value, offending = as_value(loss.item()), ~loss.isfinite()
+                violation = Violation(NONFINITE_LOSS, loss, offending, value, f"the loss is {value}", fixes.NONFINITE)
+                self._halt(self._from_violation(violation, self._sites.of_loss(loss)))
+
+    def check_gradients(self) -> None:
+        """As NCCL's NaN check does, before the ranks share them."""
+        with _disable_current_modes():
+            for name, weight in self._module.named_parameters():
+                if (gradient := weight.grad) is not None and is_dense(gradient) and gradient.isnan().any():
+                    problem, site = (
+                        f"the gradient of {name} holds NaN",
+                        Site("all_reduce", name.rpartition(".")[0], None),
+                    )
+                    violation = Violation(
+                        NAN_IN_COLLECTIVE, gradient, gradient.isnan(), "nan", problem, fixes.NONFINITE
+                    )
+                    self._halt(self._from_violation(violation, site))
+
+    def check_device(self) -> None:
+        """Every dispatched op has been waited for, so an error now is from a kernel that the dispatcher never saw."""
+        try:
+            self._device.wait()
+        except RuntimeError as error:
+            self._halt(self._unseen_kernel(error, replace(self._sites.here(None), source=None)))
+
+    def _is_fatal(self, violation: Violation, operands: list[Tensor]) -> bool:
+        """On the host's tensors a broken rule is an ordinary exception, which the step may catch."""
+        if not (self._fatal and violation.deaths):
+            return False
+        if self.placement and violation.asserts:
+            return self.placement.are_on_device(operands)
+        return self._device.is_host or not all(tensor.is_cpu for tensor in operands)
+
+    def _on_violation(self, violation: Violation, site: Site) -> Tensor:
+        """Halts, unless the kernel would not assert: then returns an operand that is safe to go on with."""
+        caught = self._from_violation(violation, site)
+        if violation.asserts or self._halt_at_silent:
+            self._halt(caught)
+        self.silent = self.silent or caught.failure
+        return violation.operand.masked_fill(violation.offending, 0)
+
+    def _on_error(
+        self,
+        error: Exception,
+        site: Site,
+        violation: Violation | None,
+        given: list[Tensor],
+        operands: list[TensorSummary],
+        op: Any,
+        tensors: list[Tensor],
+    ) -> None:
+        if _is_replays_trouble(error):
+            return
+        seeds = [(tensor, torch.ones(tensor.shape, dtype=torch.bool)) for tensor in given]
+        if self._device.sticky_error(patience=1):
+            self._halt(self._catch(self._kernel_fault(error, site, operands), seeds))
+        if violation is None:
+            # What an extension's CPU kernel checks, its CUDA kernel may well not.
+            deaths = (Death.ASSERT,) if op.namespace == "aten" else (Death.ASSERT, Death.STRAY_KERNEL)
+            could_kill = self._device.is_host and not is_view(op) and ABOUT_VALUES.search(errors.gist(error))
+            failure = Failure(self._serial, site, KERNEL_CHECK, errors.gist(error), deaths=deaths if could_kill else ())
+            caught = self._catch(failure, seeds)
+        else:
+            caught = self._from_violation(violation, site)
+        if any(map(is_on_host, tensors)):
+            caught = replace(caught, failure=replace(caught.failure, deaths=()))
+        self._raised = (error, caught)
+
+    def _explain(self, error: Exception) -> Caught:
+        site = self._sites.of(errors.frames_of(error), _triton_kernel(error))
+        if self._device.sticky_error(patience=1):
+            return self._unseen_kernel(error, site)
+        if _is_replays_trouble(error) or is_our_bug(error):
+            raise error
+        headline = errors.headline(error)
+        if self._raised is not None and self._raised[0] in (error, error.__cause__, error.__context__):
+            caught = self._raised[1]
+        else:
+            caught = self._catch(Failure(self._serial, site, EXCEPTION, headline), [])
+        return replace(caught, failure=replace(caught.failure, error=headline))
+
+    def _unseen_kernel(self, error: Exception, site: Site) -> Caught:
+        operands = self._unseen_inputs[-1] if self._unseen_inputs else []
+        return self._catch(self._kernel_fault(error, site, operands), [])
+
+    def _kernel_fault(self, error: Exception, site: Site, operands: list[TensorSummary]) -> Failure:
+        sticky = self._device.sticky_error(patience=1) or error
+        death = death_of(errors.gist(sticky), errors.error_code(sticky))
+        deaths = {Death.UNKNOWN: (Death.ASSERT, Death.STRAY_KERNEL), Death.HARDWARE: ()}.get(death, (death,))
+        problem = errors.gist(error)
+        return Failure(self._serial, site, KERNEL_FAULT, problem, fix=fixes.KERNEL, operands=operands, deaths=deaths)
+
+    def _from_violation(self, violation: Violation, site: Site) -> Caught:
+        v, offending = violation, violation.offending.cpu()
+        picture = draw(f"the operand of {site.op}", offending)
+        deaths = (*v.deaths, Death.STRAY_KERNEL) if in_fused_kernel.get() else v.deaths
+        failure = Failure(self._serial, site, v.rule, v.problem, v.value, v.fix, v.excess, picture, deaths=deaths)
+        return self._catch(failure, [(self._tape.host(v.operand), offending)] if self._tape else [])
+
+    def _catch(self, failure: Failure, seeds: list[Part]) -> Caught:
+        return Caught(failure, seeds, len(self._tape.steps[-1].entries) if self._tape else 0)
+
+    def _halt(self, caught: Caught) -> None:
+        self.caught, self.stopped_by = caught, Halt()
+        raise self.stopped_by
+
+    def _note_healthy(self, site: Site, operands: list[TensorSummary]) -> None:
+        for operand in operands:
+            known = self.healthy_operands.get(place := (site.op, site.module, operand.name))
+            self.healthy_operands[place] = operand if known is None else merged(known, operand)
+
+    def _hook_modules(self, stack: ExitStack) -> None:
+        """A module's inputs stand in for those of the unseen kernels that it launches."""
+
+        def before(module: nn.Module, args: tuple[Any, ...]) -> None:
+            with _disable_current_modes():
+                self._unseen_inputs.append(_summaries({f"module input {i}": arg for i, arg in enumerate(args)}))
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            self.check_device()
+            self._note_healthy(self._sites.here(None), self._unseen_inputs.pop())
+
+        for part in self._module.modules():
+            if not type(part).__module__.startswith("torch."):
+                stack.enter_context(part.register_forward_pre_hook(before))
+                stack.enter_context(part.register_forward_hook(after))
+
+
+class _EveryOp(TorchDispatchMode):
+    supports_higher_order_operators = True  # each is one opaque op, unless the replay has unfused it
+
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._watcher.run_op(op, args, kwargs or {})
+
+
+class _AboveDispatcher(TorchFunctionMode):
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    @passes_on
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is nn.functional.one_hot and args:
+            return self._watcher.run_one_hot(function, *args, **kwargs)
+        if (placement := self._watcher.placement) is not None:
+            return placement.follow_call(function, args, kwargs)
+        return function(*args, **kwargs)
+
+
+def _summaries(arguments: dict[str, Any]) -> list[TensorSummary]:
+    return [
+        summarise(name, value) for name, value in arguments.items() if isinstance(value, Tensor) and is_dense(value)
+    ]
+
+
+def _is_replays_trouble(error: Exception) -> bool:
+    """A kernel that this device lacks, something that was not saved, or too little memory."""
+    lacks_kernel = isinstance(error, NotImplementedError) or "not implemented for" in str(error)
+    return lacks_kernel or isinstance(error, (PlaceholderUsed, ImportError, OSError)) or errors.is_out_of_memory(error)
+
+
+def _triton_kernel(error: Exception) -> str | None:
+    launchers = (
+        frame for frame, _ in errors.frames_of(error) if frame.f_globals.get("__name__") == "triton.runtime.jit"
+    )
+    return next((name for frame in launchers if (name := getattr(frame.f_locals.get("self"), "__name__", None))), None)
