@@ -53,8 +53,7 @@ class RecentStore:
         self._budget = share_out(options.memory_budget, setup.ranks.get("num_devices", 1))
         self._is_anchoring, self._attributes = True, b""
         self._link: SentinelLink | None = None
-        self._is_writable = is_writable(dirpath)
-        if not self._is_writable:
+        if not is_writable(dirpath):
             announce.warn(f"{dirpath} cannot be written to, so a bundle would go to the temporary folder.")
         with ExitStack() as resources:
             self._index = SpoolIndex()
@@ -106,10 +105,7 @@ class RecentStore:
             self._index.post(pending)  # should we die part way, the sentinel finishes the same bundle
         if self._index.sentinel_took_over:  # another thread has crashed
             return None
-        on_unwritable = announce.warn if self._is_writable else lambda message: None
-        folder, manifest = pending.seal(
-            lambda: [*self._steps.contents(cause), *self._anchors.contents()], on_unwritable
-        )
+        folder, manifest = pending.seal(lambda: [*self._steps.contents(cause), *self._anchors.contents()], announce.say)
         self._loop.close_progress_bar()
         announce.say(f"The crash is saved in {folder}")
         if manifest.setup.world_size > 1:  # a watchdog or the launcher may end this rank at any moment
