@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import standin as standin_module
-from rig import forks, warm
+from rig import forks, our_warnings, warm
 from rig import gpu as gpus
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes share few cores
@@ -49,7 +49,7 @@ def pytest_pyfunc_call(pyfuncitem):
             gpus.hide()
         pyfuncitem.obj(**arguments)
 
-    forks.in_fork(call)
+    forks.in_fork(call, may_warn="recwarn" in arguments)
     return True
 
 
@@ -59,6 +59,8 @@ def pytest_runtest_makereport(item):
     needs_gpu = item.get_closest_marker("gpu") and not item.get_closest_marker("real_gpu")
     if report.skipped and needs_gpu and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"A device test may not be skipped in CI: {report.longrepr[2]}"
+    if report.passed and report.when == "call" and (printed := our_warnings.printed_in(report.capstderr)):
+        report.outcome, report.longrepr = "failed", f"A process that the test started gave a warning: {printed[0]}"
     return report
 
 

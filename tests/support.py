@@ -11,6 +11,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
+from rig.our_warnings import relay
 from rig.warm import COLD_PYTHON
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -79,7 +80,9 @@ def run(*arguments, cwd, timeout=300, cold=False, **variables):
     path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "COLUMNS": "80"} | variables
     command = [COLD_PYTHON if cold else sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
+    relay(done.stderr)
+    return done
 
 
 def run_script(folder, source, **variables):

@@ -26,8 +26,9 @@ def manifest(bundle):
     return json.loads((bundle / "manifest.json").read_text())
 
 
-def our_warnings(caught):
-    return [str(warning.message) for warning in caught if "cudasafe" in str(warning.message)]
+def only_warning(caught):
+    (message,) = [str(warning.message) for warning in caught if "cudasafe" in str(warning.message)]
+    return message
 
 
 class Noisy(Classifier):
@@ -223,7 +224,7 @@ def test_a_model_that_cannot_be_saved_is_announced_at_the_start(tmp_path):
 
     with pytest.warns(UserWarning, match="model cannot be saved"):
         trainer("cpu", CudaSafeCallback(), max_steps=1).fit(Stubborn(), loader())
-    with pytest.warns(UserWarning):
+    with pytest.warns(UserWarning, match="model cannot be saved"):
         bundle = crash(tmp_path, "cpu", Stubborn(), loader(bad=[9]))
     assert load_bundle(bundle).batch[1][1] == 4
 
@@ -234,13 +235,14 @@ def test_past_the_memory_budget_anchors_degrade_and_say_so_once(budget, contents
     model.net = torch.nn.Sequential(torch.nn.Linear(6, 512), torch.nn.Linear(512, 512), torch.nn.Linear(512, 4))
     bundle = crash(tmp_path, "cpu", model, loader(bad=[60]), capture={"memory_budget": budget, "anchor_every": 2})
     assert manifest(bundle)["anchors"][-1]["contents"] == contents
-    assert len(our_warnings(recwarn)) == 1
+    assert "memory budget" in only_warning(recwarn)
     assert sum(path.stat().st_size for path in bundle.iterdir()) < budget
 
 
 def test_old_batches_give_way_to_the_budget_but_the_last_healthy_one_stays(tmp_path):
     capture = {"memory_budget": 200_000, "anchor_every": 10**6}
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "cudasafe.*memory budget")
         bundle = crash(tmp_path, "cpu", Classifier(), loader(400, bad=[399]), capture=capture)
     assert [step.batch_idx for step in load_bundle(bundle).steps][-2:] == [48, 49]
     assert sum(path.stat().st_size for path in bundle.glob("step-*")) <= 50_000
@@ -252,7 +254,7 @@ def test_an_unwritable_dirpath_gives_one_warning_and_the_bundle_goes_elsewhere(t
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
     with pytest.raises(IndexError, match="out of bounds"):
         trainer("cpu", CudaSafeCallback(tmp_path / "file" / "sub", diagnose=False)).fit(Classifier(), loader(bad=[9]))
-    assert len(our_warnings(recwarn)) == 1
+    assert "cannot be written to" in only_warning(recwarn)
     (bundle,) = (tmp_path / "temporary").iterdir()
     assert load_bundle(bundle).batch[1][1] == 4
 
@@ -275,19 +277,19 @@ def test_a_full_disk_gives_one_warning_and_no_partial_bundle(spool, tmp_path, re
             trainer("cpu", CudaSafeCallback(tmp_path / "bundles")).fit(FillsTheDisk(), loader(bad=[9]))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert len(our_warnings(recwarn)) == 1
+    assert "File too large" in only_warning(recwarn)
     assert list((tmp_path / "bundles").iterdir()) == []
 
 
 def test_a_failure_of_ours_gives_one_warning_and_training_goes_on(device, recwarn):
     class Hostile:
         def __reduce_ex__(self, protocol):
-            raise ZeroDivisionError
+            raise ZeroDivisionError("hostile")
 
     run = trainer(device, CudaSafeCallback())
     run.fit(Classifier(), DataLoader([[*batch, Hostile()] for batch in loader()], batch_size=None))
     assert run.global_step == 8
-    assert len(our_warnings(recwarn)) == 1
+    assert "ZeroDivisionError: hostile" in only_warning(recwarn)
 
 
 def test_warnings_as_errors_do_not_stop_training(tmp_path, capsys):

@@ -59,6 +59,7 @@ def test_torch_itself_counts_no_added_synchronisation(gpu):
     def waits(*callbacks):
         with warnings.catch_warnings(record=True, action="always") as caught:
             trainer(gpu, *callbacks).fit(Classifier(), loader(400, pin_memory=True))
+        assert not [warning for warning in caught if "cudasafe" in str(warning.message)]
         return sum("synchronizing" in str(warning.message) for warning in caught)
 
     torch.cuda.set_sync_debug_mode("warn")

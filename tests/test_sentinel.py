@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import torch
+from rig.our_warnings import relay
 from rig.warm import COLD_PYTHON
 from support import Classifier, crash, cudasafe, labelled, loader, run, trainer
 
@@ -155,7 +156,8 @@ class Job:
         result = json.loads((folder / "result.json").read_text())
         self.folder, self.status, self.at_exit = folder, result["status"], result["at_exit"]
         self.bundles = sorted(folder.glob("bundles/*"))
-        self.said = [line for line in (folder / "stderr").read_text().splitlines() if line.startswith("cudasafe:")]
+        relay(stderr := (folder / "stderr").read_text())
+        self.said = [line for line in stderr.splitlines() if line.startswith("cudasafe:")]
 
     @property
     def manifest(self):

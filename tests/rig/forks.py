@@ -8,18 +8,21 @@ import pickle
 import random
 import sys
 import tempfile
+from contextlib import nullcontext
 
 import pytest
 
+from .our_warnings import unexpected_ones_fail
 
-def in_fork(function, *arguments):
-    """Returns its result, and fails or skips as it does."""
+
+def in_fork(function, *arguments, may_warn=False):
+    """Returns its result, and fails or skips as it does. It also fails at a warning of ours that it did not expect."""
     with tempfile.TemporaryFile() as file:
         state = random.getstate()
         if (pid := os.fork()) == 0:
             try:
                 random.setstate(state)
-                file.write(pickle.dumps(_ending(function, arguments)))
+                file.write(pickle.dumps(_ending(function, arguments, may_warn)))
                 for stream in (file, sys.stdout, sys.stderr):
                     stream.flush()
             finally:
@@ -34,9 +37,10 @@ def in_fork(function, *arguments):
     return value
 
 
-def _ending(function, arguments):
+def _ending(function, arguments, may_warn):
     try:
-        return "returned", function(*arguments)
+        with nullcontext() if may_warn else unexpected_ones_fail():
+            return "returned", function(*arguments)
     except pytest.skip.Exception as skip:
         return "skipped", skip.msg
     except BaseException:
