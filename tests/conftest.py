@@ -9,8 +9,8 @@ import sys
 
 import pytest
 import standin as standin_module
-from rig import forks, our_warnings, warm
-from rig import gpu as gpus
+from support.rig import forks, our_warnings, warm
+from support.rig import gpu as gpus
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes share few cores
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # or sums would round differently from one thread to another

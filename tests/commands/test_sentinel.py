@@ -9,9 +9,9 @@ import sys
 
 import pytest
 import torch
-from rig.our_warnings import relay
-from rig.warm import COLD_PYTHON
 from support import Classifier, crash, cudasafe, labelled, loader, run, trainer
+from support.rig.our_warnings import relay
+from support.rig.warm import COLD_PYTHON
 
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 from lightning_cudasafe._capture import memfd

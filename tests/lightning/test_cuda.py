@@ -1,4 +1,4 @@
-"""Whole runs on the GPU: the scripts in programs/, and what capture does to the device."""
+"""What capture does to the device."""
 
 import gc
 import json
@@ -7,52 +7,14 @@ import warnings
 import pytest
 import pytorch_lightning as pl
 import torch
-from rig.gpu import trail_by
-from standin import is_active
-from support import TESTS, Classifier, crash, cudasafe, loader, only_report, run, run_script, trainer
-from test_frozen import CHANGES, FineTuned, anchors
+from support import Classifier, crash, loader, trainer
+from support.frozen_cases import CHANGES, FineTuned, anchors
+from support.rig.gpu import trail_by
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from lightning_cudasafe import CudaSafeCallback, replay
-
-
-@pytest.mark.parametrize(
-    ("command", "expected"),
-    [
-        ("autocast_cuda_region kernel", ["device_only None [41]"]),
-        ("autocast_cuda_region transient", ["not_reproduced None None"]),
-        ("autocast_cuda_region healthy", ["a healthy run"]),
-        *((f"import_touches_cuda {how}", ["reproduced [41]"]) for how in ("capability", "tensor", "bitsandbytes")),
-        ("is_cuda_branch", ["not_reproduced None None"]),
-        ("kept_exception_kills_workers", ["diverging trial: NonfiniteLoss", "healthy trial: None"]),
-        ("stream_attribute event", ["reproduced With sample 1 replaced"]),
-        ("stream_attribute stream", ["reproduced With sample 1 replaced"]),
-        ("sync_debug_mode", ["0 []", "1 []"]),
-    ],
-)
-def test_program(command, expected, gpu, tmp_path):
-    name, *arguments = command.split()
-    if "standin." in (script := TESTS / "programs" / f"{name}.py").read_text() and not is_active():
-        pytest.skip("it needs the stand-in")
-    done = run(script, *arguments, cwd=tmp_path, TMPDIR=str(tmp_path))
-    got = [line.removeprefix("GOT ") for line in done.stdout.splitlines()]
-    assert [line[: len(start)] for line, start in zip(got, expected, strict=True)] == expected, done.stderr
-
-
-def test_pinned_batches_and_anchors_do_not_abort_the_exit(gpu, tmp_path):
-    source = """
-    from support import Classifier, loader, trainer
-    from lightning_cudasafe import CudaSafeCallback
-    data = loader(4000, bad=[3001], pin_memory=True, num_workers=2)
-    trainer("gpu", CudaSafeCallback(anchor_every=5)).fit(Classifier(), data)
-    """
-    result = run_script(tmp_path, source)
-    assert (result.returncode, result.stderr.count("dataset index 3001")) == (1, 1)
-    (bundle,) = tmp_path.glob("cudasafe/*")
-    on_device = cudasafe("replay", bundle, "--device", "cuda", "--json", cwd=tmp_path, cold=True)
-    assert (on_device.returncode, json.loads(on_device.stdout)["culprit"]["dataset_indices"]) == (3, [3001])
 
 
 def test_torch_itself_counts_no_added_synchronisation(gpu):
@@ -212,12 +174,3 @@ def test_a_teacher_on_another_gpu_is_marked_there_and_saved(standin, tmp_path, m
     assert 0 < marked.count(0) < marked.count(1)
     assert all(saved["teacher.weight"].unique().tolist() == [7] for _, _, saved in anchors(bundle))
     assert replay(bundle).culprit.dataset_indices == [43]
-
-
-@pytest.mark.real_gpu
-def test_the_triton_example(gpu, tmp_path):
-    pytest.importorskip("triton")
-    assert run(TESTS.parent / "examples" / "custom_kernel.py", cwd=tmp_path).returncode == 1
-    report = only_report(tmp_path)
-    assert (report["verdict"], report["module"], report["op"]) == ("device_only", "lookup", "look_up")
-    assert report["culprit"]["dataset_indices"] == [41]

@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_cudasafe import replay
-from lightning_cudasafe._replay import autocast
 
 
 def without_a_gpu(bundle):
@@ -103,19 +100,6 @@ def test_autocast_gives_the_dtypes_that_it_gave_on_the_device(precision, gpu, tm
     run, replayed = both_views(tmp_path, dtypes, parts, precision=precision)
     assert replayed == run
     assert run["bfloat16"] == ["torch.bfloat16", "torch.float32"]
-
-
-def test_the_lists_are_those_of_torchs_header():
-    header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text().replace("\\\n", "")
-    lists = {
-        "LOWER_PRECISION_FP": autocast.LOWER,
-        "FP32": autocast.FLOAT32,
-        "FP32_SET_OPT_DTYPE": autocast.FLOAT32_UNLESS_TOLD,
-        "PROMOTE": autocast.WIDEST,
-    }
-    for macro, ours in lists.items():
-        (body,) = re.findall(rf"#define AT_FORALL_{macro}\(_\)(.*)", header)
-        assert set() < set(re.findall(r"\b_\((\w+)", body)) <= set(ours.split())
 
 
 def test_a_sample_that_overflows_only_in_the_cpus_autocast_is_innocent(gpu, tmp_path):

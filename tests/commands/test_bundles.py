@@ -11,8 +11,8 @@ import threading
 
 import pytest
 import torch
-from rig.forks import in_fork
 from support import CLASSES, TESTS, Classifier, Computes, crash, cudasafe, labelled, loader, run
+from support.rig.forks import in_fork
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 from typer.testing import CliRunner
@@ -60,7 +60,7 @@ def test_json_has_the_contracts_keys(bundle):
     assert {key: report[key] for key in facts} == facts
     culprit = {"step": step, "inputs": ["batch[1]"], "samples": [3], "dataset_indices": [19], "confirmed": True}
     assert {key: report["culprit"][key] for key in culprit} == culprit
-    assert report["source"]["file"] == str(TESTS / "support.py")
+    assert report["source"]["file"] == str(TESTS / "support" / "training.py")
 
 
 def test_the_failing_batch_loads_in_its_own_containers(bundle):

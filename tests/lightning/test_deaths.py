@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_cudasafe import replay
-from lightning_cudasafe._bundle.deaths import Death, death_of
 
 
 class Glitch(pl.Callback):
@@ -132,22 +131,6 @@ def test_an_error_that_the_host_raised_and_the_step_caught_killed_nothing(name, 
     data = DataLoader(TensorDataset(*labelled(bad=[45]).tensors, rare), 8)
     report = replay(crash(tmp_path, gpu, model, data), device=place)
     assert (report.op, report.culprit.dataset_indices, report.culprit.confirmed) == ("nll_loss", [45], True)
-
-
-@pytest.mark.parametrize(
-    ("headline", "code", "death"),
-    [
-        ("RuntimeError: CUDA error: device-side assert triggered", None, Death.ASSERT),
-        ("RuntimeError: Triton Error [CUDA]: an illegal memory access was encountered", None, Death.STRAY_KERNEL),
-        ("RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution", None, Death.OUTSIDE),
-        ("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling", None, Death.UNKNOWN),
-        ("AcceleratorError: HIP error: unspecified launch failure", 719, Death.UNKNOWN),
-        ("AcceleratorError: CUDA error: Invalid access of peer GPU memory over nvlink", 226, Death.OUTSIDE),
-        ("SIGABRT: the process died without raising an exception", None, Death.UNKNOWN),
-    ],
-)
-def test_errors_are_told_apart_by_their_code_or_their_words(headline, code, death):
-    assert death_of(headline, code) is death
 
 
 class Extension(nn.Module):

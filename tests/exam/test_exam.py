@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 from exam.run import compare, read_expectation
-from rig.gpu import trail_by
 from support import crash
+from support.rig.gpu import trail_by
 
 from lightning_cudasafe import replay
 
-CASES = sorted((Path(__file__).parent / "exam" / "cases").glob("*.py"))
+CASES = sorted((Path(__file__).parent / "cases").glob("*.py"))
 EXPECTED = {case.stem: read_expectation(case) for case in CASES}
 RUNS = [(name, on) for name, expect in EXPECTED.items() for on in expect.get("devices", ["cpu", "gpu"])]
 POISONED = [name for name, expect in EXPECTED.items() if expect.get("origin_batch_idx") is not None]

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from bisect_cases import Shifting, shifting_data
-from bisect_cases import one_thread as one_thread
 from support import TESTS, crash, cudasafe, run
+from support.bisect_cases import Shifting, shifting_data
+from support.bisect_cases import one_thread as one_thread
 from torch.utils.data import DataLoader
 
 SCRIPT = """

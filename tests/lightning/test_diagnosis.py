@@ -9,8 +9,8 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from rig.gpu import trail_by
 from support import CLASSES, Classifier, Computes, crash, labelled, loader
+from support.rig.gpu import trail_by
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 

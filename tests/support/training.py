@@ -1,24 +1,14 @@
 """What most tests need: a tiny model, data with a planted fault, and ways to crash a real Trainer."""
 
-import json
-import os
-import subprocess
-import sys
-import textwrap
-from pathlib import Path
-
 import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from rig.our_warnings import relay
-from rig.warm import COLD_PYTHON
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_cudasafe import CudaSafeCallback
 
-TESTS = Path(__file__).parent
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 CLASSES = 4
 torchscript = torch.jit._script.script  # torch 2.16 no longer exports it
@@ -73,30 +63,6 @@ def crash(folder, device, model, *loaders, entry="fit", callbacks=(), capture=No
         getattr(trainer(device, *callbacks, callback, **options), entry)(model, *loaders)
     (bundle,) = (folder / "bundles").iterdir()
     return bundle
-
-
-def run(*arguments, cwd, timeout=300, cold=False, **variables):
-    """A Python process that can import this folder's modules. If `cold`, it and its children do their own imports."""
-    path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "COLUMNS": "80"} | variables
-    command = [COLD_PYTHON if cold else sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
-    relay(done.stderr)
-    return done
-
-
-def run_script(folder, source, **variables):
-    (folder / "train.py").write_text(textwrap.dedent(source))
-    return run("train.py", cwd=folder, **variables)
-
-
-def cudasafe(*arguments, cwd, **variables):
-    return run("-m", "lightning_cudasafe", *arguments, cwd=cwd, **variables)
-
-
-def only_report(folder):
-    (file,) = folder.glob("cudasafe/*/report.json")
-    return json.loads(file.read_text())
 
 
 class Computes(pl.LightningModule):

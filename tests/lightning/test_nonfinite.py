@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from rig.gpu import trail_by
 from support import Classifier, crash, loader, trainer
+from support.rig.gpu import trail_by
 
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 

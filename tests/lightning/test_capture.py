@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from rig.gpu import trail_by
 from safetensors.torch import load_file
 from support import Classifier, crash, labelled, loader, trainer
+from support.rig.gpu import trail_by
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from lightning_cudasafe import BundleError, CudaSafeCallback, load_bundle

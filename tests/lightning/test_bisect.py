@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from bisect_cases import (
+from support import Classifier, labelled, loader, trainer
+from support.bisect_cases import (
     Fickle,
     Positional,
     Rooted,
@@ -20,8 +21,7 @@ from bisect_cases import (
     steps_run,
     tagged,
 )
-from bisect_cases import one_thread as one_thread
-from support import Classifier, labelled, loader, trainer
+from support.bisect_cases import one_thread as one_thread
 from torch.utils.data import DataLoader
 
 from lightning_cudasafe import BisectError, bisect_epoch, load_bundle, replay

@@ -3,10 +3,10 @@
 import warnings
 
 import pytest
-from rig.forks import in_fork
-from support import Classifier, loader, run_script, trainer
 
 from lightning_cudasafe import CudaSafeCallback
+from support import Classifier, loader, run_script, trainer
+from support.rig.forks import in_fork
 
 
 def fit_with_a_warning():
@@ -14,7 +14,7 @@ def fit_with_a_warning():
 
 
 def run_with_a_warning(folder):
-    run_script(folder, "from test_our_warnings import fit_with_a_warning\nfit_with_a_warning()")
+    run_script(folder, "from support.rig.test_our_warnings import fit_with_a_warning\nfit_with_a_warning()")
 
 
 def test_an_unexpected_warning_fails_the_test(tmp_path):

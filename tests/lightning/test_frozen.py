@@ -6,33 +6,14 @@ import warnings
 import pytest
 import pytorch_lightning as pl
 import torch
-from rig.gpu import trail_by
-from safetensors.torch import load_file
-from support import CLASSES, Classifier, crash, cudasafe, loader, run_script, trainer
+from support import Classifier, crash, cudasafe, loader, run_script, trainer
+from support.frozen_cases import CHANGES, FineTuned, anchors
+from support.rig.gpu import trail_by
 from torch import nn
 
 from lightning_cudasafe import BundleError, CudaSafeCallback, replay
 
 BACKBONE = 256 * 256 * 4  # bytes
-
-
-class FineTuned(Classifier):
-    def __init__(self, change=None):
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(6, 256), nn.Linear(256, 256), nn.Linear(256, 256), nn.Linear(256, CLASSES))
-        self.net[1:3].requires_grad_(False)
-        self.change = change
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        if self.change:
-            self.change(self.net[1].weight, batch_idx)
-
-
-def anchors(bundle):
-    """Each one's step, its own tensors, and all of its tensors."""
-    for anchor in json.loads((bundle / "manifest.json").read_text())["anchors"]:
-        own = load_file(bundle / f"anchor-{anchor['serial']:08d}.safetensors")
-        yield anchor["step"], own, (load_file(bundle / "frozen.safetensors") if anchor["frozen"] else {}) | own
 
 
 def test_frozen_weights_leave_the_device_once_and_add_no_synchronisation_per_anchor(standin):
@@ -69,19 +50,6 @@ def test_a_fault_that_needs_the_frozen_weights_is_diagnosed_from_their_one_copy(
     (bundle / "frozen.safetensors").unlink()
     with pytest.raises(BundleError, match=r"frozen\.safetensors"):
         replay(bundle)
-
-
-CHANGES = {
-    "an average through .data": lambda weight, step: weight.data.mul_(0.9).add_(0.01),
-    "one element, once, through .data": lambda weight, step: step == 38 and weight.data[3, 5].add_(1),
-    "new data in another order": lambda weight, step: setattr(weight, "data", weight.data.roll(1, 0)),
-    "in place in another order": lambda weight, step: weight.data.copy_(weight.data.roll(2, 1)),
-    "two rows swapped": lambda weight, step: step == 38 and weight.data[:2].copy_(weight.data[:2].flip(0)),
-    "new data that is not aligned": lambda weight, step: setattr(
-        weight, "data", torch.cat([weight.data[0, :1], weight.data.flatten()])[1:].view_as(weight)
-    ),
-    "unfrozen": lambda weight, step: weight.requires_grad_(step >= 20),
-}
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -141,7 +109,7 @@ def test_the_sentinel_saves_them_and_a_bisect_passes_them_on(tmp_path):
     source = """
         import os
         from support import *
-        from test_frozen import FineTuned
+        from support.frozen_cases import FineTuned
 
         class Aborts(pl.Callback):
             def on_train_batch_start(self, trainer, module, batch, batch_idx):

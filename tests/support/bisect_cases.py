@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import CLASSES, Classifier
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset, TensorDataset
+
+from support import CLASSES, Classifier
 
 WORDS = 20
 

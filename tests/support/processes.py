@@ -1,0 +1,35 @@
+"""Run scripts and commands as a user does, each in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+from . import TESTS
+from .rig.our_warnings import relay
+from .rig.warm import COLD_PYTHON
+
+
+def run(*arguments, cwd, timeout=300, cold=False, **variables):
+    """A Python process that can import `support`. If `cold`, it and its children do their own imports."""
+    path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "COLUMNS": "80"} | variables
+    command = [COLD_PYTHON if cold else sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
+    relay(done.stderr)
+    return done
+
+
+def run_script(folder, source, **variables):
+    (folder / "train.py").write_text(textwrap.dedent(source))
+    return run("train.py", cwd=folder, **variables)
+
+
+def cudasafe(*arguments, cwd, **variables):
+    return run("-m", "lightning_cudasafe", *arguments, cwd=cwd, **variables)
+
+
+def only_report(folder):
+    (file,) = folder.glob("cudasafe/*/report.json")
+    return json.loads(file.read_text())
