@@ -8,32 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import TESTS, crash, cudasafe, run
+from support import TESTS, copy_program, crash, cudasafe, run
 from support.bisect_cases import Shifting, shifting_data
 from support.bisect_cases import one_thread as one_thread
 from torch.utils.data import DataLoader
 
-SCRIPT = """
-import sys
-import pytorch_lightning as pl
-from support import Classifier, loader, trainer
-from lightning_cudasafe import CudaSafeCallback
-
-class Spoil(pl.Callback):
-    def on_train_epoch_end(self, trainer, module):
-        for index in map(int, sys.argv[2:]):
-            trainer.train_dataloader.dataset.tensors[1][index] = 4
-            trainer.val_dataloaders.dataset.tensors[1][5] = 4
-
-print("chatter")
-device = sys.argv[1].removeprefix("--device=")
-run = trainer(device, Spoil(), CudaSafeCallback(), max_epochs=2)
-run.fit(Classifier(), loader(128, shuffle=True), loader(16))
-"""
-
 
 def test_all_on_a_script_that_kills_the_device_in_its_second_epoch(gpu, tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
+    copy_program("spoiled_second_epoch", tmp_path)
 
     done = cudasafe(
         "bisect", "--all", "--json", "--output", "bad.json", "train.py", "--device=gpu", 9, 77, 120, cwd=tmp_path
@@ -48,7 +30,7 @@ def test_all_on_a_script_that_kills_the_device_in_its_second_epoch(gpu, tmp_path
 
 
 def test_a_healthy_script_exits_0_and_leaves_nothing(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
+    copy_program("spoiled_second_epoch", tmp_path)
 
     done = cudasafe("bisect", "--json", "train.py", "--device=cpu", cwd=tmp_path)
 

@@ -11,7 +11,7 @@ import threading
 
 import pytest
 import torch
-from support import CLASSES, TESTS, Classifier, Computes, crash, cudasafe, labelled, loader, run
+from support import CLASSES, TESTS, Classifier, Computes, copy_program, crash, cudasafe, labelled, loader, run
 from support.rig.forks import in_fork
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
@@ -239,15 +239,7 @@ def test_once_runs_the_failing_step_in_the_commands_own_process(bundle, tmp_path
 
 def test_code_that_reads_files_beside_it_when_imported_or_built(tmp_path, monkeypatch):
     (tmp_path / "classes.txt").write_text("5")
-    (tmp_path / "configured.py").write_text(
-        "import pathlib, support, torch\n"
-        "pathlib.Path('classes.txt').read_text()\n"
-        "class Model(support.Classifier): pass\n"
-        "def build():\n"
-        "    model = Model()\n"
-        "    model.net = torch.nn.Linear(6, int(pathlib.Path('classes.txt').read_text()))\n"
-        "    return model\n"
-    )
+    copy_program("reads_a_file", tmp_path, "configured.py")
     monkeypatch.syspath_prepend(tmp_path)
     bundle = crash(tmp_path, "cpu", __import__("configured").Model(), loader(bad=[9]))
     assert replay(bundle).culprit.dataset_indices == [9]

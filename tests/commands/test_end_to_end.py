@@ -7,24 +7,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import textwrap
 
 import pytest
-from support import TESTS, cudasafe, only_report, run, run_script
+from support import TESTS, copy_program, cudasafe, only_report, run, run_program
 
 EXAMPLES = TESTS.parent / "examples"
-FIT = """
-    from support import Classifier, loader, trainer
-    from lightning_cudasafe import CudaSafeCallback
-"""
 
 
 def test_the_report_comes_once_after_the_traceback_and_freeing_does_not_abort(gpu, tmp_path):
-    source = """
-    run = trainer("gpu", CudaSafeCallback(anchor_every=2), enable_progress_bar=True)
-    run.fit(Classifier(), loader(400, bad=[163], pin_memory=True))
-    """
-    result = run_script(tmp_path, FIT + source, NO_COLOR="1", STANDIN_LAG="40")
+    result = run_program("late_fault_with_a_bar", cwd=tmp_path, NO_COLOR="1", STANDIN_LAG="40")
     assert result.returncode == 1
     traceback, report = result.stderr.split("cudasafe: label out of range in criterion")
     assert traceback.count("Traceback") == 1 and "device-side assert triggered" in traceback
@@ -36,14 +27,7 @@ def test_the_report_comes_once_after_the_traceback_and_freeing_does_not_abort(gp
 
 
 def test_a_script_that_catches_the_exception_still_gets_the_report(tmp_path):
-    source = """
-    import sys
-    try:
-        trainer("cpu", CudaSafeCallback()).fit(Classifier(), loader(bad=[9]))
-    except IndexError:
-        print("carrying on", file=sys.stderr)
-    """
-    result = run_script(tmp_path, FIT + source, SLURM_NTASKS="1", WORLD_SIZE="1")
+    result = run_program("catches_the_exception", cwd=tmp_path, SLURM_NTASKS="1", WORLD_SIZE="1")
     assert result.returncode == 0
     assert result.stderr.partition("carrying on")[2].count("dataset index 9") == 1
 
@@ -120,19 +104,8 @@ def test_crash_read_debug_fix_confirm(tmp_path):
     assert (bundle / "report.json").read_bytes() == first_report
 
 
-UNMODIFIED = """
-    import sys
-    from support import Classifier, loader, trainer
-    print(sys.argv[1:])
-    run = trainer("cpu")
-    print([type(callback).__name__ for callback in run.callbacks])
-    run.fit(Classifier(), loader(bad=[int(sys.argv[1])] if sys.argv[1:] else []))
-    sys.exit(7)
-"""
-
-
 def test_run_attaches_to_an_unmodified_module_and_passes_its_arguments_on(tmp_path):
-    assert run_script(tmp_path, UNMODIFIED).stdout == "[]\n[]\n"  # the entry point is inert
+    assert run_program("unmodified", cwd=tmp_path).stdout == "[]\n[]\n"  # the entry point is inert
     result = cudasafe("run", "-m", "train", "9", "--help", "-m", cwd=tmp_path)
     assert (result.returncode, result.stdout.splitlines()[0]) == (1, "['9', '--help', '-m']")
     assert result.stderr.count("dataset index 9") == 1
@@ -146,8 +119,7 @@ def test_run_exits_as_the_script_did(tmp_path):
 
 
 def test_run_leaves_the_recording_to_a_scripts_own_callback(tmp_path):
-    source = 'trainer("cpu", CudaSafeCallback("mine", diagnose=False)).fit(Classifier(), loader(bad=[9]))'
-    (tmp_path / "train.py").write_text(FIT.replace("    ", "") + source)
+    copy_program("own_callback", tmp_path)
     result = cudasafe("run", "train.py", cwd=tmp_path)
     assert (result.returncode, result.stderr.count("dataset index 9")) == (1, 1)
     assert (len(list(tmp_path.glob("mine/*/report.json"))), (tmp_path / "cudasafe").exists()) == (1, False)
@@ -159,22 +131,7 @@ def test_the_command_is_installed():
 
 
 def test_run_reaches_the_ranks_and_diagnoses_an_abort_last(tmp_path):
-    source = """
-    import os
-    from support import Classifier, loader, trainer
-
-    class Aborts(Classifier):
-        def loss(self, batch):
-            try:
-                return super().loss(batch)
-            except IndexError:
-                os.abort()
-
-    trainer("cpu", devices=2, strategy="ddp", use_distributed_sampler=False).fit(
-        Aborts(), loader(bad=[43] if os.environ.get("LOCAL_RANK") == "1" else [])
-    )
-    """
-    (tmp_path / "train.py").write_text(textwrap.dedent(source))
+    copy_program("unmodified_rank_aborts", tmp_path)
     result = cudasafe("run", "train.py", cwd=tmp_path, MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     assert result.returncode != 0
     report = only_report(tmp_path)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from standin import is_active
-from support import PROGRAMS, TESTS, cudasafe, only_report, run, run_script
+from support import PROGRAMS, TESTS, cudasafe, only_report, run, run_program
 
 
 @pytest.mark.parametrize(
@@ -31,13 +31,7 @@ def test_program(command, expected, gpu, tmp_path):
 
 
 def test_pinned_batches_and_anchors_do_not_abort_the_exit(gpu, tmp_path):
-    source = """
-    from support import Classifier, loader, trainer
-    from lightning_cudasafe import CudaSafeCallback
-    data = loader(4000, bad=[3001], pin_memory=True, num_workers=2)
-    trainer("gpu", CudaSafeCallback(anchor_every=5)).fit(Classifier(), data)
-    """
-    result = run_script(tmp_path, source)
+    result = run_program("pinned_workers", cwd=tmp_path)
     assert (result.returncode, result.stderr.count("dataset index 3001")) == (1, 1)
     (bundle,) = tmp_path.glob("cudasafe/*")
     on_device = cudasafe("replay", bundle, "--device", "cuda", "--json", cwd=tmp_path, cold=True)

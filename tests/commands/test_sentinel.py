@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from support import Classifier, crash, cudasafe, labelled, loader, run, trainer
+from support import Classifier, copy_program, crash, cudasafe, labelled, loader, run, run_program, trainer
 from support.rig.our_warnings import relay
 from support.rig.warm import COLD_PYTHON
 
@@ -17,138 +17,6 @@ from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 from lightning_cudasafe._capture import memfd
 
 needs_memfd = pytest.mark.skipif(sys.platform != "linux", reason="the sentinel needs memfd")
-
-JOBS = """
-import ctypes, faulthandler, json, multiprocessing, os, signal, sys, threading, time, traceback
-vars(os).pop("memfd_create", None)  # as in a Python from conda
-from contextlib import suppress
-from pathlib import Path
-import torch
-from pytorch_lightning import Callback
-from support import Classifier, labelled, loader, trainer
-from lightning_cudasafe import CudaSafeCallback
-
-torch.set_num_threads(1)
-multiprocessing.set_start_method("fork")  # under Python 3.14's default, torch's workers outlive an abort
-ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER: orphans become our children
-
-
-class Dies(Classifier):
-    def __init__(self, how):
-        super().__init__()
-        self.how = how
-
-    def training_step(self, batch, batch_idx):
-        if batch_idx == 5:
-            Path("children").write_text(Path("/proc/thread-self/children").read_text())
-            self.how()
-        return self.loss(batch)
-
-
-def fit(model, data=None, device="cpu", **options):
-    trainer(device, CudaSafeCallback("bundles", **options)).fit(model, data or loader())
-
-
-def signalled(number):
-    return lambda: fit(Dies(lambda: os.killpg(0, number)))
-
-
-def after_a_fault():
-    class Watchdog(Callback):
-        def on_before_backward(self, trainer, module, loss):
-            try:
-                loss.item()
-            except RuntimeError:
-                os.abort()
-
-    data = loader(400, bad=[163], shuffle=True, num_workers=2)
-    trainer("gpu", Watchdog(), CudaSafeCallback("bundles")).fit(Classifier(), data)
-
-
-def with_a_large_batch():
-    batches = [[*batch, torch.full((8, 2**19), float(i))] for i, batch in enumerate(loader())]
-    fit(Dies(os.abort), torch.utils.data.DataLoader(batches, batch_size=None), "gpu")
-
-
-def in_another_thread():
-    # Through ctypes, which releases the GIL: as under NCCL's watchdog, training runs on.
-    class Watchdog(Callback):
-        def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            if batch_idx == 40:
-                threading.Thread(target=ctypes.CDLL(None).abort).start()
-
-    trainer("cpu", Watchdog(), CudaSafeCallback("bundles", memory_budget=10**6)).fit(Classifier(), loader(80_000))
-
-
-def while_sealing():
-    def abort_at_the_rename(event, arguments):
-        if event == "os.rename" and ".partial" in str(arguments[0]):
-            os.abort()
-
-    sys.addaudithook(abort_at_the_rename)
-    fit(Classifier(), loader(bad=[43]))
-
-
-def with_own_faulthandler():
-    faulthandler.enable(open("faults.log", "w"))
-    fit(Classifier())
-    fit(Dies(os.abort))
-
-
-def after_a_healthy_run():
-    fit(Classifier())
-    os.abort()
-
-
-def in_a_worker():
-    class Data(torch.utils.data.TensorDataset):
-        def __getitem__(self, index):
-            if Path("second epoch").exists():
-                os.abort()
-            return super().__getitem__(index)
-
-    class Marks(Classifier):
-        def on_train_epoch_end(self):
-            Path("second epoch").touch()
-
-    data = torch.utils.data.DataLoader(Data(*labelled().tensors), batch_size=8, num_workers=1)
-    trainer("cpu", CudaSafeCallback("bundles"), max_epochs=2).fit(Marks(), data)
-
-
-def with_the_folder_full():
-    with suppress(IndexError):
-        fit(Classifier(), loader(bad=[9]), diagnose=False)
-    fit(Dies(os.abort), max_bundles=1)
-
-
-JOBS = {
-    "segfault": lambda: fit(Dies(lambda: ctypes.string_at(0)), loader(num_workers=2)),
-    "interrupt": signalled(signal.SIGINT),
-    "preemption": signalled(signal.SIGTERM),
-    "kill": signalled(signal.SIGKILL),
-    "abort": lambda: fit(Dies(os.abort)),
-}
-if sys.argv[1] == "--alone":
-    JOBS["abort"]()
-for name in sys.argv[1:]:
-    os.mkdir(name)
-    if (pid := os.fork()) == 0:
-        os.setsid()
-        os.chdir(name)
-        os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT), 2)
-        try:
-            (JOBS.get(name) or globals()[name])()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    at_exit = [path.name for path in Path(name).glob("bundles/*")]
-    with suppress(ChildProcessError):
-        while True:
-            os.wait()  # an orphan that stayed would hang the test
-    Path(name, "result.json").write_text(json.dumps({"status": status, "at_exit": at_exit}))
-"""
 
 
 class Job:
@@ -166,8 +34,7 @@ class Job:
 
 
 def run_jobs(folder, *names, **variables):
-    (folder / "jobs.py").write_text(JOBS)
-    done = run("jobs.py", *names, cwd=folder, **variables)
+    done = run_program("sentinel_jobs", *names, cwd=folder, **variables)
     assert done.returncode == 0, done.stderr
     return {name: Job(folder / name) for name in names}
 
@@ -252,7 +119,7 @@ def test_a_containers_first_process_is_held_until_its_bundle_is_sealed(tmp_path)
     unshare = ["unshare", "--pid", "--fork", "--kill-child"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("a PID namespace cannot be made here")
-    (tmp_path / "jobs.py").write_text("import os; assert os.getpid() == 1\n" + JOBS)
+    copy_program("sentinel_jobs", tmp_path, "jobs.py")
     command = [*unshare, COLD_PYTHON, "jobs.py", "--alone"]
     done = run("-c", f"import os; os.execvp('unshare', {command})", cwd=tmp_path)
     assert done.returncode != 0

@@ -8,7 +8,17 @@ import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from standin import DEVICE_ASSERT, ECC_ERROR, ILLEGAL_ACCESS, LAUNCH_FAILURE, launch_fatal_kernel
-from support import CLASSES, Classifier, Computes, crash, labelled, loader, only_report, run_script
+from support import (
+    CLASSES,
+    PROGRAMS,
+    Classifier,
+    Computes,
+    crash,
+    labelled,
+    loader,
+    only_report,
+    run_program,
+)
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -157,33 +167,6 @@ def test_a_device_that_the_crashed_process_still_holds(setting, value, word, sta
     assert "has exited" in report.advice[0].text and report.advice[0].command.endswith("--device cuda")
 
 
-MODEL = """
-import pytorch_lightning as pl, standin, torch
-{on_import}
-from support import Computes
-
-class Batch(dict):
-    pass
-
-class Model(Computes):
-    pass
-
-def step(self, batch):
-    if batch["x"].is_cuda and batch["x"].max() > 100:
-        standin.launch_fatal_kernel()
-    return torch.nn.functional.one_hot(batch["y"], 2) * batch["x"]
-"""
-TRAIN = """
-import torch
-from my_model import Batch, Model, step
-from support import trainer
-from lightning_cudasafe import CudaSafeCallback
-
-rows = [{{"x": torch.ones(1), "y": 0}} for _ in range(48)]
-rows[29] |= {bad}
-data = torch.utils.data.DataLoader(rows, 8, collate_fn=lambda rows: Batch(torch.utils.data.default_collate(rows)))
-trainer("gpu", CudaSafeCallback()).fit(Model(step), data)
-"""
 ON_IMPORT = {
     "starts CUDA": "FAST = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8",
     "starts only the driver": "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)",
@@ -192,13 +175,12 @@ ON_IMPORT = {
 }
 
 
-@pytest.mark.parametrize(
-    ("bad", "verdict"), [("{'y': 2}", "reproduced"), ("{'x': torch.ones(1) * 500}", "device_only")]
-)
+@pytest.mark.parametrize(("bad", "verdict"), [("y", "reproduced"), ("x", "device_only")])
 @pytest.mark.parametrize("name", ON_IMPORT)
 def test_an_import_that_touches_cuda_stops_neither_kind_of_trial(name, bad, verdict, standin, tmp_path):
-    (tmp_path / "my_model.py").write_text(MODEL.format(on_import=ON_IMPORT[name]))
-    done = run_script(tmp_path, TRAIN.format(bad=bad))
+    model = (PROGRAMS / "two_faults_model.py").read_text()
+    (tmp_path / "my_model.py").write_text(f"import torch\n{ON_IMPORT[name]}\n{model}")
+    done = run_program("two_faults_train", bad, cwd=tmp_path)
     report = only_report(tmp_path)
     assert (report["verdict"], report["culprit"]["dataset_indices"]) == (verdict, [29]), done.stderr
     assert report["culprit"]["confirmed"]
@@ -207,13 +189,9 @@ def test_an_import_that_touches_cuda_stops_neither_kind_of_trial(name, bad, verd
 def test_device_trials_work_where_every_python_starts_cuda(standin, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("import ctypes, torch; ctypes.CDLL('libcuda.so.1').cuInit(0)")
-    source = """
-    from lightning_cudasafe import replay
-    print(replay({!r}, device="cuda").to_json())
-    """
     bundle = crash(tmp_path, "gpu", Classifier(), loader(bad=[1], batch_size=1))
-    os.environ["PYTHONPATH"] = str(tmp_path / "site")
-    report = json.loads(run_script(tmp_path, source.format(str(bundle)), cold=True).stdout)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    report = json.loads(run_program("replay_on_device", bundle, cwd=tmp_path, cold=True).stdout)
     assert (report["verdict"], report["culprit"]["dataset_indices"]) == ("device_only", [1])
 
 

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import pytorch_lightning as pl
 import torch
-from support import Classifier, crash, cudasafe, loader, run_script, trainer
+from support import Classifier, crash, cudasafe, loader, run_program, trainer
 from support.frozen_cases import CHANGES, FineTuned, anchors
 from support.rig.gpu import trail_by
 from torch import nn
@@ -106,19 +106,7 @@ def test_the_copy_of_a_weight_that_has_changed_does_not_crowd_the_weights_out(gp
 
 
 def test_the_sentinel_saves_them_and_a_bisect_passes_them_on(tmp_path):
-    source = """
-        import os
-        from support import *
-        from support.frozen_cases import FineTuned
-
-        class Aborts(pl.Callback):
-            def on_train_batch_start(self, trainer, module, batch, batch_idx):
-                if batch[1].max() == CLASSES:
-                    os.abort()
-
-        trainer("cpu", Aborts(), CudaSafeCallback(anchor_every=2)).fit(FineTuned(), loader(bad=[43]))
-    """
-    assert "died of SIGABRT" in run_script(tmp_path, source).stderr
+    assert "died of SIGABRT" in run_program("frozen_aborts", cwd=tmp_path).stderr
     (bundle,) = tmp_path.glob("cudasafe/*")
     result = json.loads(cudasafe("bisect", "--json", bundle, cwd=tmp_path).stdout)
     assert result["dataset_indices"] == result["report"]["culprit"]["dataset_indices"] == [43]

@@ -11,7 +11,7 @@ import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 import torchmetrics
-from support import CLASSES, Classifier, crash, labelled, loader, run_script, torchscript
+from support import CLASSES, Classifier, crash, labelled, loader, run_program, torchscript
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -207,29 +207,7 @@ def test_hard_coded_cuda_is_redirected(tmp_path):
 def test_classes_in_main_a_notebook_cell_and_an_edited_path_outlive_their_files(tmp_path):
     (tmp_path / "vendor").mkdir()
     (tmp_path / "vendor" / "layers.py").write_text("from torch import nn\nclass Net(nn.Linear): pass\n")
-    script = """
-        import linecache, sys
-        sys.path.append("vendor")
-        from layers import Net
-        from support import *
-
-        CELL = "class Loss(nn.Module):\\n    def forward(self, x, y):\\n        return F.cross_entropy(x, y)\\n"
-        linecache.cache["<cell 3>"] = (len(CELL), None, CELL.splitlines(True), "<cell 3>")  # as IPython does
-        exec(compile(CELL, "<cell 3>", "exec"))
-
-        @torchscript
-        def squash(x):
-            return x.tanh()
-
-        class Model(Classifier):
-            def loss(self, batch):
-                return self.criterion(squash(self.net(batch[0])), batch[1])
-
-        model = Model()
-        model.net, model.criterion = Net(6, 4), Loss()
-        trainer("cpu", CudaSafeCallback(diagnose=False)).fit(model, loader(bad=[43]))
-    """
-    done = run_script(tmp_path, script)
+    done = run_program("notebook_like", cwd=tmp_path)
     assert "IndexError" in done.stderr
     (tmp_path / "train.py").write_text("raise SystemExit('edited since')")
     report = replay(next(tmp_path.glob("cudasafe/*")))

@@ -13,7 +13,7 @@ PROGRAMS = TESTS / "programs"
 _HOMES = {
     **dict.fromkeys(("CLASSES", "QUIET", "Classifier", "Computes", "torchscript"), ".training"),
     **dict.fromkeys(("crash", "labelled", "loader", "trainer"), ".training"),
-    **dict.fromkeys(("cudasafe", "only_report", "run", "run_script"), ".processes"),
+    **dict.fromkeys(("copy_program", "cudasafe", "only_report", "run", "run_program", "run_script"), ".processes"),
 }
 
 

@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 
-from . import TESTS
+from . import PROGRAMS, TESTS
 from .rig.our_warnings import relay
 from .rig.warm import COLD_PYTHON
 
@@ -21,7 +22,19 @@ def run(*arguments, cwd, timeout=300, cold=False, **variables):
     return done
 
 
+def copy_program(name, folder, called="train.py"):
+    """Put a file of programs/ where a user would have it."""
+    shutil.copy(PROGRAMS / f"{name}.py", folder / called)
+
+
+def run_program(name, *arguments, cwd, **variables):
+    """As `train.py` in `cwd`."""
+    copy_program(name, cwd)
+    return run("train.py", *arguments, cwd=cwd, **variables)
+
+
 def run_script(folder, source, **variables):
+    """For a line or two. Anything longer goes in programs/."""
     (folder / "train.py").write_text(textwrap.dedent(source))
     return run("train.py", cwd=folder, **variables)
 
