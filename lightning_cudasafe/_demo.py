@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ._loops.lightning.state import QUIET
 from ._report.announce import print_waiting, say
 from .callback import CudaSafeCallback
 
 
 class Segmenter(pl.LightningModule):
+    """Five classes, and no `ignore_index`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.net = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 5, 1))
@@ -36,16 +39,8 @@ def run_demo() -> None:
     photos = [{"file": f"street_{i:04d}.png", "image": images[i], "mask": masks[i]} for i in range(256)]
     accelerator = "cuda" if torch.cuda.is_available() else "cpu"
     say(f"Training a small model on {accelerator}. One of its 256 samples is bad.")
-    trainer = pl.Trainer(
-        accelerator=accelerator,
-        devices=1,
-        max_epochs=1,
-        callbacks=[CudaSafeCallback()],
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
-    )
+    options = QUIET | {"accelerator": accelerator, "devices": 1, "max_epochs": 1, "logger": False}
+    trainer = pl.Trainer(callbacks=[CudaSafeCallback()], **options)
     try:
         trainer.fit(Segmenter(), DataLoader(photos, batch_size=8, shuffle=True))  # type: ignore[arg-type]
     except (RuntimeError, IndexError) as error:

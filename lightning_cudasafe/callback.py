@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _attach
 from ._base.errors import explained
-from ._bundle.bundle import bundles_in
+from ._bundle.seal import bundles_in
 from ._capture.recent import Options, RecentStore
 from ._capture.recorder import Recorder
 from ._investigate.launch import DEFAULT_TIME_LIMIT, replay

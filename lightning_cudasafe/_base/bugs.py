@@ -5,6 +5,7 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from functools import cache
+from pathlib import PurePath
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -34,8 +35,8 @@ def is_our_bug(error: BaseException) -> bool:
     return False
 
 
-def traceback_of(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error))
+def is_installed(path: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path).parts)
 
 
 @cache

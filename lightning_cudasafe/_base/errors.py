@@ -7,7 +7,6 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from functools import cache
-from pathlib import PurePath
 from types import FrameType
 
 import torch
@@ -31,7 +30,7 @@ def headline(error: BaseException) -> str:
 
 def explained(error: BaseException) -> str:
     """For a failure in our own work, which must not lose its traceback."""
-    return f"{headline(error)}; {bugs.logged(bugs.traceback_of(error))}"
+    return f"{headline(error)}; {bugs.logged(''.join(traceback.format_exception(error)))}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -71,12 +70,11 @@ def owner_of(frame: FrameType) -> str:
 
 @cache
 def _owner(file: str, module: str) -> str:
-    installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
     package = module.partition(".")[0]
     if module == bugs.DEMO:
         return "user"
     if package in _FRAMEWORKS or package == bugs.PACKAGE:
         return "framework"
-    if installed:
+    if bugs.is_installed(file):
         return "library"
     return "framework" if file.startswith((_STANDARD_LIBRARY, "<frozen")) else "user"

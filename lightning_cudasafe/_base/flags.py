@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial, reduce
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 Flag = tuple[Callable[[], Any], Callable[[Any], Any]]  # its getter and its setter
 
+_BACKEND_FLAGS = """cudnn.enabled cudnn.benchmark cudnn.deterministic cudnn.allow_tf32 cudnn.conv.fp32_precision
+cudnn.rnn.fp32_precision cuda.matmul.fp32_precision cuda.matmul.allow_fp16_reduced_precision_reduction
+cuda.matmul.allow_bf16_reduced_precision_reduction cuda.matmul.allow_fp16_accumulation"""
+
 
 def _backend(path: str) -> Flag:
-    *owners, name = path.split(".")
-
-    def owner() -> Any:
-        return reduce(getattr, owners, torch.backends)
-
-    return lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value)
+    owner, _, name = path.rpartition(".")
+    return partial(attrgetter(path), torch.backends), lambda to: setattr(attrgetter(owner)(torch.backends), name, to)
 
 
 def _attention(kind: str) -> Flag:
@@ -39,21 +40,7 @@ _ON_ANY_DEVICE: dict[str, Flag] = {
 # On another kind of device these would mean something else: the CPU's "medium" is not CUDA's.
 _KERNEL_CHOICES: dict[str, Flag] = {
     "float32_matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    **{
-        path: _backend(path)
-        for path in (
-            "cudnn.enabled",
-            "cudnn.benchmark",
-            "cudnn.deterministic",
-            "cudnn.allow_tf32",
-            "cuda.matmul.fp32_precision",
-            "cudnn.conv.fp32_precision",
-            "cudnn.rnn.fp32_precision",
-            "cuda.matmul.allow_fp16_reduced_precision_reduction",
-            "cuda.matmul.allow_bf16_reduced_precision_reduction",
-            "cuda.matmul.allow_fp16_accumulation",
-        )
-    },
+    **{path: _backend(path) for path in _BACKEND_FLAGS.split()},
     **{f"{kind}_attention": _attention(kind) for kind in ("flash", "mem_efficient", "math", "cudnn")},
 }
 if torch.__version__.startswith("2.9."):  # there, reading these warns

@@ -1,9 +1,11 @@
-"""Read host memory by its address. NumPy's view of a tensor would stop its owner from resizing it."""
+"""Get at host memory quickly, by its address. NumPy's view of a tensor would stop its owner from resizing it."""
 
 import ctypes
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 Buffer = bytes | memoryview
 
@@ -15,6 +17,22 @@ class _Owned(ctypes.c_ubyte * 2**62):  # type: ignore[misc]
 
 
 MEMORY = memoryview(_Owned.from_address(0))  # slice it by address, and keep the memory's owner alive meanwhile
+
+
+class Call:
+    """Unpickles as the result of a call, which is given as `__reduce__` would give it."""
+
+    def __init__(self, *reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._reduced
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements lie in memory of its own."""
+    plain = not is_lazy(tensor) and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return plain and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
 def flat_bytes(tensor: Tensor) -> Tensor:

@@ -1,61 +1,52 @@
 """The states of the random generators that a step can draw from. Reading them does not synchronise."""
 
-import _random
 import pickle
 import random
+import struct
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from .memory import MEMORY
+from .memory import MEMORY, Call
 
-_TWISTER_SIZE = 625 * 4  # NumPy's MT19937: its key and its position
+_KEY = 624 * 4  # bytes in a Mersenne Twister's key. Python keeps its position before it, and NumPy after it
+_NORMAL = struct.Struct("i4xd")  # whether NumPy holds a spare normal, and that number
 
 
 class StateReader:
-    """Asking Python and NumPy is slow, so they are asked only once their generators' raw memory has changed."""
+    """Owns views of Python's and NumPy's generators. Asking those for their states takes ten times as long."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._device_module = None if device.type == "cpu" else torch.get_device_module(device)
-        self._python_generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
-        address = id(self._python_generator)
-        self._python_memory = MEMORY[address + object.__basicsize__ : address + _random.Random.__basicsize__]
-        self._numpy_generator: Any = None
-        self._numpy_memory = memoryview(b"")
-        self._python_seen: Any = None
-        self._numpy_seen: bytes | None = None
-        self._python = b""
+        self._device, self._module = device, None if device.type == "cpu" else torch.get_device_module(device)
+        self._python: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        self._python_memory = MEMORY[id(self._python) + object.__basicsize__ :][: 4 + _KEY]
+        (probe := np.random.RandomState(0)).set_state(("MT19937", np.ones(624, np.uint32), 0, 1, 0.123))
+        offset = MEMORY[id(probe) :][: type(probe).__basicsize__].tobytes().find(struct.pack("d", 0.123)) - 8
+        self._normal = MEMORY[id(np.random.get_state.__self__) + offset :]  # type: ignore[attr-defined]
         self._numpy: Any = None
+        self._seen: Any = None
+        self._is_raw = offset > 0  # and on the next line: the states lie where we expect
+        self._is_raw = self._is_raw and pickle.loads(self._read_python()) == random.getstate()
 
     def read(self) -> dict[str, Any]:
-        if (memory := (self._python_memory.tobytes(), self._python_generator.gauss_next)) != self._python_seen:
-            self._python_seen, self._python = memory, pickle.dumps(random.getstate())
-        if get_bit_generator() is not self._numpy_generator or self._numpy_memory.tobytes() != self._numpy_seen:
-            self._read_numpy()
-        return {
-            "python": self._python,
-            "numpy": self._numpy,
-            "torch": _as_bytes(torch.default_generator.get_state()),
-            "device": self._device_module and _as_bytes(self._device_module.get_rng_state(self._device)),
-        }
+        if (generator := get_bit_generator()) is not self._numpy:  # set_bit_generator may have given it any kind
+            is_twister = self._is_raw and type(generator) is np.random.MT19937
+            self._numpy, self._key = generator, MEMORY[generator.ctypes.state_address :] if is_twister else None
+        numpy = pickle.dumps(generator) if self._key is None else self._read_twister(self._key)
+        on_host = _as_bytes(torch.default_generator.get_state())
+        on_device = self._module and _as_bytes(self._module.get_rng_state(self._device))
+        return {"python": self._read_python(), "numpy": numpy, "torch": on_host, "device": on_device}
 
-    def _read_numpy(self) -> None:
-        self._numpy_generator = generator = get_bit_generator()
-        if type(generator) is not np.random.MT19937:  # after set_bit_generator
-            self._numpy, self._numpy_memory, self._numpy_seen = pickle.dumps(generator), memoryview(b""), None
-            return
-        state: Any = np.random.get_state()
-        name, key, position, has_gauss, gauss = state
-        self._numpy = (name, key.tobytes(), position, has_gauss, gauss)
-        self._numpy_memory = MEMORY[generator.ctypes.state_address :][:_TWISTER_SIZE]
-        self._numpy_seen = None if has_gauss else self._numpy_memory.tobytes()  # a spare normal is kept elsewhere
+    def _read_twister(self, key: memoryview) -> tuple[Any, ...]:
+        return "MT19937", bytes(key[:_KEY]), *struct.unpack_from("i", key, _KEY), *_NORMAL.unpack_from(self._normal)
 
-
-def get_states(device: torch.device) -> dict[str, Any]:
-    return StateReader(device).read()
+    def _read_python(self) -> bytes:
+        if (seen := (self._python_memory.tobytes(), self._python.gauss_next)) != self._seen or not self._is_raw:
+            state = random.Random.VERSION, Call(struct.unpack, ("625I", seen[0][4:] + seen[0][:4])), seen[1]
+            self._seen, self._pickled = seen, pickle.dumps(state if self._is_raw else random.getstate())
+        return self._pickled
 
 
 def set_states(states: dict[str, Any], device: torch.device) -> None:

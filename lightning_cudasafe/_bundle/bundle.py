@@ -9,7 +9,7 @@ from typing import Any
 from .._report.model import Step
 from .._report.report import Report, parse_report
 from .integrity import verify_file
-from .manifest import MANIFEST, REPORT, BundleError, StepRecord, read_manifest
+from .manifest import REPORT, BundleError, StepRecord, read_manifest
 
 
 class Bundle:
@@ -71,11 +71,6 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
 
 def bundle_folder(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
-
-
-def bundles_in(folder: Path) -> list[Path]:
-    """Oldest first. One that is still being written has a name that starts with a dot."""
-    return sorted(file.parent for file in folder.glob(f"*/{MANIFEST}") if not file.parent.name.startswith("."))
 
 
 def read_report(folder: Path) -> Report | None:

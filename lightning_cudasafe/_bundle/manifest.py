@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ REPORT = "report.json"
 BISECT = "bisect.json"
 COLLATION = "collation.json"
 FROZEN = "frozen.safetensors"
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
 
 
 class BundleError(Exception):
@@ -25,6 +25,8 @@ class BundleError(Exception):
 
 @dataclass(frozen=True)
 class Cause:
+    """How the run ended."""
+
     kind: str  # "device_fault", "exception", "nonfinite_loss", or "abort" if the process died without raising
     type: str
     message: str
@@ -63,6 +65,8 @@ class Feed:
 
 @dataclass(frozen=True)
 class StepRecord:
+    """What is known of a step, besides its file."""
+
     serial: int  # counts every step of the run, across stages
     step: Step
     feeds: list[Feed]
@@ -80,6 +84,8 @@ class StepRecord:
 
 @dataclass(frozen=True)
 class AnchorRecord:
+    """What is known of an anchor, besides its file."""
+
     serial: int  # of the step that it precedes
     step: Step
     contents: str  # "full", "no_optimizer_state", "no_weights", "sharded" (no weights either) or "no_module"
@@ -94,6 +100,8 @@ class AnchorRecord:
 
 @dataclass(frozen=True)
 class FrozenRecord:
+    """Stands for the frozen weights among the records."""
+
     file: str = FROZEN
 
 
@@ -128,6 +136,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The table of a bundle's contents."""
+
     format_version: int
     run_id: str
     rank: int
@@ -149,10 +159,6 @@ class Manifest:
     def data_files(self) -> list[str]:
         shared = [FROZEN] * any(anchor.frozen for anchor in self.anchors)
         return [*(record.file for record in self.steps), *(anchor.file for anchor in self.anchors), *shared]
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -19,7 +19,7 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from .._base.device import plain_properties
-from .._base.memory import Buffer, host_bytes
+from .._base.memory import Buffer, host_bytes, is_dense
 from . import compiled, revive
 from .tensorfile import file_order, header
 
@@ -28,6 +28,8 @@ LeaveOut = Callable[[Any], bool | revive.Placeholder]
 
 @dataclass(frozen=True)
 class Pickled:
+    """A pickle, and the tensors that were left out of it."""
+
     structure: bytes
     tensors: dict[str, Tensor]  # the live ones, in file order: copy them before anything else runs
     placeholders: list[str]
@@ -80,6 +82,8 @@ def is_larger_than(limit: int, value: Any, leave_out: LeaveOut) -> bool:
 
 
 class _Bounded(io.BytesIO):
+    """Keeps nothing, and overflows past its limit."""
+
     def __init__(self, limit: int) -> None:
         self._room = limit
 
@@ -92,6 +96,8 @@ class _Bounded(io.BytesIO):
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Owns the tensors that it has met, and the names of what it could not save."""
+
     def __init__(
         self,
         file: io.BytesIO,
@@ -144,7 +150,7 @@ class _Pickler(cloudpickle.Pickler):
             return self._placeholder(value)
 
     def _reduce(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and _is_plain(value):
+        if isinstance(value, Tensor) and is_dense(value):
             return self._tensor(value, type(value))
         if isinstance(value, Tensor) and _is_wrapper(value):  # its inner tensors come by here in their turn
             return self._tensor(value, nn.Parameter) if self._is_left_out(value) else value.__reduce_ex__(self.proto)
@@ -201,12 +207,6 @@ class _Pickler(cloudpickle.Pickler):
             self._name_by_memory[memory] = name
             self.tensors[name] = tensor
         return self._name_by_memory[memory]
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    if is_lazy(tensor) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return False
-    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
 def _is_wrapper(tensor: Tensor) -> bool:

@@ -25,17 +25,16 @@ from .manifest import FROZEN, AnchorRecord
 CPU = torch.device("cpu")
 
 _MOVED = {
-    (f"{PACKAGE}.{old_module}", old): (f"{PACKAGE}.{module}", name)
-    for old_module, old, module, name in [
-        ("_capture.recording", "Options", "_capture.recent", "Options"),
-        ("_run", "AttachedCallback", "callback", "_AttachedCallback"),
-        ("_investigate.bisect.recorder", "RecordEpochs", "_loops.lightning.epoch", "RecordEpochs"),
-    ]
+    f"{PACKAGE}._capture.recording.Options": ("_capture.recent", "Options"),
+    f"{PACKAGE}._run.AttachedCallback": ("callback", "_AttachedCallback"),
+    f"{PACKAGE}._investigate.bisect.recorder.RecordEpochs": ("_loops.lightning.epoch", "RecordEpochs"),
 }
 
 
 @dataclass
 class _Loading:
+    """The tensors of the file that is being loaded."""
+
     stored: dict[str, Tensor]
     device: torch.device
     built: dict[str, Tensor] = field(default_factory=dict)
@@ -46,7 +45,8 @@ class _Unpickler(pickle.Unpickler):
 
     @passes_on
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(*_MOVED.get((module, name), (module, name)))
+        moved = _MOVED.get(f"{module}.{name}")
+        return super().find_class(f"{PACKAGE}.{moved[0]}", moved[1]) if moved else super().find_class(module, name)
 
 
 _loading: ContextVar[_Loading] = ContextVar("loading")
@@ -94,7 +94,7 @@ def _filled(outline: Any, path: str, stored: dict[str, Tensor]) -> Any:
 
 
 class PlaceholderUsed(Exception):
-    pass
+    """The step needs something that was not saved."""
 
 
 class Placeholder:
@@ -106,8 +106,8 @@ class Placeholder:
     def __repr__(self) -> str:
         return f"<a {self._kind} that was not saved>"
 
-    def __enter__(self) -> None:  # a replay has one thread, so a lock can do nothing
-        pass
+    def __enter__(self) -> Any:  # a replay has one thread, so a lock can do nothing
+        return self
 
     def __exit__(self, *exception: object) -> None:
         pass
@@ -157,22 +157,11 @@ class Muted(Placeholder):
         return self
 
 
-class Idle:
+class Idle(Muted):
     """A stream, an event or a call that has nothing to do on the CPU."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __enter__(self) -> "Idle":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return Idle
+        super().__init__("stream or event")
 
     def elapsed_time(self, end: object) -> float:
         return 1.0  # not zero: steps divide by it

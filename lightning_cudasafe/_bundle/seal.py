@@ -3,13 +3,15 @@
 import os
 import shutil
 import tempfile
+import time
+import uuid
 import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from datetime import datetime
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 
-from .manifest import MANIFEST, Manifest
+from .manifest import FORMAT_VERSION, MANIFEST, AnchorRecord, Cause, FrozenRecord, Manifest, Setup, StepRecord
 
 
 def seal(dirpath: Path, manifest: Manifest, files: Mapping[str, Iterable[bytes]]) -> Path:
@@ -57,3 +59,57 @@ def _write(path: Path, chunks: Iterable[bytes]) -> list[int]:
             file.write(chunk)
             size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
     return [size, checksum]
+
+
+Records = Sequence[tuple[StepRecord | AnchorRecord | FrozenRecord, Iterable[bytes]]]
+
+
+class TooManyBundles(Exception):
+    """`max_bundles` is reached. Its message is for the user."""
+
+
+@dataclass(frozen=True)
+class PendingBundle:
+    """Where a run's bundle goes, and what its manifest says besides the records."""
+
+    dirpath: Path
+    max_bundles: int
+    rank: int
+    setup: Setup
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    started: float = field(default_factory=time.time)
+    cause: Cause | None = None
+    created: str = ""
+
+    def because(self, cause: Cause) -> "PendingBundle":
+        return replace(self, cause=cause, created=datetime.now(UTC).isoformat(timespec="seconds"))
+
+    def manifest(self, steps: list[StepRecord], anchors: list[AnchorRecord]) -> Manifest:
+        assert self.cause is not None
+        return Manifest(FORMAT_VERSION, self.run_id, self.rank, self.created, self.cause, self.setup, steps, anchors)
+
+    def seal(self, records: Callable[[], Records], on_unwritable: Callable[[str], None]) -> tuple[Path, Manifest]:
+        try:
+            return self._seal_in(self.dirpath, records())
+        except OSError as error:
+            on_unwritable(f"{self.dirpath} cannot be written to ({error}), so the temporary folder will be tried.")
+            return self._seal_in(Path(tempfile.gettempdir()), records())
+
+    def _seal_in(self, dirpath: Path, records: Records) -> tuple[Path, Manifest]:
+        ours = f"-rank{self.rank}-{self.run_id[:6]}"
+        if (
+            held := sum(not folder.name.endswith(ours) for folder in bundles_in(dirpath) if "-rank" in folder.name)
+        ) >= self.max_bundles:
+            raise TooManyBundles(
+                f"This crash was not saved: {dirpath} already holds {held} {'bundle' if held == 1 else 'bundles'}, "
+                f"and max_bundles={self.max_bundles} keeps a restart loop from filling the disk. "
+                "Delete some, or raise `max_bundles`."
+            )
+        steps = [record for record, _ in records if isinstance(record, StepRecord)]
+        manifest = self.manifest(steps, [record for record, _ in records if isinstance(record, AnchorRecord)])
+        return seal(dirpath, manifest, {record.file: data for record, data in records}), manifest
+
+
+def bundles_in(folder: Path) -> list[Path]:
+    """Oldest first. One that is still being written has a name that starts with a dot."""
+    return sorted(file.parent for file in folder.glob(f"[!.]*/{MANIFEST}"))

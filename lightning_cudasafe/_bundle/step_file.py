@@ -1,12 +1,17 @@
 """Lay out a step's file. This runs before every step, so the commonest batches skip the general pickler."""
 
+import copyreg
 import pickle
+from collections import UserDict
+from dataclasses import is_dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.memory import MEMORY, Buffer
+from .._base.memory import MEMORY, Buffer, Call
+from . import revive
 from .containers import ROOT, walk
 from .pickling import Pickled, take_apart
 from .tensorfile import DTYPES, arrange
@@ -15,10 +20,11 @@ Moment = tuple[dict[str, Any], bytes]  # the random states before a step, and th
 
 _SCALARS = frozenset((str, int, float, bool, bytes, type(None)))
 _KEYS = frozenset((str, int))
+_BUILD = copyreg._reconstructor  # type: ignore[attr-defined]  # pickle's own way to make an instance without __init__
 
 
 class _NotPlain(Exception):
-    pass
+    """The batch needs the general pickler."""
 
 
 def take_step_apart(batch: Any, moment: Moment) -> Pickled:
@@ -27,40 +33,67 @@ def take_step_apart(batch: Any, moment: Moment) -> Pickled:
 
 
 def plain_step(batch: Any, moment: Moment) -> list[Buffer] | None:
-    """The whole file, if the batch is lists, tuples and dicts of scalars and of ordinary host tensors.
-
-    The buffers are views of the tensors, and do not keep them alive.
-    """
+    """The whole file, for the usual containers of scalars and ordinary host tensors. It keeps no tensor alive."""
     layout: list[Any] = []
     views: dict[int, memoryview] = {}
     try:
         outline = _outline(batch, ROOT, layout, views)
     except (_NotPlain, RecursionError):
         return None
-    structure = pickle.dumps({"outline": outline, "rng": moment[0], "settings": moment[1]}, 5)
+    structure = pickle.dumps({"batch": outline, "rng": moment[0], "settings": moment[1]}, 5)
     header, order = arrange(tuple(layout), len(structure))
     return [header, *map([*views.values()].__getitem__, order), structure]
 
 
 def _outline(node: Any, path: str, layout: list[Any], views: dict[int, memoryview]) -> Any:
-    """`node` with None for each tensor."""
-    kind = type(node)
+    """What is pickled in its place. Each tensor and class in it has been pickled before."""
+    kind: Any = type(node)
     if kind is Tensor:
         is_ordinary = node.is_cpu and node.layout is torch.strided and not node.is_nested and node.is_contiguous()
         if not is_ordinary or (dtype := node.dtype) not in DTYPES or node.requires_grad or node.is_neg():
             raise _NotPlain
         if not (address := node.data_ptr()) or address in views or node.__dict__:  # ties and attributes must be kept
             raise _NotPlain
-        layout.append((path, dtype, node.shape))
+        layout.append(entry := (path, dtype, node.shape))
         views[address] = MEMORY[address : address + node.nbytes]
-        return None
+        return _tensor(entry)
     if kind is list or kind is tuple:
         if node and type(node[0]) in _SCALARS and _SCALARS.issuperset(map(type, node)):
             return node
-        parts = [_outline(child, f"{path}[{at}]", layout, views) for at, child in enumerate(node)]
-        return parts if kind is list else tuple(parts)
+        return kind([_outline(child, f"{path}[{at}]", layout, views) for at, child in enumerate(node)])
     if kind is dict and _KEYS.issuperset(map(type, node)):
         return {key: _outline(child, f"{path}[{key!r}]", layout, views) for key, child in node.items()}
-    if kind in _SCALARS:
+    if kind in _SCALARS or kind.__module__ == "tokenizers":  # a BatchEncoding's Encodings pickle themselves
         return node
-    raise _NotPlain
+    saved = _container(kind)
+    if isinstance(node, tuple) and not getattr(node, "__dict__", None):
+        parts = [_outline(child, f"{path}.{name}", layout, views) for name, child in zip(kind._fields, node)]  # noqa: B905
+        return Call(_BUILD, (saved, tuple, parts))
+    if type(state := node.__getstate__()) is not dict or isinstance(node, (tuple, list, dict)):
+        raise _NotPlain
+    own = "data" if isinstance(node, UserDict) else None  # its items are named as the mapping's own
+    named = {
+        name: _outline(part, path if name == own else f"{path}.{name}", layout, views) for name, part in state.items()
+    }
+    return Call(_BUILD, (saved, object, None), named)
+
+
+@lru_cache(4096)
+def _tensor(entry: tuple[str, torch.dtype, torch.Size]) -> Call:
+    name, dtype, shape = entry
+    return Call(
+        pickle.loads, (pickle.dumps(Call(revive.tensor, (name, dtype, (*shape,), None, False, Tensor, False))),)
+    )
+
+
+@lru_cache(256)
+def _container(kind: type) -> Call:
+    """A named tuple, dataclass or UserDict with no reducer of its own. A script's class is saved as it first was."""
+    is_known = (
+        is_dataclass(kind) or issubclass(kind, UserDict) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+    )
+    if not is_known or kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
+        raise _NotPlain
+    if (pickled := take_apart(kind, {})).tensors:
+        raise _NotPlain
+    return Call(pickle.loads, (pickled.structure,))

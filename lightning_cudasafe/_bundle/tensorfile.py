@@ -41,26 +41,22 @@ def file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def header(tensors: Mapping[str, Tensor], structure: bytes) -> bytes:
     """What precedes the tensors' bytes, given in `file_order`, and then the structure's."""
-    return _header(tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()), len(structure))
+    return arrange(tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()), len(structure))[0]
 
 
 @lru_cache(256)
 def arrange(layout: Layout, structure_size: int) -> tuple[bytes, list[int]]:
     """The header, and the places in `layout` in `file_order`. Most steps of a run have the same."""
     order = sorted(range(len(layout)), key=lambda place: -layout[place][1].itemsize)
-    return _header(tuple(layout[place] for place in order), structure_size), order
-
-
-def _header(layout: Layout, structure_size: int) -> bytes:
     entries, offset = {}, 0
-    for name, dtype, shape in (*layout, (STRUCTURE, torch.uint8, [structure_size])):
+    for name, dtype, shape in (*map(layout.__getitem__, order), (STRUCTURE, torch.uint8, [structure_size])):
         size = math.prod(shape) * dtype.itemsize
         kind, extent = (DTYPES[dtype], shape) if dtype in DTYPES else ("U8", [size])
         entries[name] = {"dtype": kind, "shape": extent, "data_offsets": (offset, offset + size)}
         offset += size
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 16 + 8)
-    return struct.pack("<Q", len(text)) + text
+    return struct.pack("<Q", len(text)) + text, order
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], bytes]:

@@ -12,13 +12,14 @@ from .._base.device import Device, Staging, devices_of
 from .._base.memory import Buffer, flat_bytes, host_bytes
 from .._bundle import tensorfile
 from .._bundle.manifest import AnchorRecord
-from .._bundle.pending import Records
 from .._bundle.pickling import Pickled
+from .._bundle.seal import Records
 from .._report.model import Step
 from .degrading import DegradingPickler
 from .frozen import FrozenWeights, checksum, untrained
+from .loop import LoopState
 from .spool.slots import Slot, Spool
-from .state import StatePickler, is_finite
+from .state import is_finite
 
 _TIME_PER_COST = 200
 _COPY_BYTES_PER_SECOND = 10e9  # a low guess for PCIe: the device's share of the cost is not measured
@@ -28,6 +29,8 @@ _HISTORY = 32  # steps; a fault can be set up this long before it shows, without
 
 @dataclass
 class _Pending:
+    """An anchor whose copies are still in the devices' queues."""
+
     record: AnchorRecord
     header: bytes
     pieces: dict[str, list[Tensor]]
@@ -38,13 +41,15 @@ class _Pending:
 
 
 class Anchors:
-    def __init__(self, pickler: StatePickler, device: Device, budget: int, every: int | None, spool: Spool) -> None:
-        self._device, self._budget, self._every = device, budget, every
-        self._pickler, self._spool, self._staging = pickler, spool, Staging()
+    """Owns the anchors' spool, the staging memory, the frozen weights, and when the next anchor is due."""
+
+    def __init__(self, loop: LoopState, budget: int, every: int | None, spool: Spool) -> None:
+        self._device, self._budget, self._every = Device(loop.device), budget, every
+        self._loop, self._spool, self._staging = loop, spool, Staging()
         self._frozen = FrozenWeights(spool)
         self._held: list[tuple[AnchorRecord, Slot]] = []
         self._pending: _Pending | None = None
-        self._degrading = DegradingPickler(pickler, device, budget)
+        self._degrading = DegradingPickler(loop, budget)
         self._always_nonfinite: set[str] | None = None  # masks and the like
         self._due_serial, self._due_time = 0, -math.inf
         self._has_trained = False
@@ -125,7 +130,7 @@ class Anchors:
     def _to_share(self, pickled: Pickled, is_first: bool) -> dict[str, Tensor]:
         """Only an anchor that waits for the device anyway can add to the frozen weights."""
         if is_first:
-            return untrained(pickled.tensors, self._pickler.loop.optimizers)
+            return untrained(pickled.tensors, self._loop.optimizers)
         return self._frozen.among(pickled.tensors)
 
     def _share_anew(self, weights: dict[str, Tensor]) -> None:

@@ -11,6 +11,8 @@ Attributes = dict[tuple[str, str], Any]
 
 
 class AttributeWatch:
+    """Owns their first values, and the set of those that have changed."""
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._first: Attributes | None = None

@@ -11,6 +11,8 @@ _ASSUMED_MEMORY = 16 * 2**30  # where the system does not say
 
 @dataclass(frozen=True)
 class Budget:
+    """One rank's bytes."""
+
     batches: int
     anchors: int
 

@@ -50,7 +50,7 @@ def save_collation(folder: Path, steps: list[StepRecord], loaders: Mapping[int, 
                     probe = _probe(loaders[feed.loader], feed, folder / step.file)
                     found.append({"serial": step.serial, "loader": feed.loader, **probe})
 
-    states = rng.get_states(revive.CPU)
+    states = rng.StateReader(revive.CPU).read()
     thread = threading.Thread(target=probe_all, daemon=True)  # a dataset may hang
     thread.start()
     thread.join(_TIME_LIMIT)

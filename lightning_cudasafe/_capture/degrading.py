@@ -7,6 +7,7 @@ from .._base.errors import headline
 from .._bundle.pickling import Pickled
 from .._report.announce import warn
 from .._report.wording import listed
+from .loop import LoopState
 from .state import StatePickler
 
 _DEGRADED = {
@@ -16,9 +17,11 @@ _DEGRADED = {
 
 
 class DegradingPickler:
-    def __init__(self, pickler: StatePickler, device: Device, budget: int) -> None:
-        self._pickler, self._device, self._budget = pickler, device, budget
-        self.contents = pickler.fullest
+    """Owns how much an anchor still holds."""
+
+    def __init__(self, loop: LoopState, budget: int) -> None:
+        self._pickler, self._device, self._budget = StatePickler(loop), Device(loop.device), budget
+        self.contents = "full" if loop.sharded is None else "sharded"
 
     def pickle(self, fits: Callable[[Pickled], bool], *, must_fit: bool) -> Pickled:
         before = self.contents

@@ -23,6 +23,8 @@ _WORD = torch.int64
 
 
 class FrozenWeights:
+    """Owns their slot in the spool, and the checksum of each."""
+
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self._slot: Slot | None = None

@@ -43,6 +43,8 @@ def _as_integers(indices: Any) -> list[int] | None:
 
 
 class _WatchedLoader:
+    """Owns the patches on one loader and its iterators, and its latest batches' indices."""
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.loader = loader
         self.has_fed = False
@@ -91,6 +93,8 @@ class _WatchedLoader:
 
 
 class LoaderIndices:
+    """Owns the watched loaders, by the numbers that the manifest gives them."""
+
     def __init__(self) -> None:
         self._watched: dict[int, _WatchedLoader] = {}
         self._numbers = count()

@@ -1,7 +1,5 @@
 """The callback's store: recent steps and anchors in memory, with a sentinel beside them, until they are sealed."""
 
-import time
-import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 from .._base.device import Device, waits_allowed
 from .._base.errors import explained, leak
 from .._bundle.manifest import Cause
-from .._bundle.pending import PendingBundle
+from .._bundle.seal import PendingBundle
 from .._bundle.step_file import Moment
 from .._report import announce
 from .._report.model import Step
@@ -25,7 +23,6 @@ from .sentinel.link import SentinelLink
 from .spool.index import BETWEEN_STEPS, PHASES, SpoolIndex
 from .spool.notes import StepNote
 from .spool.slots import Spool
-from .state import StatePickler
 from .steps import Steps
 from .surroundings import changeable_setup, describe_setup, is_writable
 
@@ -49,7 +46,7 @@ class RecentStore:
     def __init__(self, loop: LoopState, options: Options) -> None:
         self._loop, self._device, self._options = loop, Device(loop.device), options
         setup, dirpath = describe_setup(loop, options.stop_on_nonfinite), options.dirpath or loop.default_dirpath
-        self._pending = PendingBundle(dirpath, options.max_bundles, uuid.uuid4().hex, loop.rank, setup, time.time())
+        self._pending = PendingBundle(dirpath, options.max_bundles, loop.rank, setup)
         self._budget = share_out(options.memory_budget, setup.ranks.get("num_devices", 1))
         self._is_anchoring, self._attributes = True, b""
         self._link: SentinelLink | None = None
@@ -61,9 +58,7 @@ class RecentStore:
             self._spools = [Spool(self._index), Spool(self._index)]
             self._steps = Steps(self._device, self._budget.batches, self._spools[0], self._index)
             resources.callback(self._steps.close)
-            self._anchors = Anchors(
-                StatePickler(loop), self._device, self._budget.anchors, options.anchor_every, self._spools[1]
-            )
+            self._anchors = Anchors(loop, self._budget.anchors, options.anchor_every, self._spools[1])
             resources.callback(self._anchors.close)
             self._resources = resources.pop_all()
         self.enter, self.amend, self.note_loss = self._index.enter, self._steps.amend, self._steps.note_loss
@@ -72,8 +67,8 @@ class RecentStore:
     def phase(self) -> str:
         return self._index.phase
 
-    def poll(self, is_idle: bool = False) -> None:
-        self._steps.poll(is_idle)
+    def poll(self, has_ended: bool = False) -> None:
+        self._steps.poll(has_ended)
         if self._options.stop_on_nonfinite and (record := self._steps.first_nonfinite) is not None:
             raise nonfinite_loss(record.step)
 
@@ -92,9 +87,6 @@ class RecentStore:
     def end_step(self) -> None:
         self.enter(BETWEEN_STEPS)
         self._steps.finish_writing()
-
-    def finish(self) -> None:
-        self.poll(is_idle=True)
 
     def seal(self, cause: Cause, error: Exception, indices: LoaderIndices) -> Path | None:
         is_bad_value = isinstance(error, (RuntimeError, IndexError)) and not is_unrelated(error)

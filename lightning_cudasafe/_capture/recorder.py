@@ -14,7 +14,7 @@ from .._base.device import Device
 from .._base.patches import Patches
 from .._base.rng import StateReader
 from .._bundle.manifest import Cause
-from .._bundle.pending import TooManyBundles
+from .._bundle.seal import TooManyBundles
 from .._bundle.step_file import Moment
 from .._report import announce
 from .._report.model import Step
@@ -37,8 +37,8 @@ class Store(Protocol):
     def enter(self, phase: int) -> None:
         """One of the PHASES."""
 
-    def poll(self) -> None:
-        """Between steps. Raises the device's error if it has died, and NonfiniteLoss."""
+    def poll(self, has_ended: bool = False) -> None:
+        """Between steps, and at the loop's end, with the device idle. Raises the device's error, and NonfiniteLoss."""
 
     def add(self, note: StepNote, batch: Any, moment: Moment, may_anchor: bool, may_defer: bool) -> None: ...
 
@@ -48,9 +48,6 @@ class Store(Protocol):
     def note_loss(self, loss: torch.Tensor) -> None: ...
 
     def end_step(self) -> None: ...
-
-    def finish(self) -> None:
-        """The loop has ended, and the device is idle."""
 
     def seal(self, cause: Cause, error: Exception, indices: LoaderIndices) -> Path | None:
         """Returns the bundle, if this crash gets one."""
@@ -85,7 +82,7 @@ class Recorder:
             result = loop()
             self._device.wait()  # or a fault in the last steps would surface in teardown
             if self._store:
-                self._guarded(self._store.finish)
+                self._guarded(self._store.poll, True)
             return result
         except BaseException as error:
             try:

@@ -18,6 +18,8 @@ _FSDP_CHILD = "_fsdp_wrapped_module"
 
 @dataclass(frozen=True)
 class _Omitted:
+    """A weight of which only the shape is saved."""
+
     like: Tensor
     shape: torch.Size
 

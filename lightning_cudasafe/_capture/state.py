@@ -53,7 +53,6 @@ class StatePickler:
         self.loop = loop
         self._is_corpus: dict[tuple[str, int], bool] = {}
         self._bulky: set[str] = set()
-        self.fullest = "full" if loop.sharded is None else "sharded"
 
     def pickle(self, contents: str) -> Pickled:
         """`contents` is as in AnchorRecord."""

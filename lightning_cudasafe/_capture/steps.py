@@ -30,6 +30,8 @@ _LOSS_SLOTS = 4096  # more losses than a launch queue holds
 
 @dataclass(slots=True)
 class _Held:
+    """A step in the spool."""
+
     serial: int
     slot: Slot
     arriving: "_Arriving | None"
@@ -48,6 +50,8 @@ class _Arriving:
 
 
 class Steps:
+    """Owns the steps' spool, the thread that writes to it, and the marks that show which are still suspects."""
+
     def __init__(self, device: Device, budget: int, spool: Spool, index: SpoolIndex) -> None:
         self._device, self._budget, self._spool, self._index = device, budget, spool, index
         self._poisoning: list[_Held] = []  # these outlast newer ones
@@ -157,14 +161,8 @@ class Steps:
                 self._confirm(self._suspects.popleft())
             # A batch whose copy never landed came after the fault.
             healthy, suspects = [*self._poisoning, *self._healthy], [h for h in self._suspects if self._land(h)]
-        return [
-            (
-                step_record(held.slot.record(), suspect=suspect, finite_loss=held.finite_loss),
-                self._spool.read(held.slot),
-            )
-            for suspect, group in ((False, healthy), (True, suspects))
-            for held in group
-        ]
+        groups = [(held, False) for held in healthy] + [(held, True) for held in suspects]
+        return [(step_record(h.slot.record(), flag, h.finite_loss), self._spool.read(h.slot)) for h, flag in groups]
 
     def close(self) -> None:
         self._writer.shutdown()

@@ -12,19 +12,12 @@ import torch
 from .. import __version__
 from .._base.device import Device
 from .._base.flags import read_flags
-from .._bundle.manifest import Setup
+from .._bundle.manifest import RANK_VARIABLES, Setup
 from .loop import LoopState
 
-RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
 NAN_CHECK = "TORCH_NCCL_NAN_CHECK"
-_VARIABLES = (
-    *RANK_VARIABLES,
-    "SLURM_PROCID",
-    "SLURM_LOCALID",
-    NAN_CHECK,
-    "CUBLAS_WORKSPACE_CONFIG",
-    "NVIDIA_TF32_OVERRIDE",
-)
+_VARIABLES = [*RANK_VARIABLES, "SLURM_PROCID", "SLURM_LOCALID", NAN_CHECK, "CUBLAS_WORKSPACE_CONFIG"]
+_VARIABLES += ["NVIDIA_TF32_OVERRIDE"]
 
 
 def describe_setup(loop: LoopState, stop_on_nonfinite: bool) -> Setup:

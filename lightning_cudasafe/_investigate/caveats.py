@@ -43,10 +43,7 @@ def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Itera
         others = "without the others' gradients. What it gathers or sums is copies of its own tensors"
         yield "one_rank", f"One rank of {setup.world_size} was replayed, {others}."
     if setup.compiled:
-        yield (
-            "compiled",
-            "The run used torch.compile, which has its own kernels and random numbers. The replay did not.",
-        )
+        yield "compiled", "The replay ran without torch.compile, which has its own kernels and random numbers."
     if attempt.is_branch_unchecked or (outcome.asked_for_cuda and attempt.result is not Result.REPRODUCED):
         yield "cuda_branch", "The step asks whether it is on a GPU, and could not be tried on one."
     if trials.manifest.cause.kind == "abort" and attempt.result is Result.REPRODUCED:

@@ -73,15 +73,12 @@ def _stop_at(failure: Failure, error: BaseException) -> None:
         say(f"It failed in the backward pass of {site.source.file}:{site.source.line}")
     frames = frames_of(error)
     frames = frames[next(i for i, (f, _) in enumerate(frames) if not _is_ours(f.f_globals.get("__name__", ""))) :]
-    users = [
-        frame
-        for frame, line in frames
-        if site.source and (frame.f_code.co_filename, line) == (site.source.file, site.source.line)
-    ]
+    failing = site.source and (site.source.file, site.source.line)
+    start = next((frame for frame, line in frames if (frame.f_code.co_filename, line) == failing), None)
     traceback = None
     for frame, line in frames:
         traceback = TracebackType(traceback, frame, frame.f_lasti, line)
-    debugger = _Debugger(users[0] if users else None)
+    debugger = _Debugger(start)
     debugger.reset()
     debugger.interaction(None, traceback)
 

@@ -7,8 +7,7 @@ from .._report.model import Advice, Comparison, Culprit, Origin, Picture, Verdic
 from .._report.report import Report
 from .._report.wording import command
 from .._trace.failure import KERNEL_FAULT, Failure
-from .._trace.picture import draw
-from .._trace.summary import summarise, summarise_step
+from .._trace.summary import draw, summarise, summarise_step
 from .blame import Finding, judge
 from .caveats import caveats
 from .ladder import Attempt, Result, anchors_before, attempt, climb, roll_from

@@ -44,7 +44,7 @@ def replay(
                 from .._replay import fresh_model
 
                 fresh_model.save(model, Path(scratch, MODEL))
-            report, obstacle = investigate(Path(scratch), folder, str(device), time_limit)
+            report, obstacle = investigate(Path(scratch), folder, str(device), time_limit, None, False)
     if obstacle is not None:
         report = bare_report(folder, manifest, "replay_failed", f"The replay failed for its own reasons: {obstacle}.")
     if model is None:  # a trial of a fix says nothing about the crash
@@ -72,18 +72,13 @@ def open_for_replay(folder: Path, *, has_model: bool) -> tuple[Manifest, str | N
 
 
 def investigate(
-    scratch: Path,
-    folder: Path,
-    device: str,
-    time_limit: float,
-    bisect: BisectOptions | None = None,
-    is_fresh: bool = False,
+    scratch: Path, folder: Path, device: str, seconds: float, bisect: BisectOptions | None, is_fresh: bool
 ) -> tuple[Any, str | None]:
     """The investigating process's answer, or why there is none."""
     path = import_path(read_manifest(folder).setup)
-    request = Request(str(folder), path, os.getcwd(), device, time_limit, bisect, is_fresh)
+    request = Request(str(folder), path, os.getcwd(), device, seconds, bisect, is_fresh)
     (scratch / REQUEST).write_bytes(pickle.dumps(request))
-    limit = NO_LIMIT if bisect else min(time_limit + _TIME_FOR_IMPORTS, NO_LIMIT)  # a bisect ends with a diagnosis
+    limit = NO_LIMIT if bisect else min(seconds + _TIME_FOR_IMPORTS, NO_LIMIT)  # a bisect ends with a diagnosis
     trouble = run_child(f"{__package__}.child", scratch, limit, is_interruptible=bisect is not None).trouble
     return None if trouble else pickle.loads((scratch / ANSWER).read_bytes()), trouble
 

@@ -2,11 +2,9 @@
 
 import signal
 import time
-from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
-
-from torch import nn
+from typing import Any
 
 from .._bundle.manifest import read_manifest
 from .._replay.processes import TrialProcesses
@@ -30,14 +28,8 @@ class Stopped(Exception):
 class Trials:
     """Owns one bundle's batches, the count of its trials, their deadline, and Ctrl-C."""
 
-    def __init__(
-        self,
-        folder: Path,
-        processes: TrialProcesses,
-        time_limit: float,
-        most: int | None = None,
-        model: Callable[[], nn.Module] | None = None,
-    ) -> None:
+    def __init__(self, folder: Path, processes: TrialProcesses, seconds: float, most: int | None, model: Any) -> None:
+        """`most` limits their number. `model`, unless None, builds a module to use instead of the saved one."""
         self.folder, self.manifest, self.processes = folder, read_manifest(folder), processes
         self.records = {record.serial: record for record in self.manifest.steps}
         self.batches = Batches(folder, self.manifest)
@@ -45,7 +37,7 @@ class Trials:
         self.count = 0
         self.stop: Stop | None = None
         self._replayer = Replayer(folder, self.manifest.setup, self.manifest.cause.device_died, model)
-        self._deadline, self._most = time.monotonic() + min(time_limit, NO_LIMIT), most
+        self._deadline, self._most = time.monotonic() + min(seconds, NO_LIMIT), most
         self._is_waiting = False
         signal.signal(signal.SIGINT, self._interrupt)
 

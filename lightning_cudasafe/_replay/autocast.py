@@ -31,24 +31,9 @@ upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubi
 FLOAT32_UNLESS_TOLD = "prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum norm"
 WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
 
-Policy = Callable[[list[Any]], torch.dtype | None]  # from an op's arguments
-
 _KEY = "AutocastCPU"
-_POLICIES: dict[str, Policy] = {
-    **dict.fromkeys(LOWER.split(), lambda given: torch.get_autocast_dtype("cpu")),
-    "mkldnn_rnn_layer": lambda given: torch.float32,  # an LSTM, which few CPUs can run in float16
-    **dict.fromkeys(FLOAT32.split(), lambda given: torch.float32),
-    **dict.fromkeys(
-        FLOAT32_UNLESS_TOLD.split(),
-        lambda given: None if any(isinstance(each, torch.dtype) for each in given) else torch.float32,
-    ),
-    **dict.fromkeys(
-        WIDEST.split(),
-        lambda given: reduce(
-            torch.promote_types, (t.dtype for t in tensors_in(given) if _is_cast(t)), torch.get_autocast_dtype("cpu")
-        ),
-    ),
-}
+_LSTM = "mkldnn_rnn_layer"  # few CPUs can run it in float16
+_LISTS = {name: names for names in (LOWER, FLOAT32, FLOAT32_UNLESS_TOLD, WIDEST) for name in names.split()}
 
 
 def autocast_as_on(device_type: str, patches: Patches) -> None:
@@ -87,16 +72,13 @@ def _kernels() -> dict[str, Any]:
     """Only the dispatcher knows which overloads this release of torch casts."""
 
     def registered(key: str) -> list[str]:
-        names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
-        return [name for name in names if name.startswith("aten::")]
+        return [op for op in torch._C._dispatch_get_registrations_for_dispatch_key(key) if op.startswith("aten::")]
 
     kernels: dict[str, Any] = dict.fromkeys(registered(_KEY), torch.library.fallthrough_kernel)
-    for name in [*registered("AutocastCUDA"), "aten::mkldnn_rnn_layer"]:
+    for name in [*registered("AutocastCUDA"), f"aten::{_LSTM}"]:
         packet, _, overload = name.removeprefix("aten::").partition(".")
-        if packet in _POLICIES:
-            kernels[name] = partial(
-                _cast, getattr(getattr(torch.ops.aten, packet), overload or "default"), _POLICIES[packet]
-            )
+        if names := FLOAT32 if packet == _LSTM else _LISTS.get(packet):
+            kernels[name] = partial(_cast, getattr(getattr(torch.ops.aten, packet), overload or "default"), names)
     return kernels
 
 
@@ -104,12 +86,20 @@ def _is_cast(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
+def _dtype_for(names: str, given: list[Any]) -> torch.dtype | None:
+    tensors, lower = tensors_in(given), torch.get_autocast_dtype("cpu")
+    if any(map(is_on_host, tensors)) or (names is FLOAT32_UNLESS_TOLD and torch.dtype in map(type, given)):
+        return None
+    if names is WIDEST:
+        return reduce(torch.promote_types, (tensor.dtype for tensor in tensors if _is_cast(tensor)), lower)
+    return lower if names is LOWER else torch.float32
+
+
 @passes_on
-def _cast(op: Any, policy: Policy, *args: Any, **kwargs: Any) -> Any:
+def _cast(op: Any, names: str, *args: Any, **kwargs: Any) -> Any:
     switched_off = torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
     with torch._C.DisableTorchFunction(), switched_off:
-        given = [*args, *kwargs.values()]
-        dtype = None if any(map(is_on_host, tensors_in(given))) else policy(given)
+        dtype = _dtype_for(names, [*args, *kwargs.values()])
 
         def cast(value: Any) -> Any:
             return map_tensors(lambda tensor: tensor.to(dtype) if dtype and _is_cast(tensor) else tensor, value)

@@ -44,6 +44,8 @@ def _generator_class(on_cpu: Callable[[Any], Any]) -> type:
     real = torch.Generator
 
     class Redirecting(type):
+        """Makes real generators, on the CPU."""
+
         def __call__(cls, device: Any = "cpu") -> torch.Generator:
             return real(on_cpu(device))
 
@@ -54,6 +56,8 @@ def _generator_class(on_cpu: Callable[[Any], Any]) -> type:
 
 
 class _ToCpu(TorchFunctionMode):
+    """Rewrites the devices that calls name."""
+
     def __init__(self, device_types: set[str]) -> None:
         super().__init__()
         self._device_types = device_types

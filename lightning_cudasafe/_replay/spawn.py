@@ -9,11 +9,11 @@ import sysconfig
 import threading
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from .._base.bugs import logged
-from .._bundle.manifest import Setup
+from .._base.bugs import is_installed, logged
+from .._bundle.manifest import RANK_VARIABLES, Setup
 from .._report.announce import progress, say
 
 NO_LIMIT = 1e7  # seconds; timers refuse infinity
@@ -22,7 +22,7 @@ NEEDS_GPUS = 75  # the exit status of a child whose imports fail without them
 _VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _HIDDEN = "CUDASAFE_HIDDEN_GPUS"  # what those held before
 _LAUNCHER_PREFIXES = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "LSB_", "JSM_", "MASTER_")
-_LAUNCHER_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "CUDASAFE_ATTACH"}
+_LAUNCHER_NAMES = (*RANK_VARIABLES, "CUDASAFE_ATTACH")
 
 REPLAY_ENVIRONMENT = {
     "CUDA_LAUNCH_BLOCKING": "1",
@@ -44,23 +44,15 @@ class Ending(NamedTuple):
 
 def import_path(setup: Setup) -> list[str]:
     """Where the user's own code may be. The run's installed packages come last: they may not suit this Python."""
-
-    def is_installed(entry: str) -> bool:
-        in_packages = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(entry).parts)
-        return in_packages or entry.startswith(sysconfig.get_path("stdlib")) or Path(entry, "os.py").exists()
-
-    here = [os.path.abspath(entry) for entry in sys.path]
-    own = [entry for entry in setup.import_path if not is_installed(entry)]
+    here, stdlib = [os.path.abspath(entry) for entry in sys.path], sysconfig.get_path("stdlib")
+    own = [p for p in setup.import_path if not (is_installed(p) or p.startswith(stdlib) or Path(p, "os.py").exists())]
     return list(dict.fromkeys([*own, *here, os.getcwd(), *setup.import_path]))
 
 
 def start(module: str, folder: Path, *arguments: str, gpus: bool, **options: Any) -> subprocess.Popen[str]:
     """`python -m module`, with pipes to its input and from its progress."""
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in _LAUNCHER_NAMES and not name.startswith(_LAUNCHER_PREFIXES)
-    }
+    ours = {name for name in os.environ if name not in _LAUNCHER_NAMES and not name.startswith(_LAUNCHER_PREFIXES)}
+    environment = {name: os.environ[name] for name in ours}
     environment |= REPLAY_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     if not gpus:  # from the outset: once an import has started CUDA, it is too late
         visible = {name: environment[name] for name in _VISIBLE_GPUS if name in environment}
@@ -68,16 +60,11 @@ def start(module: str, folder: Path, *arguments: str, gpus: bool, **options: Any
     elif are_gpus_hidden():
         environment = {name: value for name, value in environment.items() if name not in _VISIBLE_GPUS}
         environment |= json.loads(environment.pop(_HIDDEN))
-    return subprocess.Popen(
+    command, pipes = (
         [sys.executable, "-B", "-m", module, *arguments],
-        cwd=folder,
-        env=environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        encoding="utf-8",
-        errors="replace",
-        **options,
+        dict.fromkeys(("stdin", "stdout"), subprocess.PIPE),
     )
+    return subprocess.Popen(command, cwd=folder, env=environment, encoding="utf-8", errors="replace", **pipes | options)
 
 
 def are_gpus_hidden() -> bool:

@@ -14,6 +14,7 @@ from .._base import rng
 from .._base.device import Device
 from .._base.errors import leak
 from .._base.flags import apply_flags
+from .._base.memory import is_dense
 from .._base.patches import Patches
 from .._bundle import revive
 from .._bundle.manifest import AnchorRecord, BundleError, Setup, StepRecord
@@ -26,7 +27,7 @@ from .._trace.failure import Failure
 from .._trace.layout import leaves_of
 from .._trace.provenance import Trace, trace
 from .._trace.rules.kernels import Kernels
-from .._trace.tape import Tape, is_dense
+from .._trace.tape import Tape
 from .._trace.watcher import Watcher
 from .ranks import join_group
 from .redirect import redirected_to_cpu
@@ -92,8 +93,8 @@ class Replayer:
         """`on_failure` gets the exception that ended the step, while its frames are still there."""
         began = time.monotonic()
         try:
-            if (device := claim(trial.device)) is None:
-                return Outcome(trouble=Trouble(Obstacle.NO_DEVICE))
+            if isinstance(device := claim(trial.device), Trouble):
+                return Outcome(trouble=device)
             with self._as_in_the_run(trial, device):
                 return replace(self._run(trial, device, on_failure), seconds=time.monotonic() - began)
         except Exception as error:
@@ -101,12 +102,8 @@ class Replayer:
             return Outcome(trouble=Trouble.of(error))
 
     def run_unwatched(self, trial: Trial) -> None:
-        try:
-            device = claim(trial.device)
-        except RuntimeError as error:
-            raise BundleError(f"Cannot run on {trial.device}: {Trouble.of(error)}.") from error
-        if device is None:
-            raise BundleError(f"Cannot run on {trial.device}: {Obstacle.NO_DEVICE.value}.")
+        if isinstance(device := claim(trial.device), Trouble):
+            raise BundleError(f"Cannot run on {trial.device}: {device}.")
         with self._as_in_the_run(trial, device):
             runner = self._runner(trial, device)
             for record in trial.steps:
@@ -148,9 +145,7 @@ class Replayer:
     ) -> Outcome:
         runner, outcome = self._runner(trial, device), Outcome()
         kernels = Kernels(self.setup, is_on_cpu=device.type == "cpu")
-        watcher = Watcher(
-            runner.state.module, Device(device), kernels, fatal=self.fatal, halt_at_silent=trial.halt_at_silent
-        )
+        watcher = Watcher(runner.state.module, Device(device), kernels, self.fatal, trial.halt_at_silent)
         if self.setup.stop_on_nonfinite and not self.fatal:
             runner.before_backward(watcher.check_loss)
         if self.fatal and self.setup.world_size > 1 and self.setup.variables.get(NAN_CHECK, "0").lower() in _TRUE:
@@ -177,47 +172,38 @@ class Replayer:
                     break
                 if outcome.poisoned_at is None and record is not trial.steps[-1] and _nonfinite(runner) - nonfinite:
                     outcome.poisoned_at = record.serial
-        outcome.failure = watcher.caught.failure if watcher.caught else watcher.silent
-        outcome.is_silent = watcher.caught is None and watcher.silent is not None
+        caught = watcher.caught
+        outcome.failure, outcome.is_silent = (
+            (caught.failure, False) if caught else (watcher.silent, bool(watcher.silent))
+        )
         outcome.drew, outcome.divided_by_zero = watcher.drew, kernels.divided_by_zero
         outcome.asked_for_cuda = self.fatal and watcher.placement is not None and watcher.placement.has_asked
         outcome.healthy_operands = watcher.healthy_operands
-        if on_failure and watcher.caught and watcher.stopped_by:
-            on_failure(watcher.caught.failure, watcher.stopped_by)
-        if tape is not None and watcher.caught is not None:
+        if on_failure and caught and watcher.stopped_by:
+            on_failure(caught.failure, watcher.stopped_by)
+        if tape is not None and caught is not None:
             state += named_state(runner.state.module, runner.state.optimizers)
-            outcome.trace = trace(
-                tape,
-                watcher.caught.tape_length,
-                watcher.caught.seeds,
-                state,
-                are_bad_values=watcher.caught.failure.value is not None,
-            )
+            are_bad_values = caught.failure.value is not None
+            outcome.trace = trace(tape, caught.tape_length, caught.seeds, state, are_bad_values=are_bad_values)
         return outcome
 
 
-def claim(name: str) -> torch.device | None:
-    """None if there is no such device. Raises its error if it is there and cannot be used."""
+def claim(name: str) -> torch.device | Trouble:
     if name == "cpu":
         return revive.CPU
+    module = None
     try:
-        device = torch.device(name)
-        module = torch.get_device_module(device)
-    except RuntimeError:  # torch does not know a device whose backend is not installed
-        return None
-    if not module.is_available():
-        return None
-    index = device.index if device.index is not None and device.index < module.device_count() else 0
-    torch.accelerator.set_device_index(index)
-    Device(device := torch.device(device.type, index)).wait()  # this makes its context
-    return device
+        if (module := torch.get_device_module(device := torch.device(name))).is_available():
+            index = device.index if device.index is not None and device.index < module.device_count() else 0
+            torch.accelerator.set_device_index(index)
+            Device(device := torch.device(device.type, index)).wait()  # this makes its context
+            return device
+    except RuntimeError as error:
+        if module is not None:  # else torch does not know it, because its backend is not installed
+            return Trouble.of(error)
+    return Trouble(Obstacle.NO_DEVICE)
 
 
 def _nonfinite(runner: StepRunner) -> set[str]:
-    tensors = named_state(runner.state.module, runner.state.optimizers)
-    dense = ((name, t) for name, t in tensors if not torch.nn.parameter.is_lazy(t) and is_dense(t))
-    return {
-        name
-        for name, tensor in dense
-        if tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.isfinite().all()
-    }
+    dense = ((name, t) for name, t in named_state(runner.state.module, runner.state.optimizers) if is_dense(t))
+    return {name for name, t in dense if t.is_floating_point() and t.itemsize > 1 and not t.isfinite().all()}

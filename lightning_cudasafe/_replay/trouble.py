@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from traceback import format_exception
 
 from .._base import bugs, errors
 from .._bundle.manifest import BundleError
@@ -38,7 +39,8 @@ class Trouble:
         if isinstance(error, BundleError):
             return cls(Obstacle.OTHER, str(error).removesuffix("."))
         is_ours = bugs.is_our_bug(error) and not isinstance(error, OSError) and errors.error_code(error) is None
-        return cls(Obstacle.OUR_BUG if is_ours else Obstacle.OTHER, errors.headline(error), bugs.traceback_of(error))
+        obstacle = Obstacle.OUR_BUG if is_ours else Obstacle.OTHER
+        return cls(obstacle, errors.headline(error), "".join(format_exception(error)))
 
     @classmethod
     def of_ending(cls, status: int, timeout: float | None) -> "Trouble":

@@ -17,6 +17,8 @@ _MOST_ROWS = 8
 
 @dataclass(frozen=True)
 class Sample:
+    """One that is accused."""
+
     step: Step
     loader: str  # "train", "validate", "validate 1", or "train batch['a']" for one of several combined loaders
     position: int

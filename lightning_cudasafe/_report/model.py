@@ -18,6 +18,8 @@ def as_value(number: float) -> Value:
 
 @dataclass(frozen=True)
 class Step:
+    """A step's position in the run."""
+
     stage: str
     epoch: int
     batch_idx: int
@@ -31,6 +33,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Source:
+    """A line of code."""
+
     file: str
     line: int
     code: str = ""
@@ -49,6 +53,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Culprit:
+    """The batch, and if they are known the samples, at fault."""
+
     step: Step
     inputs: list[str]
     samples: list[int] | None = None
@@ -67,12 +73,16 @@ class Link:
 
 @dataclass(frozen=True)
 class Caveat:
+    """A way in which the replay differed from the run."""
+
     code: str
     message: str
 
 
 @dataclass(frozen=True)
 class TensorSummary:
+    """A tensor without its elements."""
+
     name: str
     shape: list[int]
     dtype: str
@@ -101,6 +111,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class Advice:
+    """What to do next."""
+
     text: str
     command: str | None = None
 

@@ -123,7 +123,7 @@ def _steps(report: Diagnosis) -> Iterator[Row]:
     if report.step is None:
         for _, run in groupby(report.suspects, key=lambda step: replace(step, batch_idx=0, global_step=0)):
             first, *rest = run
-            yield "suspects", position(first) + (f" to {rest[-1].batch_idx}" if rest else "")
+            yield "suspects", position(first, through=rest[-1] if rest else None)
     elif surfaced in (None, report.step):
         yield "step", position(report.step)
     elif surfaced is not None:
@@ -152,10 +152,8 @@ def _culprit(culprit: Culprit, report: Diagnosis) -> Iterator[Row]:
     samples = culprit.samples or []
     for index, sample in enumerate(samples[:_MOST_ROWS]):
         dataset_index = culprit.dataset_indices[index] if culprit.dataset_indices else None
-        yield (
-            "sample",
-            f"sample {sample}{when}" + identity(dataset_index, culprit.labels[index] if culprit.labels else {}),
-        )
+        labels = culprit.labels[index] if culprit.labels else {}
+        yield "sample", f"sample {sample}{when}{identity(dataset_index, labels)}"
     if len(samples) > _MOST_ROWS:
         yield "sample", f"and {len(samples) - _MOST_ROWS} more, in report.json"
 

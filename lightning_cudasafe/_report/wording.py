@@ -48,10 +48,11 @@ def listed(items: Sequence[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
-def position(step: Step) -> str:
+def position(step: Step, through: Step | None = None) -> str:
     loader = f", loader {step.dataloader_idx}" if step.dataloader_idx else ""
+    last = f" to {through.batch_idx}" if through else ""
     rank = f", rank {step.rank}" if step.rank else ""
-    return f"{step.stage}, epoch {step.epoch}{loader}, batch {step.batch_idx}{rank}"
+    return f"{step.stage}, epoch {step.epoch}{loader}, batch {step.batch_idx}{last}{rank}"
 
 
 def spread(summary: TensorSummary) -> str:

@@ -17,6 +17,8 @@ ABOUT_VALUES = re.compile(r"out of (bounds|range)|ind(ex|ices)|between|negative|
 
 @dataclass(frozen=True)
 class Failure:
+    """What went wrong in a trial, and where."""
+
     serial: int
     site: Site
     rule: str

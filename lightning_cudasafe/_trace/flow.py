@@ -16,6 +16,8 @@ Part = tuple[Tensor, Tensor]  # an operand, and a mask over it
 
 @dataclass(frozen=True)
 class Flow:
+    """The operands' elements behind some of an output's."""
+
     values: list[Part]
     choices: list[Part] = field(default_factory=list)  # indices and masks that chose those values
     exact: bool = True  # if not, a guess by shape

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.memory import is_dense
 from .._bundle.containers import is_within, walk
-from .tape import is_dense
 
 
 def leaves_of(batch: Any) -> dict[str, Tensor]:
@@ -55,6 +55,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Layout:
+    """Which parts of one loader's batch are whose."""
+
     batch: Any
     size: int
     assumed: bool  # nothing but the shapes says how many samples there are

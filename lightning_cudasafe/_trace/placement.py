@@ -13,8 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._base.bugs import passes_on
 from .._base.errors import owner_of
+from .._base.memory import is_dense
 from .ops import tensors_in
-from .tape import is_dense
 
 _on_host: set[StorageWeakRef] = set()
 
@@ -94,5 +94,5 @@ def _moved(result: Any, source: set[StorageWeakRef], target: set[StorageWeakRef]
 
 
 def _storages(value: Any) -> set[StorageWeakRef]:
-    dense = (each for each in tensors_in(value) if not nn.parameter.is_lazy(each) and is_dense(each))
-    return {StorageWeakRef(each.untyped_storage()) for each in dense if torch._C._has_storage(each)}  # not under vmap
+    stored = (each for each in tensors_in(value) if is_dense(each) and torch._C._has_storage(each))  # not under vmap
+    return {StorageWeakRef(each.untyped_storage()) for each in stored}

@@ -40,6 +40,8 @@ class Start:
 
 @dataclass(frozen=True)
 class Trace:
+    """Where the offending elements came from."""
+
     hits: list[Hit]  # newest step first
     origin: Start | None
     state: list[str]  # the module's tensors that the value was already in when the tape began
@@ -131,6 +133,8 @@ def _hit(serial: int, path: str, leaf: Tensor, everything: "_Slice", first: "_Sl
 
 @dataclass(frozen=True)
 class _Output:
+    """The wanted elements of one of an op's outputs."""
+
     index: int
     mask: Tensor
     values: Tensor  # of the wanted elements
@@ -139,6 +143,8 @@ class _Output:
 
 @dataclass
 class _Slice:
+    """Owns the elements that are wanted so far, in one walk back along the tape."""
+
     seeds: list[Part]
     weights: set[Key]
     from_batch: set[Key]

@@ -15,6 +15,8 @@ from .._report.model import Source
 
 @dataclass(frozen=True)
 class Site:
+    """Where an op ran."""
+
     op: str | None
     module: str | None
     source: Source | None
@@ -26,6 +28,8 @@ class Site:
 
 
 class Sites:
+    """Owns the names of the modules, and the forward site of each of this step's autograd nodes."""
+
     def __init__(self, module: nn.Module) -> None:
         self._root = module
         self._names: dict[int, str] = {}

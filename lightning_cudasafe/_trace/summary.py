@@ -1,4 +1,4 @@
-"""Shapes, ranges and NaN counts."""
+"""What a report shows of a tensor: its shape, range and NaN counts, and where its bad elements lie."""
 
 from pathlib import Path
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from .._bundle import tensorfile
-from .._report.model import TensorSummary
+from .._report.model import Picture, TensorSummary
+
+_HEIGHT, _WIDTH = 8, 48
 
 
 def summarise(name: str, tensor: Tensor) -> TensorSummary:
@@ -30,3 +32,20 @@ def merged(first: TensorSummary, second: TensorSummary) -> TensorSummary:
 def summarise_step(file: Path) -> list[TensorSummary]:
     """Runs none of the bundle's code, so it works when a replay does not."""
     return [summarise(name, tensor) for name, tensor in tensorfile.read(file)[0].items()]
+
+
+def draw(name: str, bad: Tensor) -> Picture | None:
+    """None where a picture would say nothing: a single element, or all of them."""
+    if bad.all() or not bad.any():
+        return None
+    chosen = []
+    while bad.dim() > 2 and len(rows := bad.flatten(1).any(1).nonzero()) == 1:
+        chosen.append(int(rows))
+        bad = bad[chosen[-1]]
+    grid = bad.flatten(1) if bad.dim() > 1 else bad[None]
+    size = (min(len(grid), _HEIGHT), min(grid.shape[1], _WIDTH))
+    cells = torch.zeros(size, dtype=torch.bool)
+    row, column = grid.nonzero().unbind(1)
+    cells[row * size[0] // len(grid), column * size[1] // grid.shape[1]] = True
+    lines = ["".join("#" if cell else "." for cell in line) for line in cells.tolist()]
+    return Picture(f"{name}{chosen or ''}", list(bad.shape), lines)

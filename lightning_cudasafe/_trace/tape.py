@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from .._base.memory import is_dense
 from .ops import is_view, map_tensors, short_name, tensors_in, written_names
 from .sites import Site
 
@@ -25,13 +26,10 @@ def key(tensor: Tensor) -> Key:
     return tensor.untyped_storage().data_ptr(), tensor.element_size()
 
 
-def is_dense(tensor: Tensor) -> bool:
-    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-
-
 @dataclass
 class Entry:
+    """One op, with its operands on the host and what it overwrote."""
+
     op: Any
     name: str
     arguments: dict[str, Any]
@@ -48,6 +46,8 @@ class Entry:
 
 @dataclass
 class TapedStep:
+    """One step's batch tensors and ops."""
+
     serial: int
     leaves: dict[str, Tensor]
     entries: list[Entry] = field(default_factory=list)
@@ -55,6 +55,8 @@ class TapedStep:
 
 
 class Tape:
+    """Owns the taped steps, and a host mirror of each device storage that they touch."""
+
     def __init__(self, limit: int, essential: Collection[int]) -> None:
         """Past `limit` bytes, the oldest steps that are not `essential` are forgotten."""
         self._limit, self._essential = limit, essential

@@ -13,20 +13,20 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from .._base import errors
 from .._base.bugs import is_our_bug, passes_on
 from .._base.device import Device
+from .._base.memory import is_dense
 from .._bundle.deaths import Death, death_of
 from .._bundle.revive import PlaceholderUsed
 from .._report.model import TensorSummary, as_value
 from .failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, NAN_IN_COLLECTIVE, NONFINITE_LOSS, Failure
 from .flow import Part
 from .ops import bind, draws, is_view, short_name, tensors_in
-from .picture import draw
 from .placement import Placement, is_on_host
 from .rules import fixes
 from .rules.checks import RULES, Violation, first_violation
 from .rules.kernels import Kernels, in_fused_kernel
 from .sites import Site, Sites
-from .summary import merged, summarise
-from .tape import Tape, is_dense
+from .summary import draw, merged, summarise
+from .tape import Tape
 
 
 class Halt(BaseException):
@@ -35,6 +35,8 @@ class Halt(BaseException):
 
 @dataclass(frozen=True)
 class Caught:
+    """A failure, with where tracing must start."""
+
     failure: Failure
     seeds: list[Part]  # the offending elements, on the host
     tape_length: int
@@ -46,9 +48,7 @@ class Watcher:
     Otherwise the run raised an ordinary exception, and only an exception that escapes the step counts.
     """
 
-    def __init__(
-        self, module: nn.Module, device: Device, kernels: Kernels, *, fatal: bool, halt_at_silent: bool
-    ) -> None:
+    def __init__(self, module: nn.Module, device: Device, kernels: Kernels, fatal: bool, halt_at_silent: bool) -> None:
         self._module, self._device, self._kernels = module, device, kernels
         self.placement = Placement(module) if kernels.imitates_device else None
         self._fatal, self._halt_at_silent = fatal, halt_at_silent
@@ -56,7 +56,7 @@ class Watcher:
         self._tape: Tape | None = None
         self._serial = 0
         self._raised: tuple[BaseException, Caught] | None = None
-        self._unseen_inputs: list[list[TensorSummary]] = []
+        self._inputs: list[list[TensorSummary]] = [[]]  # of the modules that are running
         self.caught: Caught | None = None
         self.stopped_by: BaseException | None = None  # its traceback holds the step's frames
         self.silent: Failure | None = None  # the first broken rule of a kernel that does not assert
@@ -98,9 +98,7 @@ class Watcher:
         violation = first_violation(name, arguments | self._kernels.facts) if is_aten and name in RULES else None
         if violation is not None and self._is_fatal(violation, tensors):
             safe = self._on_violation(violation, site)
-            arguments = {
-                parameter: safe if value is violation.operand else value for parameter, value in arguments.items()
-            }
+            arguments = {key: safe if value is violation.operand else value for key, value in arguments.items()}
         if arguments is not read or (read is not given and self._device.is_host):  # a device reads them itself
             args, kwargs = (), arguments
         operands = [] if is_aten or self._device.is_host else _summaries(arguments)
@@ -109,8 +107,14 @@ class Watcher:
             result = self._kernels.call(op, name, args, kwargs, arguments)
             self._device.wait()
         except Exception as error:
-            taped = tensors_in(list(entry.arguments.values())) if entry else []
-            self._on_error(error, site, violation, taped, operands, op, tensors)
+            if not _is_replays_trouble(error):
+                taped = tensors_in(list(entry.arguments.values())) if entry else []
+                seeds = [(tensor, torch.ones(tensor.shape, dtype=torch.bool)) for tensor in taped]
+                if self._device.sticky_error(patience=1):
+                    self._halt(self._kernel_fault(error, site, operands, seeds))
+                caught = self._from_violation(violation, site) if violation else self._rejected(error, op, site, seeds)
+                deaths = () if any(map(is_on_host, tensors)) else caught.failure.deaths
+                self._raised = error, replace(caught, failure=replace(caught.failure, deaths=deaths))
             raise
         self._note_healthy(site, operands)
         if self.placement:
@@ -145,22 +149,17 @@ class Watcher:
         """As NCCL's NaN check does, before the ranks share them."""
         with _disable_current_modes():
             for name, weight in self._module.named_parameters():
-                if (gradient := weight.grad) is not None and is_dense(gradient) and gradient.isnan().any():
-                    problem, site = (
-                        f"the gradient of {name} holds NaN",
-                        Site("all_reduce", name.rpartition(".")[0], None),
-                    )
-                    violation = Violation(
-                        NAN_IN_COLLECTIVE, gradient, gradient.isnan(), "nan", problem, fixes.NONFINITE
-                    )
-                    self._halt(self._from_violation(violation, site))
+                if (grad := weight.grad) is not None and is_dense(grad) and (nans := grad.isnan()).any():
+                    problem = f"the gradient of {name} holds NaN"
+                    violation = Violation(NAN_IN_COLLECTIVE, grad, nans, "nan", problem, fixes.NONFINITE)
+                    self._halt(self._from_violation(violation, Site("all_reduce", name.rpartition(".")[0], None)))
 
     def check_device(self) -> None:
         """Every dispatched op has been waited for, so an error now is from a kernel that the dispatcher never saw."""
         try:
             self._device.wait()
         except RuntimeError as error:
-            self._halt(self._unseen_kernel(error, replace(self._sites.here(None), source=None)))
+            self._halt(self._kernel_fault(error, replace(self._sites.here(None), source=None), self._inputs[-1], []))
 
     def _is_fatal(self, violation: Violation, operands: list[Tensor]) -> bool:
         """On the host's tensors a broken rule is an ordinary exception, which the step may catch."""
@@ -178,37 +177,17 @@ class Watcher:
         self.silent = self.silent or caught.failure
         return violation.operand.masked_fill(violation.offending, 0)
 
-    def _on_error(
-        self,
-        error: Exception,
-        site: Site,
-        violation: Violation | None,
-        given: list[Tensor],
-        operands: list[TensorSummary],
-        op: Any,
-        tensors: list[Tensor],
-    ) -> None:
-        if _is_replays_trouble(error):
-            return
-        seeds = [(tensor, torch.ones(tensor.shape, dtype=torch.bool)) for tensor in given]
-        if self._device.sticky_error(patience=1):
-            self._halt(self._catch(self._kernel_fault(error, site, operands), seeds))
-        if violation is None:
-            # What an extension's CPU kernel checks, its CUDA kernel may well not.
-            deaths = (Death.ASSERT,) if op.namespace == "aten" else (Death.ASSERT, Death.STRAY_KERNEL)
-            could_kill = self._device.is_host and not is_view(op) and ABOUT_VALUES.search(errors.gist(error))
-            failure = Failure(self._serial, site, KERNEL_CHECK, errors.gist(error), deaths=deaths if could_kill else ())
-            caught = self._catch(failure, seeds)
-        else:
-            caught = self._from_violation(violation, site)
-        if any(map(is_on_host, tensors)):
-            caught = replace(caught, failure=replace(caught.failure, deaths=()))
-        self._raised = (error, caught)
+    def _rejected(self, error: Exception, op: Any, site: Site, seeds: list[Part]) -> Caught:
+        """A kernel with no rule has raised. What an extension's CPU kernel checks, its CUDA kernel may well not."""
+        deaths = (Death.ASSERT,) if op.namespace == "aten" else (Death.ASSERT, Death.STRAY_KERNEL)
+        could_kill = self._device.is_host and not is_view(op) and ABOUT_VALUES.search(errors.gist(error))
+        failure = Failure(self._serial, site, KERNEL_CHECK, errors.gist(error), deaths=deaths if could_kill else ())
+        return self._catch(failure, seeds)
 
     def _explain(self, error: Exception) -> Caught:
         site = self._sites.of(errors.frames_of(error), _triton_kernel(error))
         if self._device.sticky_error(patience=1):
-            return self._unseen_kernel(error, site)
+            return self._kernel_fault(error, site, self._inputs[-1], [])
         if _is_replays_trouble(error) or is_our_bug(error):
             raise error
         headline = errors.headline(error)
@@ -218,16 +197,12 @@ class Watcher:
             caught = self._catch(Failure(self._serial, site, EXCEPTION, headline), [])
         return replace(caught, failure=replace(caught.failure, error=headline))
 
-    def _unseen_kernel(self, error: Exception, site: Site) -> Caught:
-        operands = self._unseen_inputs[-1] if self._unseen_inputs else []
-        return self._catch(self._kernel_fault(error, site, operands), [])
-
-    def _kernel_fault(self, error: Exception, site: Site, operands: list[TensorSummary]) -> Failure:
+    def _kernel_fault(self, error: Exception, site: Site, operands: list[TensorSummary], seeds: list[Part]) -> Caught:
         sticky = self._device.sticky_error(patience=1) or error
         death = death_of(errors.gist(sticky), errors.error_code(sticky))
         deaths = {Death.UNKNOWN: (Death.ASSERT, Death.STRAY_KERNEL), Death.HARDWARE: ()}.get(death, (death,))
-        problem = errors.gist(error)
-        return Failure(self._serial, site, KERNEL_FAULT, problem, fix=fixes.KERNEL, operands=operands, deaths=deaths)
+        failure = Failure(self._serial, site, KERNEL_FAULT, errors.gist(error), fix=fixes.KERNEL, operands=operands)
+        return self._catch(replace(failure, deaths=deaths), seeds)
 
     def _from_violation(self, violation: Violation, site: Site) -> Caught:
         v, offending = violation, violation.offending.cpu()
@@ -253,11 +228,11 @@ class Watcher:
 
         def before(module: nn.Module, args: tuple[Any, ...]) -> None:
             with _disable_current_modes():
-                self._unseen_inputs.append(_summaries({f"module input {i}": arg for i, arg in enumerate(args)}))
+                self._inputs.append(_summaries({f"module input {i}": arg for i, arg in enumerate(args)}))
 
         def after(module: nn.Module, args: Any, output: Any) -> None:
             self.check_device()
-            self._note_healthy(self._sites.here(None), self._unseen_inputs.pop())
+            self._note_healthy(self._sites.here(None), self._inputs.pop())
 
         for part in self._module.modules():
             if not type(part).__module__.startswith("torch."):
@@ -266,6 +241,8 @@ class Watcher:
 
 
 class _EveryOp(TorchDispatchMode):
+    """Hands each dispatched op to the watcher."""
+
     supports_higher_order_operators = True  # each is one opaque op, unless the replay has unfused it
 
     def __init__(self, watcher: Watcher) -> None:
@@ -278,6 +255,8 @@ class _EveryOp(TorchDispatchMode):
 
 
 class _AboveDispatcher(TorchFunctionMode):
+    """Hands it the calls that leave no op of their own."""
+
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()
         self._watcher = watcher
@@ -293,9 +272,7 @@ class _AboveDispatcher(TorchFunctionMode):
 
 
 def _summaries(arguments: dict[str, Any]) -> list[TensorSummary]:
-    return [
-        summarise(name, value) for name, value in arguments.items() if isinstance(value, Tensor) and is_dense(value)
-    ]
+    return [summarise(name, each) for name, each in arguments.items() if isinstance(each, Tensor) and is_dense(each)]
 
 
 def _is_replays_trouble(error: Exception) -> bool:
@@ -305,7 +282,5 @@ def _is_replays_trouble(error: Exception) -> bool:
 
 
 def _triton_kernel(error: Exception) -> str | None:
-    launchers = (
-        frame for frame, _ in errors.frames_of(error) if frame.f_globals.get("__name__") == "triton.runtime.jit"
-    )
+    launchers = (f for f, _ in errors.frames_of(error) if f.f_globals.get("__name__") == "triton.runtime.jit")
     return next((name for frame in launchers if (name := getattr(frame.f_locals.get("self"), "__name__", None))), None)

@@ -3,10 +3,17 @@
 import typer
 
 from .bisect import BisectCommand, bisect
-from .demo import demo
 from .replay import replay
 from .run import CONTEXT, run
 from .show import show
+
+
+def demo() -> None:
+    """Crash a small model, on CUDA if there is one, and print the report."""
+    from .._demo import run_demo
+
+    run_demo()
+
 
 app = typer.Typer(
     help="Explain a CUDA device-side assert from the bundle that CudaSafeCallback left. "

@@ -10,8 +10,8 @@ import typer
 from rich.console import Console
 
 from .. import _attach
-from .._bundle.bundle import bundles_in
 from .._bundle.manifest import REPORT, BundleError
+from .._bundle.seal import bundles_in
 from .._investigate import launch
 from .._report.announce import say
 from .._report.terminal import print_report

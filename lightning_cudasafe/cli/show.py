@@ -1,20 +1,21 @@
 import json
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.text import Text
 
-from .._bundle.bundle import bundle_folder, bundles_in, read_report
+from .._bundle.bundle import bundle_folder, read_report
 from .._bundle.integrity import verify
 from .._bundle.manifest import BundleError, read_manifest
-from .._report.listing import Listed, print_listing, summary_of
-from .._report.markdown import markdown
+from .._bundle.seal import bundles_in
 from .._report.redaction import redacted
-from .._report.terminal import print_report
-from .._report.wording import command, position
+from .._report.report import markdown
+from .._report.terminal import headline, print_report
+from .._report.wording import command, listed, position, printable
 from .common import AsJson, bundle_errors
 
 
@@ -28,8 +29,8 @@ def show(
     folder = bundle_folder(path)
     with bundle_errors():
         if bundles := bundles_in(folder):
-            entries = [_listed(bundle, redact) for bundle in bundles]
-            print(json.dumps(list(map(asdict, entries)), indent=2)) if as_json else print_listing(entries, Console())
+            entries = [{"bundle": str(each), **_listed(each, redact)} for each in bundles]
+            print(json.dumps(entries, indent=2)) if as_json else _print_listing(entries, Console())
             return
         report = read_report(folder)
         if report is None:
@@ -45,14 +46,22 @@ def show(
         verify(folder, read_manifest(folder), contents=False)  # last, so that what is readable has been shown
 
 
-def _listed(bundle: Path, redact: bool) -> Listed:
+def _listed(bundle: Path, redact: bool) -> dict[str, Any]:
     try:
-        report = read_report(bundle)
-        if report is None:
-            return Listed(str(bundle), None, _undiagnosed(bundle, redact))
+        if (report := read_report(bundle)) is None:
+            return {"verdict": None, "summary": _undiagnosed(bundle, redact)}
     except BundleError as error:
-        return Listed(str(bundle), None, str(error))
-    return Listed(str(bundle), report.verdict, summary_of(redacted(report) if redact else report))
+        return {"verdict": None, "summary": str(error)}
+    parts = [headline(report), *([position(report.step)] if report.step else [])]
+    if report.culprit and report.culprit.dataset_indices and not redact:
+        parts.append(f"dataset index {listed(report.culprit.dataset_indices, 3)}")
+    return {"verdict": report.verdict, "summary": "; ".join(parts)}
+
+
+def _print_listing(entries: list[dict[str, Any]], console: Console) -> None:
+    for entry in entries:
+        console.print(Text(printable(entry["bundle"]), style="bold"), soft_wrap=True)
+        console.print(Text(f"  {printable(entry['summary'])}"), soft_wrap=True)
 
 
 def _undiagnosed(bundle: Path, redact: bool) -> str:

@@ -21,6 +21,8 @@ _active: list["SentinelLink"] = []  # several when a hook runs a Trainer of its 
 
 
 class SentinelLink:
+    """Owns the sentinel's process, and `faulthandler` for as long as that lives."""
+
     def __init__(self, index_file: int, spool_files: list[int]) -> None:
         self._line, theirs = socket.socketpair()
         self._line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)  # the kernel's minimum: a few writes

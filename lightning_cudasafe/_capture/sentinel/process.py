@@ -15,8 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ..._bundle.manifest import BundleError, Cause, StepRecord, read_manifest
-from ..._bundle.pending import PendingBundle, Records, TooManyBundles, sealed_in
-from ..._bundle.seal import remove_partial
+from ..._bundle.seal import PendingBundle, Records, TooManyBundles, bundles_in, remove_partial
 from ..._report.wording import command, printable
 from ..spool.index import Entry, SpoolIndex
 from ..spool.notes import step_record
@@ -101,7 +100,7 @@ def _records(entries: list[Entry]) -> Records:
 
 def _another_rank_failed_first(pending: PendingBundle) -> bool:
     """NCCL's watchdog aborts the healthy ranks too, once their peer is gone."""
-    for folder in sealed_in(pending.dirpath) if pending.setup.job else ():
+    for folder in bundles_in(pending.dirpath) if pending.setup.job else ():
         with suppress(OSError, BundleError):
             if folder.stat().st_mtime >= pending.started and read_manifest(folder).setup.job == pending.setup.job:
                 return True

@@ -9,7 +9,7 @@ FeedNote = tuple[str, int, bool, int | None, list[int] | None]  # the fields of 
 StepNote = tuple[int, Place, list[FeedNote], int | None]  # with `serial` before and `fetches` after
 
 
-def step_record(note: StepNote, *, suspect: bool = True, finite_loss: bool | None = None) -> StepRecord:
+def step_record(note: StepNote, suspect: bool = True, finite_loss: bool | None = None) -> StepRecord:
     serial, (position, loaders, length, accumulate), feeds, fetches = note
     fed = [Feed(*feed) for feed in feeds]
     return StepRecord(serial, Step(*position), fed, loaders, length, accumulate, suspect, finite_loss, fetches)

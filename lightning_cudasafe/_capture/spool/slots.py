@@ -21,6 +21,8 @@ _CHUNK = 16 * 2**20
 
 @dataclass(slots=True)
 class Slot:
+    """The part of a spool that holds one record."""
+
     offset: int
     capacity: int
     length: int = 0
@@ -34,6 +36,8 @@ class Slot:
 
 
 class Spool:
+    """Owns one sparse file in memory, and its free slots."""
+
     def __init__(self, index: SpoolIndex) -> None:
         self._index = index
         in_memory = memory_file("cudasafe")

@@ -5,7 +5,6 @@ import math
 import pickle
 import shutil
 import signal
-import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
@@ -15,17 +14,9 @@ import torch
 
 from ..._base.device import Device
 from ..._base.errors import headline
-from ..._bundle.manifest import (
-    FORMAT_VERSION,
-    MANIFEST,
-    AnchorRecord,
-    Cause,
-    Manifest,
-    StepRecord,
-    now,
-    read_manifest,
-)
+from ..._bundle.manifest import MANIFEST, AnchorRecord, Cause, StepRecord, read_manifest
 from ..._bundle.pickling import Pickled
+from ..._bundle.seal import PendingBundle
 from ..._bundle.step_file import Moment, take_step_apart
 from ..._capture.collation import save_collation
 from ..._capture.crash import is_unrelated, nonfinite_loss
@@ -65,7 +56,6 @@ class EpochStore:
         self._steps: list[StepRecord] = []
         self._moments: dict[str, Moment] = {}  # the latest of each stage
         self.phase = PHASES[BETWEEN_STEPS]
-        self.poll = self._device.wait
         if find_all and self._setup.world_size > 1:
             self._refuse("Each rank sees only part of the data. To list every bad sample, run on one device.")
 
@@ -90,8 +80,9 @@ class EpochStore:
         self._device.wait()
         self.enter(BETWEEN_STEPS)
 
-    def finish(self) -> None:
-        if self._steps:
+    def poll(self, has_ended: bool = False) -> None:
+        self._device.wait()
+        if has_ended and self._steps:
             (self._folder / _HEALTHY).touch()
 
     def seal(self, cause: Cause, error: Exception, indices: LoaderIndices) -> None:
@@ -146,7 +137,7 @@ class EpochStore:
 
     def _write_manifest(self, cause: Cause) -> None:
         setup = replace(self._setup, **changeable_setup())
-        manifest = Manifest(FORMAT_VERSION, uuid.uuid4().hex, self._loop.rank, now(), cause, setup, [], [self._anchor])
+        manifest = PendingBundle(self._folder, 1, self._loop.rank, setup).because(cause).manifest([], [self._anchor])
         (self._folder / MANIFEST).write_text(manifest.to_json())
 
     def _write(self, name: str, pickled: Pickled) -> None:

@@ -22,12 +22,8 @@ RECORDING = "recording"
 
 def bisect_script(command: Sequence[str], options: BisectOptions) -> Bisection:
     with scratch_folder(options) as scratch:
-        attached = _attach.environment(
-            f"{PACKAGE}._loops.lightning.epoch:RecordEpochs",
-            folder=str(scratch / RECORDING),
-            disk_limit=options.disk_limit,
-            find_all=options.find_all,
-        )
+        arguments = {"folder": str(scratch / RECORDING), "disk_limit": options.disk_limit, "find_all": options.find_all}
+        attached = _attach.environment(f"{PACKAGE}._loops.lightning.epoch:RecordEpochs", **arguments)
         # What the script prints must not mix with the result.
         status = subprocess.run([sys.executable, *command], env=os.environ | attached, stdout=2).returncode
         return search_recording(scratch, f"the script {describe_exit(status)}" if status else None, status, options)

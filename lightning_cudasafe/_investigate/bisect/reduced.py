@@ -61,5 +61,4 @@ def _with_known_order(record: StepRecord, reordering: set[int], probed: set[tupl
 
 def _chunks(file: Path) -> Iterator[bytes]:
     with file.open("rb") as opened:
-        while chunk := opened.read(_CHUNK):
-            yield chunk
+        yield from iter(lambda: opened.read(_CHUNK), b"")

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..._bundle.manifest import REPORT, Manifest
 from ..._bundle.seal import add_file
 from ..._report.bisection import Bisection, Fault, Sample
-from ..._report.model import Step, Verdict
+from ..._report.model import Verdict
 from ..._report.report import Report
 from ..._report.wording import counted, position
 from ..._trace.failure import Failure
@@ -28,19 +28,20 @@ def bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection:
     first = search.cases[0]
     healthy = [r for r in manifest.steps if r.serial < first.failure.serial]
     bundle = seal_reduced(trials.folder, manifest, first.trial, healthy, Path(options.dirpath))
-    report = _report(Trials(bundle, trials.processes, DEFAULT_TIME_LIMIT), first, options, bool(trials.stop))
+    report = _report(
+        Trials(bundle, trials.processes, DEFAULT_TIME_LIMIT, None, None), first, options, bool(trials.stop)
+    )
     faults = _faults(search.cases)
     samples = [sample for fault in faults for sample in fault.samples]
-    steps = _steps([record.step for case in search.cases for record in case.trial.steps], manifest)
-    by_loader = {
-        name: _indices([s for s in samples if s.loader == name]) for name in sorted({s.loader for s in samples})
-    }
+    needed = {record.serial for case in search.cases for record in case.trial.steps}
+    steps = [record.step for record in manifest.steps if record.serial in needed]
+    by_loader = {name: _indices([s for s in samples if s.loader == name]) for name in {s.loader for s in samples}}
     return Bisection(
         verdict="reproduced",
         explanation=_explanation(search.cases, len(steps), stopped, options.find_all),
         steps=steps,
         dataset_indices=_indices(samples),
-        by_loader={name: indices for name, indices in by_loader.items() if indices is not None},
+        by_loader={name: indices for name, indices in sorted(by_loader.items()) if indices is not None},
         faults=faults,
         minimal=stopped is None and not any(fault.flaky for fault in faults),
         flaky=any(fault.flaky for fault in faults),
@@ -83,34 +84,17 @@ def _report(reduced: Trials, case: Case, options: BisectOptions, was_stopped: bo
 
 
 def _faults(cases: list[Case]) -> list[Fault]:
-    groups: list[tuple[Failure, bool, list[Step], list[Sample]]] = []
+    faults: list[tuple[Failure, Fault]] = []
     for case in cases:
         for failure, samples in [(failure, [sample]) for failure, sample in case.samples] or [(case.failure, [])]:
-            group = next((group for group in groups if group[0].is_same(failure) and group[1] == case.flaky), None)
-            if group is None:
-                groups.append(group := (failure, case.flaky, [], []))
-            group[2].extend(record.step for record in case.trial.steps)
-            group[3].extend(samples)
-    return [
-        Fault(
-            module=failure.site.module,
-            op=failure.site.op,
-            rule=failure.rule,
-            problem=failure.problem,
-            source=failure.site.source,
-            steps=list(dict.fromkeys(steps)),
-            samples=samples,
-            dataset_indices=_indices(samples),
-            flaky=flaky,
-        )
-        for failure, flaky, steps, samples in groups
-    ]
-
-
-def _steps(steps: list[Step], manifest: Manifest) -> list[Step]:
-    """In the order in which they ran."""
-    chosen = set(steps)
-    return [record.step for record in manifest.steps if record.step in chosen]
+            fault = next((fault for like, fault in faults if like.is_same(failure) and fault.flaky == case.flaky), None)
+            if fault is None:
+                at = failure.site
+                fault = Fault(at.module, at.op, failure.rule, failure.problem, at.source, [], [], None, case.flaky)
+                faults.append((failure, fault))
+            fault.steps.extend(record.step for record in case.trial.steps if record.step not in fault.steps)
+            fault.samples.extend(samples)
+    return [replace(fault, dataset_indices=_indices(fault.samples)) for _, fault in faults]
 
 
 def _indices(samples: list[Sample]) -> list[int] | None:

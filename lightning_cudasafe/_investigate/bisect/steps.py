@@ -134,7 +134,5 @@ def _samples(finding: Finding) -> list[Sample]:
     step = batch.record.step
     parts = [step.stage.replace("sanity_check", "validate"), step.dataloader_idx, batch.root != "batch" and batch.root]
     loader = " ".join(str(part) for part in parts if part)
-    return [
-        Sample(step, loader, at, batch.indices[at] if batch.indices else None, batch.layout.labels(at))
-        for at in finding.samples
-    ]
+    indices, labels = batch.indices, batch.layout.labels
+    return [Sample(step, loader, at, indices[at] if indices else None, labels(at)) for at in finding.samples]

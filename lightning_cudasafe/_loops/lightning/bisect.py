@@ -21,7 +21,7 @@ from ..._replay import spawn
 from ..._report.bisection import Bisection
 from .epoch import RecordEpochs
 from .rewind import run_one_epoch
-from .state import lightning_package
+from .state import QUIET, lightning_package
 from .taps import tap_loaders
 
 _ARGUMENTS, _DATA, _ERROR = "fit.pickle", "fit.safetensors", "fit-error.txt"
@@ -86,7 +86,8 @@ def bisect_epoch(
     trainer_kwargs = dict(trainer_kwargs or {})
     folder = Path(dirpath or Path(trainer_kwargs.get("default_root_dir") or ".", "cudasafe"))
     options = BisectOptions(str(folder.expanduser().absolute()), find_all, None, time_limit, max_trials, disk_limit)
-    fit = _Fit(pl.__name__, trainer_kwargs, ckpt_path, epoch, seed, rng.get_states(revive.CPU), os.getcwd(), options)
+    states = rng.StateReader(revive.CPU).read()
+    fit = _Fit(pl.__name__, trainer_kwargs, ckpt_path, epoch, seed, states, os.getcwd(), options)
     data = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": datamodule}
     with scratch_folder(options) as scratch:
         try:
@@ -146,16 +147,9 @@ def _trainer(pl: Any, scratch: Path, fit: _Fit) -> Any:
     defaults: dict[str, Any] = {"devices": 1}
     if fit.ckpt_path is None and "max_steps" not in fit.trainer_kwargs:
         defaults["max_epochs"] = (fit.epoch or 0) + 1
-    fixed = {
-        "callbacks": [*callbacks, RecordEpochs(str(scratch / RECORDING), fit.options.disk_limit, fit.options.find_all)],
-        "logger": pl.loggers.logger.DummyLogger(),
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "num_sanity_val_steps": 0,
-        "default_root_dir": scratch,
-    }
-    return pl.Trainer(**defaults | fit.trainer_kwargs | fixed)
+    callbacks.append(RecordEpochs(str(scratch / RECORDING), fit.options.disk_limit, fit.options.find_all))
+    fixed = QUIET | {"callbacks": callbacks, "num_sanity_val_steps": 0, "default_root_dir": scratch}
+    return pl.Trainer(**defaults | fit.trainer_kwargs | fixed | {"logger": pl.loggers.logger.DummyLogger()})
 
 
 def _forget_workers(loader: Any, in_use: list[Any]) -> None:

@@ -20,7 +20,7 @@ from ..._capture.attributes import apply_attributes
 from ..._capture.state import named_state
 from ..._report.model import Step
 from .ranks import trainer_of_rank
-from .state import TrainerState
+from .state import QUIET, TrainerState
 
 _HOOK_STEMS = {"sanity_check": "validation", "validate": "validation", "test": "test", "predict": "predict"}
 
@@ -34,19 +34,10 @@ class LightningRunner:
         self._pl = import_module(setup.lightning)
         self._previous, self._is_fresh = at, model is not None
         self.module: Any = anchor["module"] if model is None else _with_saved_weights(model, anchor)
-        self.trainer = trainer = trainer_of_rank(
-            self._pl,
-            setup,
-            at.rank,
-            device,
-            accelerator="cpu",  # never set up; the strategy's device is what counts
-            logger=setup.has_logger and self._logger(),
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            **self._precision(setup.precision, device, anchor.get("scaler"), autocast),
-            **setup.trainer_arguments,
-        )
+        arguments = self._precision(setup.precision, device, anchor.get("scaler"), autocast) | setup.trainer_arguments
+        # The accelerator is never set up; the strategy's device is what counts.
+        arguments |= QUIET | {"accelerator": "cpu", "logger": setup.has_logger and self._logger()}
+        self.trainer = trainer = trainer_of_rank(self._pl, setup, at.rank, device, **arguments)
         trainer.callbacks = [self._muted(callback) for callback in anchor.get("callbacks", ())]
         self.state, self._training_modes = TrainerState(trainer), dict[nn.Module, bool]()
         trainer.save_checkpoint = _do_nothing

@@ -13,6 +13,8 @@ from ..._base.patches import Patches
 from ..._bundle.revive import Muted, Placeholder
 from .hooks import RecordingCallback
 
+QUIET: dict[str, Any] = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+
 _TRAINER_ARGUMENTS = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
 _RANKS = ("local_rank", "node_rank", "num_nodes", "num_devices")
 _SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}

@@ -19,6 +19,8 @@ Fix = Callable[[Any, int], str]  # from the offending value and the indexed size
 
 @dataclass(frozen=True)
 class Violation:
+    """A broken rule, with the elements that break it."""
+
     rule: str
     operand: Tensor
     offending: Tensor  # a mask over the operand

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..._base.bugs import passes_on
+from ..._base.memory import is_dense
 from ..._bundle.manifest import Setup
 from ..ops import map_tensors, tensors_in
-from ..tape import is_dense
 
 Arguments = dict[str, Any]
 
@@ -85,15 +85,9 @@ def _in_float32(op: Any, arguments: Arguments, half: torch.dtype) -> Any:
     def cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
         return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, value)
 
-    result = op(
-        *(cast(arguments[a.name], half, torch.float32) for a in op._schema.arguments if not a.kwarg_only),
-        **{a.name: arguments[a.name] for a in op._schema.arguments if a.kwarg_only},
-    )
-    return (
-        type(result)(cast(result, torch.float32, half))
-        if isinstance(result, tuple)
-        else cast(result, torch.float32, half)
-    )
+    widened = {name: cast(value, half, torch.float32) for name, value in arguments.items()}
+    result = cast(op(**widened), torch.float32, half)
+    return tuple(result) if len(op._schema.returns) > 1 else result
 
 
 def _saturate(result: Any, source: Any) -> None:
