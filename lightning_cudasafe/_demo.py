@@ -3,6 +3,7 @@
 import logging
 import traceback
 import warnings
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -39,8 +40,8 @@ def run_demo() -> None:
     photos = [{"file": f"street_{i:04d}.png", "image": images[i], "mask": masks[i]} for i in range(256)]
     accelerator = "cuda" if torch.cuda.is_available() else "cpu"
     say(f"Training a small model on {accelerator}. One of its 256 samples is bad.")
-    options = QUIET | {"accelerator": accelerator, "devices": 1, "max_epochs": 1, "logger": False}
-    trainer = pl.Trainer(callbacks=[CudaSafeCallback()], **options)
+    options: dict[str, Any] = {"accelerator": accelerator, "devices": 1, "max_epochs": 1, "logger": False}
+    trainer = pl.Trainer(callbacks=[CudaSafeCallback()], **options, **QUIET)
     try:
         trainer.fit(Segmenter(), DataLoader(photos, batch_size=8, shuffle=True))  # type: ignore[arg-type]
     except (RuntimeError, IndexError) as error:

@@ -23,10 +23,15 @@ def passes_on(function: F) -> F:
     return function
 
 
+@passes_on
+def call_for_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 def is_our_bug(error: BaseException) -> bool:
     """Whether our code raised it, itself or through torch or the standard library."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        module = frame.f_globals.get("__name__", "")
+        module = getattr(frame.f_globals.get("__spec__"), "name", None) or frame.f_globals.get("__name__", "")
         package = module.partition(".")[0]
         if frame.f_code in _passing_on or module == DEMO:
             return False

@@ -174,6 +174,7 @@ class Wrapper(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return next(self.children())(*args, **kwargs)
 
+    @passes_on
     def __getattr__(self, name: str) -> Any:
         if name in self._modules or not self._modules:
             return super().__getattr__(name)
@@ -184,6 +185,7 @@ def same(value: Any) -> Any:
     return value
 
 
+@passes_on
 def script(saved: bytes, tensors: dict[str, Tensor] | None = None, training: bool = False) -> Any:
     module = _serialization.load(io.BytesIO(saved), map_location=_loading.get().device).train(training)
     for path, value in (tensors or {}).items():

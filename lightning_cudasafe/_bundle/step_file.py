@@ -17,6 +17,7 @@ from .pickling import Pickled, take_apart
 from .tensorfile import DTYPES, arrange
 
 Moment = tuple[dict[str, Any], bytes]  # the random states before a step, and the module's pickled attributes
+Found = dict[int, tuple[Any, memoryview, Tensor]]  # by address: a tensor's entry in the header, its bytes, and itself
 
 _SCALARS = frozenset((str, int, float, bool, bytes, type(None)))
 _KEYS = frozenset((str, int))
@@ -32,49 +33,44 @@ def take_step_apart(batch: Any, moment: Moment) -> Pickled:
     return take_apart({"batch": batch, "rng": moment[0], "settings": moment[1]}, names)
 
 
-def plain_step(batch: Any, moment: Moment) -> list[Buffer] | None:
-    """The whole file, for the usual containers of scalars and ordinary host tensors. It keeps no tensor alive."""
-    layout: list[Any] = []
-    views: dict[int, memoryview] = {}
+def plain_step(batch: Any, moment: Moment, found: Found) -> list[Buffer] | None:
+    """The whole file, for the usual containers of scalars and ordinary host tensors. Keep `found` while it is read."""
     try:
-        outline = _outline(batch, ROOT, layout, views)
-    except (_NotPlain, RecursionError):
+        structure = pickle.dumps({"batch": _outline(batch, ROOT, found), "rng": moment[0], "settings": moment[1]}, 5)
+    except Exception:  # _NotPlain, or what the batch's own __getstate__ raised
         return None
-    structure = pickle.dumps({"batch": outline, "rng": moment[0], "settings": moment[1]}, 5)
-    header, order = arrange(tuple(layout), len(structure))
-    return [header, *map([*views.values()].__getitem__, order), structure]
+    layout, views, _ = zip(*found.values(), strict=True) if found else ((), (), ())
+    header, order = arrange(layout, len(structure))
+    return [header, *map(views.__getitem__, order), structure]
 
 
-def _outline(node: Any, path: str, layout: list[Any], views: dict[int, memoryview]) -> Any:
+def _outline(node: Any, path: str, found: Found) -> Any:
     """What is pickled in its place. Each tensor and class in it has been pickled before."""
     kind: Any = type(node)
     if kind is Tensor:
         is_ordinary = node.is_cpu and node.layout is torch.strided and not node.is_nested and node.is_contiguous()
         if not is_ordinary or (dtype := node.dtype) not in DTYPES or node.requires_grad or node.is_neg():
             raise _NotPlain
-        if not (address := node.data_ptr()) or address in views or node.__dict__:  # ties and attributes must be kept
+        if not (address := node.data_ptr()) or address in found or node.__dict__:  # ties and attributes must be kept
             raise _NotPlain
-        layout.append(entry := (path, dtype, node.shape))
-        views[address] = MEMORY[address : address + node.nbytes]
+        found[address] = (entry := (path, dtype, node.shape)), MEMORY[address : address + node.nbytes], node
         return _tensor(entry)
     if kind is list or kind is tuple:
         if node and type(node[0]) in _SCALARS and _SCALARS.issuperset(map(type, node)):
             return node
-        return kind([_outline(child, f"{path}[{at}]", layout, views) for at, child in enumerate(node)])
+        return kind([_outline(child, f"{path}[{at}]", found) for at, child in enumerate(node)])
     if kind is dict and _KEYS.issuperset(map(type, node)):
-        return {key: _outline(child, f"{path}[{key!r}]", layout, views) for key, child in node.items()}
+        return {key: _outline(child, f"{path}[{key!r}]", found) for key, child in node.items()}
     if kind in _SCALARS or kind.__module__ == "tokenizers":  # a BatchEncoding's Encodings pickle themselves
         return node
     saved = _container(kind)
     if isinstance(node, tuple) and not getattr(node, "__dict__", None):
-        parts = [_outline(child, f"{path}.{name}", layout, views) for name, child in zip(kind._fields, node)]  # noqa: B905
+        parts = [_outline(child, f"{path}.{name}", found) for name, child in zip(kind._fields, node)]  # noqa: B905
         return Call(_BUILD, (saved, tuple, parts))
     if type(state := node.__getstate__()) is not dict or isinstance(node, (tuple, list, dict)):
         raise _NotPlain
     own = "data" if isinstance(node, UserDict) else None  # its items are named as the mapping's own
-    named = {
-        name: _outline(part, path if name == own else f"{path}.{name}", layout, views) for name, part in state.items()
-    }
+    named = {name: _outline(part, path if name == own else f"{path}.{name}", found) for name, part in state.items()}
     return Call(_BUILD, (saved, object, None), named)
 
 

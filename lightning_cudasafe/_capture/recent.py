@@ -19,6 +19,7 @@ from .collation import save_collation
 from .crash import is_unrelated, nonfinite_loss
 from .indices import LoaderIndices
 from .loop import LoopState
+from .recorder import warn_of_stopping
 from .sentinel.link import SentinelLink
 from .spool.index import BETWEEN_STEPS, PHASES, SpoolIndex
 from .spool.notes import StepNote
@@ -61,6 +62,7 @@ class RecentStore:
             self._anchors = Anchors(loop, self._budget.anchors, options.anchor_every, self._spools[1])
             resources.callback(self._anchors.close)
             self._resources = resources.pop_all()
+        self.abandon = warn_of_stopping
         self.enter, self.amend, self.note_loss = self._index.enter, self._steps.amend, self._steps.note_loss
 
     @property

@@ -52,6 +52,9 @@ class Store(Protocol):
     def seal(self, cause: Cause, error: Exception, indices: LoaderIndices) -> Path | None:
         """Returns the bundle, if this crash gets one."""
 
+    def abandon(self, reason: str) -> None:
+        """Recording has failed, and this store is closed."""
+
     def close(self) -> None: ...
 
 
@@ -172,9 +175,9 @@ class Recorder:
         is_workers = "DataLoader worker" in str(error)  # raised by a signal handler
         if isinstance(error, crash.NonfiniteLoss) or is_workers or self._device.sticky_error(patience=0):
             raise error
+        store = self._store
         self._close_store()
-        reason = errors.explained(error)
-        announce.warn(f"Recording has stopped, and a crash will leave no bundle ({reason}). Training goes on.")
+        (store.abandon if store else warn_of_stopping)(errors.explained(error))
 
     def _close_store(self) -> None:
         store, self._store = self._store, None
@@ -191,6 +194,10 @@ class Recorder:
             if folder := self._store.seal(cause, error, self._indices):
                 self.close()  # the replay needs the memory
                 self._on_bundle(folder)
+
+
+def warn_of_stopping(reason: str) -> None:
+    announce.warn(f"Recording has stopped, and a crash will leave no bundle ({reason}). Training goes on.")
 
 
 def _in_list(feeds: list[FeedNote], position: int) -> list[FeedNote]:

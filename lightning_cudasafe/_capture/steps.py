@@ -13,9 +13,8 @@ from torch import Tensor
 from .._base.device import Device, HostBuffer, Staging, devices_of, waits_allowed
 from .._base.memory import Buffer, host_bytes
 from .._bundle import tensorfile
-from .._bundle.containers import walk
 from .._bundle.manifest import Cause, StepRecord
-from .._bundle.step_file import Moment, plain_step, take_step_apart
+from .._bundle.step_file import Found, Moment, plain_step, take_step_apart
 from .spool.index import SpoolIndex
 from .spool.notes import StepNote, step_record
 from .spool.slots import Slot, Spool
@@ -93,13 +92,14 @@ class Steps:
         old.slot, old.arriving = new.slot, new.arriving
 
     def _hold(self, note: StepNote, batch: Any, moment: Moment, stays_unchanged: bool) -> _Held:
-        buffers, arriving = plain_step(batch, moment), None
+        found: Found = {}
+        buffers, arriving = plain_step(batch, moment, found), None
         if buffers is None:
             buffers, arriving = self._any_step(batch, moment)
         slot = self._spool.reserve(sum(map(len, buffers)), note)
         if arriving is None and stays_unchanged and max(map(len, buffers)) >= _LARGE_LEAF:
             buffers = [buffer if len(buffer) >= _LARGE_LEAF else bytes(buffer) for buffer in buffers]
-            self._in_use = buffers, list(walk(batch))
+            self._in_use = buffers, found
             self._writing = self._writer.submit(self._spool.write_at_once, slot, buffers)
         elif arriving is None:
             self._spool.write(slot, buffers)

@@ -34,6 +34,7 @@ class Batches:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._steps, self._probes = manifest.steps, read_collation(folder)
         self.unhealthy: set[int] = set()  # steps that a bisect has gone past
+        self.cleared: set[int] = set()  # later steps that it has seen pass
         self.load = lru_cache(_STEPS_IN_MEMORY)(lambda file: revive.load_step(folder / file))
 
     def of(self, trial: Trial, record: StepRecord, healthy_before: int) -> list[LoaderBatch]:
@@ -47,7 +48,8 @@ class Batches:
             for its_feed in _feeds(other)
             if other.serial != record.serial and _source(record, feed) == _source(other, its_feed)
         ]
-        passed = [pair for pair in alike if pair[0].serial < healthy_before and pair[0].serial not in self.unhealthy]
+        lending = {step.serial for step in self._steps if step.serial < healthy_before} - self.unhealthy | self.cleared
+        passed = [pair for pair in alike if pair[0].serial in lending]
         healthy = sorted(passed, key=lambda pair: pair[0].serial > record.serial)[:_PEERS]
         own = self._collated(record, feed, trial.batches.get(record.serial))
         peers = [self._collated(*pair) for pair in healthy or alike[:_PEERS]]

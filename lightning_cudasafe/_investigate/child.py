@@ -4,7 +4,7 @@ import os
 import pickle
 from pathlib import Path
 
-from .._bundle.manifest import read_manifest
+from .._bundle.manifest import BundleError, read_manifest
 from .._replay import spawn
 from .._replay.fresh_model import builder
 from .._replay.imports import Imports
@@ -22,14 +22,15 @@ def answer(request: Request) -> object:
     processes = TrialProcesses(imports, read_manifest(folder).setup, request.device)
     model = builder(Path(MODEL).absolute(), request.cwd) if Path(MODEL).exists() else None
     trials = Trials(folder, processes, request.time_limit, options.max_trials if options else None, model)
-    try:
-        return bisect(trials, options, request.is_fresh) if options else diagnose(trials, request.device)
-    except BisectError as refusal:
-        return refusal
+    return bisect(trials, options, request.is_fresh) if options else diagnose(trials, request.device)
 
 
 if __name__ == "__main__":
     spawn.take_output_for_progress()
     prepare_to_fork()
-    Path(ANSWER).absolute().write_bytes(pickle.dumps(answer(pickle.loads(Path(REQUEST).read_bytes()))))
+    try:
+        result = answer(pickle.loads(Path(REQUEST).read_bytes()))
+    except (BisectError, BundleError) as refusal:
+        result = refusal
+    Path(ANSWER).write_bytes(pickle.dumps(result))
     os._exit(0)  # tearing torch down takes a second

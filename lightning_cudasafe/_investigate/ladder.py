@@ -117,7 +117,7 @@ def attempt(trials: Trials, trial: Trial) -> Attempt:
     if outcome.failure is None:
         return Attempt(Result.PASSED if outcome.passed else Result.TROUBLE, trial, outcome)
     failure, record = outcome.failure, trials.records[outcome.failure.serial]
-    trial = replace(trial.through(failure.serial), halt_at_silent=outcome.is_silent)
+    trial = replace(trial.through(failure.serial), halt_at_silent=trial.halt_at_silent or outcome.is_silent)
     healthy = _failing_control(trials, trial, failure) if record.suspect else record
     if healthy is not None and not trials.has_fresh_model:
         reason = f"a step that was healthy in the run ({position(healthy.step)}) fails in it too: {failure.problem}"

@@ -80,7 +80,9 @@ def investigate(
     (scratch / REQUEST).write_bytes(pickle.dumps(request))
     limit = NO_LIMIT if bisect else min(seconds + _TIME_FOR_IMPORTS, NO_LIMIT)  # a bisect ends with a diagnosis
     trouble = run_child(f"{__package__}.child", scratch, limit, is_interruptible=bisect is not None).trouble
-    return None if trouble else pickle.loads((scratch / ANSWER).read_bytes()), trouble
+    if isinstance(answer := None if trouble else pickle.loads((scratch / ANSWER).read_bytes()), Exception):
+        raise answer
+    return answer, trouble
 
 
 def bare_report(folder: Path, manifest: Manifest, verdict: Verdict, explanation: str | None = None) -> Report:

@@ -11,9 +11,8 @@ from .._trace.failure import Failure
 from .._trace.layout import Layout
 from .batches import LoaderBatch
 from .search import all_causes
-from .trials import Stopped, Trials
+from .trials import Trials
 
-_MOST_TRIALS = 150
 _MOST_FIELDS = 12
 _LARGEST_GROUP = 2  # more samples than this that fail only together say something of the batch, not of any one
 
@@ -98,8 +97,6 @@ class Prover:
     def _replace(self, samples: Collection[int], only: str | None = None) -> Outcome:
         name = (id(self._donor), tuple(self._pool), frozenset(samples), only)
         if name not in self._outcomes:
-            if len(self._outcomes) >= _MOST_TRIALS:
-                raise Stopped
             self._outcomes[name] = self._trials.run(self._swapped(samples, only), "swapping in healthy samples")
         return self._outcomes[name]
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .._base.bugs import PACKAGE
-from .._bundle.manifest import Setup, StepRecord
+from .._bundle.manifest import BundleError, Setup, StepRecord
 from .._capture.loop import LoopState
 from .._report.model import Step
 
@@ -45,6 +45,8 @@ class StepRunner(Protocol):
 
 def runner_for(setup: Setup) -> type[StepRunner]:
     """Imports the loop's framework."""
+    if setup.loop not in _RUNNERS:
+        raise BundleError(f"The bundle is from a {setup.loop!r} loop, unknown here. Upgrade lightning_cudasafe.")
     module, _, name = _RUNNERS[setup.loop].partition(":")
     runner: type[StepRunner] = getattr(import_module(f"{PACKAGE}.{module}"), name)
     return runner

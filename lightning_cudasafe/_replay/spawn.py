@@ -60,11 +60,8 @@ def start(module: str, folder: Path, *arguments: str, gpus: bool, **options: Any
     elif are_gpus_hidden():
         environment = {name: value for name, value in environment.items() if name not in _VISIBLE_GPUS}
         environment |= json.loads(environment.pop(_HIDDEN))
-    command, pipes = (
-        [sys.executable, "-B", "-m", module, *arguments],
-        dict.fromkeys(("stdin", "stdout"), subprocess.PIPE),
-    )
-    return subprocess.Popen(command, cwd=folder, env=environment, encoding="utf-8", errors="replace", **pipes | options)
+    options |= {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8", "errors": "replace"}
+    return subprocess.Popen([sys.executable, "-B", "-m", module, *arguments], cwd=folder, env=environment, **options)
 
 
 def are_gpus_hidden() -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .._base import rng
+from .._base.bugs import is_our_bug
 from .._base.device import Device
 from .._base.errors import leak
 from .._base.flags import apply_flags
@@ -124,6 +125,8 @@ class Replayer:
         try:
             anchor = revive.load_anchor(self.folder, trial.anchor, device)
         except (ImportError, AttributeError) as error:
+            if is_our_bug(error):
+                raise
             if self.model is None:
                 raise BundleError(
                     f"the saved model needs code that does not import here ({error}). "

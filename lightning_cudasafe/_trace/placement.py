@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._base.bugs import passes_on
+from .._base.bugs import call_for_user
 from .._base.errors import owner_of
 from .._base.memory import is_dense
 from .ops import tensors_in
@@ -55,12 +55,11 @@ class Placement:
         side = self._on_device if storages & self._on_device else _on_host if storages & _on_host else set()
         side |= _storages(result)
 
-    @passes_on
     def follow_call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Above the dispatcher, where moves to and from the device still show."""
         if getattr(getattr(function, "__self__", None), "__name__", None) == "is_cuda":
             self.has_asked |= owner_of(sys._getframe(2)) != "framework"
-        result = function(*args, **kwargs)
+        result = call_for_user(function, *args, **kwargs)
         target = kwargs.get("device", args[1] if function is Tensor.to and len(args) > 1 else None)
         if function is Tensor.cpu or (isinstance(target, str) and target == "cpu"):
             return _moved(result, self._on_device, _on_host)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .._base import errors
-from .._base.bugs import is_our_bug, passes_on
+from .._base.bugs import call_for_user, is_our_bug, passes_on
 from .._base.device import Device
 from .._base.memory import is_dense
 from .._bundle.deaths import Death, death_of
@@ -123,7 +123,6 @@ class Watcher:
             self._tape.after(entry, arguments, result)
         return result
 
-    @passes_on
     def run_one_hot(self, function: Any, tensor: Tensor, num_classes: int = -1) -> Any:
         """On the CPU it checks its labels itself, and on a device it leaves that to scatter."""
         with _disable_current_modes():
@@ -133,7 +132,7 @@ class Watcher:
                 if self._is_fatal(violation, [tensor]):
                     self._halt(caught)
         try:
-            return function(tensor, num_classes)
+            return call_for_user(function, tensor, num_classes)
         except RuntimeError as error:
             self._raised = self._raised if violation is None else (error, caught)
             raise

@@ -15,7 +15,8 @@ from support import trainer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-Pair = namedtuple("Pair", "inputs labels")
+Sample = namedtuple("Sample", "inputs labels ids")
+IDS = [f"record-{number}" for number in range(32)]
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Workload:
     threads: int | None = None
     apart: bool = False  # a process for each variant: in one, the interpreter would tune its code to the others
     anchor_every: int | None = None  # for `memory` and `crash`, if they end before a second anchor is due
-    unusual: bool = False  # its batches and its random draws defeat the recorder's shortcuts
+    unusual: bool = False  # its batches are named tuples with strings, and it draws from every generator
 
     @property
     def steps_to_level_off(self):
@@ -81,7 +82,7 @@ class Repeats(Dataset):
 
 def _unusual(batch):
     random.random(), np.random.rand(), torch.rand(())
-    return Pair(*batch)
+    return Sample(*batch, IDS)
 
 
 def mlp():

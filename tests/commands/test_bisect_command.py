@@ -1,5 +1,6 @@
 """`cudasafe bisect`, on bundles and on unmodified scripts."""
 
+import importlib
 import json
 import os
 import signal
@@ -8,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import TESTS, copy_program, crash, cudasafe, run
+from support import PROGRAMS, TESTS, copy_program, crash, cudasafe, loader, run
 from support.bisect_cases import Shifting, shifting_data
 from support.bisect_cases import one_thread as one_thread
 from torch.utils.data import DataLoader
@@ -87,3 +88,24 @@ def test_the_example_finds_its_bad_samples_and_trains_without_them(tmp_path):
 
     assert done.returncode == 0, done.stderr
     assert "Trained without [41, 310, 477]" in done.stdout
+
+
+@pytest.mark.parametrize("job", ["nan_loss", "compiled", "fetches", "value_error"])
+def test_a_script_is_bisected_whatever_ends_it(job, tmp_path):
+    done = cudasafe("bisect", "--json", PROGRAMS / "bisected_jobs.py", job, cwd=tmp_path)
+
+    assert done.returncode == 3, done.stderr
+    result = json.loads(done.stdout)
+    assert result["dataset_indices"] == result["report"]["culprit"]["dataset_indices"] == [21]
+
+
+def test_a_bundles_code_is_imported_in_the_runs_folder(tmp_path, monkeypatch):
+    (tmp_path / "classes.txt").write_text("4")
+    (tmp_path / "reads.py").write_text("import support; open('classes.txt')\nclass Model(support.Classifier): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    bundle = crash(tmp_path, "cpu", importlib.import_module("reads").Model(), loader(bad=[21]))
+    (tmp_path / "elsewhere").mkdir()
+
+    assert json.loads(cudasafe("bisect", "--json", bundle, cwd=tmp_path / "elsewhere").stdout)["dataset_indices"] == [
+        21
+    ]

@@ -11,7 +11,7 @@ from torch import nn
 from torch._higher_order_ops.out_dtype import out_dtype
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from lightning_cudasafe import replay
 
@@ -79,6 +79,7 @@ def dtypes(self, batch):
         "mixed": [torch.addcmul(half, half, x[:, :4]), torch.addcmul(half, half, half), torch.cat([half, x], 1)],
         "only the CPU's list": [F.pad(cube[0], (1, 1, 1, 1), "replicate"), F.max_pool3d(cube, 2)],
         "layers": [self.conv(x[None]), self.norm(half), F.cross_entropy(half, batch[1] * 0), self.cell(x)],
+        "on the host": [x.cpu() @ x.cpu().t(), (x.cpu() * 2).cuda() @ x.t()],
         "attention": [F.scaled_dot_product_attention(*[x[None]] * 3)],
         "guards": [guarded(half), InFloat32.apply(half), checkpoint(self.net, x, use_reentrant=False)],
     }
@@ -123,7 +124,8 @@ def test_recurrent_layers_replay_in_mixed_precision(kind, gpu, tmp_path):
         rnn=kind(3, 2),
         table=nn.Embedding(CLASSES, 2),
     )
-    assert accused(without_a_gpu(crash(tmp_path, gpu, model, loader(bad=[43]), precision="16-mixed"))) == [43]
+    report = without_a_gpu(crash(tmp_path, gpu, model, loader(bad=[43]), precision="16-mixed"))
+    assert (accused(report), report.caveats) == ([43], [])
 
 
 def test_a_half_precision_kernel_that_the_cpu_lacks_runs_in_float32(gpu, tmp_path):
@@ -132,6 +134,17 @@ def test_a_half_precision_kernel_that_the_cpu_lacks_runs_in_float32(gpu, tmp_pat
             return F.avg_pool3d(self.net(batch[0]).view(1, 1, 2, 4, 4), 2).dtype
 
     assert both_views(tmp_path, pool, precision="16-mixed")[1] == "torch.float16"
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_float8_state_and_a_batch_of_a_tensor_subclass(gpu, tmp_path):
+    model = Classifier()
+    model.register_buffer("scales", torch.ones(3).to(torch.float8_e4m3fn))
+    data = loader(bad=[43], collate_fn=lambda rows: [part.as_subclass(Tagged) for part in default_collate(rows)])
+    assert accused(without_a_gpu(crash(tmp_path, gpu, model, data))) == [43]
 
 
 def test_a_cast_to_int32_saturates(gpu, tmp_path):
@@ -225,6 +238,7 @@ def queries(self, batch):
     free, total = torch.cuda.mem_get_info(self.device)
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.nvtx.range_push("step")
+    assert torch.cuda.memory_allocated() / torch.cuda.max_memory_allocated() > 0 <= torch.cuda.initial_seed()
     used = torch.cuda.max_memory_allocated(self.device) + torch.cuda.memory_stats()["allocated_bytes.all.peak"]
     with torch.random.fork_rng(), torch.cuda.device(self.device), torch.cuda.stream(self.side):
         self.side.wait_stream(torch.cuda.current_stream())
@@ -242,13 +256,18 @@ def queries(self, batch):
             torch.cuda.get_device_capability(),
             torch.cuda.get_device_properties(0).total_memory,
         ],
+        [self.properties.warp_size, torch.cuda.get_device_properties(0).warp_size],
         [torch.cuda.device_count(), torch.cuda.current_device(), torch.accelerator.current_device_index()],
     ]
 
 
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 def test_streams_events_and_queries(place, gpu, tmp_path):
-    parts = {"side": torch.cuda.Stream(), "generic": torch.Stream("cuda")}
+    parts = {
+        "side": torch.cuda.Stream(),
+        "generic": torch.Stream("cuda"),
+        "properties": torch.cuda.get_device_properties(0),
+    }
     parts |= {"began": torch.cuda.Event(enable_timing=True), "marker": torch.Event("cuda")}
     run, replayed = both_views(tmp_path, queries, parts, place)
     assert replayed == run

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from support import Classifier, labelled, loader, trainer
+from support import Classifier, Computes, labelled, loader, trainer
 from support.bisect_cases import (
     Fickle,
     Positional,
@@ -187,3 +187,53 @@ def test_an_epoch_past_the_disk_limit_is_refused(tmp_path):
 def test_senseless_arguments_are_refused(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         bisect_epoch(Classifier(), loader(), **wrong)
+
+
+def test_diverged_weights_accuse_nobody_as_in_the_report():
+    model = Computes(lambda self, x: (x * self.scale * 59.4).exp().multinomial(1) * 0)
+    data = torch.rand(400, 2, generator=torch.Generator().manual_seed(3)) + 0.5
+
+    result = bisect_epoch(model, DataLoader(data, 8), trainer_kwargs=CPU)
+
+    assert (result.verdict, result.report.blame) == ("reproduced", "model")
+    assert (result.dataset_indices, result.by_loader, result.report.culprit) == ([], {}, None)
+
+
+def test_samples_that_only_meet_what_an_earlier_one_did_are_not_listed():
+    data = shifting_data(64, mover=13, reacher=40)
+    data.tensors[3][[41, 42, 60]] = 3
+
+    for find_all in (False, True):
+        result = bisect_epoch(Shifting(), DataLoader(data, 8), trainer_kwargs=CPU, find_all=find_all)
+        assert result.dataset_indices == result.report.culprit.dataset_indices == [13]
+
+
+def test_a_fault_that_builds_up_over_many_steps_is_no_samples():
+    def step(self, amounts):
+        self.total += amounts.sum()
+        return self.table(self.total)
+
+    model = Computes(step, table=torch.nn.Embedding(50, 2))
+    model.register_buffer("total", torch.tensor(0))
+    amounts = torch.ones(80, dtype=torch.long)
+    amounts[43] = 3
+
+    result = bisect_epoch(model, DataLoader(amounts, 8), trainer_kwargs=CPU)
+
+    assert (len(result.steps), result.dataset_indices, result.report.culprit) == (6, [], None)
+
+
+def test_a_bad_first_batch_is_the_datas_fault_if_a_later_one_passes():
+    result = bisect_epoch(Classifier(), loader(16, bad=[0, 1, 2, 9], batch_size=4), trainer_kwargs=CPU, find_all=True)
+
+    assert (result.dataset_indices, result.report.culprit.dataset_indices) == ([0, 1, 2, 9], [0, 1, 2])
+
+
+def test_an_epoch_that_cannot_be_recorded_is_refused_with_the_cause():
+    class Hostile:
+        def __reduce_ex__(self, protocol):
+            raise ZeroDivisionError
+
+    data = loader(bad=[43], collate_fn=lambda rows: [*torch.utils.data.default_collate(rows), Hostile()])
+    with pytest.raises(BisectError, match="could not be recorded: ZeroDivisionError"):
+        bisect_epoch(Classifier(), data, trainer_kwargs=CPU)

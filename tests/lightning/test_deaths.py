@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import pytest
 import pytorch_lightning as pl
@@ -14,6 +15,7 @@ from support import (
     Classifier,
     Computes,
     crash,
+    cudasafe,
     labelled,
     loader,
     only_report,
@@ -39,12 +41,12 @@ class Glitch(pl.Callback):
 class StricterOnCpu(Classifier):
     """Label -1 is padding, which only its CUDA branch knows."""
 
-    def __init__(self, is_on_gpu=lambda labels: labels.is_cuda):
+    def __init__(self, is_on_gpu=lambda self, labels: labels.is_cuda):
         super().__init__()
         self.is_on_gpu = is_on_gpu
 
     def loss(self, batch):
-        return super().loss([batch[0], batch[1].clamp(min=0) if self.is_on_gpu(batch[1]) else batch[1]])
+        return super().loss([batch[0], batch[1].clamp(min=0) if self.is_on_gpu(self, batch[1]) else batch[1]])
 
 
 def replay_without_a_gpu(bundle):
@@ -102,13 +104,49 @@ def test_a_fault_of_the_hardware_that_recurs_in_trials_accuses_nobody(standin, t
     assert (report.verdict, report.culprit) == ("different_failure", None)
 
 
-@pytest.mark.parametrize("is_on_gpu", [lambda x: x.is_cuda, lambda x: x.device.type == "cuda"], ids=["is_cuda", "type"])
-def test_the_device_decides_about_a_step_that_asks_where_it_is(is_on_gpu, gpu, tmp_path):
+ASKS = {
+    "is_cuda": lambda self, x: x.is_cuda,
+    "is_cpu": lambda self, x: not x.is_cpu,
+    "a tensor's type": lambda self, x: x.device.type in ("cuda", "xpu"),
+    "the module's type": lambda self, x: self.device.type != "cpu",
+    "on_gpu": lambda self, x: self.on_gpu,
+    "the name": lambda self, x: "cuda" in str(x.device),
+    "the number": lambda self, x: x.get_device() >= 0,
+}
+
+
+@pytest.mark.parametrize("name", ASKS)
+def test_the_device_decides_about_a_step_that_asks_where_it_is(name, gpu, tmp_path):
     data = labelled(bad=[45])
     data.tensors[1][43] = -1
-    bundle = crash(tmp_path, gpu, StricterOnCpu(is_on_gpu), DataLoader(data, 8))
+    bundle = crash(tmp_path, gpu, StricterOnCpu(ASKS[name]), DataLoader(data, 8))
     assert replay(bundle).culprit.dataset_indices == [45]
     assert "cuda_branch" in [caveat.code for caveat in replay_without_a_gpu(bundle).caveats]
+
+
+def test_the_users_code_is_told_that_cuda_is_available_as_it_was_in_the_run(gpu, tmp_path):
+    data = labelled(bad=[45])
+    data.tensors[1][43] = -1
+    model = StricterOnCpu(lambda self, x: torch.cuda.is_available())
+    assert replay_without_a_gpu(crash(tmp_path, gpu, model, DataLoader(data, 8))).culprit.dataset_indices == [45]
+
+
+def test_a_bisect_on_the_cpu_asks_the_device_too(gpu, tmp_path):
+    data = labelled(bad=[45])
+    data.tensors[1][43] = -1
+    bundle = crash(tmp_path, gpu, StricterOnCpu(), DataLoader(data, 8))
+    assert (
+        43
+        not in json.loads(cudasafe("bisect", "--device=cpu", "--json", bundle, cwd=tmp_path).stdout)["dataset_indices"]
+    )
+
+
+def test_a_device_trial_that_hangs_is_ended_and_the_cpus_answer_is_kept(gpu, tmp_path):
+    def hangs(self, x, home=os.getpid()):  # noqa: B008
+        return x.is_cuda and os.getpid() != home and time.sleep(600)
+
+    report = replay(crash(tmp_path, gpu, StricterOnCpu(hangs), loader(16, bad=[9])), time_limit=12)
+    assert (report.culprit.dataset_indices, [caveat.code for caveat in report.caveats]) == ([9], ["cuda_branch"])
 
 
 def test_where_the_device_agrees_the_cpus_answer_stands(gpu, tmp_path):
@@ -171,7 +209,8 @@ ON_IMPORT = {
     "starts CUDA": "FAST = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8",
     "starts only the driver": "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)",
     "makes a tensor": "ONES = torch.ones(2, device='cuda'); assert torch.cuda.get_device_properties(0).major == 8",
-    "refuses without a GPU": "assert torch.cuda.is_available()",
+    "asks for a GPU": "assert torch.cuda.is_available()",
+    "exits without a driver": "import ctypes, sys; ctypes.CDLL('libcuda.so.1').cuInit(0) and sys.exit('no GPU')",
 }
 
 

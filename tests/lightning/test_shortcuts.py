@@ -2,7 +2,8 @@
 
 import random
 import sys
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, UserDict, namedtuple
+from dataclasses import dataclass, is_dataclass, make_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,15 @@ import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from footprint import spooled
-from support import Classifier, Computes, crash, loader, trainer
+from support import Classifier, Computes, crash, labelled, loader, trainer
 from torch.utils.data import DataLoader
 
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
+from lightning_cudasafe._bundle.step_file import plain_step
 
 Pair = namedtuple("Pair", "first second")
+Frozen = make_dataclass("Frozen", ["first", "second"], frozen=True)
+Slotted = make_dataclass("Slotted", ["first", "second"], slots=True)
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.int16, torch.uint8, torch.bool]
 
 
@@ -30,7 +34,8 @@ def any_batch(choose, depth=0):
     if depth < 3 and choose.random() < (0.4 if depth else 0.9):
         parts = [any_batch(choose, depth + 1) for _ in range(choose.randint(0, 3))]
         keys = choose.sample(["a", "1", 1, "it's", '"', "ü\n", "]['a", -2], len(parts))
-        return choose.choice([parts, tuple(parts), dict(zip(keys, parts, strict=True))])
+        named, two = dict(zip(keys, parts, strict=True)), [*parts, None, "id"][:2]
+        return choose.choice([parts, tuple(parts), named, UserDict(named), Pair(*two), Frozen(*two), Slotted(*two)])
     tensor = (torch.rand(choose.choice([(), (1,), (3,), (2, 5), (0, 2), (300, 9)])) * 100).to(choose.choice(DTYPES))
     if choose.random() < 0.9:
         return choose.choice([tensor, tensor, tensor, None, "id", 1, True, 1.0, b"raw", ["a", 2]])
@@ -45,7 +50,9 @@ def described(node, seen):
         stride = node.stride() if node.numel() > 1 else None
         tie = seen.setdefault(id(node), len(seen))
         return node.dtype, node.shape, stride, node.clone().tolist(), node.requires_grad, vars(node), tie
-    if isinstance(node, dict):
+    if is_dataclass(node):
+        return type(node), described([node.first, node.second], seen)
+    if isinstance(node, (dict, UserDict)):
         return type(node), [(repr(key), described(child, seen)) for key, child in node.items()]
     if isinstance(node, (list, tuple)):
         return type(node), [described(child, seen) for child in node]
@@ -65,6 +72,45 @@ def test_any_batch_comes_back_as_it_was(tmp_path):
     data = DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
     saved = load_bundle(crash(tmp_path, "cpu", model, data, capture={"anchor_every": 10**6})).batches
     assert [described(batch, {}) for batch in saved] == [described(batch, {}) for batch in batches]
+
+
+@pytest.mark.parametrize("kind", ["named tuple", "dataclass", "BatchEncoding"])
+def test_real_batch_types_take_the_quick_path_and_keep_their_names(kind, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    wrap, field = {
+        "named tuple": (Pair, "batch.second"),
+        "dataclass": (make_dataclass("Local", ["first", "second"]), "batch.second"),
+        "BatchEncoding": (lambda x, y: transformers.BatchEncoding({"x": x, "y": y}), "batch['y']"),
+    }[kind]
+
+    def step(self, batch):
+        return F.one_hot(batch["y"] if kind == "BatchEncoding" else batch.second, 4)
+
+    batches = [wrap([f"id {at}" for at in range(8)], labels) for _, labels in loader(bad=[43])]
+    assert plain_step(batches[0], ({}, b""), {}) is not None
+    model = Computes(step)
+    model.transfer_batch_to_device = lambda batch, *where: batch
+    report = replay(crash(tmp_path, "cpu", model, DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)))
+    assert (report.culprit.inputs, report.culprit.samples, report.batch[0].name) == ([field], [3], field)
+
+
+@dataclass
+class Copies:
+    labels: torch.Tensor
+    large: torch.Tensor
+
+    def __getstate__(self):
+        return {name: tensor.clone() for name, tensor in vars(self).items()}
+
+
+def test_tensors_that_a_batch_makes_as_it_is_pickled_are_saved(device, tmp_path):
+    batches = [Copies(labels, torch.ones(10**7)) for _, labels in loader(16, bad=[11])]
+    model = Computes(lambda self, batch: F.one_hot(batch.labels, 4))
+    saved = load_bundle(
+        crash(tmp_path, device, model, DataLoader(batches, None, collate_fn=lambda batch: batch))
+    ).batches
+    assert saved[1].labels.equal(labelled(16, [11]).tensors[1][8:])
+    assert all(batch.large.eq(1).all() for batch in saved)
 
 
 DRAWS = {

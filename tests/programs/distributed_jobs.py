@@ -46,6 +46,9 @@ class Contrastive(Classifier):
         super().__init__()
         self.norm, self.home = torch.nn.SyncBatchNorm(4, affine=False), os.getpid()
 
+    def setup(self, stage):
+        self.group = dist.new_group()
+
     def loss(self, batch):
         own = self.net(batch[0])
         own = own if os.getpid() == self.home else self.norm(own)  # the stand-in lacks its kernels
@@ -53,6 +56,8 @@ class Contrastive(Classifier):
         parts = [torch.empty_like(own) for _ in range(self.trainer.num_devices)]
         dist.all_gather(parts, own.detach())
         everyones = self.all_gather(own, sync_grads=True).flatten(0, 1) + torch.cat(parts)
+        dist.all_reduce(count := torch.ones((), device=self.device))
+        assert count == dist.get_world_size(self.group) == 2
         labels = torch.arange(4, device=self.device) + min(ranks) * 4 + batch[1] // 4 * 4
         return self.criterion(own @ everyones.t(), labels)
 

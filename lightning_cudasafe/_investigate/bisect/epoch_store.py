@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 
 from ..._base.device import Device
-from ..._base.errors import headline
+from ..._base.errors import explained, headline
 from ..._bundle.manifest import MANIFEST, AnchorRecord, Cause, StepRecord, read_manifest
 from ..._bundle.pickling import Pickled
 from ..._bundle.seal import PendingBundle
@@ -86,11 +86,10 @@ class EpochStore:
             (self._folder / _HEALTHY).touch()
 
     def seal(self, cause: Cause, error: Exception, indices: LoaderIndices) -> None:
-        is_exception = cause.kind == "exception"
+        if (is_exception := cause.kind == "exception") and is_unrelated(error):  # a tuner may well catch it
+            return
         if cause.phase == PHASES[BETWEEN_STEPS] or (is_exception and self._loop.is_raised_by_callback(error)):
             self._refuse(f"The run failed outside its steps, in a loader, a hook or a callback: {headline(error)}")
-        if is_exception and is_unrelated(error):
-            self._refuse(f"The run failed for a reason other than its data: {headline(error)}")
         failed = self._steps[-1]
         if self._find_all:
             self._add_the_rest(indices)
@@ -98,6 +97,9 @@ class EpochStore:
         (self._folder / _CRASHED).touch()
         # Probing is limited in time, so the failing step goes first.
         save_collation(self._folder, [failed, *(r for r in self._steps if r is not failed)], indices.loaders())
+
+    def abandon(self, reason: str) -> None:
+        self._refuse(f"The epoch could not be recorded: {reason}")
 
     def close(self) -> None:
         pass
@@ -123,7 +125,7 @@ class EpochStore:
                 note: Any = 0, (astuple(step), loaders, last.epoch_length, last.accumulate), indices.of(batch), None
                 self._write_step(note, batch, self._moments.get(step.stage, unseen))
         except Exception as error:
-            self._refuse(f"The rest of the epoch could not be loaded: {headline(error)}")
+            self._refuse(f"The rest of the epoch could not be loaded: {explained(error)}")
 
     def _write_step(self, note: StepNote, batch: Any, moment: Moment) -> None:
         record, contents = replace(step_record(note), serial=len(self._steps)), take_step_apart(batch, moment)

@@ -75,7 +75,7 @@ def scratch_folder(options: BisectOptions) -> Iterator[Path]:
 def _search(scratch: Path, folder: Path, options: BisectOptions, is_fresh: bool) -> Bisection:
     result, trouble = investigate(scratch, folder, options.device or "cpu", options.time_limit, options, is_fresh)
     if not isinstance(result, Bisection):
-        raise result or BisectError(f"The search failed for its own reasons: {trouble}.")
+        raise BisectError(f"The search failed for its own reasons: {trouble}.")
     if result.bundle is not None:
         add_file(Path(result.bundle), BISECT, result.to_json())
     return result

@@ -26,7 +26,7 @@ def bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection:
     if not search.cases:
         return replace(_without_cases(manifest, search, stopped, is_fresh), trials=trials.count)
     first = search.cases[0]
-    healthy = [r for r in manifest.steps if r.serial < first.failure.serial]
+    healthy = [r for r in manifest.steps if r.serial < first.failure.serial or r.serial in trials.batches.cleared]
     bundle = seal_reduced(trials.folder, manifest, first.trial, healthy, Path(options.dirpath))
     report = _report(
         Trials(bundle, trials.processes, DEFAULT_TIME_LIMIT, None, None), first, options, bool(trials.stop)
@@ -70,17 +70,18 @@ def _without_cases(manifest: Manifest, search: StepSearch, stopped: str | None, 
 
 
 def _report(reduced: Trials, case: Case, options: BisectOptions, was_stopped: bool) -> Report:
-    if case.flaky or was_stopped:  # this one is not saved, so that a later replay's can be
-        why = "The failure comes and goes" if case.flaky else "The search was stopped"
-        verdict: Verdict = "reproduced" if case.trial.device == "cpu" else "device_only"
-        failure = replace(case.failure, serial=reduced.manifest.steps[-1].serial)
-        return report_of(reduced, verdict, f"{why}, so there was no diagnosis.", failure)
-    report = diagnose(reduced, options.device or "cpu", needs_every_step=True)
-    if report.verdict in ("not_reproduced", "different_failure") or report.blame in ("model", "state", "random_draw"):
-        case.samples = []  # on another device, or among other donors, the judge has cleared them
-    if not reduced.stop:
-        add_file(reduced.folder, REPORT, report.to_json())
-    return report
+    if not (case.flaky or was_stopped):
+        report = diagnose(reduced, options.device or "cpu", needs_every_step=True)
+        if not reduced.stop:
+            named = report.culprit.samples or [] if report.culprit else []
+            if report.verdict != "replay_failed" and not any(sample.position in named for _, sample in case.samples):
+                case.samples = []  # on another device, or among other donors, the judge does not name them
+            add_file(reduced.folder, REPORT, report.to_json())
+            return report
+    why = "The failure comes and goes" if case.flaky else "The search was stopped"
+    verdict: Verdict = "reproduced" if case.trial.device == "cpu" else "device_only"
+    failure = replace(case.failure, serial=reduced.manifest.steps[-1].serial)
+    return report_of(reduced, verdict, f"{why}, so there was no diagnosis.", failure)  # not saved: a replay's can be
 
 
 def _faults(cases: list[Case]) -> list[Fault]:

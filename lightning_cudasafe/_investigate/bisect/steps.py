@@ -106,7 +106,16 @@ class StepSearch:
             healthy = position(last.step)
             raise BisectError(f"A step that was healthy in the run ({healthy}) fails in trials: {case.failure.problem}")
         if checked_on_device(self._trials, case.trial, outcome).result is Result.REPRODUCED:
+            self._find_donor(case.trial)
             self._ask_judge(case, case.trial, outcome)
+
+    def _find_donor(self, trial: Trial) -> None:
+        """If no step before it has passed, a later one can show that the model does fit the data."""
+        failing = trial.steps[-1]
+        alike = [record for record in self.whole.steps if record.step.in_loop_of(failing.step)]
+        for later in alike[1 : 1 + REPEATS] if alike[0].serial == failing.serial else ():
+            if self._trials.run(replace(trial, steps=[later]), "looking for a healthy step").passed:
+                return self._trials.batches.cleared.add(later.serial)
 
     def _ask_judge(self, case: Case, trial: Trial, outcome: Outcome) -> None:
         assert outcome.failure is not None
@@ -123,6 +132,7 @@ class StepSearch:
         dropped = next((record for record in steps if any(s.step == record.step for _, s in case.samples)), steps[0])
         self.whole = replace(self.whole, steps=[record for record in self.whole.steps if record is not dropped])
         self._trials.batches.unhealthy.add(dropped.serial)
+        self._trials.batches.cleared.discard(dropped.serial)
         if waypoint is None or waypoint.serial > dropped.serial:  # it holds what that step did
             return self.whole
         return replace(self.whole, anchor=waypoint, steps=[r for r in self.whole.steps if r.serial >= waypoint.serial])

@@ -18,6 +18,7 @@ from ..._bundle.pickling import take_apart
 from ..._investigate.bisect.launch import RECORDING, scratch_folder, search_recording
 from ..._investigate.request import BISECT_DISK_LIMIT, BISECT_TIME_LIMIT, BisectError, BisectOptions
 from ..._replay import spawn
+from ..._replay.trouble import Trouble
 from ..._report.bisection import Bisection
 from .epoch import RecordEpochs
 from .rewind import run_one_epoch
@@ -118,7 +119,7 @@ def main() -> None:
         os.chdir(fit.working_directory)
         _run(scratch, fit)
     except (Exception, SystemExit) as error:
-        (scratch / _ERROR).write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
+        (scratch / _ERROR).write_text(str(Trouble.of(error)), encoding="utf-8")
         os._exit(1)  # no destructors: they abort on a dead device
     os._exit(0)
 

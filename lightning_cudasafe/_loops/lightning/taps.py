@@ -56,7 +56,7 @@ class Taps:
             self._recorder.close()
 
     def _before_training(self, convert_input: Callable[[Any], Any], batch: Any) -> Any:
-        if self._trainer.state.stage._value_ == "train":  # `trainer.training` and `value` are slow
+        if (stage := self._trainer.state.stage) and stage._value_ == "train":  # `trainer.training` and `value` are slow
             self._recorder.begin_step(batch, *self._place(self._trainer.fit_loop.epoch_loop.batch_idx + 1, 0, 1))
         return convert_input(batch)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.bugs import passes_on
+from ..._base.bugs import call_for_user
 from ..._base.memory import is_dense
 from ..._bundle.manifest import Setup
 from ..ops import map_tensors, tensors_in
@@ -42,14 +42,13 @@ class Kernels:
             return _with(arguments, "index", index.where((index >= 0) | (index < -size), index + size))
         return arguments
 
-    @passes_on
     def call(self, op: Any, name: str, args: Any, kwargs: Arguments, arguments: Arguments) -> Any:
         if not self.imitates_device or op.namespace != "aten":
-            return op(*args, **kwargs)
+            return call_for_user(op, *args, **kwargs)
         if name in _PRODUCTS and (half := _only_half(op, arguments)):
             return _in_float32(op, arguments, half)
         try:
-            result = op(*args, **kwargs)
+            result = call_for_user(op, *args, **kwargs)
         except RuntimeError as error:
             if "ZeroDivisionError" in str(error):
                 self.divided_by_zero = True
@@ -80,13 +79,12 @@ def _only_half(op: Any, arguments: Arguments) -> torch.dtype | None:
     return next((dtype for dtype in _HALVES if is_plain and dtype in dtypes), None)
 
 
-@passes_on
 def _in_float32(op: Any, arguments: Arguments, half: torch.dtype) -> Any:
     def cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
         return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, value)
 
     widened = {name: cast(value, half, torch.float32) for name, value in arguments.items()}
-    result = cast(op(**widened), torch.float32, half)
+    result = cast(call_for_user(op, **widened), torch.float32, half)
     return tuple(result) if len(op._schema.returns) > 1 else result
 
 
