@@ -12,7 +12,7 @@ from .._bundle.bundle import bundle_folder
 from .._bundle.integrity import holds_bytecode, verify
 from .._bundle.manifest import REPORT, BundleError, Manifest, read_manifest
 from .._bundle.seal import add_file
-from .._replay.spawn import NO_LIMIT, import_path, run_child
+from .._replay.spawn import NO_LIMIT, import_path, run_child, unwinding_on_sigterm
 from .._report.model import Verdict
 from .._report.report import Report
 from .request import ANSWER, DEFAULT_TIME_LIMIT, MODEL, REQUEST, BisectOptions, Request
@@ -39,7 +39,7 @@ def replay(
     folder = bundle_folder(path)
     manifest, obstacle = open_for_replay(folder, has_model=model is not None)
     if obstacle is None:
-        with tempfile.TemporaryDirectory(prefix="cudasafe-") as scratch:
+        with unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix="cudasafe-") as scratch:
             if model is not None:
                 from .._replay import fresh_model
 

@@ -8,7 +8,8 @@ import sys
 import sysconfig
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -120,6 +121,16 @@ def _forward_interrupt(child: subprocess.Popen[str], undo: ExitStack) -> None:
     if threading.current_thread() is threading.main_thread() and before is not None:
         signal.signal(signal.SIGINT, forward)
         undo.callback(signal.signal, signal.SIGINT, before)
+
+
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM skips every `finally`, which would leave a child running and its scratch folder behind."""
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            undo.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+        yield
 
 
 def describe_exit(status: int) -> str:

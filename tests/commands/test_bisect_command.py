@@ -12,6 +12,7 @@ import pytest
 from support import PROGRAMS, TESTS, copy_program, crash, cudasafe, loader, run
 from support.bisect_cases import Shifting, shifting_data
 from support.bisect_cases import one_thread as one_thread
+from support.rig.warm import COLD_PYTHON
 from torch.utils.data import DataLoader
 
 
@@ -81,6 +82,20 @@ def test_ctrl_c_gives_the_best_so_far(tmp_path):
     assert child.returncode == 3
     assert not result["minimal"] and "interrupted" in result["explanation"]
     assert {1, 60} <= {step["batch_idx"] for step in result["steps"]}
+
+
+def test_sigterm_leaves_no_search_and_no_scratch_folder(tmp_path):
+    command = [COLD_PYTHON, "-m", "lightning_cudasafe", "bisect", str(pair_bundle(tmp_path, "cpu", 512))]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen(command, env=environment, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as child:
+        assert any("searching the steps" in line for line in child.stderr)
+        searches = Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split()
+        assert searches and list(tmp_path.rglob(".bisect*"))
+        child.terminate()
+
+    assert child.returncode == 128 + signal.SIGTERM
+    assert not any(Path("/proc", search).exists() for search in searches)
+    assert not list(tmp_path.rglob(".bisect*"))
 
 
 def test_the_example_finds_its_bad_samples_and_trains_without_them(tmp_path):

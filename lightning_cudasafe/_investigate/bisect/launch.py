@@ -12,7 +12,7 @@ from ... import _attach
 from ..._base.bugs import PACKAGE
 from ..._bundle.manifest import BISECT, COLLATION, MANIFEST
 from ..._bundle.seal import add_file
-from ..._replay.spawn import describe_exit
+from ..._replay.spawn import describe_exit, unwinding_on_sigterm
 from ..._report.bisection import Bisection
 from ..launch import investigate, open_for_replay
 from ..request import BisectError, BisectOptions
@@ -64,7 +64,7 @@ def scratch_folder(options: BisectOptions) -> Iterator[Path]:
     except OSError as error:
         raise BisectError(f"{dirpath} cannot be written to ({error}). Choose another dirpath (--dirpath).") from error
     try:
-        with scratch as name:
+        with unwinding_on_sigterm(), scratch as name:
             yield Path(name)
     finally:
         if is_new:
