@@ -50,6 +50,8 @@ class StateReader:
 
 
 def set_states(states: dict[str, Any], device: torch.device) -> None:
+    if "seed" in states:  # of a step that the run never reached
+        return reseed(states["seed"], device)
     python, numpy = states["python"], states["numpy"]
     random.setstate(pickle.loads(python) if isinstance(python, bytes) else python)  # a tuple in bundle format 1
     if isinstance(numpy, bytes):

@@ -38,8 +38,12 @@ class Finding:
     confirmed: bool | None = None
     lead: Hit | None = None  # the batch elements to show
     then: tuple[Trial, Outcome] | None = None  # as in Proof
-    accomplices: list["Finding"] = field(default_factory=list)  # samples of later steps that the failure needs too
+    accomplices: list["Finding"] = field(default_factory=list)  # samples of other steps that the failure needs too
     trace: Trace | None = None
+
+    @property
+    def serial(self) -> int:
+        return self.batch.record.serial if self.batch else -1
 
 
 def judge(trials: Trials, trial: Trial, outcome: Outcome, *, needs_every_step: bool = False) -> Finding:
@@ -92,7 +96,10 @@ class _Inquiry:
                     break
         named = [finding for finding in findings if finding.samples]
         if self._needed and named:  # if any of several later samples would do, they are bystanders
-            return replace(named[0], accomplices=[each for each in named[1:] if len(each.samples or ()) == 1])
+            guilty = [named[0], *(each for each in named[1:] if len(each.samples or ()) == 1)]
+            usual = [each for each in guilty if each.serial in self._candidate_steps()]  # as without a bisect
+            chief = max(usual or guilty, key=_rarity)
+            return replace(chief, accomplices=[each for each in guilty if each is not chief])
         if accusing := [finding for finding in findings if finding.batch is not None]:
             # If samples of two steps fail only together, the one that is unlike the rest of the data is named.
             return max(accusing, key=lambda finding: (bool(finding.samples), len(accusing) > 1 and _rarity(finding)))
@@ -104,9 +111,10 @@ class _Inquiry:
     def _is_chance(self) -> bool:
         """A bad value that lies in the batch is the batch's, even if a draw decides whether it is picked."""
         hits = self._trace.hits
-        if any(hit.copied or hit.nonfinite for hit in hits) or (hits and not self._trace.random):
+        is_made_up = "seed" in self._trials.batches.load(self._trial.steps[-1].file)["rng"]
+        if any(hit.copied or hit.nonfinite for hit in hits) or (hits and not self._trace.random and not is_made_up):
             return False
-        # With no hits it may be Python's or NumPy's draw, which the tape does not show.
+        # It may be Python's or NumPy's draw, which the tape does not show.
         return needs_draw(self._trials, self._trial)
 
     def _unless_weights_overflow(self, finding: Finding) -> Finding:

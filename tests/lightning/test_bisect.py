@@ -10,6 +10,7 @@ import torch
 from support import Classifier, Computes, labelled, loader, trainer
 from support.bisect_cases import (
     Fickle,
+    Jittered,
     Positional,
     Rooted,
     Shifting,
@@ -61,6 +62,7 @@ def test_a_pair_in_512_steps_is_found_exactly_and_its_bundle_replays():
     assert len(load_bundle(result.bundle).steps) <= 4
     report = replay(result.bundle)
     assert (report.verdict, report.op, report.step.batch_idx) == ("reproduced", "embedding", 509)
+    assert result.report.culprit.dataset_indices == report.culprit.dataset_indices
 
 
 def test_find_all_lists_7_of_4096_by_failure_in_about_one_pass(gpu, tmp_path):
@@ -83,6 +85,29 @@ def test_the_sample_that_poisons_the_weights_is_named_and_the_next_batch_is_not(
     result = bisect_epoch(Rooted(), DataLoader(data, 8), trainer_kwargs=CPU)
 
     assert (batch_numbers(result), result.dataset_indices) == ([5, 6], [42])
+
+
+def test_find_all_lists_two_samples_whose_gradients_were_accumulated_together():
+    data = labelled(128)
+    data.tensors[0][[18, 27]] = 0
+
+    result = bisect_epoch(
+        Rooted(), DataLoader(data, 8), trainer_kwargs=CPU | {"accumulate_grad_batches": 4}, find_all=True
+    )
+
+    assert result.dataset_indices == [18, 27] and result.minimal
+
+
+def test_find_all_does_not_accuse_samples_by_draws_that_the_run_never_made():
+    data = shifting_data(128, mover=0, reacher=0)
+    _, labels, _, rows = data.tensors
+    rows[:] = 0
+    labels[1], rows[11::8] = 4, 3  # one bad label, and in each later batch a row with no room to be jittered
+
+    result = bisect_epoch(Jittered(), DataLoader(data, 8), trainer_kwargs=CPU, find_all=True, seed=1)
+
+    assert result.dataset_indices == [1]
+    assert len(result.steps) < 8  # each step has a draw of its own
 
 
 class Data(pl.LightningDataModule):

@@ -1,6 +1,7 @@
 """Models and data whose faults take a search to explain."""
 
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,14 @@ class Shifting(Classifier):
         x = x + self.table(rows + self.shift)
         self.shift += moves.sum()
         return super().loss((x, y))
+
+
+class Jittered(Shifting):
+    """Now and then it looks one row further, by Python's generator."""
+
+    def loss(self, batch):
+        x, y, _, rows = batch
+        return Classifier.loss(self, (x + self.table(rows + (random.random() < 0.2)), y))
 
 
 def shifting_data(size, mover, reacher):

@@ -33,6 +33,7 @@ from ..request import BisectError
 Upcoming = tuple[Any, Step, int]  # a batch, its step, and the number of loaders
 
 _JOURNAL = "steps.jsonl"
+_FIRST_SEED = 100  # past those that the judge tries
 _CRASHED, _HEALTHY, _REFUSAL = "crashed", "healthy", "refusal.txt"
 _CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -signal.SIGILL}
 
@@ -54,7 +55,7 @@ class EpochStore:
         self._asked, self._find_all = limit, find_all
         self._setup = describe_setup(loop, stop_on_nonfinite)
         self._steps: list[StepRecord] = []
-        self._moments: dict[str, Moment] = {}  # the latest of each stage
+        self._settings: dict[str, bytes] = {}  # the latest of each stage
         self.phase = PHASES[BETWEEN_STEPS]
         if find_all and self._setup.world_size > 1:
             self._refuse("Each rank sees only part of the data. To list every bad sample, run on one device.")
@@ -119,11 +120,11 @@ class EpochStore:
 
     def _add_the_rest(self, indices: LoaderIndices) -> None:
         last = self._steps[-1]
-        unseen = self._moments[last.step.stage][0], pickle.dumps({})
         try:
             for batch, step, loaders in self._loop.remaining_batches([record.step for record in self._steps]):
                 note: Any = 0, (astuple(step), loaders, last.epoch_length, last.accumulate), indices.of(batch), None
-                self._write_step(note, batch, self._moments.get(step.stage, unseen))
+                states = {"seed": _FIRST_SEED + len(self._steps), "device": None}
+                self._write_step(note, batch, (states, self._settings.get(step.stage, pickle.dumps({}))))
         except Exception as error:
             self._refuse(f"The rest of the epoch could not be loaded: {explained(error)}")
 
@@ -135,7 +136,7 @@ class EpochStore:
         with (self._folder / _JOURNAL).open("a") as journal:
             journal.write(json.dumps(asdict(record)) + "\n")
         self._steps.append(record)
-        self._moments[record.step.stage] = moment
+        self._settings[record.step.stage] = moment[1]
 
     def _write_manifest(self, cause: Cause) -> None:
         setup = replace(self._setup, **changeable_setup())

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ..._bundle.manifest import AnchorRecord
+from ..._bundle.manifest import AnchorRecord, StepRecord
 from ..._replay.trial import Outcome, Trial
 from ..._report.bisection import Sample
 from ..._report.wording import position
@@ -120,22 +120,29 @@ class StepSearch:
     def _ask_judge(self, case: Case, trial: Trial, outcome: Outcome) -> None:
         assert outcome.failure is not None
         finding = judge(self._trials, trial, outcome, needs_every_step=True)
-        # To avoid a failure it is enough to drop the earliest samples that it needs.
-        for each in [finding] if self._options.find_all else [finding, *finding.accomplices]:
+        guilty = sorted([finding, *finding.accomplices], key=lambda each: each.serial)
+        for each in guilty[:1] if self._options.find_all else guilty:  # without the earliest, the failure is gone
             case.samples += [(outcome.failure, sample) for sample in _samples(each)]
-        if self._options.find_all and finding.then:
-            self._ask_judge(case, *finding.then)
+        if self._options.find_all and guilty[0].then:
+            self._ask_judge(case, *guilty[0].then)
 
     def _without(self, case: Case, waypoint: AnchorRecord | None) -> Trial:
         """Leave out the step that began this failure. Returns what must be run to go on from there."""
         steps = case.trial.steps
         dropped = next((record for record in steps if any(s.step == record.step for _, s in case.samples)), steps[0])
-        self.whole = replace(self.whole, steps=[record for record in self.whole.steps if record is not dropped])
+        self.whole = replace(self.whole, steps=_left_out(self.whole.steps, dropped))
         self._trials.batches.unhealthy.add(dropped.serial)
         self._trials.batches.cleared.discard(dropped.serial)
         if waypoint is None or waypoint.serial > dropped.serial:  # it holds what that step did
             return self.whole
         return replace(self.whole, anchor=waypoint, steps=[r for r in self.whole.steps if r.serial >= waypoint.serial])
+
+
+def _left_out(steps: list[StepRecord], dropped: StepRecord) -> list[StepRecord]:
+    """If it applied accumulated gradients, the step before it must, as an epoch's last does."""
+    group = [r for r in steps if r.step.stage == "train" and r.step.global_step == dropped.step.global_step]
+    heir = group[-2] if dropped.accumulate > 1 and len(group) > 1 and group[-1] is dropped else None
+    return [replace(r, epoch_length=r.step.batch_idx + 1) if r is heir else r for r in steps if r is not dropped]
 
 
 def _samples(finding: Finding) -> list[Sample]:
