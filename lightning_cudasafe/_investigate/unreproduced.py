@@ -1,7 +1,7 @@
 """What to say, and to advise, when no attempt reproduced the failure."""
 
 from .._bundle.deaths import Death
-from .._replay.trouble import Obstacle
+from .._replay.trouble import Obstacle, Trouble
 from .._report.model import Advice, Verdict
 from .._report.wording import command
 from .ladder import Attempt, Result
@@ -20,7 +20,7 @@ _WHEN_TO_RETRY = {
 
 def conclude(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, str]:
     """The most telling attempt, the verdict and its explanation."""
-    ran = [each for each in attempts if not _lacked_device(each)] or attempts
+    ran = [each for each in attempts if each.outcome.trouble != Trouble(Obstacle.NO_DEVICE)] or attempts
     on_device = _on_device(ran)
     best = on_device[-1] if on_device else min(ran, key=lambda each: each.result.value)
     if best.result is Result.TROUBLE:
@@ -54,10 +54,6 @@ def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Ad
     if verdict == "not_reproduced" and not trials.has_fresh_model:
         advice += map(Advice, _what_else(trials, tried_device=bool(_on_device(attempts))))
     return advice
-
-
-def _lacked_device(attempt: Attempt) -> bool:
-    return attempt.outcome.trouble is not None and attempt.outcome.trouble.obstacle is Obstacle.NO_DEVICE
 
 
 def _on_device(attempts: list[Attempt]) -> list[Attempt]:

@@ -24,11 +24,8 @@ def command(*words: str) -> str:
 def _quoted(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
-    return "$'" + "".join(chr(b) if chr(b).isalnum() and b < 128 else f"\\x{b:02x}" for b in _bytes(word)) + "'"
-
-
-def _bytes(word: str) -> bytes:
-    return word.encode(errors="surrogateescape")
+    encoded = word.encode(errors="surrogateescape")
+    return "$'" + "".join(chr(b) if chr(b).isalnum() and b < 128 else f"\\x{b:02x}" for b in encoded) + "'"
 
 
 def number(value: Value | None) -> str:

@@ -33,9 +33,9 @@ class Taps:
 
     def _tap_batches(self, patches: Patches) -> None:
         """Callbacks see a batch only once it is on the device, and after hooks that may have changed it."""
-        trainer = self._trainer
+        trainer, module = self._trainer, self._trainer.lightning_module
         steps = ("training_step", "validation_step", "test_step", "predict_step")
-        fetching = [name for name in steps if _takes_iterator(getattr(trainer.lightning_module, name))]
+        fetching = [name for name in steps if "dataloader_iter" in inspect.signature(getattr(module, name)).parameters]
         for name in fetching:
             patches.wrap(trainer.strategy, name, self._before_fetching_step)
         if "training_step" not in fetching:  # the first thing that the training loop does with a batch
@@ -131,7 +131,3 @@ def epoch_length(trainer: Any) -> int | None:
 
 def loader_count(loop: Any) -> int:
     return int(loop.num_dataloaders) if getattr(loop, "_is_sequential", True) else 1
-
-
-def _takes_iterator(step: Callable[..., Any]) -> bool:
-    return "dataloader_iter" in inspect.signature(step).parameters
