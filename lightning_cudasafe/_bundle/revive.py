@@ -86,9 +86,9 @@ def _unpickle(stored: dict[str, Tensor], structure: bytes, device: torch.device)
 
 
 def _filled(outline: Any, path: str, stored: dict[str, Tensor]) -> Any:
-    if isinstance(outline, dict):
+    if type(outline) is dict:
         return {key: _filled(child, f"{path}[{key!r}]", stored) for key, child in outline.items()}
-    if isinstance(outline, (list, tuple)):
+    if type(outline) in (list, tuple):
         return type(outline)(_filled(child, f"{path}[{at}]", stored) for at, child in enumerate(outline))
     return stored[path].clone() if path in stored else outline
 

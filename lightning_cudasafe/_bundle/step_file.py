@@ -36,7 +36,8 @@ def take_step_apart(batch: Any, moment: Moment) -> Pickled:
 def plain_step(batch: Any, moment: Moment, found: Found) -> list[Buffer] | None:
     """The whole file, for the usual containers of scalars and ordinary host tensors. Keep `found` while it is read."""
     try:
-        structure = pickle.dumps({"batch": _outline(batch, ROOT, found), "rng": moment[0], "settings": moment[1]}, 5)
+        outline = _outline(batch, ROOT, found, is_filled=True)
+        structure = pickle.dumps({"outline": outline, "rng": moment[0], "settings": moment[1]}, 5)
     except Exception:  # _NotPlain, or what the batch's own __getstate__ raised
         return None
     layout, views, _ = zip(*found.values(), strict=True) if found else ((), (), ())
@@ -44,8 +45,8 @@ def plain_step(batch: Any, moment: Moment, found: Found) -> list[Buffer] | None:
     return [header, *map(views.__getitem__, order), structure]
 
 
-def _outline(node: Any, path: str, found: Found) -> Any:
-    """What is pickled in its place. Each tensor and class in it has been pickled before."""
+def _outline(node: Any, path: str, found: Found, is_filled: bool = False) -> Any:
+    """What is pickled in its place. `is_filled`: loading gets here through lists, tuples and dicts alone."""
     kind: Any = type(node)
     if kind is Tensor:
         is_ordinary = node.is_cpu and node.layout is torch.strided and not node.is_nested and node.is_contiguous()
@@ -54,13 +55,13 @@ def _outline(node: Any, path: str, found: Found) -> Any:
         if not (address := node.data_ptr()) or address in found or node.__dict__:  # ties and attributes must be kept
             raise _NotPlain
         found[address] = (entry := (path, dtype, node.shape)), MEMORY[address : address + node.nbytes], node
-        return _tensor(entry)
+        return None if is_filled else _tensor(entry)
     if kind is list or kind is tuple:
         if node and type(node[0]) in _SCALARS and _SCALARS.issuperset(map(type, node)):
             return node
-        return kind([_outline(child, f"{path}[{at}]", found) for at, child in enumerate(node)])
+        return kind([_outline(child, f"{path}[{at}]", found, is_filled) for at, child in enumerate(node)])
     if kind is dict and _KEYS.issuperset(map(type, node)):
-        return {key: _outline(child, f"{path}[{key!r}]", found) for key, child in node.items()}
+        return {key: _outline(child, f"{path}[{key!r}]", found, is_filled) for key, child in node.items()}
     if kind in _SCALARS or kind.__module__ == "tokenizers":  # a BatchEncoding's Encodings pickle themselves
         return node
     saved = _container(kind)
