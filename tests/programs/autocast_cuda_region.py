@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import standin
+import support
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -53,17 +54,7 @@ features, offsets = torch.randn(64, 6), torch.zeros(64, dtype=torch.long)
 features[43] *= 1e6
 offsets[41] = 10**9
 folder = Path(tempfile.mkdtemp())
-trainer = pl.Trainer(
-    accelerator="gpu",
-    devices=1,
-    precision="16-mixed",
-    max_epochs=1,
-    logger=False,
-    enable_checkpointing=False,
-    enable_progress_bar=False,
-    enable_model_summary=False,
-    callbacks=[CudaSafeCallback(folder)],
-)
+trainer = support.trainer("gpu", CudaSafeCallback(folder), precision="16-mixed")
 try:
     trainer.fit(Model(), DataLoader(TensorDataset(features, offsets, torch.rand(64)), batch_size=8))
     print("GOT a healthy run")

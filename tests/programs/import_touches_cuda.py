@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pytorch_lightning as pl
+import support
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -41,16 +41,7 @@ from my_model import Model  # noqa: E402
 
 labels = torch.zeros(64, dtype=torch.long)
 labels[41] = 4
-trainer = pl.Trainer(
-    accelerator="gpu",
-    devices=1,
-    max_epochs=1,
-    logger=False,
-    enable_checkpointing=False,
-    enable_progress_bar=False,
-    enable_model_summary=False,
-    callbacks=[CudaSafeCallback()],
-)
+trainer = support.trainer("gpu", CudaSafeCallback())
 try:
     trainer.fit(Model(), DataLoader(TensorDataset(torch.randn(64, 6), labels), batch_size=8))
 except RuntimeError:

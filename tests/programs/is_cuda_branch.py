@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import standin
+import support
 import torch
 from torch.utils.data import DataLoader
 
@@ -36,16 +37,7 @@ class Model(pl.LightningModule):
 
 folder, ids = Path(tempfile.mkdtemp()), torch.arange(64) % 10
 ids[43] = -1
-trainer = pl.Trainer(
-    accelerator="gpu",
-    devices=1,
-    max_epochs=1,
-    logger=False,
-    enable_checkpointing=False,
-    enable_progress_bar=False,
-    enable_model_summary=False,
-    callbacks=[CudaSafeCallback(folder)],
-)
+trainer = support.trainer("gpu", CudaSafeCallback(folder))
 try:
     trainer.fit(Model(), DataLoader(ids, batch_size=8))
 except RuntimeError:

@@ -9,6 +9,7 @@ import logging
 import sys
 
 import pytorch_lightning as pl
+import support
 import torch
 from torch.utils.data import DataLoader
 
@@ -44,16 +45,7 @@ class Model(pl.LightningModule):
 
 def trial(diverges):
     callbacks = [CudaSafeCallback(stop_on_nonfinite=True, diagnose=False)] * WITH_CALLBACK
-    trainer = pl.Trainer(
-        accelerator="gpu",
-        devices=1,
-        max_epochs=1,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        callbacks=callbacks,
-    )
+    trainer = support.trainer("gpu", *callbacks)
     failure = None
     try:
         trainer.fit(Model(diverges), DataLoader(Data(), batch_size=8, num_workers=1))

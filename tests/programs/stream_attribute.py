@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytorch_lightning as pl
+import support
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -32,16 +33,7 @@ class Model(pl.LightningModule):
 
 folder, labels = Path(tempfile.mkdtemp()), torch.zeros(64, dtype=torch.long)
 labels[41] = 4
-trainer = pl.Trainer(
-    accelerator="gpu",
-    devices=1,
-    max_epochs=1,
-    logger=False,
-    enable_checkpointing=False,
-    enable_progress_bar=False,
-    enable_model_summary=False,
-    callbacks=[CudaSafeCallback(folder)],
-)
+trainer = support.trainer("gpu", CudaSafeCallback(folder))
 try:
     trainer.fit(Model(sys.argv[1:] == ["stream"]), DataLoader(TensorDataset(torch.randn(64, 6), labels), batch_size=8))
 except RuntimeError:

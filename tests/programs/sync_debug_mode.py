@@ -7,6 +7,7 @@ import logging
 import warnings
 
 import pytorch_lightning as pl
+import support
 import torch
 from torch.utils.data import DataLoader
 
@@ -35,16 +36,7 @@ class Model(pl.LightningModule):
 
 
 for callbacks in ([], [CudaSafeCallback()]):
-    trainer = pl.Trainer(
-        accelerator="gpu",
-        devices=1,
-        max_epochs=1,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        callbacks=callbacks,
-    )
+    trainer = support.trainer("gpu", *callbacks)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer.fit(Model(), DataLoader(torch.randn(64, 6), batch_size=8, pin_memory=True))
