@@ -19,6 +19,7 @@ from .._bundle import revive
 from .._bundle.manifest import Feed, StepRecord, collate_file, items_file
 from .._bundle.pickling import Pickled, take_apart
 from .._bundle.seal import put_file
+from .census import Census, take_census
 from .records import Describe, read_item
 from .state import StatePickler
 
@@ -69,6 +70,7 @@ class ItemSaver:
 
     def _files(self, steps: list[StepRecord]) -> Iterator[tuple[str, int, Pickled]]:
         travels: dict[int, bool] = {}  # whether a loader's collate function will surely work in a replay
+        censuses: dict[int, Census] = {}
         for rank, step in enumerate(steps):
             found = {}
             for feed in step.feeds:
@@ -86,6 +88,10 @@ class ItemSaver:
                             travels[feed.loader] = not set(collate.placeholders) - {"Trainer"}
                             yield collate_file(feed.loader), feed.loader, collate
                     found[feed.loader] = self._read(feed, travels[feed.loader], twice=rank < _READ_TWICE)
+                    if step.suspect:
+                        if feed.loader not in censuses:
+                            censuses[feed.loader] = take_census(self.loaders[feed.loader], _drawn(steps, feed.loader))
+                        found[feed.loader]["census"] = censuses[feed.loader]
             if found:
                 with suppress(Exception):
                     yield items_file(step.serial), step.serial, take_apart(found, {})
@@ -103,6 +109,10 @@ class ItemSaver:
             with suppress(Exception):
                 found["alone"] = [loader.collate_fn([copy.deepcopy(item)]) for item in items]
         return found
+
+
+def _drawn(steps: list[StepRecord], loader: int) -> set[int]:
+    return {index for step in steps for feed in step.feeds if feed.loader == loader for index in feed.indices or ()}
 
 
 def likeliest_first(steps: list[StepRecord]) -> list[StepRecord]:

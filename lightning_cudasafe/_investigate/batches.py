@@ -75,6 +75,10 @@ class LoaderBatch:
     def source_of(self, item: int) -> str:
         return str(sources[item]) if (sources := (self._saved or {}).get("sources")) else OWN
 
+    def largest_in_other_records(self, path: str) -> list[int]:
+        """In this field, for each of some records that no recorded step drew."""
+        return list((self._saved or {}).get("census", {}).get(path.replace(self.root, "batch", 1), ()))
+
     def record_of(self, item: int) -> Record:
         if records := (self._saved or {}).get("records"):
             return Record(**records[item])

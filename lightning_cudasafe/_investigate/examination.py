@@ -29,6 +29,7 @@ UNUSUAL = 0.5  # widths of the healthy range, outside it
 _PEERS = 4
 _STEPS_SEARCHED_FOR_THE_VALUE = 64
 _COLLATE_SEEDS = (0, 1, 2)
+_COMMON, _FEWEST_ALIKE = 0.05, 3  # a share and a count of the other records
 
 
 class Examination:
@@ -47,11 +48,34 @@ class Examination:
     def find(self, hint: int | None = None, has_accomplices: bool = False) -> Finding:
         """`hint` is a row to try first. `has_accomplices`: the failure needs samples of a few other steps too."""
         self._has_accomplices = has_accomplices
+        if common := self._common_in_the_dataset():
+            return common
         try:
             items = self._items_if_they_fail()
             return self._by_items(items, hint) if items else self._by_rows(hint)
         except Stopped:
             return self._by_trace_alone()
+
+    def _common_in_the_dataset(self) -> Finding | None:
+        """When a table is a little too small, some sound record has to be the first to need its missing rows."""
+        value, size, hit = self._failure.value, self._failure.size, next((h for h in self._hits if h.exact), None)
+        if not (hit and size and isinstance(value, int) and size <= value < 2 * size):
+            return None
+        own = leaves_of(self._batch.batch)[hit.path][hit.element].item()
+        least = own - (value - size)  # to fail, if the step only adds an offset
+        healthy = [leaves_of(peer.batch).get(hit.path) for peer in self._batch.healthy[:_STEPS_SEARCHED_FOR_THE_VALUE]]
+        passed = max((each.max().item() for each in healthy if each is not None and each.numel()), default=None)
+        if passed is not None and passed >= least:
+            least = own
+        others = self._batch.largest_in_other_records(_as_alone(hit.path, self._batch.layout))
+        count = sum(least <= each < least + size for each in others)
+        if count < max(_COMMON * len(others), _FEWEST_ALIKE) or (passed is not None and passed >= own):
+            return None
+        explanation = (
+            f"{count} of {len(others)} records that the run had not reached also have {least} or more in {hit.path}: "
+            "the model does not fit the data, and no one sample is at fault."
+        )
+        return Finding("model", explanation, lead=hit)
 
     def _items_if_they_fail(self) -> Items | None:
         """Torch's own rows are the items as the run had them, which is better than a second reading."""

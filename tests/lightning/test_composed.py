@@ -177,7 +177,7 @@ def test_the_planted_record_is_named_and_no_other(seed, tmp_path):
         assert record.index == int(inner) and report.culprit.confirmed
 
 
-@pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.parametrize("seed", sorted({*SEEDS[::2], 54, 56}))  # in those two, no earlier batch has the value
 def test_nobody_is_named_when_the_model_is_at_fault(seed, tmp_path):
     loader, _, norm = compose(seed)
     model = Model(norm, random.choice(["offset", "small_head", "store", "diverges"]), late=random.randint(3, 6))
