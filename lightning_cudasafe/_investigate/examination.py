@@ -63,7 +63,11 @@ class Examination:
             return None
         own = leaves_of(self._batch.batch)[hit.path][hit.element].item()
         least = own - (value - size)  # to fail, if the step only adds an offset
-        healthy = [leaves_of(peer.batch).get(hit.path) for peer in self._batch.healthy[:_STEPS_SEARCHED_FOR_THE_VALUE]]
+        peers = [leaves_of(peer.batch) for peer in self._batch.healthy[:_STEPS_SEARCHED_FOR_THE_VALUE]]
+        padded = [path for path, leaf in leaves_of(self._batch.batch).items() if size in leaf.shape[1:]]
+        if any(path in peer and size not in peer[path].shape[1:] for path in padded for peer in peers):
+            return None  # the size may be this batch's own, and another record has another
+        healthy = [peer.get(hit.path) for peer in peers]
         passed = max((each.max().item() for each in healthy if each is not None and each.numel()), default=None)
         if passed is not None and passed >= least:
             least = own

@@ -198,6 +198,6 @@ def test_a_record_that_is_accused_but_not_confirmed_is_not_skipped():
 
 
 def test_no_more_than_a_quarter_of_a_dataset_is_skipped():
-    data = {"size": 24, "bad": [8, 10, 12, 16, 18, 20, 22]}
+    data = {"size": 24, "bad": [8, 10, 12, 16, 18, 20, 22], "label": 99}  # so many 4s would be a class
     errors = [crashes(data=data) for _ in range(3)]
     assert "the limit of one skipped record in 4" in str(errors[-1])

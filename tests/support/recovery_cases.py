@@ -16,11 +16,11 @@ BAD = [17, 101, 150]
 class Records(Dataset):
     """A `bad` record has a label past the classes. A `silent` one has a finite loss, and a gradient that is not."""
 
-    def __init__(self, size=SIZE, bad=(), silent=(), seed=0, noise=False, log=None):
+    def __init__(self, size=SIZE, bad=(), silent=(), seed=0, noise=False, log=None, label=CLASSES):
         generator = torch.Generator().manual_seed(seed)
         self.features = torch.randn(size, 6, generator=generator)
         self.labels = torch.randint(0, CLASSES, (size,), generator=generator)
-        self.labels[list(bad)], self.features[list(silent)] = CLASSES, 0
+        self.labels[list(bad)], self.features[list(silent)] = label, 0
         self.noise, self.log = noise, log
 
     def __len__(self):
