@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ._loops.lightning.bisect import bisect_epoch
     from ._report.bisection import Bisection
     from ._report.report import Report
+    from ._watch import watch
     from .callback import CudaSafeCallback
 
 __version__ = "0.1.0"
@@ -23,6 +24,7 @@ __all__ = [
     "bisect_epoch",
     "load_bundle",
     "replay",
+    "watch",
 ]
 
 # Lazy, so that `cudasafe show` does not wait for torch.
@@ -35,6 +37,7 @@ _HOMES = {
     "bisect_epoch": "._loops.lightning.bisect",
     "load_bundle": "._bundle.bundle",
     "replay": "._investigate.launch",
+    "watch": "._watch",
 }
 
 

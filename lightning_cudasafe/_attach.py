@@ -1,13 +1,24 @@
-"""Add a callback to every Trainer of an unmodified script, through Lightning's callback entry points."""
+"""Get into an unmodified script: through Lightning's callback entry points, or else as its Python starts.
+
+Standard library only, since every Trainer imports it.
+"""
 
 import json
 import os
+import sys
 import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import wraps
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 _VARIABLE = "CUDASAFE_ATTACH"
+STARTUP = Path(__file__).with_name("_startup")
+
+_is_taken_over = False
+_giving_way: list[Callable[[], None]] = []
 
 
 def environment(callback: str, **arguments: Any) -> dict[str, str]:
@@ -24,12 +35,82 @@ def callbacks() -> list[Any]:
     return [getattr(import_module(module), name)(**arguments)]
 
 
-def write_note(notes: Path, folder: Path, url: str | None, bundles: list[str]) -> None:
-    """Tell the command of a folder that bundles go to, and of those that it already holds."""
-    (notes / f"{time.time_ns()}-{os.getpid()}").write_text(json.dumps([str(folder), url, bundles]))
+def await_other_loops() -> None:
+    """As a Python starts. Nothing is imported until the script makes a Hugging Face Trainer or iterates a loader."""
+    if "notes" in _arguments():
+        sys.meta_path.insert(0, _AfterImport())
+
+
+def take_over() -> None:
+    """A loop that knows its steps has begun, so mere batches are no longer recorded."""
+    global _is_taken_over
+    _is_taken_over = True
+    while _giving_way:
+        _giving_way.pop()()
+
+
+def when_taken_over(give_way: Callable[[], None]) -> None:
+    _giving_way.append(give_way)
+
+
+def dirpath() -> str | None:
+    """The command's --dirpath."""
+    return _arguments().get("dirpath") if "notes" in _arguments() else None
+
+
+def tell_command(folder: Path, url: str | None, bundles_in: Callable[[Path], Iterable[Path]]) -> None:
+    """Tell `cudasafe run` of a folder that bundles go to, and of those that it already holds."""
+    with suppress(OSError, KeyError):
+        note = Path(_arguments()["notes"], f"{time.time_ns()}-{os.getpid()}")
+        note.write_text(json.dumps([str(folder), url, [bundle.name for bundle in bundles_in(folder)]]))
 
 
 def read_notes(notes: Path) -> dict[Path, tuple[str | None, list[str]]]:
     """The earliest note on each folder counts."""
     found = [json.loads(text) for note in sorted(notes.iterdir(), reverse=True) if (text := note.read_text())]
     return {Path(folder): (url, bundles) for folder, url, bundles in found}
+
+
+def _arguments() -> dict[str, Any]:
+    return json.loads(os.environ[_VARIABLE])[1] if _VARIABLE in os.environ else {}
+
+
+class _AfterImport:
+    """A finder that finds nothing itself. It changes two modules once they have been run."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in _TAPS:
+            return None
+        others = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
+        spec: Any = next(filter(None, others), None)
+        if spec is not None:
+            run = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (run(module), _TAPS[name](module))
+        return spec
+
+
+def _tap_loaders(module: Any) -> None:
+    start = module.DataLoader._get_iterator
+
+    @wraps(start)
+    def _get_iterator(loader: Any) -> Any:
+        if not (_is_taken_over or _giving_way or sys.modules["torch.utils.data"].get_worker_info()):
+            import_module(f"{__package__}._loops.bare").BareLoop()
+        return start(loader)
+
+    module.DataLoader._get_iterator = _get_iterator
+
+
+def _tap_trainers(module: Any) -> None:
+    kind = vars(module)["Trainer"]
+    build = kind.__init__
+
+    @wraps(build)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        import_module(f"{__package__}._loops.huggingface.run").attach(self)
+
+    kind.__init__ = __init__
+
+
+_TAPS = {"torch.utils.data.dataloader": _tap_loaders, "transformers.trainer": _tap_trainers}

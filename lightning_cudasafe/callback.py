@@ -1,11 +1,9 @@
 """The callback: Lightning's hooks on one side, capture and diagnosis on the other."""
 
 import os
-import re
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +14,6 @@ from ._base.errors import explained
 from ._base.portable import Portable
 from ._bundle.jobs import manifests_in
 from ._bundle.seal import bundles_in
-from ._bundle.upload import check_url
 from ._capture.recent import Options, RecentStore
 from ._capture.recorder import Recorder
 from ._investigate.aftermath import Aftermath
@@ -26,6 +23,7 @@ from ._loops.lightning.hooks import RecordingCallback
 from ._loops.lightning.loggers import log_report
 from ._loops.lightning.recovery import Launch
 from ._loops.lightning.state import TrainerState, spawns_ranks
+from ._loops.options import checked_options
 from ._recovery.skip_list import SkipList, read_skip_list
 from ._report import announce, delivery
 from ._report.report import Report
@@ -75,24 +73,8 @@ class CudaSafeCallback(RecordingCallback):
         skip: str | os.PathLike[str] | Mapping[str, Any] | None = None,
         recover: bool = False,
     ) -> None:
-        for name, value in {
-            "time_limit": time_limit,
-            "memory_budget": memory_budget,
-            "anchor_every": anchor_every,
-            "max_bundles": max_bundles,
-        }.items():
-            if value is not None and value <= 0:
-                raise ValueError(f"{name} must be positive, got {value}")
-        for name, function in {"on_report": on_report, "describe": describe}.items():
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function, got {type(function).__name__}")
-        if isinstance(dirpath, Path) and re.match(r"\w\w+:/", dirpath.as_posix()):
-            raise ValueError(f"dirpath looks like a URL, which a Path has spoiled. Give it as a string: {dirpath}")
-        if url := dirpath if isinstance(dirpath, str) and "://" in dirpath else None:
-            check_url(url)
-        folder = None if dirpath is None or url else Path(dirpath).expanduser().absolute()
-        budget = memory_budget and int(memory_budget)
-        self._options = Options(folder, budget, anchor_every, max_bundles, stop_on_nonfinite, url)
+        limits = time_limit, memory_budget, anchor_every, max_bundles, stop_on_nonfinite
+        self._options = checked_options(dirpath, *limits, on_report=on_report, describe=describe)
         self._diagnose, self._time_limit = diagnose, time_limit
         self._on_report, self._describe = Portable(on_report), Portable(describe)
         self._skips, self._recover = SkipList() if skip is None else read_skip_list(skip), bool(recover)
@@ -169,14 +151,13 @@ class _AttachedCallback(CudaSafeCallback):
 
     def __init__(self, notes: str, dirpath: str | None, launch: dict[str, Any] | None = None) -> None:
         super().__init__(dirpath)
-        self._notes, self._launch = Path(notes), Launch(**launch) if launch else None
+        self._launch = Launch(**launch) if launch else None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        _attach.take_over()
         super().setup(trainer, pl_module, stage)
         first = _first_in(trainer)
-        folder, url = first._dirpath(trainer), first._options_for(trainer).url
-        with suppress(OSError):
-            _attach.write_note(self._notes, folder, url, [bundle.name for bundle in bundles_in(folder)])
+        _attach.tell_command(first._dirpath(trainer), first._options_for(trainer).url, bundles_in)
 
 
 def _first_in(trainer: Any) -> CudaSafeCallback:

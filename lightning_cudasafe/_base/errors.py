@@ -15,7 +15,15 @@ from .._report.wording import first_line
 from . import bugs
 
 _NO_MEMORY = re.compile("out of memory|STATUS_ALLOC_FAILED")
-_FRAMEWORKS = {"torch", "triton", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
+_FRAMEWORKS = {
+    "torch",
+    "triton",
+    "lightning",
+    "pytorch_lightning",
+    "lightning_fabric",
+    "lightning_utilities",
+    "accelerate",
+}
 
 
 class Refused(PermissionError):

@@ -61,9 +61,13 @@ class Patches(ExitStack):
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """`wrapper` gets the original method, then its arguments."""
         if name in vars(owner):
-            self.set(owner, name, _Wrapped(wrapper, getattr(owner, name)))
+            self.wrap_own(owner, name, wrapper)
         else:
             self._switch(type(owner), name, (owner, wrapper))
+
+    def wrap_own(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        """On the object, for one whose class may be a script's, and so be pickled with all its methods."""
+        self.set(owner, name, _Wrapped(wrapper, getattr(owner, name)))
 
     def wrap_all(self, kind: type, name: str, wrapper: Wrapper) -> None:
         """`wrapper` gets the original method, the instance, then its arguments."""

@@ -1,9 +1,12 @@
 """Handle signals for a while. Standard library only."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+
+_TIME_TO_RAISE = 3  # seconds
 
 
 class Terminated(SystemExit):
@@ -41,6 +44,13 @@ def unwinding(passes_on: bool = True) -> Iterator[None]:
     finally:
         if has_come and passes_on and callable(before):
             before(signal.SIGTERM, None)
+
+
+def terminate_soon() -> None:
+    """The exception that is on its way gets a head start."""
+    timer = threading.Timer(_TIME_TO_RAISE, os.kill, [os.getpid(), signal.SIGTERM])
+    timer.daemon = True
+    timer.start()
 
 
 @contextmanager

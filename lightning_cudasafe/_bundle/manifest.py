@@ -19,6 +19,7 @@ COLLATION = "collation.json"
 FROZEN = "frozen.safetensors"
 STRUCTURE = "__structure__"  # the key of the pickle in a safetensors file
 OPTIONAL = "optional_from_here"  # the name in `revive` that marks the rest of a pickle as dispensable
+BARE = "bare"  # the `loop` of a script whose batches are known, and whose step is not
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
 
 _ABOUT_A_VALUE = re.compile(  # as a CPU's kernels word the checks that a device's assert
@@ -60,6 +61,7 @@ class Cause:
     device_error: str | None = None  # what the dead device says when asked, which cuBLAS and cuDNN hide
     error_code: int | None = None  # of that error
     in_loader: bool = False  # it surfaced in the user's dataset or collate function
+    assertion: str | None = None  # the condition that a kernel printed as it failed, if that was read
 
     @property
     def is_about_a_value(self) -> bool:
@@ -92,6 +94,7 @@ class Feed:
     within: list[int] | None = None  # the indices in the innermost datasets, if those are behind wrappers
     datasets: list[str] | None = None  # an expression for each of those, or one for all
     length: int | None = None  # of the loader's dataset
+    changed: bool = False  # the loop worked on the batch before it gave it to the step
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class StepRecord:
     suspect: bool = True
     finite_loss: bool | None = None
     fetches: int | None = None  # batches taken from `dataloader_iter`; unless it is one, the batch is a list of them
-    then: list[str] = field(default_factory=list)  # the starts and ends of epochs that followed it
+    then: list[str] = field(default_factory=list)  # the starts and ends of epochs that followed it, or "caught"
     on_device: bool = False  # the loader gave it there
 
     @property

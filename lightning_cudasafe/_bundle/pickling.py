@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -27,6 +27,7 @@ from .handles import reduce_handle
 from .identities import places_of_addresses
 from .tensorfile import file_order, header
 from .twins import as_stored, is_proxy, reduce_quietly
+from .wrappers import reduce_wrapping
 
 LeaveOut = Callable[[Any], bool | revive.Placeholder]
 Replacements = Mapping[int, Mapping[str, Any]]  # by an object's id, what is saved in place of some of its attributes
@@ -167,7 +168,7 @@ class _Pickler(cloudpickle.Pickler):
             by_value = super().reducer_override(value)
             if by_value is NotImplemented or isinstance(value, type):
                 return by_value
-            return compiled.reduce_function(value) or by_value
+            return compiled.reduce_function(value) or _with_others(value, by_value, self._replacements.get(id(value)))
         if isinstance(value, CodeType):  # cloudpickle would drop the file name
             return revive.code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if type(value) in self.dispatch_table and not isinstance(value, io.IOBase):
@@ -209,6 +210,8 @@ class _Pickler(cloudpickle.Pickler):
             return SimpleNamespace, (), plain_properties(value)
         if type(value).__name__ == "ProcessGroup" and value.size() == torch.distributed.get_world_size():
             return revive.same, (None,)  # the default group
+        if (reduced := reduce_wrapping(value)) is not None:
+            return reduced
         if isinstance(value, Optimizer):
             return revive.blank, (type(value),), self._optimizer(value)
         if (reduced := compiled.reduce_object(value) or reduce_handle(value)) is not None:
@@ -247,6 +250,17 @@ class _Pickler(cloudpickle.Pickler):
             self._name_by_memory[memory] = name
             self.tensors[name] = tensor
         return self._name_by_memory[memory]
+
+
+def _with_others(function: FunctionType, reduced: Any, instead: Mapping[str, Any] | None) -> Any:
+    """`reduced` is cloudpickle's. `instead` replaces globals and variables of the closure."""
+    if not instead:
+        return reduced
+    state, slots = reduced[2]
+    cells = zip(function.__code__.co_freevars, slots["__closure__"] or (), strict=True)
+    slots["__globals__"] = {name: instead.get(name, value) for name, value in slots["__globals__"].items()}
+    slots["__closure__"] = tuple(CellType(instead[name]) if name in instead else cell for name, cell in cells) or None
+    return *reduced[:2], (state, slots), *reduced[3:]
 
 
 def _is_wrapper(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ import linecache
 import marshal
 import os
 import weakref
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.jit import _serialization
+from torch.utils._pytree import tree_map_only
 
 from .._base.bugs import passes_on
 from .._base.errors import leak
@@ -175,6 +177,33 @@ class Wrapper(nn.Module):
         if name in self._modules or not self._modules:
             return super().__getattr__(name)
         return getattr(next(self.children()), name)
+
+
+class Parallel(Wrapper):
+    """What is left of DistributedDataParallel or DataParallel."""
+
+    no_sync = join = staticmethod(nullcontext)
+
+    @passes_on
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        place = next((weight.device for weight in self.parameters()), CPU)
+        args, kwargs = tree_map_only(Tensor, lambda each: each.to(place), (args, kwargs))  # as they do
+        return super().forward(*args, **kwargs)
+
+
+class Unwatched(Muted):
+    """For what `watch` returned, which a step may refer to."""
+
+    @passes_on
+    def step(self, function: Any, batch: Any) -> Any:
+        return function(batch)
+
+
+def sharing(kind: Any) -> Any:
+    """One of Accelerate's states, whose instances all have the same attributes."""
+    rebuilt = blank(kind)
+    rebuilt.__dict__ = kind._shared_state
+    return rebuilt
 
 
 def optional_from_here() -> None:

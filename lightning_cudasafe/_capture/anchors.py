@@ -66,22 +66,23 @@ class Anchors:
         self._pending: _Pending | None = None
         self._degrading = DegradingPickler(loop, budget)
         self._always_nonfinite: set[str] | None = None  # masks and the like
-        self._has_trained = self._is_keeper = False
+        self._has_trained = self._is_keeper = self._is_demanded = False
         self._keeper: Keeper | None = None
         self._pickling_times = deque([0.0], maxlen=2)
         self.oldest = self.newest_finite = 0
         if setup.job and setup.ranks.get("num_devices", 1) > 1 and loop.sharded is None:
             self._join_ranks(setup.job, is_keeper=setup.ranks.get("local_rank") == 0)
 
+    def demand(self) -> None:
+        self._is_demanded = True
+
     def needs_attention(self, serial: int, stage: str) -> bool:
         """Whether to call `consider`. It is asked once in each step."""
         self._schedule.begin_step(stage)
-        is_first = serial == 0 or (not self._has_trained and stage == "train")
-        return is_first or self._schedule.is_due(serial) or self._pending is not None
+        return self._is_first(serial, stage) or self._schedule.is_due(serial) or self._pending is not None
 
     def consider(self, serial: int, step: Step, *, at_boundary: bool) -> None:
-        # The sanity check's anchor is in eval mode and precedes on_train_start, so training gets its own.
-        is_first = serial == 0 or (not self._has_trained and step.stage == "train")
+        is_first, self._is_demanded = self._is_first(serial, step.stage), False
         is_due = at_boundary and self._schedule.is_due(serial)
         self._poll(is_last_chance=is_due or is_first, waits=is_first)
         if is_first:
@@ -111,6 +112,10 @@ class Anchors:
     def give_up_device_objects(self) -> object:
         pinned, self._staging, self._pending = (self._staging, self._pending), Staging(), None
         return pinned
+
+    def _is_first(self, serial: int, stage: str) -> bool:
+        """The sanity check's anchor is in eval mode and precedes on_train_start, so training gets its own."""
+        return serial == 0 or self._is_demanded or (not self._has_trained and stage == "train")
 
     def _join_ranks(self, job: str, *, is_keeper: bool) -> None:
         weights = sum(each.nbytes for _, each in named_state(self._loop.module) if is_dense(each))

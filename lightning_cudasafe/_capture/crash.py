@@ -5,6 +5,7 @@ import re
 import torch
 
 from .._base import errors
+from .._base.assertions import printed_assertion
 from .._bundle.manifest import Cause
 from .._report.model import Step
 
@@ -47,4 +48,5 @@ def cause_of(error: Exception, sticky: RuntimeError | None, phase: str, step: St
     frames = errors.frames_of(error)
     compiled = any(frame.f_globals.get("__name__", "").startswith(_COMPILERS) for frame, _ in frames)
     device = errors.gist(sticky) if sticky else None, errors.error_code(sticky), is_in_loader(error)
-    return Cause(kind, type(error).__name__, str(error), phase, step, errors.users_line(frames), compiled, *device)
+    source, assertion = errors.users_line(frames), printed_assertion() if sticky else None
+    return Cause(kind, type(error).__name__, str(error), phase, step, source, compiled, *device, assertion)

@@ -42,13 +42,18 @@ class _WatchedLoader:
     has_fed: bool = False
     place: LoaderPlace | None = None  # of its latest iterator
     sought: Plain | None = None  # where its next iterator begins
-    given: deque[tuple[Any, Indices]] = field(default_factory=lambda: deque(maxlen=2))  # Lightning fetches one ahead
+    given: deque[tuple[Any, Indices]] = field(default_factory=deque)
 
 
 class LoaderIndices:
     """Owns the watched loaders, by the numbers that the manifest gives them, and what their iterators have drawn."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, watches_all: bool = False) -> None:
+        """If it `watches_all`, it need not be told of loaders, and keeps no places in them."""
+        self._watches_all = watches_all
+        self.ahead = 2  # batches that may have been given and not yet asked about; Lightning fetches one ahead
+        self.fetches = 0
+        self._latest: _WatchedLoader | None = None
         self._watched: dict[int, _WatchedLoader] = {}
         self._numbers, self._rng = count(), StateReader(CPU)
         self.is_holding = False  # while it is set, iterators draw nothing, so that workers load nothing
@@ -82,10 +87,14 @@ class LoaderIndices:
                     size = watched.loader.batch_size if indices is None else len(indices)
                     is_stacked = watched.is_stock and watched.loader.collate_fn is default_collate
                     behind = _behind(watched.loader.dataset, indices)
-                    feeds.append((path, number, is_stacked, size, indices, *behind, watched.length))
+                    feeds.append((path, number, is_stacked, size, indices, *behind, watched.length, False))
                     del watched.given[position]
                     break
         return feeds
+
+    def oldest(self) -> Any:
+        """Of the batches that the latest loader has given, and that nobody has asked about. None if there is none."""
+        return self._latest.given[0][0] if self._latest and self._latest.given else None
 
     def place_of(self, loader: Any, *, is_in_hand: bool) -> Plain | None:
         watched = self._find(loader)
@@ -105,11 +114,17 @@ class LoaderIndices:
 
     @passes_on
     def _start(self, start: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        if self._watches_all:
+            in_use = [each.loader for _, each, _ in tuple(self._iterators.values())]
+            self.watch(loader, [*in_use, self._latest and self._latest.loader])
         if (watched := self._find(loader)) is not None:
             key, known = id(iterator), self._iterators
             ahead = loader.num_workers * (loader.prefetch_factor or 2)
             known[key] = weakref.ref(iterator, lambda _: known.pop(key, None)), watched, deque(maxlen=ahead + 2)
-            watched.place, watched.sought = LoaderPlace(loader, self._rng, watched.sought), None
+            if self._watches_all:
+                watched.given.clear()
+            else:
+                watched.place, watched.sought = LoaderPlace(loader, self._rng, watched.sought), None
         start(loader, *args, **kwargs)
 
     @passes_on
@@ -141,7 +156,9 @@ class LoaderIndices:
             (_, watched, drawn), state = known, vars(iterator)
             ahead = state.get("_send_idx", 0) - state.get("_rcvd_idx", 0)  # with the workers, and not yet given out
             watched.given.append((batch, drawn[-1 - ahead] if 0 <= ahead < len(drawn) else None))
-            watched.has_fed = True
+            if len(watched.given) > self.ahead:
+                watched.given.popleft()
+            watched.has_fed, self._latest, self.fetches = True, watched, self.fetches + 1
         return batch
 
 

@@ -1,7 +1,7 @@
 """All that capture knows of a training loop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,6 +10,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._bundle.revive import Placeholder
+
+
+class Lighten(Protocol):
+    """Marks an object or function whose large attributes stay out of an anchor, and returns it."""
+
+    def __call__(self, owner: Any, candidates: dict[str, Any] | None = None, omitted: Collection[str] = ()) -> Any:
+        """Only `candidates` are weighed, if those are given. The `omitted` stay out at any size."""
 
 
 class LoopState(Protocol):
@@ -29,11 +36,15 @@ class LoopState(Protocol):
     def sharded(self) -> nn.Module | None:
         """The outermost wrapper, if the weights are spread over ranks."""
 
+    @property
+    def homes(self) -> Collection[str]:
+        """The Python modules that a step's code is in, besides the model's."""
+
     def describe(self) -> dict[str, Any]:
         """The loop's fields of Setup."""
 
-    def snapshot(self, lighten: Callable[[Any], Any], *, is_full: bool) -> dict[str, Any]:
-        """What its StepRunner needs beside the module. `lighten` marks an object whose large attributes stay out."""
+    def snapshot(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
+        """What its StepRunner needs beside the module."""
 
     def stand_in_for(self, value: Any) -> Placeholder | None:
         """For an object of the framework's that must not be saved."""

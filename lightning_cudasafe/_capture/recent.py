@@ -1,4 +1,4 @@
-"""The callback's store: recent steps and anchors in memory, with a sentinel beside them, until they are sealed."""
+"""A run's store: recent steps and anchors in memory, with a sentinel beside them, until they are sealed."""
 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -36,11 +36,12 @@ from .surroundings import changeable_setup, describe_setup, is_writable
 
 _WAIT_FOR_SENTINEL = 60  # seconds
 _LONGEST_HEADLINE = 400
+_STEPS_FOR_LEADS = 64
 
 
 @dataclass(frozen=True)
 class Options:
-    """The callback's arguments that concern capture."""
+    """The user's arguments that concern capture."""
 
     dirpath: Path | None
     memory_budget: int | None
@@ -49,6 +50,7 @@ class Options:
     stop_on_nonfinite: bool = False
     url: str | None = None  # where bundles are uploaded
     describe: Describe | None = None
+    has_steps: bool = True  # else only batches are known, and there is nothing to anchor
 
 
 class RecentStore:
@@ -59,7 +61,7 @@ class RecentStore:
         setup, dirpath = describe_setup(loop, options.stop_on_nonfinite), options.dirpath or loop.default_dirpath
         self._pending = PendingBundle(dirpath, options.max_bundles, loop.rank, setup, options.url)
         self._budget = Budget(options.memory_budget, setup.ranks.get("num_devices", 1), self._held)
-        self._is_anchoring, self._attributes = True, b""
+        self._is_anchoring, self._stage = options.has_steps, ("", 0)
         self._link: SentinelLink | None = None
         if not is_writable(dirpath):
             announce.warn(f"{dirpath} cannot be written to, so a bundle would go to the temporary folder.")
@@ -72,7 +74,7 @@ class RecentStore:
             self._anchors = Anchors(loop, self._budget, options.anchor_every, self._spools[1], setup)
             resources.callback(self._anchors.close)
             self._resources = resources.pop_all()
-        self.abandon = warn_of_stopping
+        self.abandon, self.demand_anchor = warn_of_stopping, self._anchors.demand
         self.enter, self.amend, self.note_turn = self._index.enter, self._steps.amend, self._steps.note_turn
 
     @property
@@ -91,9 +93,10 @@ class RecentStore:
             self._anchor(serial, Step(*position), may_anchor)
             should_evict = True
         if should_evict:
-            self._steps.evict(self._anchors.oldest, self._anchors.newest_finite)
-        if serial < 2 or moment[1] is not self._attributes:  # the first step compiles; a new stage may set flags
-            self._attributes = moment[1]
+            oldest = self._anchors.oldest if self._options.has_steps else serial - _STEPS_FOR_LEADS
+            self._steps.evict(oldest, self._anchors.newest_finite)
+        if serial < 2 or position[:2] != self._stage:  # the first step compiles; a new stage may set flags
+            self._stage = position[:2]
             self._tell_sentinel(is_first=serial == 0)
 
     def note_loss(self, loss: Tensor) -> None:
@@ -127,6 +130,8 @@ class RecentStore:
             upload(folder, pending.url)  # the machine may go with the job. A later one says how it went
         if has_room:
             add_the_rest(folder, records, announce.say)
+        if not self._options.has_steps:
+            return folder
         manifest = read_manifest(folder)
         saver = ItemSaver(indices.loaders(), StatePickler(self._loop), self._options.describe)
         saved = saver.save(folder, likeliest_first(manifest.steps))

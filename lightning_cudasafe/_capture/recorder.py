@@ -3,7 +3,8 @@
 import itertools
 import multiprocessing
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -45,6 +46,9 @@ class Store(Protocol):
 
     def add(self, note: StepNote, batch: Any, moment: Moment, may_anchor: bool, may_defer: bool) -> None: ...
 
+    def demand_anchor(self) -> None:
+        """Before the next step, which the anchors so far could not replay."""
+
     def amend(self, note: StepNote, batch: Any, moment: Moment) -> None:
         """Replace the latest step's record, while the step is under way."""
 
@@ -71,12 +75,16 @@ class Recorder:
     """
 
     def __init__(
-        self, loop: LoopState, open_store: Callable[[], Store], on_bundle: Callable[[Path, Exception], None]
+        self,
+        loop: LoopState,
+        open_store: Callable[[], Store],
+        on_bundle: Callable[[Path, Exception], None],
+        indices: LoaderIndices | None = None,
     ) -> None:
         self.taps = Patches()  # undone on closing
         self.may_defer = False  # the step will not write to its host tensors, so a thread may copy them
         self._loop, self._open_store, self._on_bundle = loop, open_store, on_bundle
-        self._device, self.indices = Device(loop.device), LoaderIndices()
+        self._device, self.indices = Device(loop.device), indices or LoaderIndices()
         self._rng = StateReader(loop.device)
         self._store: Store | None = None
         self._is_running = False
@@ -87,20 +95,24 @@ class Recorder:
         """The outermost loop gets a store of its own: a tuner puts the weights back after each of its runs."""
         if self._is_running:
             return loop()
+        with self.running():
+            return loop()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
         self._is_running = True
         try:
             self.guarded(self._begin)
-            result = loop()
+            yield
             self._device.wait()  # or a fault in the last steps would surface in teardown
             if self._store:
                 self.guarded(self._store.poll, True)
-            return result
         except BaseException as error:
             self._handle(error)
             raise
         finally:
             self._is_running = False
-            self._close_store()
+            self.stop()
 
     @property
     def feeds(self) -> list[list[int] | None]:
@@ -110,8 +122,27 @@ class Recorder:
     def watch_loader(self, loader: Any, in_use: list[Any]) -> None:
         self.guarded(self.indices.watch, loader, in_use)
 
-    def begin_step(self, batch: Any, place: Place, may_anchor: bool, fetches: int | None = None) -> None:
-        """`batch` is as the loader gave it. `may_anchor`: no gradients are pending, and the module is in its mode."""
+    def read_attributes_again(self) -> None:
+        """At the next step. Otherwise the module's are read only when the stage, epoch or loader changes."""
+        self._part_of_run = None
+
+    def demand_anchor(self) -> None:
+        if self._store:
+            self._store.demand_anchor()
+
+    def begin_step(
+        self,
+        batch: Any,
+        place: Place,
+        may_anchor: bool,
+        fetches: int | None = None,
+        feeds: list[FeedNote] | None = None,
+        call: bytes = b"",
+    ) -> None:
+        """`batch` is as the loader gave it. `may_anchor`: no gradients are pending, and the module is in its mode.
+
+        A loop may know the `feeds` better, and `call` is a pickle of its own for its StepRunner.
+        """
         if (store := self._store) is None:
             return
         try:
@@ -119,8 +150,13 @@ class Recorder:
             stage, epoch, _, dataloader_idx, _, _ = place[0]
             if (part_of_run := (stage, epoch, dataloader_idx)) != self._part_of_run:
                 self._part_of_run, self._attributes = part_of_run, pickle.dumps(self._attribute_watch.read())
-            self._note = note = (next(self._serials), place, self.indices.of(batch), fetches)
-            self._moment = self._rng.read(), self._attributes
+            self._note = note = (
+                next(self._serials),
+                place,
+                self.indices.of(batch) if feeds is None else feeds,
+                fetches,
+            )
+            self._moment = self._rng.read(), self._attributes + call
             store.add(note, batch, self._moment, may_anchor, self.may_defer)
             store.enter(TRANSFER)
         except Exception as error:
@@ -154,7 +190,7 @@ class Recorder:
             self.guarded(self._store.end_step)
 
     def close(self) -> None:
-        self._close_store()
+        self.stop()
         self.taps.close()
         self.indices.close()
 
@@ -189,10 +225,11 @@ class Recorder:
         if isinstance(error, crash.NonfiniteLoss) or is_workers or self._device.sticky_error(patience=0):
             raise error
         store = self._store
-        self._close_store()
+        self.stop()
         (store.abandon if store else warn_of_stopping)(errors.explained(error))
 
-    def _close_store(self) -> None:
+    def stop(self) -> None:
+        """Nothing more is recorded in this run."""
         store, self._store = self._store, None
         if store:
             store.close()

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Collection, Iterable, Iterator, Sized
 from dataclasses import replace
 from types import FunctionType, ModuleType
 from typing import Any
@@ -65,13 +65,15 @@ class StatePickler:
             return take_apart({"module": None, "weights": dict(named_state(module)) if is_whole else {}}, names)
         replacements = {id(module): {name: _large(vars(module)[name]) for name in self._bulky & vars(module).keys()}}
 
-        def lighten(owner: Any) -> Any:
-            replacements[id(owner)] = self._corpus_of(owner)
+        def lighten(owner: Any, candidates: dict[str, Any] | None = None, omitted: Collection[str] = ()) -> Any:
+            own = vars(owner) if candidates is None else candidates
+            instead = {name: _large(own[name]) for name in omitted if own.get(name) is not None}
+            replacements[id(owner)] = self._corpus_in({name: own[name] for name in own.keys() - instead}) | instead
             return owner
 
         self._of_model = {*names, *map(id, module.modules()), *map(id, self.loop.optimizers)}
         kinds = {kind for part in module.modules() for kind in type(part).__mro__}
-        process = process_state.save({kind.__module__ for kind in kinds})
+        process = process_state.save({kind.__module__ for kind in kinds} | {*self.loop.homes})
         pickled = take_apart(
             {"module": module, **self.loop.snapshot(lighten, is_full=contents == "full"), "process": process},
             names,
@@ -89,7 +91,7 @@ class StatePickler:
         bound = getattr(function, "func", function)
         owner = getattr(bound, "__self__", bound)
         has_attributes = hasattr(owner, "__dict__") and not isinstance(owner, (type, FunctionType, ModuleType))
-        replacements = {id(owner): self._corpus_of(owner)} if has_attributes else {}
+        replacements = {id(owner): self._corpus_in(vars(owner))} if has_attributes else {}
 
         def leave_out(value: Any) -> Placeholder | bool:
             return value is self.loop.module or (value is not owner and self._leave_out(value))
@@ -124,13 +126,14 @@ class StatePickler:
     def _leave_out_model(self, value: Any) -> Placeholder | bool:
         return id(value) in self._of_model or self._leave_out(value)
 
-    def _corpus_of(self, owner: Any) -> dict[str, Placeholder]:
-        """Placeholders for its large attributes."""
-        for name, value in vars(owner).items():
-            if (key := (name, id(value))) not in self._is_corpus:
+    def _corpus_in(self, attributes: dict[str, Any]) -> dict[str, Placeholder]:
+        """Placeholders for the large ones. A list is weighed each time, since steps pile their outputs up."""
+        for name, value in attributes.items():
+            is_corpus = self._is_corpus.get(key := (name, id(value)))
+            if is_corpus is None or (not is_corpus and type(value) is list):
                 is_kept = isinstance(value, _PLAIN)
                 self._is_corpus[key] = not is_kept and is_larger_than(_LARGEST_ATTRIBUTE, value, self._leave_out_model)
-        return {name: _large(value) for name, value in vars(owner).items() if self._is_corpus[name, id(value)]}
+        return {name: _large(value) for name, value in attributes.items() if self._is_corpus[name, id(value)]}
 
 
 def _large(value: Any) -> Placeholder:

@@ -10,8 +10,7 @@ from .._trace.rules.fixes import MARKERS
 from .finding import Finding
 
 DIVERGED = (
-    "Lower the learning rate, or warm it up for longer. Clipping gradients (gradient_clip_val) helps where single "
-    "steps are too large."
+    "Lower the learning rate, or warm it up for longer. Clipping gradients helps where single steps are too large."
 )
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "neg"}

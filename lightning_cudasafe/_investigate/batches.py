@@ -11,6 +11,7 @@ from .._bundle import revive
 from .._bundle.integrity import read_collation
 from .._bundle.manifest import Feed, Manifest, StepRecord, collate_file, items_file
 from .._capture.records import OUTERMOST, OWN
+from .._capture.spool.index import CAUGHT
 from .._replay.guard import read_only
 from .._replay.trial import Trial
 from .._report.model import Record
@@ -128,6 +129,8 @@ class Batches:
         return [LoaderBatch(self, record, feed, healthy_before, altered) for feed in feeds_of(record)]
 
     def has_passed(self, record: StepRecord, before: int) -> bool:
+        if CAUGHT in record.then:
+            return False
         return record.serial in self.cleared or (record.serial < before and record.serial not in self.unhealthy)
 
     def items(self, record: StepRecord) -> dict[int, dict[str, Any]]:

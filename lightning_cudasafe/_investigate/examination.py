@@ -59,7 +59,7 @@ class Examination:
     def _common_in_the_dataset(self) -> Finding | None:
         """When a table is a little too small, some sound record has to be the first to need its missing rows."""
         value, size, hit = self._failure.value, self._failure.size, next((h for h in self._hits if h.exact), None)
-        if not (hit and size and isinstance(value, int) and size <= value < 2 * size):
+        if self._batch.feed.changed or not (hit and size and isinstance(value, int) and size <= value < 2 * size):
             return None
         own = leaves_of(self._batch.batch)[hit.path][hit.element].item()
         least = own - (value - size)  # to fail, if the step only adds an offset
@@ -89,9 +89,11 @@ class Examination:
             before, items.seed = items.with_seats({}), seed
             if (batch := items.with_seats({})) is None or (seed and is_same_batch(batch, before)):
                 break
-            if is_same_batch(batch, self._batch.batch) or self._run(batch, "collating the items again").repeats(
-                self._failure
-            ):
+            if is_same_batch(batch, self._batch.batch):
+                return items
+            if self._batch.feed.changed:  # without the loop's work on them, sound items may fail too
+                break
+            if self._run(batch, "collating the items again").repeats(self._failure):
                 return items
         return None
 

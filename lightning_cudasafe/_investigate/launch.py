@@ -11,11 +11,12 @@ from typing import Any
 from .._base.signals import unwinding
 from .._bundle.bundle import bundle_folder, earlier_report, save_report
 from .._bundle.integrity import holds_bytecode, verify
-from .._bundle.manifest import BundleError, Manifest, read_manifest
+from .._bundle.manifest import BARE, BundleError, Manifest, read_manifest
 from .._bundle.resume import resume_of
 from .._replay.spawn import NO_LIMIT, Ending, import_path, run_child
 from .._report.model import TIME_LIMIT, UNFINISHED, Advice, Caveat, Verdict
 from .._report.report import Report
+from . import stepless
 from .request import ANSWER, DEFAULT_TIME_LIMIT, MODEL, REQUEST, BisectOptions, Request
 
 _TIME_FOR_IMPORTS = 45  # seconds, on top of the limit
@@ -47,7 +48,9 @@ def replay(
 
                 fresh_model.save(model, Path(scratch, MODEL))
             report, ending = investigate(Path(scratch), folder, str(device), time_limit, None, False)
-    if report is None:
+    if manifest.setup.loop == BARE:
+        report = stepless.explained(bare_report(folder, manifest, "replay_failed"), manifest.cause)
+    elif report is None:
         explanation = f"The replay failed for its own reasons: {ending.trouble}."
         report = bare_report(folder, manifest, "replay_failed", explanation)
     if ending.is_late:
@@ -74,6 +77,8 @@ def open_for_replay(folder: Path, *, has_model: bool) -> tuple[Manifest, str | N
         raise BundleError(
             f"{folder} holds code compiled by Python {theirs}, and this is {ours}. Replay it with {theirs}."
         )
+    if manifest.setup.loop == BARE:
+        return manifest, stepless.REASON
     if not manifest.suspects:
         return manifest, "no step was under way when the device died"
     if not manifest.anchors:

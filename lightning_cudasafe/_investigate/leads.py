@@ -13,13 +13,15 @@ from torch import Tensor
 
 from .._bundle import tensorfile
 from .._bundle.containers import is_within
-from .._bundle.manifest import Manifest, StepRecord, read_manifest
+from .._bundle.manifest import BARE, Manifest, StepRecord, read_manifest
+from .._capture.spool.index import CAUGHT
 from .._report.model import Lead
 from .._report.wording import counted, number
 
 _HEALTHY_STEPS, _SUSPECTS, _MOST_LEADS = 40, 16, 5
 _MARGIN = {True: 0.5, False: 0.2}  # widths of the healthy range, for floats and for integers
 _FEWEST_VALUES = 8
+_FETCHED_AHEAD = 2  # where only fetches are seen, a batch may be used so many steps later
 _CERTAIN = 1e9
 
 
@@ -55,9 +57,11 @@ def _found(folder: Path, run_id: str) -> list[Lead]:
     manifest = read_manifest(folder)
     scored: list[tuple[float, Lead]] = []
     known: dict[tuple[str, int], tuple[dict[str, _Usual], int]] = {}
-    for record in manifest.suspects[:_SUSPECTS]:
+    passed = [step for step in manifest.steps if not step.suspect]
+    split = max(len(passed) - _FETCHED_AHEAD, _FETCHED_AHEAD) if manifest.setup.loop == BARE else len(passed)
+    for record in [*passed[split:], *manifest.suspects[:_SUSPECTS]]:
         if record.loop not in known:
-            healthy = [step for step in manifest.steps if not step.suspect and step.loop == record.loop]
+            healthy = [step for step in passed[:split] if step.loop == record.loop and CAUGHT not in step.then]
             usual: dict[str, _Usual] = defaultdict(_Usual)
             for name, tensor in (pair for step in healthy[-_HEALTHY_STEPS:] for pair in _tensors(folder, step)):
                 usual[_field(name)].add(tensor.double())
@@ -100,7 +104,7 @@ def _lead(record: StepRecord, name: str, where: Tensor, words: str) -> Lead:
     if feed and feed.default_collate and where.dim():
         samples = where.nonzero()[:, 0].unique().tolist()
         indices = [feed.indices[at] for at in samples] if feed.indices and len(feed.indices) == len(where) else None
-    which, noun = (indices, "at dataset index") if indices else (samples, "in sample")
+    which, noun = (indices, "in dataset index") if indices else (samples, "in sample")
     place = f" {noun} {which[0]}" + (f" and {len(which) - 1} more" if which[1:] else "") if which else ""
     return Lead(record.step, name, samples, indices, f"{name} {words}{place}.")
 

@@ -13,6 +13,11 @@ _CPU_ONLY = {
     Result.BY_A_DRAW: "Nobody is accused: the CPU fails only by a random draw that the device made differently.",
     Result.BY_A_BRANCH: "Nobody is accused: the CPU fails in a branch that the device does not take.",
 }
+_NOT_REPLAYED = {
+    "lightning": "Setup hooks, Lightning's own callbacks and the loader",
+    "plain": "The loader and the loop's lines outside the step function",
+    "huggingface": "The Trainer's callbacks, its metrics and the loader",
+}
 _WHEN_TO_RETRY = {
     Obstacle.NO_DEVICE: "Some faults show only on the device. On a machine that has one, run:",
     Obstacle.BUSY: "The device was busy: it allows one process at a time. Once the training process has exited, run:",
@@ -87,7 +92,7 @@ def _on_device(attempts: list[Attempt]) -> list[Attempt]:
 
 def _what_else(trials: Trials, tried_device: bool) -> list[str]:
     cause = trials.manifest.cause
-    where = "Setup hooks, Lightning's own callbacks and the loader are not replayed, so look at what they compute"
+    where = f"{_NOT_REPLAYED[trials.manifest.setup.loop]} are not replayed, so look at what they compute"
     if _is_loaders(trials):
         return ["Run the loader alone with CUDA_LAUNCH_BLOCKING=1, or keep its work on the CPU, to get the line."]
     if trials.manifest.setup.compiled and cause.device_died and tried_device:

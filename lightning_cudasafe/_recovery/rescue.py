@@ -20,7 +20,11 @@ from .._report.report import Report
 
 REQUEST, REFUSAL = "rescue.pickle", "refusal.txt"
 
-_WRITERS = {"lightning": "_loops.lightning.checkpoint"}  # by the manifest's `loop`
+_WRITERS = {  # by the manifest's `loop`
+    "lightning": "_loops.lightning.checkpoint",
+    "plain": "_loops.plain.checkpoint",
+    "huggingface": "_loops.plain.checkpoint",
+}
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ def supervise(start: Callable[[dict[str, Any]], tuple[int, Crashes]], max_restar
             return _end(homes, "has stopped", None, status)
         if not settled:
             reason = "its crash came outside `fit`" if crashes else "it ended with no crash to recover from"
+            if any(manifest.setup.loop != "lightning" for _, manifest in crashes):
+                reason = "only a Lightning run can be recovered"
             return _end(homes, "has stopped", reason, status)
         if not is_resumed:
             reason = "it makes no progress: each start is another experiment. Seed its data and its split"

@@ -6,11 +6,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._bundle import revive
 from .._bundle.manifest import BundleError
 from .._bundle.pickling import take_apart
+from .._capture.state import named_state
 
 
 def save(model: Any, file: Path) -> None:
@@ -48,6 +50,15 @@ def as_model(given: Any, folder: str) -> nn.Module:
         return _as_model(given)
 
 
+def with_saved_weights(model: nn.Module, anchor: dict[str, Any]) -> nn.Module:
+    saved = anchor["weights"] if anchor["module"] is None else dict(named_state(anchor["module"]))
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if name in saved and isinstance(tensor, torch.Tensor) and saved[name].shape == tensor.shape:
+                tensor.copy_(saved[name])
+    return model
+
+
 def _as_model(given: Any) -> nn.Module:
     if isinstance(given, str):
         module, _, name = given.partition(":")
@@ -58,6 +69,6 @@ def _as_model(given: Any) -> nn.Module:
                 f"the model {given!r} does not import ({error}). Give it as package.module:factory"
             ) from error
     model = given() if callable(given) and not isinstance(given, nn.Module) else given
-    if not (isinstance(model, nn.Module) and hasattr(model, "training_step")):
-        raise BundleError(f"the given model is a {type(model).__name__}, not a LightningModule")
+    if not isinstance(model, nn.Module):
+        raise BundleError(f"the given model is a {type(model).__name__}, not a module")
     return model

@@ -7,6 +7,7 @@ refuses the others.
 import builtins
 import io
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -27,6 +28,7 @@ _CHANGES = {  # audit events, with how many of their first arguments are paths t
     **dict.fromkeys(("os.rename", "os.link", "os.symlink"), 2),
     "sqlite3.connect": 1,
 }
+_COMPILERS_CACHES = re.compile(r"/(\.triton|torch_extensions|torchinductor_[^/]+)(/|$)")  # a step may compile a kernel
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _LOOKUPS = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr")
 _PROCESSES = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.kill", "os.killpg")
@@ -98,6 +100,8 @@ def _is_outside(path: Any) -> bool:
     if _State.scratch is None or not isinstance(path, (str, bytes, os.PathLike)):
         return False
     real = os.path.realpath(os.fsdecode(path))
+    if _COMPILERS_CACHES.search(real):
+        return False
     return real != os.devnull and not f"{real}{os.sep}".startswith(f"{_State.scratch}{os.sep}")
 
 

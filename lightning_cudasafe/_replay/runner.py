@@ -15,7 +15,11 @@ from .._bundle.manifest import BundleError, Cause, Setup, StepRecord
 from .._capture.loop import LoopState
 from .._report.model import Step
 
-_RUNNERS = {"lightning": "_loops.lightning.runner:LightningRunner"}  # by the manifest's `loop`
+_RUNNERS = {  # by the manifest's `loop`
+    "lightning": "_loops.lightning.runner:LightningRunner",
+    "plain": "_loops.plain.runner:PlainRunner",
+    "huggingface": "_loops.huggingface.runner:TrainerRunner",
+}
 
 
 @dataclass
@@ -69,6 +73,18 @@ class StepRunner(Protocol):
 
     def before_reduction(self, see: Callable[[], None]) -> None:
         """Call `see` when the run's ranks would have shared their gradients."""
+
+
+def fit_optimizers(optimizers: list[torch.optim.Optimizer], device: torch.device) -> None:
+    """To the device that their weights are now on."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            if group.get("capturable") and device.type == "cpu":
+                group["capturable"] = False
+        for parameter, state in optimizer.state.items():
+            for name, value in state.items() if isinstance(state, dict) else ():
+                if isinstance(value, torch.Tensor) and value.dim() and isinstance(parameter, torch.Tensor):
+                    state[name] = value.to(parameter.device)
 
 
 def runner_for(setup: Setup) -> type[StepRunner]:

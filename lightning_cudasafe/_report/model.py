@@ -6,6 +6,7 @@ from typing import Literal
 
 SCHEMA_VERSION = 1
 TIME_LIMIT, UNFINISHED = "time_limit", "unfinished"  # the codes of the caveats of a diagnosis that was cut short
+NO_STEP = "no_step"  # and of a run whose batches alone were recorded
 
 Verdict = Literal["reproduced", "device_only", "different_failure", "not_reproduced", "replay_failed"]
 Blame = Literal["sample", "batch", "shape", "model", "state", "random_draw"]

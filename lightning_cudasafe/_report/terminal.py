@@ -12,7 +12,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from .model import Culprit, Diagnosis, Lead, Link, Origin, Record, Source, Step
+from .model import NO_STEP, Culprit, Diagnosis, Lead, Link, Origin, Record, Source, Step
 from .plot import plot
 from .wording import command, counted, listed, number, position, printable, spread
 
@@ -32,7 +32,9 @@ _VERDICTS = {
 
 def print_report(report: Diagnosis, console: Console) -> None:
     console.print()
-    verdict = "" if _is_cured(report) else f"  ({_VERDICTS[report.verdict]})"
+    has_step = all(caveat.code != NO_STEP for caveat in report.caveats)
+    words = _VERDICTS[report.verdict] if has_step else "only batches were recorded"
+    verdict = "" if _is_cured(report) else f"  ({words})"
     title = Text(f"cudasafe: {printable(headline(report))}", style="bold green" if _is_cured(report) else "bold red")
     console.print(Text.assemble(title, (verdict, "dim")))
     table = Table.grid(padding=(0, 1))
@@ -45,12 +47,12 @@ def print_report(report: Diagnosis, console: Console) -> None:
     _print_indented(table, console)
     for advice in report.advice:
         _print_indented(Text(printable(advice.text)), console)
-        if advice.command:
-            _print_command(advice.command, console)
+        for line in advice.command.split("\n") if advice.command else ():
+            _print_command(line, console)
     if report.resume and report.resume.global_step:
         console.print(Text("  To rescue the run's state as a checkpoint:"))
         _print_command(command("cudasafe", "checkpoint", report.bundle, "-o", "resume.ckpt"), console)
-    if not _is_cured(report):
+    if has_step and not _is_cured(report):
         can_debug = report.verdict == "reproduced"
         console.print(Text("  To stop at the failing op in a debugger:" if can_debug else "  To replay it again:"))
         _print_command(command("cudasafe", "replay", report.bundle, *["--pdb"] * can_debug), console)
@@ -85,7 +87,7 @@ def headline(report: Diagnosis) -> str:
 
 
 def place(module: str | None) -> str:
-    return "the step" if module is None else module or "the LightningModule"
+    return "the step" if module is None else module or "the model itself"
 
 
 def _rows(report: Diagnosis) -> Iterator[Row]:

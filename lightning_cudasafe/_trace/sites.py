@@ -20,7 +20,9 @@ from .._base.errors import users_line
 from .._report.model import Source
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n    (.*))?')
-_FRAMEWORK = re.compile(r"-packages[/\\](torch|lightning|pytorch_lightning|lightning_fabric|lightning_utilities)[/\\]")
+_FRAMEWORK = re.compile(
+    r"-packages[/\\](torch|lightning|pytorch_lightning|lightning_fabric|lightning_utilities|accelerate)[/\\]"
+)
 _TRIAL = os.path.join(PACKAGE, "_replay", "trial.py")
 _IN_BETWEEN = ("pytorch_lightning.", "lightning.", f"{PACKAGE}._trace.", f"{PACKAGE}._replay.", "torch._ops")
 _NOT_THE_USERS = (str(Path(__file__).parents[1]), contextlib.__file__, "<")
@@ -83,7 +85,7 @@ class Sites:
         node = loss.grad_fn
         while node is not None:
             site = self._by_node.get(node._sequence_nr())
-            if site is not None and site.module is not None:
+            if site is not None and (site.module is not None or site.source is not None):
                 return site
             node = next((earlier for earlier, _ in node.next_functions if earlier is not None), None)
         return Site(None, "", None)

@@ -18,7 +18,7 @@ def demo() -> None:
 
 
 app = typer.Typer(
-    help="Explain a CUDA device-side assert from the bundle that CudaSafeCallback left. "
+    help="Explain a CUDA device-side assert from the bundle that the crash left. "
     "A bundle holds training data, and replaying or loading one runs its code.",
     add_completion=False,
     no_args_is_help=True,

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from .._bundle.bundle import bundle_folder
-from .._bundle.manifest import BundleError
+from .._bundle.manifest import BundleError, read_manifest
 from .._recovery.rescue import is_rescued, write_checkpoint
 from .._report.wording import counted, printable
 from .common import BundlePath, bundle_errors
@@ -14,7 +14,7 @@ def checkpoint(
     bundle: BundlePath,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("resume.ckpt"),
 ) -> None:
-    """Write a Lightning checkpoint of the run as it was before the culprit's step. Exits 0, or 2 with the reason."""
+    """Write a checkpoint of the run as it was before the culprit's step. Exits 0, or 2 with the reason."""
     with bundle_errors():
         if output.exists() and not is_rescued(output):
             raise BundleError(f"{output} exists, and is not from this command. Choose another name, or delete it.")
@@ -25,4 +25,7 @@ def checkpoint(
             raise BundleError(f"{output} cannot be written ({error.strerror}).") from error
     lost = counted(resume.steps_lost, "step")
     print(f"{printable(str(output))} resumes from global step {resume.global_step}, with {lost} lost.")
-    print("Give it to `fit` as ckpt_path. With a CudaSafeCallback, the epoch goes on at the batch where it was.")
+    if read_manifest(bundle_folder(bundle)).setup.loop == "lightning":
+        print("Give it to `fit` as ckpt_path. With a CudaSafeCallback, the epoch goes on at the batch where it was.")
+    else:
+        print("`torch.load` gives the state dicts, under the keys models, optimizers, schedulers and scalers.")

@@ -38,7 +38,7 @@ def run(
         int | None, typer.Option(min=0, help=f"The most restarts under --recover. Default: {MAX_RESTARTS}.")
     ] = None,
 ) -> None:
-    """Run an unmodified script with CudaSafeCallback on its Trainers. Exits as the script does."""
+    """Run an unmodified script and record its Trainers, or else its DataLoaders. Exits as the script does."""
     if max_restarts is not None and not recover:
         raise typer.BadParameter("it needs --recover", param_hint="--max-restarts")
     if recover and any(os.environ.get(name, "1") != "1" for name in ("SLURM_STEP_NUM_TASKS", "LOCAL_WORLD_SIZE")):
@@ -56,12 +56,12 @@ def _start(command: list[str], dirpath: str | None, launch: dict[str, Any] | Non
     """Run the script once. If it was told to end, its crashes are left for later."""
     with tempfile.TemporaryDirectory(prefix="cudasafe-") as notes:
         callback = "lightning_cudasafe.callback:_AttachedCallback"
-        status, signals = run_script(
-            command, _attach.environment(callback, notes=notes, dirpath=dirpath, launch=launch)
-        )
+        variables = _attach.environment(callback, notes=notes, dirpath=dirpath, launch=launch)
+        variables["PYTHONPATH"] = os.pathsep.join([str(_attach.STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])
+        status, signals = run_script(command, variables)
         watched = _attach.read_notes(Path(notes))
     if not watched:
-        say("The script ran no Lightning Trainer, so nothing was recorded.")
+        say("The script ran no Trainer and iterated no DataLoader, so nothing was recorded.")
     crashes = []
     for folder, (url, before) in watched.items() if signals.isdisjoint([signal.SIGTERM, signal.SIGINT]) else ():
         for bundle, manifest in manifests_in(folder):

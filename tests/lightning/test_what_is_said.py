@@ -165,6 +165,6 @@ def test_without_a_replay_there_are_leads_and_no_fix(tmp_path):
     report = replay(crash(tmp_path, "cpu", Classifier(), loader(bad=[BAD])), time_limit=1e-9)
     (lead,) = report.leads
     assert (lead.input, lead.samples, lead.dataset_indices, lead.step.batch_idx) == ("batch[1]", [5], [BAD], 2)
-    assert lead.message == "batch[1] was 0..3 in 2 healthy steps, and is 99 at dataset index 21."
+    assert lead.message == "batch[1] was 0..3 in 2 healthy steps, and is 99 in dataset index 21."
     assert (report.culprit, report.fix) == (None, None)
     assert "lead" in str(report)

@@ -17,6 +17,7 @@ from .memfd import memory_file
 
 PHASES = ("between steps", "transfer", "forward", "backward", "optimizer")
 BETWEEN_STEPS, TRANSFER, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
+CAUGHT = "caught"  # the step raised, and the loop went on
 TURNS = (
     "train_epoch_start",
     "train_epoch_end",
@@ -25,6 +26,7 @@ TURNS = (
     "validation_end",
     "test_end",
     "predict_end",
+    CAUGHT,
 )
 STAMP = struct.Struct("q")
 INDEX_NAME = "cudasafe-index"
@@ -125,8 +127,8 @@ class SpoolIndex:
         self._words[row + _STATE] = _CONFIRMED[finite_loss]
 
     def add_turn(self, row: int, turn: str) -> None:
-        """As a digit, of which a word holds twenty."""
-        if (digits := self._words[row + _THEN]) < _BASE**19:
+        """As a digit, of which a word holds nineteen."""
+        if (digits := self._words[row + _THEN]) < _BASE**18:
             self._words[row + _THEN] = digits * _BASE + TURNS.index(turn) + 1
 
     def turns(self, row: int) -> list[str]:

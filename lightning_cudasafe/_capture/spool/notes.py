@@ -5,7 +5,8 @@ from ..._report.model import Step
 
 Position = tuple[str, int, int, int, int, int]  # the fields of Step
 Place = tuple[Position, int, int | None, int]  # and StepRecord's `loaders`, `epoch_length` and `accumulate`
-FeedNote = tuple[str, int, bool, int | None, list[int] | None, list[int] | None, list[str] | None, int | None]  # Feed
+# The fields of Feed.
+FeedNote = tuple[str, int, bool, int | None, list[int] | None, list[int] | None, list[str] | None, int | None, bool]
 StepNote = tuple[int, Place, list[FeedNote], int | None]  # with `serial` before and `fetches` after
 
 

@@ -78,6 +78,9 @@ class EpochStore:
         if self._setup.stop_on_nonfinite and loss.numel() == 1 and not math.isfinite(loss.item()):
             raise nonfinite_loss(self._steps[-1].step)
 
+    def demand_anchor(self) -> None:
+        """Only Lightning's runs are searched by the epoch, and those never do."""
+
     def note_turn(self, turn: str) -> None:
         """A search leaves steps out, so it runs only the start hooks that its steps need."""
 

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._bundle.manifest import Setup, StepRecord
+from ..._bundle.manifest import BundleError, Setup, StepRecord
 from ..._bundle.revive import Placeholder
 from ..._capture.attributes import apply_attributes
-from ..._capture.state import named_state
-from ..._replay.runner import HookLog
+from ..._replay.fresh_model import with_saved_weights
+from ..._replay.runner import HookLog, fit_optimizers
 from ..._report.model import Step
 from .ranks import trainer_of_rank
 from .state import QUIET, TrainerState
@@ -40,9 +40,11 @@ class LightningRunner:
         model: Any,
         hooks: HookLog,
     ) -> None:
+        if model is not None and not hasattr(model, "training_step"):
+            raise BundleError(f"the given model is a {type(model).__name__}, not a LightningModule")
         self._pl = import_module(setup.lightning)
         self._previous, self._is_fresh = at, model is not None
-        self.module: Any = anchor["module"] if model is None else _with_saved_weights(model, anchor)
+        self.module: Any = anchor["module"] if model is None else with_saved_weights(model, anchor)
         arguments = self._precision(setup.precision, device, anchor.get("scaler"), autocast) | setup.trainer_arguments
         # The accelerator is never set up; the strategy's device is what counts.
         arguments |= QUIET | {"accelerator": "cpu", "logger": setup.has_logger and self._logger()}
@@ -197,13 +199,7 @@ class LightningRunner:
         for optimizer in strategy.optimizers:
             if anchor.get("optimizers") is None:  # a sharded run's plugin clips for a fused optimizer; ours refuses to
                 optimizer._step_supports_amp_scaling = False
-            for group in optimizer.param_groups:
-                if group.get("capturable") and device.type == "cpu":
-                    group["capturable"] = False
-            for parameter, state in optimizer.state.items():
-                for name, value in state.items() if isinstance(state, dict) else ():
-                    if isinstance(value, torch.Tensor) and value.dim() and isinstance(parameter, torch.Tensor):
-                        state[name] = value.to(parameter.device)
+        fit_optimizers(strategy.optimizers, device)
 
     def _build_stand_in_optimizers(self) -> None:
         if self.trainer.state.fn != "fit":
@@ -234,12 +230,3 @@ class _OneBatch:
 
     def __next__(self) -> tuple[Any, int, int]:
         return self._batch, 0, 0
-
-
-def _with_saved_weights(model: nn.Module, anchor: dict[str, Any]) -> nn.Module:
-    saved = anchor["weights"] if anchor["module"] is None else dict(named_state(anchor["module"]))
-    with torch.no_grad():
-        for name, tensor in model.state_dict().items():
-            if name in saved and isinstance(tensor, torch.Tensor) and saved[name].shape == tensor.shape:
-                tensor.copy_(saved[name])
-    return model

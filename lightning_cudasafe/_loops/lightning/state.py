@@ -1,10 +1,8 @@
 """A Trainer as a LoopState."""
 
 import multiprocessing
-import os
 import signal
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +13,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ..._base.patches import Patches
+from ..._base.signals import terminate_soon
 from ..._bundle.revive import Muted, Placeholder, optional_from_here
+from ..._capture.loop import Lighten
 from .bookmark import Bookmarks, has_state
 from .guards import guards_of
 from .hooks import RecordingCallback
@@ -23,7 +23,6 @@ from .hooks import RecordingCallback
 QUIET: dict[str, Any] = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 _TRAINER_ARGUMENTS = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
-_TIME_TO_RAISE = 3  # seconds
 _RANKS = ("local_rank", "node_rank", "num_nodes", "num_devices")
 _SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 _SCALER_STATE = ("_scale", "_growth_tracker", "_init_scale", "_growth_factor", "_backoff_factor", "_growth_interval")
@@ -42,6 +41,7 @@ def spawns_ranks(trainer: Any) -> bool:
 class TrainerState:
     """Owns nothing: it reads a Trainer, in training and in a replay alike."""
 
+    homes = ()
     bookmarks: Bookmarks | None = None  # in a run that could be resumed
     experiment: Callable[[], str | None] | None = None  # under `recover`
 
@@ -81,7 +81,7 @@ class TrainerState:
             "experiment": self.experiment and self.experiment(),
         }
 
-    def snapshot(self, lighten: Callable[[Any], Any], *, is_full: bool) -> dict[str, Any]:
+    def snapshot(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
         trainer, module, is_whole = self.trainer, self.module, self.sharded is None
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         # Under manual optimization, gradients may be carried past an optimizer step.
@@ -102,7 +102,7 @@ class TrainerState:
             "callbacks": [self._callback(each, lighten) for each in trainer.callbacks],
         }
 
-    def _callback(self, callback: Any, lighten: Callable[[Any], Any]) -> Any:
+    def _callback(self, callback: Any, lighten: Lighten) -> Any:
         """Ours and a progress bar keep their places in the list, and nothing more."""
         if isinstance(callback, (RecordingCallback, self._pl.callbacks.ProgressBar)):
             return self._pl.Callback()
@@ -124,15 +124,13 @@ class TrainerState:
                 line.close()
 
     def pass_on_sigterm(self) -> None:
-        """Not through Lightning's handler, which makes a collective. The exception gets a head start."""
+        """Not through Lightning's handler, which makes a collective."""
         if (launcher := self.trainer.strategy.launcher) is not None and not spawns_ranks(self.trainer):
             launcher.kill(signal.SIGTERM)
         if callable(users := self.trainer._signal_connector._original_handlers.get(signal.SIGTERM)):
             users(signal.SIGTERM, None)
         else:
-            timer = threading.Timer(_TIME_TO_RAISE, os.kill, [os.getpid(), signal.SIGTERM])
-            timer.daemon = True
-            timer.start()
+            terminate_soon()
 
     def guard_teardown(self) -> None:
         """On a dead device each of these may raise, which would replace the user's exception and skip the rest."""

@@ -18,7 +18,8 @@ _LARGEST_NEW_FLOATS = 2**22  # a larger tensor that is made from nothing is a we
 _LARGEST_LIKE_HOLLOW = 2**16
 _RESIZING = (torch.ops.aten.resize_, torch.ops.aten.resize_as_)
 _MASKS = (torch.bool, torch.uint8)
-_ONLY_REPORT = ("pytorch_lightning.", "lightning.", "lightning_fabric.", "torch.amp.", "torch.optim.")  # what they read
+# What these read of a tensor, they only report.
+_ONLY_REPORT = ("pytorch_lightning.", "lightning.", "lightning_fabric.", "accelerate.", "torch.amp.", "torch.optim.")
 _IN_BETWEEN = (f"{PACKAGE}.", "torch._", "torch.utils._", "torch.overrides")
 
 

@@ -1,0 +1,43 @@
+"""What can be said of a run whose batches were recorded, and whose step is not known."""
+
+import re
+from dataclasses import replace
+
+from .._bundle.manifest import Cause
+from .._report.model import NO_STEP, Advice, Caveat
+from .._report.report import Report
+
+REASON = "the script only iterates a DataLoader, so there is no step to replay"
+_ADVICE = Advice(
+    "For the op, the sample and a proof, put the loop's body into a function, and add:",
+    "from lightning_cudasafe import watch\n"
+    "with watch(model, optimizer) as run:\n"
+    "    for batch in run.batches(loader):\n"
+    "        loss = run.step(train_step, batch)",
+)
+_MEANINGS = {  # by the texts of torch's kernels
+    r"n_classes|target index is out of bounds": "a class label is negative, or not below the number of classes",
+    r"srcIndex < srcSelectDimSize|vectorized gather": "an index is outside an embedding or another table",
+    r"numRows|EmbeddingBag|embedding_renorm_": "an index is outside an embedding table",
+    r"idx_dim >= 0|dstIndex < dstAddDimSize": "an index of gather, scatter, one_hot or index_add is out of range",
+    r"index out of bounds": "an index is outside the tensor that it indexes",
+    r"input_val >= zero": "binary cross-entropy got a probability outside [0, 1], or NaN",
+    r"target_val >= zero": "binary cross-entropy got a target outside [0, 1], or NaN",
+    r"probability tensor|cumdist|0 <= p\d|invalid Poisson": "a random draw got an impossible probability, or NaN",
+}
+
+
+def explained(report: Report, cause: Cause) -> Report:
+    return replace(
+        report,
+        explanation=f"Nobody is accused: {REASON}.",
+        problem=cause.assertion and _in_words(cause.assertion),
+        source=None if cause.device_died else cause.source,  # a device's error surfaces at an innocent line
+        advice=[_ADVICE],
+        caveats=[Caveat(NO_STEP, "Only the batches were recorded.", matters=False)],
+    )
+
+
+def _in_words(assertion: str) -> str:
+    meaning = next((words for pattern, words in _MEANINGS.items() if re.search(pattern, assertion)), None)
+    return f"{meaning} (the kernel asserted `{assertion}`)" if meaning else f"a kernel asserted `{assertion}`"

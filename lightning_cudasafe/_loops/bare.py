@@ -1,0 +1,100 @@
+"""Under `cudasafe run`, record the batches of a loop that only iterates a DataLoader. There is no step to replay."""
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import get_worker_info
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from .. import _attach
+from .._base.assertions import listen_for_assertions
+from .._base.bugs import passes_on
+from .._base.device import Device
+from .._base.patches import Patches
+from .._bundle.manifest import BARE
+from .._capture.recent import Options
+from .plain.parts import Parts
+from .plain.session import Noted, Session, Settings
+from .plain.state import PlainState
+from .plain.streams import Stream, Streams
+
+
+class BareLoop:
+    """Owns a session in which each fetch ends one step and begins the next. The command diagnoses its bundle."""
+
+    _state: PlainState
+
+    def __init__(self) -> None:
+        self._process, self._patches, self._streams = os.getpid(), Patches(), Streams()
+        self._passes = weakref.WeakKeyDictionary[Any, Stream]()
+        self._steps, self._is_fetching = 0, False
+        self._session = Session(Settings(Options(None, None, None, has_steps=False), diagnose=False), _no_name, bool)
+        self._patches.wrap_all(_BaseDataLoaderIter, "__next__", self._fetch)
+        _attach.when_taken_over(self._give_way)
+        Finalize(None, self._finish, exitpriority=100)  # unlike `atexit`, it also runs in a spawned rank
+
+    @passes_on
+    def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
+        is_main = threading.current_thread() is threading.main_thread() and os.getpid() == self._process
+        if self._is_fetching or self._session.is_over or not is_main or get_worker_info():
+            return fetch()
+        self._session.end_step()
+        self._is_fetching = True
+        try:
+            batch = fetch()
+        except StopIteration:
+            if stream := self._passes.pop(iterator, None):
+                self._streams.end(stream)
+            raise
+        finally:
+            self._is_fetching = False
+        self._session.begin_step(partial(self._note, iterator, batch))
+        return batch
+
+    def _note(self, iterator: Any, batch: Any) -> Noted:
+        session = self._session
+        if session.recorder is None or self._state.device.type == "cpu" != _device_in_use().type:
+            self._state = PlainState(Parts({"": nn.Module()}), {}, _device_in_use())
+            self._state.loop = BARE
+            listen_for_assertions()
+            session.start(self._state)
+        if (stream := self._passes.get(iterator)) is None:
+            stream = self._passes[iterator] = self._streams.begin(None)
+            weakref.finalize(iterator, self._streams.end, stream).atexit = False
+        self._streams.advance(stream)
+        position = stream.stage, stream.epoch, stream.batch_idx, stream.number, self._steps, self._state.rank
+        self._steps += stream.stage == "train"
+        return Noted(batch, session.indices.of(batch), (position, 1, None, 1), {})
+
+    def _give_way(self) -> None:
+        self._patches.close()
+        self._session.close(GeneratorExit())
+
+    def _finish(self) -> None:
+        if self._session.is_over or self._session.recorder is None:
+            return
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        with suppress(RuntimeError):
+            self._session.close(error or Device(self._state.device).sticky_error(patience=0))
+
+
+def _no_name(loader: Any) -> None:
+    return None
+
+
+def _device_in_use() -> torch.device:
+    """One that has a context already: a script need not make its GPU the current one."""
+    if not torch.cuda.is_initialized():
+        return torch.device("cpu")
+    numbers = [torch.cuda.current_device(), *range(torch.cuda.device_count())]
+    found = next((each for each in numbers if torch._C._cuda_hasPrimaryContext(each)), None)  # type: ignore[attr-defined]
+    return torch.device("cpu") if found is None else torch.device("cuda", found)

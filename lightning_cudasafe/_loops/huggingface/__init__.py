@@ -1,0 +1,1 @@
+"""The Trainer of `transformers`. It is a plain loop whose step function is one of its methods."""

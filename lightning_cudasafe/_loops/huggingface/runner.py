@@ -1,0 +1,62 @@
+"""Run recorded steps through the saved Trainer. Its own loop cannot be entered, so this does the optimizer's part."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._base.bugs import passes_on
+from ..._bundle.manifest import Setup, StepRecord
+from ..._replay.runner import HookLog
+from ..._report.model import Step
+from ..plain.runner import PlainRunner, Scope
+
+
+class TrainerRunner(PlainRunner):
+    """The StepRunner for a Hugging Face Trainer. Its callbacks do not run."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        anchor: dict[str, Any],
+        at: Step,
+        device: torch.device,
+        autocast: bool,
+        model: nn.Module | None,
+        hooks: HookLog,
+    ) -> None:
+        super().__init__(setup, anchor, at, device, autocast, model, hooks)
+        self._trainer = trainer = anchor["trainer"]
+        self.owners += [
+            trainer,
+            trainer.data_collator,
+            Scope({"tokenizer": getattr(trainer, "processing_class", None)}),
+        ]
+        hooks.guards = anchor["guards"]
+        hooks.skipped |= dict.fromkeys(hooks.guards, "a Trainer's callbacks are not replayed")
+
+    @passes_on
+    def _step(self, record: StepRecord, batch: Any) -> None:
+        trainer, call = self._trainer, self._call
+        model, accelerator = trainer.model_wrapped, trainer.accelerator
+        trainer.state.global_step, trainer.state.epoch = record.step.global_step, call["epoch"]
+        if call["method"] == "prediction_step":
+            trainer.prediction_step(model, batch, *call["args"], **call["kwargs"])
+            return
+        trainer.current_gradient_accumulation_steps = call["window"]
+        accelerator.gradient_state.sync_gradients = call["is_last"]
+        trainer.training_step(model, batch, *[each and self._items(batch) for each in call["counts_items"]])
+        if call["is_last"]:
+            if trainer.args.max_grad_norm:
+                accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
+            trainer.optimizer.step()
+            is_by_metric = isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+            if not (accelerator.optimizer_step_was_skipped or is_by_metric):
+                trainer.lr_scheduler.step()
+            model.zero_grad()
+
+    @passes_on
+    def _items(self, batch: Any) -> Any:
+        """The labels in the window, which the run counted on the device. The other batches are taken to be alike."""
+        count, window = self._trainer.get_batch_samples(iter([batch]), 1, self.state.device)[1], self._call["window"]
+        return count if count is None or window == 1 else (count * window).clamp(min=1)

@@ -1,0 +1,46 @@
+"""A Hugging Face Trainer as a LoopState."""
+
+from pathlib import Path
+from typing import Any
+
+from ..._bundle.revive import Muted, Placeholder
+from ..._capture.loop import Lighten
+from ..plain.parts import Parts, unwrapped
+from ..plain.state import PlainState, device_of
+
+_DATASETS = ("train_dataset", "eval_dataset")
+
+
+class TrainerState(PlainState):
+    """Owns nothing: it reads a Trainer that has begun to train or to evaluate."""
+
+    loop = "huggingface"
+
+    def __init__(self, trainer: Any, is_training: bool) -> None:
+        parts = Parts({"model": unwrapped(trainer.model)})
+        for each in (trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler) if is_training else ():
+            parts.adopt(each)
+        super().__init__(parts, {}, device_of(parts.models["model"]))
+        self.trainer, self.default_dirpath = trainer, Path(trainer.args.output_dir or ".", "cudasafe").absolute()
+        if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+            self.sharded = trainer.model_wrapped
+
+    @property
+    def homes(self) -> set[str]:
+        return {kind.__module__ for kind in type(self.trainer).__mro__}
+
+    def snapshot(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
+        trainer = self.trainer
+        data = {name: part for name, part in vars(trainer).items() if not hasattr(part, "state_dict")}
+        guards = [
+            f"{type(each).__name__}.on_pre_optimizer_step"
+            for each in trainer.callback_handler.callbacks
+            if not each.on_pre_optimizer_step.__module__.startswith("transformers.")
+        ]
+        own = {"trainer": lighten(trainer, data, _DATASETS), "guards": dict.fromkeys(guards, "gradients")}
+        return super().snapshot(lighten, is_full=is_full) | own
+
+    def stand_in_for(self, value: Any) -> Placeholder | None:
+        if value is self.trainer.callback_handler:
+            return Muted("CallbackHandler")
+        return super().stand_in_for(value)

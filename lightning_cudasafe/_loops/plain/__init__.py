@@ -1,0 +1,1 @@
+"""Loops that the user writes, with or without Fabric or Accelerate."""

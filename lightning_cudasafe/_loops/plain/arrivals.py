@@ -1,0 +1,118 @@
+"""Find the loader's batch behind the one that a step gets, which a framework or the loop may have moved or repacked."""
+
+import copy
+import sys
+import weakref
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..._base.bugs import passes_on
+from ..._base.patches import Patches
+from ..._bundle.containers import ROOT, stored_parts
+from ..._capture.indices import LoaderIndices
+from ..._capture.spool.notes import FeedNote
+
+_MOVERS = {
+    "accelerate.data_loader": "send_to_device",
+    "lightning.fabric.wrappers": "move_data_to_device",
+    "lightning_fabric.wrappers": "move_data_to_device",
+}
+
+
+@dataclass
+class Arrival:
+    """A batch as the loop got it. It does not keep the batch's device memory alive."""
+
+    marks: dict[str, tuple[weakref.ref[Tensor], int]]
+    feeds: list[FeedNote]
+    on_host: Any  # as it was before a framework moved it, or None
+
+    def root_in(self, leaves: dict[str, Tensor]) -> str | None:
+        """Where it lies, unchanged, in a batch that has these tensors."""
+        if not self.marks:
+            return None
+        first, (tensor, _) = next(iter(self.marks.items()))
+        suffix = first.removeprefix(ROOT)
+        for root in [path.removesuffix(suffix) for path, leaf in leaves.items() if leaf is tensor()]:
+            found = ((leaves.get(root + path.removeprefix(ROOT)), *mark) for path, mark in self.marks.items())
+            if all(leaf is not None and leaf is own() and _version(leaf) == version for leaf, own, version in found):
+                return root
+        return None
+
+
+class Arrivals:
+    """Owns the latest moves that a framework's loader has made."""
+
+    def __init__(self, indices: LoaderIndices, patches: Patches) -> None:
+        self._indices = indices
+        self._moves: deque[tuple[weakref.ref[Tensor], Any, Any]] = deque()
+        for module, name in _MOVERS.items():
+            if hasattr(sys.modules.get(module), name):
+                patches.wrap(sys.modules[module], name, self._move)
+
+    def claim(self, batch: Any, *, may_guess: bool) -> Arrival:
+        """If `may_guess`, a batch that no loader gave is taken to be made of the oldest one that is left."""
+        leaves = tensors_of(batch)
+        first, given, on_host = next(iter(leaves.values()), None), batch, None
+        for position, (moved, original, unmoved) in enumerate(self._moves):
+            if moved() is first is not None:
+                given, on_host = original, unmoved
+                del self._moves[position]
+                break
+        feeds = self._indices.of(given)
+        if not feeds and may_guess and (oldest := self._indices.oldest()) is not None:
+            feeds = self._indices.of(oldest)
+            if Arrival(_marks(tensors_of(oldest)), [], None).root_in(leaves) != ROOT:
+                feeds = changed(feeds)
+        return Arrival(_marks(leaves), feeds, on_host)
+
+    @passes_on
+    def _move(self, move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        unmoved = copy.copy(batch) if isinstance(batch, UserDict) else batch  # a tokenizer's batch moves in place
+        moved = move(batch, *args, **kwargs)
+        first = next(iter(tensors_of(moved).values()), None)
+        if first is not None and first is not next(iter(tensors_of(unmoved).values()), None):
+            self._moves.append((weakref.ref(first), batch, unmoved))
+            while len(self._moves) > self._indices.ahead:
+                self._moves.popleft()
+        return moved
+
+
+def trace_back(leaves: dict[str, Tensor], streams: Iterable[Iterable[Arrival]]) -> tuple[Any, list[FeedNote]]:
+    """A step's batch on the host if a framework has moved it, and its feeds. Each stream has its newest first."""
+    feeds: list[FeedNote] = []
+    unmatched = []
+    for arrivals in map(list, streams):
+        found = next(((each, root) for each in arrivals if (root := each.root_in(leaves))), None)
+        if found is None:
+            unmatched += arrivals[:1]
+            continue
+        arrival, root = found
+        if root == ROOT and len(leaves) == len(arrival.marks):
+            return arrival.on_host, arrival.feeds
+        own = [(feed[0].replace(ROOT, root, 1), *feed[1:]) for feed in arrival.feeds]
+        feeds += changed(own) if root == ROOT else own
+    return None, feeds or (changed(unmatched[0].feeds) if len(unmatched) == 1 else [])
+
+
+def changed(feeds: list[FeedNote]) -> list[FeedNote]:
+    """For a batch that the loop has worked on. Its rows count as records only where their contents show it."""
+    return [(feed[0], feed[1], False, *feed[3:8], True) for feed in feeds]
+
+
+def tensors_of(batch: Any) -> dict[str, Tensor]:
+    if type(batch) in (list, tuple) and all(type(part) is Tensor for part in batch):
+        return {f"{ROOT}[{at}]": part for at, part in enumerate(batch)}
+    return {path: part for path, part in stored_parts(batch) if issubclass(type(part), Tensor)}
+
+
+def _marks(leaves: dict[str, Tensor]) -> dict[str, tuple[weakref.ref[Tensor], int]]:
+    return {path: (weakref.ref(leaf), _version(leaf)) for path, leaf in leaves.items()}
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

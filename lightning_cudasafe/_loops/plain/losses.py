@@ -1,0 +1,45 @@
+"""See each loss on its way into `backward`, in a loop that has no hook there."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+
+from ..._base.bugs import passes_on
+from ..._base.patches import Patches
+
+
+class LossTap:
+    """Owns the latest loss that a scaler was given. `before` gets each loss unscaled, and `after` follows its pass."""
+
+    def __init__(self, patches: Patches, before: Callable[[Tensor], object], after: Callable[[], object]) -> None:
+        # The step may be compiled, and these must not become a part of it.
+        self._before, self._after = torch.compiler.disable(before), torch.compiler.disable(after)
+        self._unscaled: tuple[weakref.ref[Tensor], Tensor] | None = None
+        self._is_under_way = False  # a checkpoint may run a pass of its own within it
+        patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
+        patches.wrap_all(GradScaler, "scale", torch.compiler.disable(self._scale))
+
+    @passes_on
+    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+        scaled = scale(outputs)
+        self._unscaled = (weakref.ref(scaled), outputs) if isinstance(scaled, Tensor) else None
+        return scaled
+
+    @passes_on
+    def _backward(self, run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_under_way or not kwargs.get("accumulate_grad"):
+            return run(outputs, *args, **kwargs)
+        unscaled, self._unscaled, self._is_under_way = self._unscaled, None, True
+        try:
+            for loss in outputs:
+                if isinstance(loss, Tensor):
+                    self._before(unscaled[1] if unscaled and unscaled[0]() is loss else loss)
+            result = run(outputs, *args, **kwargs)
+        finally:
+            self._is_under_way = False
+        self._after()
+        return result

@@ -1,0 +1,88 @@
+"""The models, optimizers, schedulers and scalers that `watch` is given."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..._bundle import revive
+
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel, revive.Parallel)
+_INNER_MODULES = ("_original_module", "_orig_mod")  # Fabric's and torch.compile's
+_INNER = {"_FabricOptimizer": "_optimizer", "AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
+
+
+@dataclass
+class Parts:
+    """Each without its wrappers, so that names are those of the user's own classes."""
+
+    models: dict[str, nn.Module] = field(default_factory=dict)
+    optimizers: list[Optimizer] = field(default_factory=list)
+    schedulers: list[Any] = field(default_factory=list)
+    scalers: list[GradScaler] = field(default_factory=list)
+
+    def adopt(self, value: Any) -> None:
+        """If it is an optimizer, a scheduler or a scaler."""
+        value = unwrapped(value)
+        homes: Any = (Optimizer, self.optimizers), (LRScheduler, self.schedulers), (GradScaler, self.scalers)
+        for kind, known in homes:
+            if issubclass(type(value), kind) and not any(value is each for each in known):
+                known.append(value)
+
+    def root(self) -> nn.Module:
+        if len(self.models) == 1:
+            return next(iter(self.models.values()))
+        root = nn.Module()
+        root._modules.update(self.models)  # a name may be that of a method, as `train` is
+        return root
+
+
+def parts_of(given: Sequence[Any], variables: Mapping[str, Any]) -> Parts:
+    """Several models are named by their keys, or else by the caller's `variables`."""
+    parts = Parts()
+    for key, value in _flattened(given):
+        if isinstance(value, nn.Module):
+            name = key or next((name for name, each in variables.items() if each is value), type(value).__name__)
+            name, model = name.replace(".", "_"), unwrapped(value)
+            if not any(model is known for known in parts.models.values()):
+                parts.models[f"{name}_{len(parts.models)}" if name in parts.models else name] = model
+        elif hasattr(value, "state_dict") and hasattr(value, "step") and not is_part(value):
+            parts.schedulers.append(value)  # timm's, for one, have no base in torch
+        elif is_part(value):
+            parts.adopt(value)
+        elif value is not None:
+            raise TypeError(
+                f"watch takes models, optimizers, schedulers and scalers, or a transformers.Trainer. "
+                f"It got a {type(value).__name__}."
+            )
+    if not parts.models:
+        raise TypeError("watch needs the model.")
+    return parts
+
+
+def is_part(value: Any) -> bool:
+    return issubclass(type(unwrapped(value)), (nn.Module, Optimizer, LRScheduler, GradScaler))
+
+
+def unwrapped(value: Any) -> Any:
+    if issubclass(type(value), nn.Module):
+        names = ("module",) if isinstance(value, _PARALLEL) else _INNER_MODULES
+        inner = next((value._modules[name] for name in names if name in value._modules), None)
+    else:
+        inner = next((vars(value)[_INNER[k.__name__]] for k in type(value).__mro__ if k.__name__ in _INNER), None)
+    return value if inner is None else unwrapped(inner)
+
+
+def _flattened(given: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(given, Mapping):
+        for name, each in given.items():
+            yield from _flattened(each, str(name))
+    elif isinstance(given, (list, tuple)):
+        for each in given:
+            yield from _flattened(each, key)
+    else:
+        yield key, given

@@ -1,0 +1,167 @@
+"""What `watch` returns for a loop that the user writes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from ... import _attach
+from ..._base.bugs import passes_on
+from ..._report import announce, delivery
+from ..._report.report import Report
+from .arrivals import tensors_of, trace_back
+from .calls import Calls
+from .parts import Parts
+from .session import Noted, Session, Settings
+from .state import PlainState, device_of
+from .streams import STAGES, Batches, Stream, Streams
+from .updates import Updates
+
+T = TypeVar("T")
+
+FORM = """
+    with watch(model, optimizer) as run:
+        for batch in run.batches(loader):
+            loss = run.step(train_step, batch)"""
+_NOTHING: Any = object()
+
+
+class Run:
+    """Records a loop for as long as its `with` block lasts.
+
+    Attributes:
+        report: The latest Report, or None.
+    """
+
+    def __init__(self, parts: Parts, settings: Settings) -> None:
+        self.report: Report | None = None
+        self._parts, self._settings = parts, settings
+        self._session: Session | None = None
+
+    def __enter__(self) -> "Run":
+        if self._session:
+            raise RuntimeError("This run is already being watched. One `with` block is enough.")
+        delivery.print_waiting()  # from an earlier run of a sweep that caught its exception
+        _attach.take_over()
+        self._streams, self._calls, self._updates = Streams(), Calls(self._parts), Updates(self._parts)
+        self._steps = self._training_steps = self._batches = 0
+        self._modes: list[bool] = []
+        self._session = Session(self._settings, self._streams.name_of, partial(setattr, self, "report"))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        session, self._session = self._entered(), None
+        session.close(error)
+        if self._batches and not self._steps and not isinstance(error, (KeyboardInterrupt, SystemExit)):
+            announce.insist("Nothing was recorded, because the loop never called `run.step(train_step, batch)`.")
+
+    def batches(self, loader: Iterable[Any], stage: str | None = None) -> Batches:
+        """The loader's batches, unchanged.
+
+        Args:
+            loader: A DataLoader, or any iterable around one.
+            stage: "train", "validate", "test" or "predict". The default is "train", or "validate" under `no_grad`.
+        """
+        self._entered()
+        if stage is not None and stage not in STAGES:
+            raise ValueError(f"stage must be one of {', '.join(map(repr, STAGES))}, got {stage!r}")
+        if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+            raise TypeError(f"run.batches takes a loader, and got a {type(loader).__name__}. The form is:{FORM}")
+        return Batches(loader, partial(self._iterate, stage))
+
+    @passes_on
+    def step(self, function: Callable[[Any], T], batch: Any = _NOTHING, /, *more: Any, **named: Any) -> T:
+        """Call `function(batch)`, and return its result. It is what a replay runs again."""
+        session = self._entered()
+        if not callable(function) or batch is _NOTHING:
+            raise TypeError(f"run.step takes the step function, not its result, and then the batch:{FORM}")
+        if more or named:
+            raise TypeError(
+                "run.step gives the function only the batch. Put tensors into that, and bind anything else:\n"
+                "    run.step(lambda batch: train_step(batch, epoch), (x, y))"
+            )
+        if session.is_over or session.is_in_step:
+            return function(batch)
+        session.begin_step(partial(self._note, session, function, batch))
+        try:
+            result = function(batch)
+        except BaseException as error:
+            session.end_step(error)
+            raise
+        session.end_step()
+        if session.recorder and not session.is_over:
+            session.recorder.guarded(self._after)
+        return result
+
+    def _entered(self) -> Session:
+        if self._session is None:
+            raise RuntimeError(f"`watch` works only inside its `with` block:{FORM}")
+        return self._session
+
+    @passes_on
+    def _iterate(self, stage: str | None, loader: Iterable[Any]) -> Iterator[Any]:
+        if (session := self._session) is None:
+            yield from loader
+            return
+        streams = self._streams
+        stream, iterator, has_fed = streams.begin(stage), None, False
+        try:
+            while True:
+                outer, streams.fetching, fetches = streams.fetching, stream, session.indices.fetches
+                try:
+                    iterator = iter(loader) if iterator is None else iterator
+                    box = [next(iterator)]
+                except StopIteration:
+                    return
+                finally:
+                    streams.fetching = outer
+                self._check_skipped(stream)
+                streams.advance(stream)
+                self._batches += 1
+                has_fed = has_fed or session.indices.fetches != fetches
+                if not session.is_over:
+                    try:
+                        stream.arrivals.appendleft(session.arrivals.claim(box[0], may_guess=has_fed))
+                    except Exception as error:
+                        session.give_up(error)
+                yield box.pop()  # a name would keep the batch alive after the loop has let go of it
+        finally:
+            streams.end(stream)
+
+    def _check_skipped(self, stream: Stream) -> None:
+        names = [name for name, indices in self._settings.skips.by_loader.items() if indices and stream.batch_idx < 0]
+        for name in names:
+            if (name == stream.name and stream.loader is None) or name.startswith(f"{stream.name} batch"):
+                raise ValueError(
+                    f"Records of the loader {name!r} cannot be skipped: give `run.batches` one DataLoader, "
+                    "before anything has begun to iterate it."
+                )
+
+    def _note(self, session: Session, function: Any, batch: Any) -> Noted:
+        leaves, streams = tensors_of(batch), self._streams.in_use
+        if session.recorder is None:
+            self._state = PlainState(self._parts, self._calls.functions, device_of(self._parts.root(), leaves.values()))
+            self._state.has_pending_gradients = lambda: self._updates.has_pending_gradients
+        call, is_new = self._calls.before(function, leaves, self._state.device)
+        call |= self._updates.before()
+        if session.recorder is None:
+            session.start(self._state)
+        assert session.recorder is not None
+        if (modes := [model.training for model in self._parts.models.values()]) != self._modes:
+            self._modes = modes
+            session.recorder.read_attributes_again()
+        if streams:
+            stream, (on_host, feeds) = streams[0], trace_back(leaves, (each.arrivals for each in streams))
+        else:  # the loop makes its batches in some other way
+            arrival = session.arrivals.claim(batch, may_guess=True)
+            stream = Stream("train" if call["has_gradients"] else "validate", 0, 0, self._steps)
+            on_host, feeds = arrival.on_host, arrival.feeds
+        position = stream.stage, stream.epoch, stream.batch_idx, stream.number, self._training_steps, self._state.rank
+        is_training = stream.stage == "train"
+        may_anchor = self._updates.is_at_boundary and (is_training or not self._training_steps)
+        self._steps, self._training_steps = self._steps + 1, self._training_steps + is_training
+        call["is_moved"] = on_host is not None
+        return Noted(batch if on_host is None else on_host, feeds, (position, 1, None, 1), call, may_anchor, is_new)
+
+    def _after(self) -> None:
+        self._calls.after()
+        self._updates.after()

@@ -1,0 +1,156 @@
+"""Call a saved step function again, with its variables as the loop had set them."""
+
+import io
+import os
+import pickle
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._base.bugs import passes_on
+from ..._base.patches import Patches
+from ..._bundle.containers import replace_parts
+from ..._bundle.manifest import BundleError, Setup, StepRecord
+from ..._capture.attributes import apply_attributes
+from ..._capture.spool.index import CAUGHT
+from ..._replay.fresh_model import with_saved_weights
+from ..._replay.guard import read_only
+from ..._replay.runner import HookLog, fit_optimizers
+from ..._report.model import Step
+from .arrivals import tensors_of
+from .calls import Call
+from .losses import LossTap
+from .parts import Parts
+from .state import PlainState
+from .variables import Variables
+
+_LOOP = "The loop's code between the steps"
+
+
+class PlainRunner:
+    """The StepRunner for `watch`."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        anchor: dict[str, Any],
+        at: Step,
+        device: torch.device,
+        autocast: bool,
+        model: nn.Module | None,
+        hooks: HookLog,
+    ) -> None:
+        if anchor["module"] is None:
+            raise BundleError("the step function could not be saved, because it refers to a model that could not")
+        parts = Parts(*(anchor[name] for name in ("models", "optimizers", "schedulers", "scalers")))
+        self.state = PlainState(parts, anchor["functions"], device)
+        self._previous, self._hooks, self._autocast, self._is_fresh = at, hooks, autocast, model is not None
+        self._call: Call = {}
+        self._attributes: Any = None
+        self._before_backward: list[Callable[[Tensor], None]] = []
+        self._after_backward: list[Callable[[], None]] = []
+        for parameter, gradient in anchor["gradients"]:
+            parameter.grad = gradient.to(parameter.device)
+        if model is not None:
+            self._put_in_place(with_saved_weights(model, anchor))
+        if self._is_fresh or (setup.device == "cpu" and device.type != "cpu"):
+            self.state.module.to(device)
+        fit_optimizers(parts.optimizers, device)
+        self.owners: list[Any] = list(self.state.module.modules())
+        for number, imported in anchor["imported"].items():
+            Variables(self.state.functions[number]).write(imported)
+
+    def before_backward(self, see: Callable[[Tensor], None]) -> None:
+        self._before_backward.append(see)
+
+    def before_reduction(self, see: Callable[[], None]) -> None:
+        self._after_backward.append(see)
+
+    def prepare(self, record: StepRecord, attributes: bytes) -> None:
+        file, last = io.BytesIO(attributes), self._call
+        own, self._call = pickle.load(file), pickle.load(file)
+        is_new_loop = not record.step.in_loop_of(self._previous)
+        if is_new_loop or own != self._attributes:
+            apply_attributes(self.state.module, own, modes_only=self._is_fresh or not is_new_loop)
+        self._is_at_anchor = not last and record.step == self._previous
+        self._is_next = self._is_at_anchor or self._call["count"] == last.get("count", -1) + 1
+        self._previous, self._attributes = record.step, own
+
+    @passes_on
+    def run(self, record: StepRecord, batch: Any) -> None:
+        if CAUGHT in record.then:
+            return
+        if self._call["is_moved"]:
+            batch = replace_parts(batch, {path: each.to(self.state.device) for path, each in tensors_of(batch).items()})
+        with Patches() as patches:
+            patches.enter_context(read_only(os.getcwd(), allows_processes=True))
+            LossTap(patches, self._see_loss, self._see_gradients)
+            if not self._autocast:
+                patches.wrap(torch, "set_autocast_enabled", lambda switch, *args: switch(*args[:-1], False))
+            self._step(record, batch)
+
+    @passes_on
+    def _step(self, record: StepRecord, batch: Any) -> None:
+        call = self._call
+        if (function := self.state.functions.get(call["function"])) is None:
+            return  # it was first called after this anchor, and a later anchor has it
+        self._redo_the_loop(Variables(function), batch)
+        with torch.set_grad_enabled(call["has_gradients"]), ExitStack() as modes:
+            if call["autocast"]:
+                modes.enter_context(torch.autocast(self.state.device.type, call["autocast"]))
+            function(batch)
+
+    def _redo_the_loop(self, variables: Variables, batch: Any) -> None:
+        """What the step itself changes is left to it, since a trial may have given an earlier step other samples."""
+        call, leaves = self._call, tensors_of(batch)
+        variables.write({path: call["scalars"][path] for path in call["set_by_loop" if self._is_next else "scalars"]})
+        variables.write({path: leaves[part] for path, part in call["in_batch"].items() if part in leaves})
+        self.owners[:] = [*self.state.module.modules(), *variables.objects.values(), Scope(variables.read())]
+        for number, (optimizer, rates) in enumerate(zip(self.state.optimizers, call["rates"], strict=False)):
+            for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                group.update({} if rate is None else {"lr": rate})
+            if number in call["cleared"]:
+                optimizer.zero_grad()
+        if call["stepped"] and not self._is_at_anchor:
+            self._hooks.skipped[_LOOP] = "it changes the weights"
+        if call["rebound"] and not self._is_at_anchor:
+            self._hooks.skipped[_LOOP] = f"it sets `{call['rebound'][0]}`, which the step reads"
+
+    def _see_loss(self, loss: Tensor) -> None:
+        for see in self._before_backward:
+            see(loss)
+
+    def _see_gradients(self) -> None:
+        for see in self._after_backward:
+            see()
+
+    def _put_in_place(self, model: nn.Module) -> None:
+        """The step function refers to the saved objects, so those become the new ones."""
+        saved, module = self.state.parts.models, self.state.module
+        given = dict.fromkeys(saved, model) if len(saved) == 1 else dict(model.named_children())
+        if not given.keys() >= saved.keys():
+            raise BundleError(f"the run had several models, so give an nn.ModuleDict with the keys {', '.join(saved)}")
+        names = {id(weight): name for name, weight in module.named_parameters()}
+        groups = [group for optimizer in self.state.optimizers for group in optimizer.param_groups]
+        wanted = [[names.get(id(weight), weight) for weight in group["params"]] for group in groups]
+        for name, old in saved.items():
+            modes = {path: part.training for path, part in old.named_modules()}
+            object.__setattr__(old, "__class__", type(given[name]))
+            object.__setattr__(old, "__dict__", vars(given[name]))
+            for path, part in old.named_modules():
+                part.training = modes.get(path, modes[""])
+        new = dict(module.named_parameters())
+        for group, own in zip(groups, wanted, strict=True):
+            group["params"] = [new[e] if isinstance(e, str) else e for e in own if not isinstance(e, str) or e in new]
+        for optimizer in self.state.optimizers:
+            optimizer.state.clear()
+
+
+class Scope:
+    """A step's variables as attributes, where a tokenizer is looked for."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        vars(self).update(values)

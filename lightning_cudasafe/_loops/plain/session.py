@@ -1,0 +1,161 @@
+"""Record the steps of a loop that has no hooks, from the start of a block to its end."""
+
+import pickle
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ... import _attach
+from ..._base.device import Device
+from ..._base.errors import explained, leak
+from ..._base.patches import Patches
+from ..._bundle.seal import bundles_in
+from ..._capture.indices import LoaderIndices
+from ..._capture.recent import Options, RecentStore
+from ..._capture.recorder import Recorder, warn_of_stopping
+from ..._capture.spool.index import CAUGHT, FORWARD
+from ..._capture.spool.notes import FeedNote, Place
+from ..._investigate.aftermath import Aftermath
+from ..._investigate.launch import DEFAULT_TIME_LIMIT
+from ..._recovery.skip_list import SkipList
+from ..._recovery.skipping import Skipping, misfit
+from ..._report import delivery
+from ..._report.report import Report
+from .arrivals import Arrivals
+from .losses import LossTap
+from .state import PlainState
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `watch`."""
+
+    options: Options
+    diagnose: bool = True
+    time_limit: float = DEFAULT_TIME_LIMIT
+    on_report: Callable[[Report], Any] | None = None
+    skips: SkipList = field(default_factory=SkipList)
+
+
+@dataclass
+class Noted:
+    """What is recorded of a step."""
+
+    batch: Any
+    feeds: list[FeedNote]
+    place: Place
+    call: dict[str, Any]
+    may_anchor: bool = False
+    must_anchor: bool = False
+
+
+class Session:
+    """Owns the taps on loaders and losses, and from the first step on a Recorder: only then is the device known."""
+
+    def __init__(self, settings: Settings, name_of: Callable[[Any], str | None], keep: Callable[[Report], Any]) -> None:
+        """`name_of` gives a loader's name in skip lists, as it starts. `keep` gets the report."""
+        self._settings, self._name_of, self._keep = settings, name_of, keep
+        self._patches, self._running = Patches(), ExitStack()
+        self.indices = LoaderIndices(watches_all=True)
+        self._patches.callback(self.indices.close)
+        self.arrivals = Arrivals(self.indices, self._patches)
+        if settings.skips.count:
+            Skipping(self._patches, self._skipped_in)
+        self.recorder: Recorder | None = None
+        self.is_over = self.is_in_step = False
+        self._raised: int | None = None  # the id of the exception that ended the latest step
+
+    def start(self, state: PlainState) -> None:
+        """Again, if the loop has moved to another device."""
+        self._running.close()
+        settings, options = self._settings, self._settings.options
+        if not (options.dirpath or options.url) and (given := _attach.dirpath()):
+            options = replace(options, url=given) if "://" in given else replace(options, dirpath=Path(given))
+        _attach.tell_command(options.dirpath or state.default_dirpath, options.url, bundles_in)
+        listeners = [self._keep, *filter(None, [settings.on_report])]
+        aftermath = Aftermath(settings.diagnose, settings.time_limit, options.url, listeners)
+        self._device = Device(state.device)
+        self.recorder = Recorder(state, partial(RecentStore, state, options), aftermath, self.indices)
+        self._running.enter_context(self.recorder.running())
+        if options.has_steps:
+            LossTap(self._patches, self._begin_backward, bool)
+
+    def begin_step(self, note: Callable[[], Noted]) -> None:
+        """`note` may call `start`. A failure of ours ends the recording, and not the run."""
+        try:
+            noted = note()
+            call = pickle.dumps(noted.call)
+        except Exception as error:
+            return self.give_up(error)
+        recorder = self.recorder
+        assert recorder is not None
+        try:
+            self._forget_exception()
+            if noted.must_anchor:
+                recorder.demand_anchor()
+            recorder.begin_step(noted.batch, noted.place, noted.may_anchor, feeds=noted.feeds, call=call)
+        except BaseException as error:  # the device's, or a loss that is not finite
+            self.close(error)
+            raise
+        recorder.enter(FORWARD)
+        self.is_in_step = True
+
+    def end_step(self, error: BaseException | None = None) -> None:
+        """The loop may catch an error and go on, so one that has killed the device is dealt with at once."""
+        self.is_in_step = False
+        if self.recorder is None or self.is_over:
+            return
+        if error is None:
+            self.recorder.end_step()
+        elif self._device.sticky_error(patience=0):
+            self.close(error)
+        else:
+            self._raised = id(error)
+
+    def give_up(self, error: Exception) -> None:
+        if self.recorder and self._device.sticky_error(patience=0):
+            self.close(error)
+            raise error
+        warn_of_stopping(explained(error))
+        self.is_over = True
+        if self.recorder:
+            self.recorder.stop()
+
+    def close(self, error: BaseException | None) -> None:
+        """With no `error` it waits for the device, and raises what that has died of."""
+        self.is_over, self.is_in_step = True, False
+        with self._patches:
+            if self.recorder is None:
+                return
+            if error is None or not self._is_or_follows_raised(error):
+                self._forget_exception()
+            if sticky := self._device.sticky_error(patience=0):
+                leak(self, error)
+            if isinstance(error, SystemExit) and sticky:  # the loop has caught it, and gives up
+                self._running.__exit__(type(sticky), sticky, None)
+                delivery.print_waiting()
+            self._running.__exit__(None if error is None else type(error), error, getattr(error, "__traceback__", None))
+
+    def _is_or_follows_raised(self, error: BaseException) -> bool:
+        return self._raised in (id(error), id(error.__context__))
+
+    def _forget_exception(self) -> None:
+        if self._raised is not None and self.recorder:
+            self._raised = None
+            self.recorder.turn(CAUGHT)
+            self.recorder.end_step()
+
+    def _begin_backward(self, loss: Any) -> None:
+        if self.is_in_step and self.recorder:
+            self.recorder.begin_backward(loss)
+
+    def _skipped_in(self, loader: Any) -> Collection[int]:
+        skips, name = self._settings.skips, self._name_of(loader)
+        if name is None or not skips.by_loader.get(name):
+            return ()
+        if problem := misfit(skips, name, loader):
+            raise ValueError(f"Records of the loader {name!r} cannot be skipped: {problem}.")
+        return skips.by_loader[name]

@@ -1,0 +1,94 @@
+"""Number the passes that a loop makes over its loaders, and the batches in each."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..._base.bugs import passes_on
+from ..._bundle.containers import ROOT
+from ..._bundle.manifest import loader_name
+from ..._capture.lengths import known_length
+from .arrivals import Arrival
+
+STAGES = ("train", "validate", "test", "predict")
+
+
+@dataclass(eq=False)
+class Stream:
+    """One pass over a loader."""
+
+    stage: str
+    epoch: int
+    number: int  # among the loaders of its stage
+    batch_idx: int = -1
+    loader: Any = None  # the DataLoader that it has started
+    arrivals: deque[Arrival] = field(default_factory=lambda: deque(maxlen=2))  # the loop may fetch one ahead
+
+    @property
+    def name(self) -> str:
+        return loader_name(self.stage, self.number, ROOT)
+
+
+class Streams:
+    """Owns the passes that are under way. Each that trains is an epoch, unless it goes side by side with another."""
+
+    def __init__(self) -> None:
+        self._open: list[Stream] = []  # the one that has given the latest batch is last
+        self._latest: Stream | None = None
+        self._epoch, self._since_training = -1, dict[str, int]()
+        self.fetching: Stream | None = None
+
+    @property
+    def in_use(self) -> list[Stream]:
+        """Those that the next step may draw on, with the one that numbers it first."""
+        if not self._open:
+            return [self._latest] if self._latest else []
+        return sorted((each for each in self._open if each.stage == self._open[-1].stage), key=lambda each: each.number)
+
+    def begin(self, stage: str | None) -> Stream:
+        stage = stage or ("train" if torch.is_grad_enabled() else "validate")
+        if stage == "train":
+            number = sum(each.stage == stage and each.batch_idx <= 0 for each in self._open)
+            self._epoch += not number
+        else:
+            number = self._since_training[stage] = self._since_training.get(stage, -1) + 1
+        self._open.append(stream := Stream(stage, max(self._epoch, 0), number))
+        return stream
+
+    def advance(self, stream: Stream) -> None:
+        stream.batch_idx += 1
+        self._latest = stream
+        if self._open[-1] is not stream:
+            self._open.sort(key=lambda each: each is stream)
+        if stream.stage == "train":
+            self._since_training = {}
+
+    def end(self, stream: Stream) -> None:
+        self._open = [each for each in self._open if each is not stream]
+
+    def name_of(self, loader: Any) -> str | None:
+        """Of a DataLoader that is starting. Only a pass's first one is its own."""
+        if (stream := self.fetching) is None or (stream.loader is not None and stream.loader is not loader):
+            return None
+        stream.loader = loader
+        return stream.name
+
+
+class Batches:
+    """What `Run.batches` returns. It can be iterated as often as the loader can, and has its length if that has one."""
+
+    def __init__(self, loader: Iterable[Any], iterate: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
+        self._loader, self._iterate = loader, iterate
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterate(self._loader)
+
+    @passes_on
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return known_length(self._loader) != 0

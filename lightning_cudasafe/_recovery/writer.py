@@ -1,0 +1,80 @@
+"""The fresh process that turns an anchor into a checkpoint. Each loop says what goes into that."""
+
+import os
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._base.errors import headline
+from .._base.patches import Patches
+from .._bundle import process_state, revive
+from .._bundle.manifest import Setup, read_manifest
+from .._bundle.resume import CannotResume
+from .._replay import spawn
+from .._replay.guard import as_if_in
+from .._replay.imports import Imports
+from .._replay.ranks import join_group
+from .._replay.redirect import redirected_to_cpu
+from .rescue import REFUSAL, REQUEST, Rescue
+
+Dump = Callable[[Rescue, Setup, dict[str, Any], Path], dict[str, Any]]  # it gets the anchor and the scratch folder
+
+
+def main(dump: Dump) -> None:
+    spawn.take_output_for_progress()
+    spawn.end_with_parent()
+    scratch = Path.cwd()
+    rescue: Rescue = pickle.loads(Path(REQUEST).read_bytes())
+    try:
+        imports = Imports(str(rescue.bundle), rescue.import_path, rescue.cwd)
+        imports.load_framework()
+        if isinstance(error := imports.load_users_code(for_cpu=True), BaseException):
+            if spawn.are_gpus_hidden() and rescue.had_gpu:
+                os._exit(spawn.NEEDS_GPUS)
+            raise CannotResume(
+                f"its model does not load here ({headline(error)}). Run this in the project's environment"
+            )
+        _save(_checkpoint(rescue, dump, scratch), rescue.output)
+    except CannotResume as refusal:
+        (scratch / REFUSAL).write_text(refusal.reason, encoding="utf-8")
+    os._exit(0)  # tearing torch down takes a second
+
+
+def check_weights(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if not parameter.is_floating_point() or parameter.itemsize == 1:
+            continue
+        if not (parameter.isfinite() if parameter.requires_grad else ~parameter.isnan()).all():  # a mask is not trained
+            raise CannotResume(f"its weights are non-finite: {name} holds NaN or infinity")
+
+
+def _checkpoint(rescue: Rescue, dump: Dump, scratch: Path) -> dict[str, Any]:
+    setup = read_manifest(rescue.bundle).setup
+    with Patches() as patches:
+        join_group(setup, rescue.anchor.step.rank, patches)
+        patches.enter_context(redirected_to_cpu(setup))
+        patches.enter_context(as_if_in(setup.working_directory))
+        anchor = revive.load_anchor(rescue.bundle, rescue.anchor)
+        process_state.restore(anchor.get("process", []))
+        return dump(rescue, setup, anchor, scratch)
+
+
+def _save(checkpoint: dict[str, Any], output: Path) -> None:
+    def refuse(placeholder: revive.Placeholder, protocol: int) -> None:
+        raise CannotResume(f"its state includes a {placeholder._kind}, which was not saved")
+
+    with Patches() as patches:
+        patches.set(revive.Placeholder, "__reduce_ex__", refuse)
+        try:
+            torch.save(checkpoint, output)
+        except (CannotResume, pickle.PicklingError, AttributeError, TypeError) as error:
+            # As Lightning does, hyperparameters that cannot be pickled give way.
+            keys = [key for key in checkpoint if key.endswith(("hyper_parameters", "hparams_name", "hparams_type"))]
+            if not keys:
+                reason = error.reason if isinstance(error, CannotResume) else f"pickling raised {headline(error)}"
+                raise CannotResume(reason) from error
+            _save({key: part for key, part in checkpoint.items() if key not in keys}, output)

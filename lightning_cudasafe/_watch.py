@@ -1,0 +1,61 @@
+"""`watch`: the way in for loops other than Lightning's."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ._investigate.launch import DEFAULT_TIME_LIMIT
+from ._loops.huggingface.run import TrainerRun, is_hugging_faces
+from ._loops.options import checked_options
+from ._loops.plain.parts import parts_of
+from ._loops.plain.run import FORM, Run
+from ._loops.plain.session import Settings
+from ._recovery.skip_list import SkipList, read_skip_list
+from ._report.report import Report
+
+
+def watch(
+    *parts: Any,
+    dirpath: str | os.PathLike[str] | None = None,
+    diagnose: bool = True,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+    memory_budget: int | None = None,
+    anchor_every: int | None = None,
+    max_bundles: int = 10,
+    stop_on_nonfinite: bool = False,
+    on_report: Callable[[Report], Any] | None = None,
+    describe: Callable[[Any, int], Any] | None = None,
+    skip: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+) -> Any:
+    """Record a training loop, so that its first device-side assert can be explained.
+
+        with watch(model, optimizer) as run:
+            for batch in run.batches(loader):
+                loss = run.step(train_step, batch)
+
+        with watch(trainer):  # a transformers.Trainer
+            trainer.train()
+
+    Args:
+        parts: Any models, optimizers, schedulers and scalers, also in lists or dicts. Or one `transformers.Trainer`.
+        dirpath: Where bundles go. The default is `cudasafe` in the working directory, or in a Trainer's `output_dir`.
+
+    The other arguments are those of `CudaSafeCallback`.
+    """
+    limits = time_limit, memory_budget, anchor_every, max_bundles, stop_on_nonfinite
+    options = replace(checked_options(dirpath, *limits, on_report=on_report, describe=describe), describe=describe)
+    settings = Settings(options, diagnose, time_limit, on_report, SkipList() if skip is None else read_skip_list(skip))
+    if any(map(is_hugging_faces, parts)):
+        if parts[1:]:
+            raise TypeError(
+                "A transformers.Trainer is watched alone:\n    with watch(trainer):\n        trainer.train()"
+            )
+        return TrainerRun(parts[0], settings)
+    if any(hasattr(type(each), "fit") and hasattr(each, "callbacks") for each in parts):
+        raise TypeError("Lightning's Trainer takes the callback:\n    Trainer(callbacks=[CudaSafeCallback()])")
+    try:
+        return Run(parts_of(parts, sys._getframe(1).f_locals), settings)
+    except TypeError as error:
+        raise TypeError(f"{error} The form is:{FORM}") from None
