@@ -134,6 +134,7 @@ class AnchorRecord:
     placeholders: list[str]
     frozen: bool = False  # some of its weights are in FROZEN
     outline: bool = False  # it lacks its large tensors, and gives way once a whole anchor has been written
+    functions: int = 0  # how many step functions the run had shown by then
 
     @property
     def file(self) -> str:
@@ -206,6 +207,10 @@ class Manifest:
     @property
     def suspects(self) -> list[StepRecord]:
         return [record for record in self.steps if record.suspect]
+
+    def with_more_functions(self, anchor: AnchorRecord) -> AnchorRecord | None:
+        """A later anchor, if the loop called a new step function after this one."""
+        return next((each for each in reversed(self.anchors) if each.functions > anchor.functions), None)
 
     def feed_of(self, culprit: Culprit) -> Feed:
         """Of a culprit that has dataset indices."""

@@ -69,12 +69,13 @@ class Anchors:
         self._has_trained = self._is_keeper = self._is_demanded = False
         self._keeper: Keeper | None = None
         self._pickling_times = deque([0.0], maxlen=2)
-        self.oldest = self.newest_finite = 0
+        self.oldest = self.newest_finite = self._functions = 0
         if setup.job and setup.ranks.get("num_devices", 1) > 1 and loop.sharded is None:
             self._join_ranks(setup.job, is_keeper=setup.ranks.get("local_rank") == 0)
 
     def demand(self) -> None:
-        self._is_demanded = True
+        """The loop has a new step function."""
+        self._is_demanded, self._functions = True, self._functions + 1
 
     def needs_attention(self, serial: int, stage: str) -> bool:
         """Whether to call `consider`. It is asked once in each step."""
@@ -202,8 +203,9 @@ class Anchors:
             pieces = {name: [flat_bytes(tensor).cpu()] for name, tensor in to_copy.items()}
         else:
             pieces = self._staging.copy(to_copy)
+        record = AnchorRecord(serial, step, self._degrading.contents, True, pickled.placeholders)
         self._pending = _Pending(
-            AnchorRecord(serial, step, self._degrading.contents, True, pickled.placeholders, frozen=bool(shared)),
+            replace(record, frozen=bool(shared), functions=self._functions),
             tensorfile.header(own, pickled.structure),
             {name: pieces[name] for name in own},
             {name: pieces[name] for name in shared},

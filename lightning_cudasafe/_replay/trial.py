@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -24,7 +25,7 @@ from .._base.hollow import Unknown, is_hollow, restore_values
 from .._base.memory import is_dense
 from .._base.patches import Patches
 from .._bundle import process_state, revive
-from .._bundle.manifest import AnchorRecord, BundleError, Cause, Setup, StepRecord
+from .._bundle.manifest import AnchorRecord, BundleError, Cause, Setup, StepRecord, read_manifest
 from .._capture.limits import limits
 from .._capture.loop import LoopState, learning_rate
 from .._capture.state import named_state
@@ -182,6 +183,8 @@ class Replayer:
             anchor = {"module": None, "weights": revive.read_anchor(self.folder, trial.anchor)[0]}
         if self.model is None:  # a fix may be to one of these
             process_state.restore(anchor.get("process", []))
+        if trial.anchor.functions and (later := read_manifest(self.folder).with_more_functions(trial.anchor)):
+            anchor["later"] = partial(revive.load_anchor, self.folder, later, device, weightless=trial.weightless)
         model = self.model and self.model()
         runner = runner_for(self.setup)(self.setup, anchor, trial.anchor.step, device, trial.autocast, model, hooks)
         if device.type == "cpu":

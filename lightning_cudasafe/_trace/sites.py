@@ -66,7 +66,7 @@ class Sites:
         self._by_node: dict[int, Site] = {}
 
     def begin_step(self) -> None:
-        self._names = {id(part): name for name, part in self._root.named_modules()}
+        self._names = {id(vars(part)): name for name, part in self._root.named_modules()}
         self._by_node.clear()
 
     def here(self, op: str | None) -> Site:
@@ -93,7 +93,10 @@ class Sites:
     def of(self, frames: Iterable[tuple[FrameType, int]], op: str | None) -> Site:
         """Frames show a module running through any method, where hooks show only `forward`."""
         stack, again = tee(frames)  # it runs for every op, and both searches end early
-        owners = (id(frame.f_locals.get("self")) for frame, _ in again if _is_method(frame))
+        selves = (frame.f_locals.get("self") for frame, _ in again if _is_method(frame))
+        owners = (
+            id(vars(each)) for each in selves if issubclass(type(each), nn.Module)
+        )  # twins share their attributes
         module = next((self._names[owner] for owner in owners if owner in self._names), None)
         return Site(op, module, users_line(stack), hook=self._hook())
 

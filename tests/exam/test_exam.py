@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from exam import as_plain_loop
 from exam.run import compare, read_expectation
 from support import crash
 from support.rig.gpu import trail_by
@@ -14,6 +15,11 @@ from lightning_cudasafe import replay
 CASES = sorted((Path(__file__).parent / "cases").glob("*.py"))
 EXPECTED = {case.stem: read_expectation(case) for case in CASES}
 RUNS = [(name, on) for name, expect in EXPECTED.items() for on in expect.get("devices", ["cpu", "gpu"])]
+PLAIN = [  # on the GPU, unless a case is for the CPU alone
+    (case.stem, sorted(EXPECTED[case.stem].get("devices", ["gpu"]), key="gpu".__ne__)[0])
+    for case in CASES
+    if not as_plain_loop.needs_lightning(case)
+]
 POISONED = [name for name, expect in EXPECTED.items() if expect.get("origin_batch_idx") is not None]
 
 
@@ -22,11 +28,15 @@ def importable_cases(monkeypatch):
     monkeypatch.syspath_prepend(CASES[0].parent)
 
 
-def crashed(name, device, folder, **capture):
+def built(name):
     for package in ("transformers", "torch_geometric"):
         if package in (CASES[0].parent / f"{name}.py").read_text():
             pytest.importorskip(package)
-    model, fit, options = importlib.import_module(name).build()
+    return importlib.import_module(name).build()
+
+
+def crashed(name, device, folder, **capture):
+    model, fit, options = built(name)
     loaders = [fit.get(key) for key in ("train_dataloaders", "val_dataloaders", "datamodule")]
     return crash(folder, device, model, *loaders, capture=capture, **options)
 
@@ -43,6 +53,14 @@ def test_case_is_solved(name, device, tmp_path):
         wrong, unknown = mark(name, bundle, device="meta")
         assert wrong == []
         print("without weights:", unknown or "solved")
+
+
+@pytest.mark.parametrize(("name", "device"), PLAIN, indirect=["device"])
+def test_case_is_solved_as_a_plain_loop(name, device, tmp_path):
+    with pytest.raises((RuntimeError, IndexError)):
+        as_plain_loop.train(*built(name), device, dirpath=tmp_path / "bundles", diagnose=False)
+    (bundle,) = (tmp_path / "bundles").iterdir()
+    assert mark(name, bundle) == ([], [])
 
 
 @pytest.mark.parametrize("every", [1, 10**6])

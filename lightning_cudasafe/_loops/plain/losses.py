@@ -15,9 +15,10 @@ from ..._base.patches import Patches
 class LossTap:
     """Owns the latest loss that a scaler was given. `before` gets each loss unscaled, and `after` follows its pass."""
 
-    def __init__(self, patches: Patches, before: Callable[[Tensor], object], after: Callable[[], object]) -> None:
-        # The step may be compiled, and these must not become a part of it.
-        self._before, self._after = torch.compiler.disable(before), torch.compiler.disable(after)
+    def __init__(
+        self, patches: Patches, before: Callable[[Tensor], object], after: Callable[[], object] = bool
+    ) -> None:
+        self._before, self._after = torch.compiler.disable(before), after  # the step may be compiled
         self._unscaled: tuple[weakref.ref[Tensor], Tensor] | None = None
         self._is_under_way = False  # a checkpoint may run a pass of its own within it
         patches.wrap(torch.autograd, "_engine_run_backward", self._backward)

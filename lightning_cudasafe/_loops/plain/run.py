@@ -50,8 +50,9 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session, self._session = self._entered(), None
+        is_unused = self._batches and not self._steps and not session.is_over
         session.close(error)
-        if self._batches and not self._steps and not isinstance(error, (KeyboardInterrupt, SystemExit)):
+        if is_unused and not isinstance(error, (KeyboardInterrupt, SystemExit)):
             announce.insist("Nothing was recorded, because the loop never called `run.step(train_step, batch)`.")
 
     def batches(self, loader: Iterable[Any], stage: str | None = None) -> Batches:

@@ -60,8 +60,8 @@ class PlainRunner:
             self.state.module.to(device)
         fit_optimizers(parts.optimizers, device)
         self.owners: list[Any] = list(self.state.module.modules())
-        for number, imported in anchor["imported"].items():
-            Variables(self.state.functions[number]).write(imported)
+        self._load_later = anchor.get("later")
+        _bind_imported(anchor)
 
     def before_backward(self, see: Callable[[Tensor], None]) -> None:
         self._before_backward.append(see)
@@ -78,6 +78,8 @@ class PlainRunner:
         self._is_at_anchor = not last and record.step == self._previous
         self._is_next = self._is_at_anchor or self._call["count"] == last.get("count", -1) + 1
         self._previous, self._attributes = record.step, own
+        if self._call.get("function") not in (None, *self.state.functions):
+            self._borrow_functions()
 
     @passes_on
     def run(self, record: StepRecord, batch: Any) -> None:
@@ -95,8 +97,7 @@ class PlainRunner:
     @passes_on
     def _step(self, record: StepRecord, batch: Any) -> None:
         call = self._call
-        if (function := self.state.functions.get(call["function"])) is None:
-            return  # it was first called after this anchor, and a later anchor has it
+        function = self.state.functions[call["function"]]
         self._redo_the_loop(Variables(function), batch)
         with torch.set_grad_enabled(call["has_gradients"]), ExitStack() as modes:
             if call["autocast"]:
@@ -119,6 +120,20 @@ class PlainRunner:
         if call["rebound"] and not self._is_at_anchor:
             self._hooks.skipped[_LOOP] = f"it sets `{call['rebound'][0]}`, which the step reads"
 
+    def _borrow_functions(self) -> None:
+        """From a later anchor. Its models and optimizers become twins of ours, with the very same attributes."""
+        later = self._load_later() if self._load_later else {"functions": {}}
+        if self._call["function"] not in later.get("functions", ()):
+            raise BundleError("this step's function was not saved")
+        ours = dict(self.state.module.named_modules())
+        pairs = [(part, ours[name]) for name, part in later["module"].named_modules() if name in ours]
+        for name in ("optimizers", "schedulers", "scalers"):
+            pairs += zip(later[name], getattr(self.state.parts, name), strict=False)
+        for twin, own in pairs:
+            _make_twin(twin, own)
+        _bind_imported(later)
+        self.state.functions = later["functions"] | self.state.functions
+
     def _see_loss(self, loss: Tensor) -> None:
         for see in self._before_backward:
             see(loss)
@@ -138,8 +153,7 @@ class PlainRunner:
         wanted = [[names.get(id(weight), weight) for weight in group["params"]] for group in groups]
         for name, old in saved.items():
             modes = {path: part.training for path, part in old.named_modules()}
-            object.__setattr__(old, "__class__", type(given[name]))
-            object.__setattr__(old, "__dict__", vars(given[name]))
+            _make_twin(old, given[name])
             for path, part in old.named_modules():
                 part.training = modes.get(path, modes[""])
         new = dict(module.named_parameters())
@@ -147,6 +161,16 @@ class PlainRunner:
             group["params"] = [new[e] if isinstance(e, str) else e for e in own if not isinstance(e, str) or e in new]
         for optimizer in self.state.optimizers:
             optimizer.state.clear()
+
+
+def _make_twin(twin: Any, of: Any) -> None:
+    object.__setattr__(twin, "__class__", type(of))
+    object.__setattr__(twin, "__dict__", vars(of))
+
+
+def _bind_imported(anchor: dict[str, Any]) -> None:
+    for number, imported in anchor["imported"].items():
+        Variables(anchor["functions"][number]).write(imported)
 
 
 class Scope:

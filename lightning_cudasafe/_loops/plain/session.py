@@ -81,7 +81,7 @@ class Session:
         self.recorder = Recorder(state, partial(RecentStore, state, options), aftermath, self.indices)
         self._running.enter_context(self.recorder.running())
         if options.has_steps:
-            LossTap(self._patches, self._begin_backward, bool)
+            LossTap(self._patches, self._begin_backward)
 
     def begin_step(self, note: Callable[[], Noted]) -> None:
         """`note` may call `start`. A failure of ours ends the recording, and not the run."""
