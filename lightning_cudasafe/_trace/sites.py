@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._base.bugs import PACKAGE
+from .._base.bugs import PACKAGE, is_users
 from .._base.errors import users_line
 from .._report.model import Source
 
@@ -85,7 +85,7 @@ class Sites:
         node = loss.grad_fn
         while node is not None:
             site = self._by_node.get(node._sequence_nr())
-            if site is not None and (site.module is not None or site.source is not None):
+            if site is not None and (site.module is not None or (site.source and is_users(site.source.file))):
                 return site
             node = next((earlier for earlier, _ in node.next_functions if earlier is not None), None)
         return Site(None, "", None)

@@ -25,15 +25,17 @@ def tables(part, options):
     device = options.device
     asked = {name: value for name in ("rounds", "seconds", "warm_up") if (value := getattr(options, name))}
     workloads = {name: replace(workload, **asked) for name, workload in workloads_on(device).items()}
+    with_trainer = [name for name, workload in workloads.items() if not workload.own_loop]
     if part == "memory":
-        for name in options.of or workloads:
+        for name in options.of or with_trainer:
             marks = [options.steps // 10, options.steps] if name == "mlp" else [workloads[name].steps_to_level_off]
             yield name, footprint.peaks(workloads[name], device, marks)
     elif part == "crash":
-        for name in options.of or workloads:
+        for name in options.of or with_trainer:
             yield name, crash.to_report(workloads[name], device)
     else:
         variants = options.variants or [name for name in overhead.VARIANTS if device != "cpu" or "launch" not in name]
+        variants = ["ours"] if workloads[part].own_loop else variants
         for shows_loss in {"both": (False, True), "off": (False,), "on": (True,)}[options.prog_bar]:
             rows = overhead.compare(workloads[part], device, shows_loss, variants)
             yield part + " with prog_bar" * shows_loss, rows

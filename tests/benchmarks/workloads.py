@@ -12,8 +12,11 @@ import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from support import trainer
+from support.frameworks import unwatched
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+
+from lightning_cudasafe import watch
 
 Sample = namedtuple("Sample", "inputs labels ids")
 IDS = [f"record-{number}" for number in range(32)]
@@ -32,6 +35,7 @@ class Workload:
     apart: bool = False  # a process for each variant: in one, the interpreter would tune its code to the others
     anchor_every: int | None = None  # for `memory` and `crash`, if they end before a second anchor is due
     unusual: bool = False  # its batches are named tuples with strings, and it draws from every generator
+    own_loop: bool = False  # in place of a Trainer. Given the callback, it is watched
 
     @property
     def steps_to_level_off(self):
@@ -49,7 +53,23 @@ class Workload:
         torch.set_num_threads(self.threads or torch.get_num_threads())
         net, optimizer, batch = built or self.build(device)
         loader = DataLoader(Repeats(batch, before_step), len(batch[0]), collate_fn=_unusual if self.unusual else list)
+        if self.own_loop:
+            return _loop(net, optimizer, loader, device, shows_loss, watch if callbacks else unwatched)
         trainer(device, *callbacks, precision=self.precision, **options).fit(Trains(net, optimizer, shows_loss), loader)
+
+
+def _loop(net, optimizer, loader, device, shows_loss, watching):
+    def train_step(batch):
+        inputs, labels = (part.to(device, non_blocking=True) for part in batch)
+        optimizer.zero_grad()
+        loss = F.cross_entropy(net(inputs).flatten(0, -2), labels.flatten())
+        loss.backward()
+        optimizer.step()
+        return loss.item() if shows_loss else None
+
+    with watching(net, optimizer) as run:
+        for batch in run.batches(loader):
+            run.step(train_step, batch)
 
 
 class Trains(pl.LightningModule):
@@ -137,10 +157,13 @@ WORKLOADS = {
         "mlp": MLP,
         "mlp-unusual": replace(MLP, rounds=1, unusual=True),
         "convnet": Workload(convnet, images(32), turn=1, warm_up=80, rounds=1, seconds=30),
+        "mlp-loop": replace(MLP, own_loop=True),
+        "convnet-loop": Workload(convnet, images(32), turn=1, warm_up=80, rounds=1, seconds=30, own_loop=True),
         "gpt2": Workload(gpt2, tokens(1, 128), turn=1, warm_up=4, rounds=1, seconds=50, anchor_every=2),
     },
     "cuda": {
         "mlp": replace(MLP, rounds=1),  # GPU time is dear, and this has no target there
+        "mlp-loop": replace(MLP, rounds=1, own_loop=True),
         "resnet50": Workload(resnet50, images(128), warm_up=4, anchor_every=10, **ON_GPU),
         "gpt2": Workload(gpt2, tokens(8, 512), warm_up=4, anchor_every=10, **ON_GPU),
     },

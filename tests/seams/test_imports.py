@@ -53,7 +53,7 @@ def test_only_the_wiring_and_its_own_folder_know_lightning():
         imports_it = FRAMEWORKS & {other.partition(".")[0] for other in imported(module)}
         return imports_it or names & {"trainer", "_trainer", "Trainer"}
 
-    outside = {module for module in FILES if knows(module) and ".lightning." not in module}
+    outside = {module for module in FILES if knows(module) and not re.search(r"\.(lightning|huggingface)\.", module)}
     assert outside == {"lightning_cudasafe.callback", "lightning_cudasafe._demo"}
 
 

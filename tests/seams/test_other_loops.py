@@ -1,16 +1,29 @@
 import json
 
 import pytest
-from support import run_program
+from support import run_script
+from support.planted import bundles
 
-from lightning_cudasafe import BundleError, load_bundle, replay
+from lightning_cudasafe import BundleError, replay
+
+SCRIPT = """
+import sys, torch
+from lightning_cudasafe import watch
+table = torch.nn.Embedding(4, 2)
+try:
+    with watch(table, diagnose=False) as run:
+        run.step(table, torch.tensor([1, 4]))
+finally:
+    print(sorted({"lightning", "pytorch_lightning", "lightning_fabric"} & sys.modules.keys()))
+"""
 
 
-def test_capture_needs_no_lightning_and_a_replay_needs_the_loops_runner(tmp_path):
-    done = run_program("plain_loop", cwd=tmp_path, cold=True)
-    folder, frameworks = done.stdout.splitlines()
-    assert (frameworks, load_bundle(folder).batch[1][3]) == ("[]", 4)
-    manifest = json.loads((load_bundle(folder).path / "manifest.json").read_text())
-    assert manifest["steps"][-1]["feeds"][0]["indices"] == list(range(16, 24))
-    with pytest.raises(BundleError, match=r"'plain' loop.*Upgrade"):
+def test_watch_needs_no_lightning_and_a_replay_needs_the_loops_runner(tmp_path):
+    assert run_script(tmp_path, SCRIPT, cold=True).stdout == "[]\n"
+    (folder,) = bundles(tmp_path)
+    assert replay(folder).value == 4
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["setup"]["loop"] = "future"
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(BundleError, match=r"'future' loop.*Upgrade"):
         replay(folder)

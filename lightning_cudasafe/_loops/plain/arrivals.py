@@ -75,8 +75,9 @@ class Arrivals:
         unmoved = copy.copy(batch) if isinstance(batch, UserDict) else batch  # a tokenizer's batch moves in place
         moved = move(batch, *args, **kwargs)
         first = next(iter(tensors_of(moved).values()), None)
-        if first is not None and first is not next(iter(tensors_of(unmoved).values()), None):
-            self._moves.append((weakref.ref(first), batch, unmoved))
+        if first is not None:
+            is_moved = first is not next(iter(tensors_of(unmoved).values()), None)  # else only its container is new
+            self._moves.append((weakref.ref(first), batch, unmoved if is_moved else None))
             while len(self._moves) > self._indices.ahead:
                 self._moves.popleft()
         return moved

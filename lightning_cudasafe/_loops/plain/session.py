@@ -59,11 +59,11 @@ class Session:
         """`name_of` gives a loader's name in skip lists, as it starts. `keep` gets the report."""
         self._settings, self._name_of, self._keep = settings, name_of, keep
         self._patches, self._running = Patches(), ExitStack()
+        if settings.skips.count:  # first, so that the recorded indices are those that were loaded
+            Skipping(self._patches, self._skipped_in)
         self.indices = LoaderIndices(watches_all=True)
         self._patches.callback(self.indices.close)
         self.arrivals = Arrivals(self.indices, self._patches)
-        if settings.skips.count:
-            Skipping(self._patches, self._skipped_in)
         self.recorder: Recorder | None = None
         self.is_over = self.is_in_step = False
         self._raised: int | None = None  # the id of the exception that ended the latest step

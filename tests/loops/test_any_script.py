@@ -1,0 +1,36 @@
+"""`cudasafe run` on a script that only iterates a DataLoader."""
+
+import pytest
+from support import copy_program, cudasafe, only_report, run
+from support.planted import bundles
+
+LEAD = "batch['y'] was 0..3 in 40 healthy steps, and is 40 in dataset index 356."
+
+
+@pytest.fixture(autouse=True)
+def script(tmp_path):
+    copy_program("only_iterates", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("device", "ending", "status"),
+    [("gpu", "raise", 1), ("gpu", "exit", 3), ("cpu", "raise", 1), ("cpu", "abort", 134)],
+    indirect=["device"],
+)
+def test_a_crash_gives_a_lead_and_accuses_nobody(device, ending, status, tmp_path):
+    done = cudasafe("run", "train.py", device.replace("gpu", "cuda"), ending, cold=True)
+    report = only_report(tmp_path)
+    assert (done.returncode, report["culprit"], report["blame"]) == (status, None, None)
+    assert [lead["message"] for lead in report["leads"]] == [LEAD]
+    assert "    with watch(model, optimizer) as run:\n" in done.stderr
+    assert ("assert" in (report["problem"] or "")) == (device == "gpu")
+    assert cudasafe("show", *bundles(tmp_path)).stdout.count("dataset index 356") == 1
+
+
+def test_a_healthy_run_is_unchanged_and_keeps_its_own_sitecustomize(tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.customized = True")
+    arguments, variables = ["train.py", "cpu", "well"], {"PYTHONPATH": str(tmp_path / "site"), "cold": True}
+    alone, under = run(*arguments, **variables), cudasafe("run", *arguments, **variables)
+    assert (under.returncode, under.stdout, under.stderr) == (0, alone.stdout, alone.stderr)
+    assert under.stdout.endswith("[] True\n") and bundles(tmp_path) == []

@@ -1,0 +1,27 @@
+"""A script that knows nothing of us: train.py DEVICE ENDING. Record 356 has a label past the classes."""
+
+import os
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+device, ending = sys.argv[1:]
+torch.manual_seed(0)
+records = [{"x": torch.randn(6), "y": 40 if index == 356 and ending != "well" else index % 4} for index in range(400)]
+model = torch.nn.Linear(6, 4).to(device)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+try:
+    for batch in DataLoader(records, 8, shuffle=ending == "well"):
+        optimizer.zero_grad()
+        F.cross_entropy(model(batch["x"].to(device)), batch["y"].to(device)).backward()
+        optimizer.step()
+    print(model.weight.tolist(), torch.rand(1))
+except (RuntimeError, IndexError):
+    if ending == "abort":
+        os.abort()
+    if ending == "exit":
+        sys.exit(3)
+    raise
+print(sorted({"lightning", "pytorch_lightning"} & sys.modules.keys()), getattr(sys, "customized", False))
