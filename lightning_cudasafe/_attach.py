@@ -81,7 +81,8 @@ class _AfterImport:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in _TAPS:
             return None
-        others = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
+        finders = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
+        others = (each.find_spec(name, path, target) for each in finders)
         spec: Any = next(filter(None, others), None)
         if spec is not None:
             run = spec.loader.exec_module
@@ -95,7 +96,7 @@ def _tap_loaders(module: Any) -> None:
     @wraps(start)
     def _get_iterator(loader: Any) -> Any:
         if not (_is_taken_over or _giving_way or sys.modules["torch.utils.data"].get_worker_info()):
-            import_module(f"{__package__}._loops.bare").BareLoop()
+            _begin("bare", "BareLoop")
         return start(loader)
 
     module.DataLoader._get_iterator = _get_iterator
@@ -108,9 +109,17 @@ def _tap_trainers(module: Any) -> None:
     @wraps(build)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         build(self, *args, **kwargs)
-        import_module(f"{__package__}._loops.huggingface.run").attach(self)
+        _begin("huggingface.run", "attach", self)
 
     kind.__init__ = __init__
+
+
+def _begin(loop: str, name: str, *args: Any) -> None:
+    try:
+        getattr(import_module(f"{__package__}._loops.{loop}"), name)(*args)
+    except Exception as error:  # the script must run, whatever becomes of us
+        take_over()
+        print(f"cudasafe: Recording could not start ({error!r}). Training goes on.", file=sys.stderr)
 
 
 _TAPS = {"torch.utils.data.dataloader": _tap_loaders, "transformers.trainer": _tap_trainers}

@@ -1,9 +1,12 @@
 """`watch`: the way in for loops other than Lightning's."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from types import FrameType
 from typing import Any
 
 from ._investigate.launch import DEFAULT_TIME_LIMIT
@@ -56,6 +59,13 @@ def watch(
     if any(hasattr(type(each), "fit") and hasattr(each, "callbacks") for each in parts):
         raise TypeError("Lightning's Trainer takes the callback:\n    Trainer(callbacks=[CudaSafeCallback()])")
     try:
-        return Run(parts_of(parts, sys._getframe(1).f_locals), settings)
+        return Run(parts_of(parts, partial(_variables_in, sys._getframe(1))), settings)
     except TypeError as error:
         raise TypeError(f"{error} The form is:{FORM}") from None
+
+
+def _variables_in(frame: FrameType) -> dict[str, Any]:
+    variables = dict(snapshot := frame.f_locals)
+    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        snapshot.clear()  # before Python 3.13 the frame keeps it, and a later `del` would free nothing
+    return variables

@@ -96,6 +96,13 @@ class LoaderIndices:
         """Of the batches that the latest loader has given, and that nobody has asked about. None if there is none."""
         return self._latest.given[0][0] if self._latest and self._latest.given else None
 
+    def forget(self, iterator: Any = None) -> None:
+        """This one, and every loader that has no other. No items can be read from those any more."""
+        self._iterators.pop(id(iterator), None)
+        in_use = [watched for alive, watched, _ in tuple(self._iterators.values()) if alive() is not None]
+        self._watched = {number: each for number, each in self._watched.items() if any(each is it for it in in_use)}
+        self._latest = None
+
     def place_of(self, loader: Any, *, is_in_hand: bool) -> Plain | None:
         watched = self._find(loader)
         return watched.place.save(is_in_hand=is_in_hand) if watched and watched.place else None

@@ -65,6 +65,8 @@ class LoaderBatch:
         indices, layout = self.feed.indices, self.layout
         if not (indices and layout):
             return None
+        if self.feed.changed and layout.size == 1:  # no other rows show which fields tell items apart
+            return 0 if len(indices) == 1 and self.matcher and self.matcher.is_whole(0, 0) else None
         if self.feed.default_collate or len(indices) == layout.size == 1:
             is_whole = len(indices) == layout.size
             return row if is_whole and not (self.matcher and self.matcher.is_refuted(row)) else None

@@ -116,7 +116,8 @@ class _Inquiry:
     def _if_the_replay_is_the_run(self, finding: Finding) -> Finding:
         origin, hooks = self._trace.origin, self._outcome.hooks
         through_gradients = finding.serial not in (-1, self._failure.serial) or (origin and origin.site.backward)
-        missing = [name for name, kind in hooks.missing_guards.items() if kind == "batch" or through_gradients]
+        matters = {"batch": True, "values": not finding.holds_the_value, "gradients": through_gradients}
+        missing = [name for name, kind in hooks.missing_guards.items() if matters[kind]]
         if missing and finding.blame:
             return Finding(
                 None, f"Nobody is accused: {listed(missing, 3)} did not run in the replay, and may guard against this."

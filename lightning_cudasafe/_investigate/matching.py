@@ -34,6 +34,9 @@ class Matcher:
         is_identified = any(not any(self._is(row, other, name) for other in others) for name in own)
         return bool(others) and not is_identified and not all(self._is(row, row, name) for name in steady)
 
+    def is_whole(self, row: int, item: int) -> bool:
+        return all(self._is(row, item, name) for name in self._rows[row])
+
     def item_in(self, row: int) -> int | None:
         """The only item that the row is, in all the fields that are not random."""
         found = [item for item in range(self._items.size) if all(self._is(row, item, name) for name in self._steady)]

@@ -54,6 +54,7 @@ class BareLoop:
         except StopIteration:
             if stream := self._passes.pop(iterator, None):
                 self._streams.end(stream)
+            self._session.indices.forget(iterator)  # or we would keep a dataset that the script has let go of
             raise
         finally:
             self._is_fetching = False
@@ -68,12 +69,16 @@ class BareLoop:
             listen_for_assertions()
             session.start(self._state)
         if (stream := self._passes.get(iterator)) is None:
-            stream = self._passes[iterator] = self._streams.begin(None)
-            weakref.finalize(iterator, self._streams.end, stream).atexit = False
+            stream = self._passes[iterator] = self._streams.begin(None, iterator)
+            weakref.finalize(iterator, self._abandon, stream).atexit = False
         self._streams.advance(stream)
         position = stream.stage, stream.epoch, stream.batch_idx, stream.number, self._steps, self._state.rank
         self._steps += stream.stage == "train"
         return Noted(batch, session.indices.of(batch), (position, 1, None, 1), {})
+
+    def _abandon(self, stream: Stream) -> None:
+        self._streams.end(stream)
+        self._session.indices.forget()
 
     def _give_way(self) -> None:
         self._patches.close()

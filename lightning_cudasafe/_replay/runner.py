@@ -31,7 +31,7 @@ class HookLog:
     running: str | None = None
     skipped: dict[str, str] = field(default_factory=dict)  # those that could not run, with why
     unknown: str | None = None  # the first that needed values which a replay without weights lacks
-    guards: dict[str, str] = field(default_factory=dict)  # those that may change the "batch" or the "gradients"
+    guards: dict[str, str] = field(default_factory=dict)  # what each may change: "batch", "values" or "gradients"
 
     @property
     def missing_guards(self) -> dict[str, str]:

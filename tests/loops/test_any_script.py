@@ -33,4 +33,4 @@ def test_a_healthy_run_is_unchanged_and_keeps_its_own_sitecustomize(tmp_path):
     arguments, variables = ["train.py", "cpu", "well"], {"PYTHONPATH": str(tmp_path / "site"), "cold": True}
     alone, under = run(*arguments, **variables), cudasafe("run", *arguments, **variables)
     assert (under.returncode, under.stdout, under.stderr) == (0, alone.stdout, alone.stderr)
-    assert under.stdout.endswith("[] True\n") and bundles(tmp_path) == []
+    assert under.stdout.endswith("True [] True\n") and bundles(tmp_path) == []

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import copy_program, cudasafe, run
 from support.frameworks import LOOPS, hugging_face_trainer, unwatched
-from support.plain import crashes, only_bundle
-from support.planted import BAD, accused, assert_proves, bundles, labelled
+from support.plain import Net, crashes, only_bundle
+from support.planted import BAD, accused, assert_proves, bundles, labelled, loader
 
 from lightning_cudasafe import load_bundle, replay, watch
 
@@ -65,6 +66,17 @@ def test_under_torchrun(loop, aborts, tmp_path):
     report = replay(only_bundle()) if aborts else load_bundle(only_bundle()).report
     assert_proves(report)
     assert "one_rank" in [caveat.code for caveat in report.caveats]
+
+
+def test_what_the_loop_adds_to_a_moved_batch_is_kept(gpu):
+    from lightning_fabric import Fabric
+
+    fabric = Fabric(accelerator=gpu, devices=1)
+    model, data = fabric.setup(Net()), fabric.setup_dataloaders(loader(bad=[BAD]))
+    with crashes(), watch(model) as watched:
+        for x, y in watched.batches(data):
+            watched.step(lambda batch: F.cross_entropy(model(batch[0]) * batch[2], batch[1]).item(), (x, y, 7))
+    assert_proves(watched.report)
 
 
 def test_a_trainers_evaluation_is_diagnosed(device):

@@ -2,9 +2,12 @@
 
 import argparse
 import copy
+import gc
+import itertools
 import json
 import sys
 import threading
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -82,14 +85,24 @@ def test_a_fix_is_tried_with_a_new_model():
 
 def test_listed_records_are_skipped_in_their_own_loader():
     model, optimizer, train_step = training("cpu")
-    seen = {"train": [], "validate": []}
+    seen = {"test": [], "validate": []}
     with watch(model, optimizer, skip={"by_loader": {"train": [BAD], "validate": [3]}}) as watched:
         for batch in watched.batches(tqdm(loader(bad=[BAD]))):
             watched.step(train_step, batch)
         for stage, indices in seen.items():
             for batch in watched.batches(DataLoader(range(24), 4), stage=stage):
                 indices += batch.tolist()
-    assert [sorted(set(range(24)) - set(each)) for each in seen.values()] == [[BAD], [3]]
+    assert [sorted(set(range(24)) - set(each)) for each in seen.values()] == [[], [3]]
+
+
+def test_the_record_that_takes_a_skipped_ones_place_is_named_as_itself():
+    substitute = int(drawn({"train": [2]})[2])
+    assert_proves(crash("cpu", loader(bad=[2, substitute]), skip={"train": [2]})[0].report, substitute)
+
+
+def drawn(skip):
+    with watch(Net(), skip=skip) as watched:
+        return [index for batch in watched.batches(DataLoader(range(48), 8)) for index in watched.step(list, batch)]
 
 
 def test_a_list_that_cannot_be_applied_is_refused():
@@ -98,6 +111,8 @@ def test_a_list_that_cannot_be_applied_is_refused():
         list(watched.batches(zip(loader(), loader(), strict=True)))
     with pytest.raises(ValueError, match="different dataset"), watch(model, skip={"train": [999]}) as watched:
         list(watched.batches(loader()))
+    with pytest.raises(ValueError, match="a `stage`"), watch(model, skip={"train": [1]}) as watched:
+        list(watched.batches(loader())), list(watched.batches(loader(16)))
 
 
 class Engine:
@@ -282,6 +297,59 @@ def test_a_step_in_a_module_of_its_own_gets_the_runs_globals():
             watched.step(engine.step, batch)
     assert_proves(watched.report)
     assert json.loads(watched.report.to_json())["value"] == 99
+
+
+@pytest.mark.parametrize("kind", [int, torch.tensor])
+def test_what_the_loop_sets_for_each_stage_costs_no_sound_record(kind):
+    model, data = Net(), labelled(bad=[43])
+    data.tensors[1].clamp_(max=2)[[41, 43]] = torch.tensor([3, 99])  # 3 is sound, unless it is shifted
+
+    def train_step(batch):
+        shifted(model, batch, shift)
+
+    with crashes(), watch(model, anchor_every=1000) as watched:
+        for index, batch in enumerate(watched.batches(DataLoader(data, 8))):
+            shift = kind(0) if index in (0, 3) else shift  # noqa: F821
+            watched.step(train_step, batch)
+            if index == 2:
+                shift = kind(1)
+                for checked in watched.batches(DataLoader(data, 8, sampler=range(16)), stage="validate"):
+                    watched.step(lambda batch: shifted(model, batch, shift), checked)  # noqa: B023
+    assert accused(watched.report) == ([43] if kind is int else None)
+
+
+def test_a_guess_at_the_index_of_a_lone_sample_is_checked():
+    model, optimizer, train_step = training("cpu")
+    with crashes(), watch(model, optimizer) as watched:
+        for ahead, _ in itertools.pairwise(watched.batches(loader(bad=[BAD], batch_size=1))):
+            watched.step(train_step, [part.clone() for part in ahead])
+    assert (watched.report.culprit.samples, accused(watched.report)) == ([0], None)
+
+
+def test_what_the_script_lets_go_of_is_freed():
+    model, spare, optimizers = Net(), torch.ones(9), []
+    alive = [weakref.ref(model), weakref.ref(spare)]
+    with watch(model, Net()) as watched:
+        del spare
+        for _ in range(4):
+            optimizers.append(weakref.ref(optimizer := torch.optim.Adam(model.parameters())))
+            watched.step(partial(lambda optimizer, _: optimizer.step(), optimizer), [])
+        gc.collect()
+        assert [each() is not None for each in (*alive, *optimizers)] == [True, False, False, False, False, True]
+    del model, optimizer
+    gc.collect()
+    assert alive[0]() is None
+
+
+def test_a_look_at_the_first_batch_leaves_the_numbers_alone():
+    model, optimizer, train_step = training("cpu")
+    data = loader(bad=[BAD])
+    with crashes(), watch(model, optimizer) as watched:
+        next(kept := iter(watched.batches(data)))
+        for batch in watched.batches(data):
+            watched.step(train_step, batch)
+    assert (watched.report.step.batch_idx, watched.report.step.dataloader_idx, accused(watched.report)) == (2, 0, [BAD])
+    kept.close()
 
 
 def test_misuse_shows_the_right_form():

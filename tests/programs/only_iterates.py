@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,12 @@ records = [{"x": torch.randn(6), "y": 40 if index == 356 and ending != "well" el
 model = torch.nn.Linear(6, 4).to(device)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 try:
-    for batch in DataLoader(records, 8, shuffle=ending == "well"):
+    freed = weakref.ref(loader := DataLoader(records, 8, shuffle=ending == "well"))
+    for batch in loader:
         optimizer.zero_grad()
         F.cross_entropy(model(batch["x"].to(device)), batch["y"].to(device)).backward()
         optimizer.step()
+    del loader
     print(model.weight.tolist(), torch.rand(1))
 except (RuntimeError, IndexError):
     if ending == "abort":
@@ -24,4 +27,6 @@ except (RuntimeError, IndexError):
     if ending == "exit":
         sys.exit(3)
     raise
-print(sorted({"lightning", "pytorch_lightning"} & sys.modules.keys()), getattr(sys, "customized", False))
+print(
+    freed() is None, sorted({"lightning", "pytorch_lightning"} & sys.modules.keys()), getattr(sys, "customized", False)
+)

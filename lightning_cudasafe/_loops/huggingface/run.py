@@ -40,7 +40,8 @@ class TrainerRun:
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
         self.report: Report | None = None
-        self._trainer, self._settings, self._patches = trainer, settings, Patches()
+        self._trainer: Any = trainer
+        self._settings, self._patches = settings, Patches()
         self._session: Session | None = None
         self._stage, self._was_last = "train", True
 
@@ -63,6 +64,7 @@ class TrainerRun:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._patches.close()
+        self._trainer = None  # the script keeps this object, and may want to free its model
         if not self._has_run and error is None:
             announce.insist("Nothing was recorded. Call `trainer.train()` inside the `with watch(trainer):` block.")
 
@@ -90,6 +92,7 @@ class TrainerRun:
             raise
         finally:
             self._session = None
+            vars(self).pop("_state", None)
         session.close(None)
         return result
 
@@ -120,17 +123,10 @@ class TrainerRun:
 
     @passes_on
     def _step(self, name: str, method: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        session = self._session
-        if session is None or session.is_over or session.is_in_step:
-            return method(model, inputs, *args, **kwargs)
-        session.begin_step(partial(self._note, session, name, inputs, args, kwargs))
-        try:
-            result = method(model, inputs, *args, **kwargs)
-        except BaseException as error:
-            session.end_step(error)
-            raise
-        session.end_step()
-        return result
+        run = partial(method, model, inputs, *args, **kwargs)
+        if (session := self._session) is None:
+            return run()
+        return session.step(partial(self._note, session, name, inputs, args, kwargs), run)
 
     def _note(self, session: Session, name: str, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Noted:
         trainer, is_training = self._trainer, name == "training_step"

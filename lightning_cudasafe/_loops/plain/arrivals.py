@@ -4,7 +4,7 @@ import copy
 import sys
 import weakref
 from collections import UserDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,7 @@ class Arrival:
         suffix = first.removeprefix(ROOT)
         for root in [path.removesuffix(suffix) for path, leaf in leaves.items() if leaf is tensor()]:
             found = ((leaves.get(root + path.removeprefix(ROOT)), *mark) for path, mark in self.marks.items())
-            if all(leaf is not None and leaf is own() and _version(leaf) == version for leaf, own, version in found):
+            if all(leaf is not None and leaf is own() and version_of(leaf) == version for leaf, own, version in found):
                 return root
         return None
 
@@ -83,7 +83,9 @@ class Arrivals:
         return moved
 
 
-def trace_back(leaves: dict[str, Tensor], streams: Iterable[Iterable[Arrival]]) -> tuple[Any, list[FeedNote]]:
+def trace_back(
+    batch: Any, leaves: dict[str, Tensor], streams: Iterable[Iterable[Arrival]]
+) -> tuple[Any, list[FeedNote]]:
     """A step's batch on the host if a framework has moved it, and its feeds. Each stream has its newest first."""
     feeds: list[FeedNote] = []
     unmatched = []
@@ -94,7 +96,8 @@ def trace_back(leaves: dict[str, Tensor], streams: Iterable[Iterable[Arrival]]) 
             continue
         arrival, root = found
         if root == ROOT and len(leaves) == len(arrival.marks):
-            return arrival.on_host, arrival.feeds
+            is_all = arrival.on_host is not None and _plain_parts(batch) == _plain_parts(arrival.on_host)
+            return arrival.on_host if is_all else None, arrival.feeds
         own = [(feed[0].replace(ROOT, root, 1), *feed[1:]) for feed in arrival.feeds]
         feeds += changed(own) if root == ROOT else own
     return None, feeds or (changed(unmatched[0].feeds) if len(unmatched) == 1 else [])
@@ -111,9 +114,16 @@ def tensors_of(batch: Any) -> dict[str, Tensor]:
     return {path: part for path, part in stored_parts(batch) if issubclass(type(part), Tensor)}
 
 
+def _plain_parts(batch: Any) -> dict[str, Any]:
+    """The loop may have added to them. A move makes containers and tensors anew, and nothing else."""
+    made = (Tensor, list, tuple, Mapping)
+    parts = ((path, part) for path, part in stored_parts(batch) if path != ROOT and not issubclass(type(part), made))
+    return {path: id(part) for path, part in parts}
+
+
 def _marks(leaves: dict[str, Tensor]) -> dict[str, tuple[weakref.ref[Tensor], int]]:
-    return {path: (weakref.ref(leaf), _version(leaf)) for path, leaf in leaves.items()}
+    return {path: (weakref.ref(leaf), version_of(leaf)) for path, leaf in leaves.items()}
 
 
-def _version(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version

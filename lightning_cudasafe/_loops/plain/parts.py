@@ -1,6 +1,6 @@
 """The models, optimizers, schedulers and scalers that `watch` is given."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,12 +41,14 @@ class Parts:
         return root
 
 
-def parts_of(given: Sequence[Any], variables: Mapping[str, Any]) -> Parts:
-    """Several models are named by their keys, or else by the caller's `variables`."""
-    parts = Parts()
+def parts_of(given: Sequence[Any], read_variables: Callable[[], Mapping[str, Any]]) -> Parts:
+    """Several models are named by their keys, or else by the caller's variables."""
+    parts, variables = Parts(), {}
+    if sum(isinstance(value, nn.Module) for _, value in _flattened(given)) > 1:
+        variables = dict(read_variables())
     for key, value in _flattened(given):
         if isinstance(value, nn.Module):
-            name = key or next((name for name, each in variables.items() if each is value), type(value).__name__)
+            name = key or next((name for name, each in variables.items() if each is value), "model")
             name, model = name.replace(".", "_"), unwrapped(value)
             if not any(model is known for known in parts.models.values()):
                 parts.models[f"{name}_{len(parts.models)}" if name in parts.models else name] = model

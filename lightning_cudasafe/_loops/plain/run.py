@@ -10,6 +10,7 @@ from ..._report import announce, delivery
 from ..._report.report import Report
 from .arrivals import tensors_of, trace_back
 from .calls import Calls
+from .functions import Functions
 from .parts import Parts
 from .session import Noted, Session, Settings
 from .state import PlainState, device_of
@@ -38,11 +39,13 @@ class Run:
         self._session: Session | None = None
 
     def __enter__(self) -> "Run":
-        if self._session:
-            raise RuntimeError("This run is already being watched. One `with` block is enough.")
+        if self._session or not self._parts.models:
+            raise RuntimeError(f"Each `with` block needs a call of `watch` of its own:{FORM}")
         delivery.print_waiting()  # from an earlier run of a sweep that caught its exception
         _attach.take_over()
-        self._streams, self._calls, self._updates = Streams(), Calls(self._parts), Updates(self._parts)
+        self._streams, self._updates = Streams(), Updates(self._parts)
+        self._functions = Functions(self._parts.optimizers)
+        self._calls = Calls(self._functions, self._parts.optimizers)
         self._steps = self._training_steps = self._batches = 0
         self._modes: list[bool] = []
         self._session = Session(self._settings, self._streams.name_of, partial(setattr, self, "report"))
@@ -51,8 +54,13 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session, self._session = self._entered(), None
         is_unused = self._batches and not self._steps and not session.is_over
-        session.close(error)
-        if is_unused and not isinstance(error, (KeyboardInterrupt, SystemExit)):
+        try:
+            session.close(error)
+        finally:  # the script keeps this object, and may want to free its model
+            self._parts = Parts()
+            for name in ("_functions", "_calls", "_updates", "_state"):
+                vars(self).pop(name, None)
+        if is_unused and isinstance(error, (type(None), RuntimeError, IndexError)):
             announce.insist("Nothing was recorded, because the loop never called `run.step(train_step, batch)`.")
 
     def batches(self, loader: Iterable[Any], stage: str | None = None) -> Batches:
@@ -80,16 +88,8 @@ class Run:
                 "run.step gives the function only the batch. Put tensors into that, and bind anything else:\n"
                 "    run.step(lambda batch: train_step(batch, epoch), (x, y))"
             )
-        if session.is_over or session.is_in_step:
-            return function(batch)
-        session.begin_step(partial(self._note, session, function, batch))
-        try:
-            result = function(batch)
-        except BaseException as error:
-            session.end_step(error)
-            raise
-        session.end_step()
-        if session.recorder and not session.is_over:
+        result = session.step(partial(self._note, session, function, batch), partial(function, batch))
+        if session.recorder and not (session.is_over or session.is_in_step):
             session.recorder.guarded(self._after)
         return result
 
@@ -104,7 +104,7 @@ class Run:
             yield from loader
             return
         streams = self._streams
-        stream, iterator, has_fed = streams.begin(stage), None, False
+        stream, iterator, has_fed = streams.begin(stage, loader), None, False
         try:
             while True:
                 outer, streams.fetching, fetches = streams.fetching, stream, session.indices.fetches
@@ -140,10 +140,12 @@ class Run:
     def _note(self, session: Session, function: Any, batch: Any) -> Noted:
         leaves, streams = tensors_of(batch), self._streams.in_use
         if session.recorder is None:
-            self._state = PlainState(self._parts, self._calls.functions, device_of(self._parts.root(), leaves.values()))
-            self._state.has_pending_gradients = lambda: self._updates.has_pending_gradients
+            device, updates = device_of(self._parts.root(), leaves.values()), self._updates
+            self._state = PlainState(self._parts, self._functions.by_number, device)
+            self._state.has_pending_gradients = lambda: updates.has_pending_gradients
         call, is_new = self._calls.before(function, leaves, self._state.device)
-        call |= self._updates.before()
+        call |= self._updates.before(call["count"])
+        self._state.count = call["count"]
         if session.recorder is None:
             session.start(self._state)
         assert session.recorder is not None
@@ -151,7 +153,7 @@ class Run:
             self._modes = modes
             session.recorder.read_attributes_again()
         if streams:
-            stream, (on_host, feeds) = streams[0], trace_back(leaves, (each.arrivals for each in streams))
+            stream, (on_host, feeds) = streams[0], trace_back(batch, leaves, (each.arrivals for each in streams))
         else:  # the loop makes its batches in some other way
             arrival = session.arrivals.claim(batch, may_guess=True)
             stream = Stream("train" if call["has_gradients"] else "validate", 0, 0, self._steps)

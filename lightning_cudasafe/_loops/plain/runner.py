@@ -24,10 +24,8 @@ from .arrivals import tensors_of
 from .calls import Call
 from .losses import LossTap
 from .parts import Parts
-from .state import PlainState
+from .state import PlainState, is_importable
 from .variables import Variables
-
-_LOOP = "The loop's code between the steps"
 
 
 class PlainRunner:
@@ -50,6 +48,8 @@ class PlainRunner:
         self._previous, self._hooks, self._autocast, self._is_fresh = at, hooks, autocast, model is not None
         self._call: Call = {}
         self._attributes: Any = None
+        self._count, self._own_functions = anchor["count"], set(anchor["functions"])
+        self._called: set[int] = set()  # since the latest gap
         self._before_backward: list[Callable[[Tensor], None]] = []
         self._after_backward: list[Callable[[], None]] = []
         for parameter, gradient in anchor["gradients"]:
@@ -107,7 +107,13 @@ class PlainRunner:
     def _redo_the_loop(self, variables: Variables, batch: Any) -> None:
         """What the step itself changes is left to it, since a trial may have given an earlier step other samples."""
         call, leaves = self._call, tensors_of(batch)
-        variables.write({path: call["scalars"][path] for path in call["set_by_loop" if self._is_next else "scalars"]})
+        is_next = self._is_next and (self._is_at_anchor or call["function"] in self._called)
+        self._called = {call["function"], *(self._called if self._is_next else ())}
+        scalars = {path: call["scalars"][path] for path in call["set_by_loop" if is_next else "scalars"]}
+        if self._is_fresh:  # a fix may be to one of a module's constants
+            constant = {path for path, (holder, _) in variables.slots.items() if is_importable(holder)}
+            scalars = {path: scalars[path] for path in scalars.keys() - (constant - {*call["set_by_loop"]})}
+        variables.write(scalars)
         variables.write({path: leaves[part] for path, part in call["in_batch"].items() if part in leaves})
         self.owners[:] = [*self.state.module.modules(), *variables.objects.values(), Scope(variables.read())]
         for number, (optimizer, rates) in enumerate(zip(self.state.optimizers, call["rates"], strict=False)):
@@ -115,10 +121,14 @@ class PlainRunner:
                 group.update({} if rate is None else {"lr": rate})
             if number in call["cleared"]:
                 optimizer.zero_grad()
-        if call["stepped"] and not self._is_at_anchor:
-            self._hooks.skipped[_LOOP] = "it changes the weights"
-        if call["rebound"] and not self._is_at_anchor:
-            self._hooks.skipped[_LOOP] = f"it sets `{call['rebound'][0]}`, which the step reads"
+        if call["stepped_at"] > self._count:
+            self._lacks("The loop's update of the weights", "gradients")
+        for path, (count, is_floating) in call["rebound"].items():
+            if count > self._count or call["function"] not in self._own_functions:
+                self._lacks(f"The loop's change to `{path.lstrip('.')}`", "values" if is_floating else "batch")
+
+    def _lacks(self, name: str, kind: str) -> None:
+        self._hooks.skipped[name], self._hooks.guards[name] = "it is outside the step", kind
 
     def _borrow_functions(self) -> None:
         """From a later anchor. Its models and optimizers become twins of ours, with the very same attributes."""

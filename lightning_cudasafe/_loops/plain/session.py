@@ -6,13 +6,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ... import _attach
+from ..._base.bugs import passes_on
 from ..._base.device import Device
 from ..._base.errors import explained, leak
 from ..._base.patches import Patches
 from ..._bundle.seal import bundles_in
+from ..._capture.datasets import difference, mark_of
 from ..._capture.indices import LoaderIndices
 from ..._capture.recent import Options, RecentStore
 from ..._capture.recorder import Recorder, warn_of_stopping
@@ -27,6 +29,8 @@ from ..._report.report import Report
 from .arrivals import Arrivals
 from .losses import LossTap
 from .state import PlainState
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class Session:
         self.arrivals = Arrivals(self.indices, self._patches)
         self.recorder: Recorder | None = None
         self.is_over = self.is_in_step = False
+        self._marks: dict[str, dict[str, Any]] = {}  # of the dataset that each name has stood for
         self._raised: int | None = None  # the id of the exception that ended the latest step
 
     def start(self, state: PlainState) -> None:
@@ -82,6 +87,20 @@ class Session:
         self._running.enter_context(self.recorder.running())
         if options.has_steps:
             LossTap(self._patches, self._begin_backward)
+
+    @passes_on
+    def step(self, note: Callable[[], Noted], run: Callable[[], T]) -> T:
+        """A step within a step is a part of that."""
+        if self.is_over or self.is_in_step:
+            return run()
+        self.begin_step(note)
+        try:
+            result = run()
+        except BaseException as error:
+            self.end_step(error)
+            raise
+        self.end_step()
+        return result
 
     def begin_step(self, note: Callable[[], Noted]) -> None:
         """`note` may call `start`. A failure of ours ends the recording, and not the run."""
@@ -156,6 +175,10 @@ class Session:
         skips, name = self._settings.skips, self._name_of(loader)
         if name is None or not skips.by_loader.get(name):
             return ()
-        if problem := misfit(skips, name, loader):
+        if not (problem := misfit(skips, name, loader)):
+            mark = self._marks.setdefault(name, mark_of(loader.dataset))
+            if difference(loader.dataset, mark):
+                problem = "two datasets go by that name. Give `run.batches` a `stage` for the one that is not meant"
+        if problem:
             raise ValueError(f"Records of the loader {name!r} cannot be skipped: {problem}.")
         return skips.by_loader[name]

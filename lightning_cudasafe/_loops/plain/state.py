@@ -28,6 +28,7 @@ class PlainState:
     """Owns the module that joins the models, if there are several."""
 
     loop = "plain"
+    count = 0  # of the step that is about to run
     has_pending_gradients: Callable[[], bool] = bool
 
     def __init__(self, parts: Parts, functions: dict[int, Any], device: torch.device) -> None:
@@ -65,6 +66,7 @@ class PlainState:
         keeps_gradients = is_full and self.has_pending_gradients()
         weights = [each for each in self.module.parameters() if keeps_gradients and each.grad is not None]
         return vars(self.parts) | {
+            "count": self.count,
             "gradients": [(each, each.grad) for each in weights],
             "functions": dict(self.functions),
             "imported": {number: _lightened(Variables(step), lighten) for number, step in self.functions.items()},
@@ -105,9 +107,9 @@ def _lightened(variables: Variables, lighten: Lighten) -> dict[str, Any]:
         own = variables_of(owner) if type(owner) is FunctionType else object.__getattribute__(owner, "__dict__")
         walked = needed | variables.objects.keys()
         lighten(owner, {name: each for name, each in own.items() if id(each) not in walked and not callable(each)})
-    imported = (path for path, (holder, _) in variables.slots.items() if _is_importable(holder))
+    imported = (path for path, (holder, _) in variables.slots.items() if is_importable(holder))
     return {path: values[path] for path in imported if id(values[path]) in needed}
 
 
-def _is_importable(scope: Any) -> bool:
+def is_importable(scope: Any) -> bool:
     return type(scope) is dict and "__spec__" in scope and scope.get("__name__") not in _SCRIPTS

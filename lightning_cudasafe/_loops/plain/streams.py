@@ -24,7 +24,9 @@ class Stream:
     epoch: int
     number: int  # among the loaders of its stage
     batch_idx: int = -1
-    loader: Any = None  # the DataLoader that it has started
+    source: int = 0  # the id of what it iterates
+    loader: int | None = None  # and of the DataLoader that it has started
+    moved_at: int = 0  # when it last gave a batch, counted in the batches of all
     arrivals: deque[Arrival] = field(default_factory=lambda: deque(maxlen=2))  # the loop may fetch one ahead
 
     @property
@@ -38,6 +40,7 @@ class Streams:
     def __init__(self) -> None:
         self._open: list[Stream] = []  # the one that has given the latest batch is last
         self._latest: Stream | None = None
+        self._clock = 0
         self._epoch, self._since_training = -1, dict[str, int]()
         self.fetching: Stream | None = None
 
@@ -48,21 +51,27 @@ class Streams:
             return [self._latest] if self._latest else []
         return sorted((each for each in self._open if each.stage == self._open[-1].stage), key=lambda each: each.number)
 
-    def begin(self, stage: str | None) -> Stream:
+    def begin(self, stage: str | None, source: Any) -> Stream:
+        self._open = [each for each in self._open if each.source != id(source)]  # the loop only had a look at it
         stage = stage or ("train" if torch.is_grad_enabled() else "validate")
         if stage == "train":
             number = sum(each.stage == stage and each.batch_idx <= 0 for each in self._open)
             self._epoch += not number
         else:
             number = self._since_training[stage] = self._since_training.get(stage, -1) + 1
-        self._open.append(stream := Stream(stage, max(self._epoch, 0), number))
+        self._open.append(stream := Stream(stage, max(self._epoch, 0), number, source=id(source)))
         return stream
 
     def advance(self, stream: Stream) -> None:
         stream.batch_idx += 1
-        self._latest = stream
-        if self._open[-1] is not stream:
-            self._open.sort(key=lambda each: each is stream)
+        others = [each for each in self._open if each is not stream]
+        # One that has sat out two of this one's batches does not go side by side with it.
+        self._open = [
+            *(each for each in others if each.stage != stream.stage or each.moved_at >= stream.moved_at),
+            stream,
+        ]
+        self._latest, self._clock = stream, self._clock + 1
+        stream.moved_at = self._clock
         if stream.stage == "train":
             self._since_training = {}
 
@@ -71,9 +80,9 @@ class Streams:
 
     def name_of(self, loader: Any) -> str | None:
         """Of a DataLoader that is starting. Only a pass's first one is its own."""
-        if (stream := self.fetching) is None or (stream.loader is not None and stream.loader is not loader):
+        if (stream := self.fetching) is None or stream.loader not in (None, id(loader)):
             return None
-        stream.loader = loader
+        stream.loader = id(loader)
         return stream.name
 
 

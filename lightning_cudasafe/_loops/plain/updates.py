@@ -20,7 +20,7 @@ class Updates:
         self._probes: list[list[Tensor]] = []
         self._marks: list[Marks] = []
         self._is_pending: list[bool] = []
-        self._inside = self._outside = 0
+        self._inside = self._outside = self._stepped_at = 0
 
     @property
     def has_pending_gradients(self) -> bool:
@@ -31,8 +31,8 @@ class Updates:
         """An optimizer that writes through `.data` is never seen to step, and must not keep all anchors away."""
         return not (any(self._is_pending) and self._inside + self._outside)
 
-    def before(self) -> dict[str, Any]:
-        """What the loop has done since the latest step."""
+    def before(self, count: int) -> dict[str, Any]:
+        """What the loop has done before the step with this `count`."""
         for optimizer in self._parts.optimizers[len(self._probes) :]:
             weights = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
             self._probes.append(weights[:: -(-len(weights) // _PROBES) or 1] + weights[-1:])
@@ -48,7 +48,8 @@ class Updates:
             )
         for at in (*stepped, *cleared):
             self._is_pending[at] = False
-        return {"stepped": bool(stepped), "cleared": cleared}
+        self._stepped_at = count if stepped else self._stepped_at
+        return {"stepped_at": self._stepped_at, "cleared": cleared}
 
     def after(self) -> None:
         stepped, touched = self._changes()

@@ -67,7 +67,7 @@ class Variables:
                 holder = value if type(key) is int else value.keywords
                 self._add(f"{path}.{'argument ' * (holder is value)}{key}", holder, key, _names_of(value), depth)
         elif kind is dict:
-            for key in list(value) if len(value) <= _LONGEST else names & value.keys():
+            for key in list(value) if len(value) <= _LONGEST else [name for name in _in_order(names) if name in value]:
                 if type(key) in (str, int):
                     self._add(f"{path}[{key!r}]", value, key, names, depth)
         elif kind is list:
@@ -85,7 +85,7 @@ class Variables:
             return
         self.functions.append(function)
         names, scope = _names_in(code), function.__globals__
-        for name in names:
+        for name in _in_order(names):
             if name in scope and name[:2] != "__":
                 self._add(f"{path}.{name}", scope, name, names, depth)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -104,7 +104,7 @@ class Variables:
         if not issubclass(kind, (nn.Module, ModuleType)):
             self.objects[id(owner)] = owner
         methods, names = _methods_of(kind, names)
-        for name in names & attributes.keys():
+        for name in sorted(names & attributes.keys()):
             self._add(f"{path}.{name}", attributes, name, names, depth)
         for method in methods:
             self._visit(method, f"{path}.{method.__name__}", names, depth)
@@ -130,6 +130,12 @@ def _names_in(code: CodeType) -> frozenset[str]:
     """With its strings, which may be keys."""
     inner = (_names_in(each) if type(each) is CodeType else {each} for each in code.co_consts if _has_names(each))
     return frozenset(code.co_names).union(*inner)
+
+
+@lru_cache(1024)
+def _in_order(names: frozenset[str]) -> list[str]:
+    """A set's order differs from one process to the next, and the first way to a variable gives its path."""
+    return sorted(names)
 
 
 def _has_names(constant: Any) -> bool:
