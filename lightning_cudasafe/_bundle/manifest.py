@@ -112,15 +112,16 @@ class StepRecord:
     fetches: int | None = None  # batches taken from `dataloader_iter`; unless it is one, the batch is a list of them
     then: list[str] = field(default_factory=list)  # the starts and ends of epochs that followed it, or "caught"
     on_device: bool = False  # the loader gave it there
+    function: int = 0  # which of the loop's step functions ran it
 
     @property
     def file(self) -> str:
         return f"step-{self.serial:08d}.safetensors"
 
     @property
-    def loop(self) -> tuple[str, int]:
-        """The same for steps whose batches come from the same loaders."""
-        return self.step.stage.replace("sanity_check", "validate"), self.step.dataloader_idx
+    def loop(self) -> tuple[str, int, int]:
+        """The same for steps whose batches come from the same loaders, and go to the same code."""
+        return self.step.stage.replace("sanity_check", "validate"), self.step.dataloader_idx, self.function
 
 
 @dataclass(frozen=True)

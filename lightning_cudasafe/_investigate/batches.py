@@ -15,9 +15,9 @@ from .._capture.spool.index import CAUGHT
 from .._replay.guard import read_only
 from .._replay.trial import Trial
 from .._report.model import Record
-from .._trace.layout import Collated, Layout, axes_of, find_layout
+from .._trace.layout import Collated, Layout, axes_of, find_layout, leaves_of
 from .matching import Matcher
-from .samples import Items, Rows
+from .samples import Items, Rows, is_equal
 
 _PEERS = 4
 _STEPS_IN_MEMORY = 8  # a step and its peers, and some to spare; an epoch would not fit
@@ -105,10 +105,24 @@ class LoaderBatch:
     @cached_property
     def _collated(self) -> Collated:
         feed, known = self.feed, self._batches.axes
+        if feed.changed:
+            return Collated(self.batch, feed.path, feed.size, False, self._axes_shown_by_contents())
         if feed.loader not in known and not feed.default_collate and (items := self.items) and items.size > 1:
             alone = [batch for batch in items.alone if batch is not None]
             known.update({feed.loader: axes_of(self.batch, alone, self.root)} if alone else {})
         return Collated(self.batch, feed.path, feed.size, feed.default_collate, known.get(feed.loader))
+
+    def _axes_shown_by_contents(self) -> dict[str, int] | None:
+        """The loop may have transposed the batch, or added to it. None unless every tensor has the items' rows."""
+        alone = [batch for batch in self.items.alone if batch is not None] if self.items else []
+        axes, items = axes_of(self.batch, alone, self.root) if alone else {}, list(map(leaves_of, alone))
+        for path, leaf in leaves_of(self.batch, self.root).items():
+            if leaf.dim() and path not in axes:
+                return None
+            is_ambiguous = leaf.dim() and leaf.shape.count(leaf.shape[axes[path]]) > 1
+            if is_ambiguous and not any(is_equal(leaf.narrow(axes[path], 0, 1), item.get(path)) for item in items):
+                return None
+        return axes or None
 
 
 class Batches:
@@ -163,5 +177,5 @@ def feeds_of(record: StepRecord) -> list[Feed]:
     return record.feeds or [Feed("batch", -1, False, None, None)]
 
 
-def source(record: StepRecord, feed: Feed) -> tuple[str, int, str]:
+def source(record: StepRecord, feed: Feed) -> tuple[str, int, int, str]:
     return *record.loop, feed.path

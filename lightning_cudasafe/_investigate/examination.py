@@ -130,10 +130,25 @@ class Examination:
         prover = self._prover(rows)
         proof = prover.prove(suspected or [], certain=self._is_certain)
         if proof.shown is Shown.SAMPLES:
-            return self._checked(rows, prover, proof, [Accused(row, self._batch.item_in(row)) for row in proof.samples])
+            accused = [Accused(row, self._batch.item_in(row)) for row in proof.samples]
+            return self._unless_the_loops_doing(self._checked(rows, prover, proof, accused))
         if proof.shown is Shown.NOTHING and self._is_certain:
             return self._healthy_batch_that_fails([], is_ordinary=False) or self._by_trace_alone()
         return self._without_samples(proof)
+
+    def _unless_the_loops_doing(self, finding: Finding) -> Finding:
+        """In a batch that the loop has worked on, the dataset must give the same values."""
+        matcher, items = self._batch.matcher, self._batch.items
+
+        def is_own(each: Accused) -> bool:
+            if not (matcher and items) or each.item is None:
+                return False
+            return self._has_bad_value(items, each.item) or matcher.is_whole(each.position, each.item, finding.inputs)
+
+        if not (self._batch.feed.changed and finding.confirmed) or all(map(is_own, finding.accused)):
+            return finding
+        doubt = "But the loop changed the batch after the loader gave it, so the record may be sound."
+        return replace(finding, is_collates_doing=True, confirmed=None, explanation=f"{finding.explanation} {doubt}")
 
     def _by_trace_alone(self) -> Finding:
         """Only torch's own rows: another collate function may have put one item's value into another's row."""

@@ -49,7 +49,7 @@ def replay(
                 fresh_model.save(model, Path(scratch, MODEL))
             report, ending = investigate(Path(scratch), folder, str(device), time_limit, None, False)
     if manifest.setup.loop == BARE:
-        report = stepless.explained(bare_report(folder, manifest, "replay_failed"), manifest.cause)
+        report = stepless.explained(bare_report(folder, manifest, "replay_failed"), manifest)
     elif report is None:
         explanation = f"The replay failed for its own reasons: {ending.trouble}."
         report = bare_report(folder, manifest, "replay_failed", explanation)

@@ -56,7 +56,7 @@ class _Usual:
 def _found(folder: Path, run_id: str) -> list[Lead]:
     manifest = read_manifest(folder)
     scored: list[tuple[float, Lead]] = []
-    known: dict[tuple[str, int], tuple[dict[str, _Usual], int]] = {}
+    known: dict[tuple[str, int, int], tuple[dict[str, _Usual], int]] = {}
     passed = [step for step in manifest.steps if not step.suspect]
     split = max(len(passed) - _FETCHED_AHEAD, _FETCHED_AHEAD) if manifest.setup.loop == BARE else len(passed)
     for record in [*passed[split:], *manifest.suspects[:_SUSPECTS]]:

@@ -1,5 +1,6 @@
 """Which row of a recorded batch is which dataset item, shown by comparing it with each item collated alone."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -34,8 +35,10 @@ class Matcher:
         is_identified = any(not any(self._is(row, other, name) for other in others) for name in own)
         return bool(others) and not is_identified and not all(self._is(row, row, name) for name in steady)
 
-    def is_whole(self, row: int, item: int) -> bool:
-        return all(self._is(row, item, name) for name in self._rows[row])
+    def is_whole(self, row: int, item: int, paths: Iterable[str] | None = None) -> bool:
+        """In these fields, or in all."""
+        names = self._rows[row] if paths is None else map(self._layout.field_of, paths)
+        return all(self._is(row, item, name) for name in names)
 
     def item_in(self, row: int) -> int | None:
         """The only item that the row is, in all the fields that are not random."""

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from .._bundle.manifest import Cause
+from .._bundle.manifest import Manifest
 from .._report.model import NO_STEP, Advice, Caveat
 from .._report.report import Report
 
@@ -27,9 +27,12 @@ _MEANINGS = {  # by the texts of torch's kernels
 }
 
 
-def explained(report: Report, cause: Cause) -> Report:
+def explained(report: Report, manifest: Manifest) -> Report:
+    """The loop may fetch ahead, so a step with a lead is a suspect too."""
+    cause, order = manifest.cause, [record.step for record in manifest.steps]
     return replace(
         report,
+        suspects=sorted({*report.suspects, *(lead.step for lead in report.leads)}, key=order.index),
         explanation=f"Nobody is accused: {REASON}.",
         problem=cause.assertion and _in_words(cause.assertion),
         source=None if cause.device_died else cause.source,  # a device's error surfaces at an innocent line

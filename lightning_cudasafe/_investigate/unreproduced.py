@@ -82,7 +82,8 @@ def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Ad
 
 def _is_loaders(trials: Trials) -> bool:
     cause = trials.manifest.cause
-    uses_device = cause.in_loader or any(record.on_device for record in trials.manifest.suspects)
+    is_moved_later = trials.manifest.setup.loop != "plain"  # a plain loop may have moved the batch itself
+    uses_device = cause.in_loader or (is_moved_later and any(record.on_device for record in trials.manifest.suspects))
     return cause.device_died and cause.death is not Death.HARDWARE and uses_device
 
 

@@ -23,7 +23,7 @@ from .._base.patches import Patches
 from .._bundle.manifest import BARE
 from .._capture.recent import Options
 from .plain.parts import Parts
-from .plain.session import Noted, Session, Settings
+from .plain.session import Noted, Session, Settings, place_at
 from .plain.state import PlainState
 from .plain.streams import Stream, Streams
 
@@ -74,7 +74,7 @@ class BareLoop:
         self._streams.advance(stream)
         position = stream.stage, stream.epoch, stream.batch_idx, stream.number, self._steps, self._state.rank
         self._steps += stream.stage == "train"
-        return Noted(batch, session.indices.of(batch), (position, 1, None, 1), {})
+        return Noted(batch, session.indices.of(batch), place_at(position), {})
 
     def _abandon(self, stream: Stream) -> None:
         self._streams.end(stream)

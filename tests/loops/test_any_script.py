@@ -23,7 +23,7 @@ def test_a_crash_gives_a_lead_and_accuses_nobody(device, ending, status, tmp_pat
     assert (done.returncode, report["culprit"], report["blame"]) == (status, None, None)
     assert [lead["message"] for lead in report["leads"]] == [LEAD]
     assert "    with watch(model, optimizer) as run:\n" in done.stderr
-    assert ("assert" in (report["problem"] or "")) == (device == "gpu")
+    assert ("not below the number of classes" in (report["problem"] or "")) == (device == "gpu")
     assert cudasafe("show", *bundles(tmp_path)).stdout.count("dataset index 356") == 1
 
 

@@ -186,16 +186,95 @@ def test_a_step_that_reads_the_batch_from_the_loops_variables():
     assert_proves(watched.report)
 
 
-@pytest.mark.parametrize("change", ["moved", "reversed", "shifted"])
+@pytest.mark.parametrize("change", ["moved", "reversed"])
 def test_a_batch_that_the_loop_has_worked_on_still_names_the_right_record(change, gpu_or_cpu):
     model, optimizer, train_step = training(gpu_or_cpu)
-    data = labelled(bad=[BAD])
-    data.tensors[1].add_(change == "shifted")  # counted from 1, so that sound records fail without the loop's work
     with crashes(), watch(model, optimizer) as watched:
-        for x, y in watched.batches(DataLoader(data, 8)):
-            x, y = (x.flip(0), y.flip(0)) if change == "reversed" else (x, y - int(change == "shifted"))
+        for x, y in watched.batches(loader(bad=[BAD])):
+            x, y = (x.flip(0), y.flip(0)) if change == "reversed" else (x, y)
             watched.step(train_step, (x.to(on(gpu_or_cpu)), y.to(on(gpu_or_cpu))))
     assert_proves(watched.report)
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_value_that_the_loop_has_made_confirms_no_record(is_sound):
+    model, optimizer, train_step = training("cpu")
+    data = labelled(bad=[] if is_sound else [BAD])
+    data.tensors[1].add_(1)  # counted from 1, so that sound records fail without the loop's work
+    with crashes(), watch(model, optimizer) as watched:
+        for index, (x, y) in enumerate(watched.batches(DataLoader(data, 8))):
+            watched.step(train_step, (x, y - 1 + 50 * (is_sound and index == 2) * (torch.arange(8) == 5)))
+    report = watched.report
+    assert (accused(report), report.culprit.confirmed) == ([BAD], None)
+    assert "may be sound" in report.explanation and "drop" not in report.fix
+
+
+@pytest.mark.parametrize(("length", "samples"), [(5, [5]), (8, None)])
+def test_time_first_chunks_with_a_hidden_state_name_the_row_or_nobody(length, samples):
+    model, tokens = (
+        nn.ModuleDict({"words": nn.Embedding(10, 4), "rnn": nn.GRU(4, 3, 2)}),
+        torch.randint(10, (64, 2 * length)),
+    )
+    tokens[45, length + 2] = 77
+
+    def train_step(batch):
+        states, hidden = model["rnn"](model["words"](batch[0]), batch[1])
+        states.sum().backward()
+        return hidden.detach()
+
+    with crashes(), watch(model) as watched:
+        for batch in watched.batches(DataLoader(tokens, 8)):
+            hidden = torch.zeros(2, 8, 3)
+            for chunk in batch.split(length, 1):
+                hidden = watched.step(train_step, (chunk.t(), hidden))
+    assert (watched.report.value, watched.report.culprit.samples, accused(watched.report)) == (77, samples, None)
+
+
+def test_two_step_functions_for_each_batch_and_a_name_like_the_runs():
+    model, optimizer, train_step = training("cpu")
+    settings = argparse.Namespace(run="first")
+
+    def second_step(features):
+        model(features).sum().backward()
+        optimizer.step()
+        return settings.run, run.report
+
+    with crashes(), watch(model, optimizer) as run:
+        for batch in run.batches(loader(bad=[BAD])):
+            run.step(train_step, batch)
+            run.step(second_step, batch[0] * 2)
+    assert_proves(run.report)
+
+
+def test_a_new_head_that_is_too_small_costs_no_sample():
+    model, optimizer, train_step = training("cpu")
+    with crashes(), watch(model, optimizer, anchor_every=1000) as watched:
+        for index, batch in enumerate(watched.batches(loader())):
+            model.head = nn.Linear(8, 3) if index == 3 else model.head
+            watched.step(train_step, batch)
+    assert (watched.report.blame, accused(watched.report)) == ("model", None)
+
+
+def test_an_error_that_the_loop_wraps_is_still_the_crash():
+    model, optimizer, train_step = training("cpu")
+    with pytest.raises(ValueError, match="failed"), watch(model, optimizer) as watched:
+        try:
+            for batch in watched.batches(loader(bad=[BAD])):
+                watched.step(train_step, batch)
+        except IndexError as error:
+            raise ValueError("training failed") from error
+    assert_proves(watched.report)
+
+
+def test_zipped_loaders_shuffle_as_they_did_and_keep_their_attributes():
+    def order(wrap):
+        torch.manual_seed(0)
+        first, second = (wrap(DataLoader(range(16), 4, shuffle=True)) for _ in range(2))
+        return [torch.cat(pair).tolist() for pair in zip(first, second, strict=True)], len(first), first.dataset
+
+    with watch(Net()) as watched:
+        watched.step(list, [])
+        assert order(watched.batches) == order(lambda each: each)
 
 
 @pytest.mark.parametrize("form", ["zip of streams", "stream of zip", "no stream", "fetches ahead"])

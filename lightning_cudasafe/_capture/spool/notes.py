@@ -4,13 +4,14 @@ from ..._bundle.manifest import Feed, StepRecord
 from ..._report.model import Step
 
 Position = tuple[str, int, int, int, int, int]  # the fields of Step
-Place = tuple[Position, int, int | None, int]  # and StepRecord's `loaders`, `epoch_length` and `accumulate`
+Place = tuple[Position, int, int | None, int, int]  # and StepRecord's loaders, epoch_length, accumulate and function
 # The fields of Feed.
 FeedNote = tuple[str, int, bool, int | None, list[int] | None, list[int] | None, list[str] | None, int | None, bool]
 StepNote = tuple[int, Place, list[FeedNote], int | None]  # with `serial` before and `fetches` after
 
 
 def step_record(note: StepNote, suspect: bool = True, finite_loss: bool | None = None) -> StepRecord:
-    serial, (position, loaders, length, accumulate), feeds, fetches = note
+    serial, (position, loaders, length, accumulate, function), feeds, fetches = note
     fed = [Feed(*feed) for feed in feeds]
-    return StepRecord(serial, Step(*position), fed, loaders, length, accumulate, suspect, finite_loss, fetches)
+    where = Step(*position), fed, loaders, length, accumulate
+    return StepRecord(serial, *where, suspect, finite_loss, fetches, function=function)

@@ -133,7 +133,8 @@ class EpochStore:
         last = self._steps[-1]
         try:
             for batch, step, loaders in self._loop.remaining_batches([record.step for record in self._steps]):
-                note: Any = 0, (astuple(step), loaders, last.epoch_length, last.accumulate), indices.of(batch), None
+                place = astuple(step), loaders, last.epoch_length, last.accumulate, 0
+                note: Any = 0, place, indices.of(batch), None
                 states = {"seed": _FIRST_SEED + len(self._steps), "device": None}
                 self._write_step(note, batch, (states, self._settings.get(step.stage, pickle.dumps({}))))
         except Exception as error:

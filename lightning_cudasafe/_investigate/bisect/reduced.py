@@ -17,12 +17,10 @@ _CHUNK = 16 * 2**20
 
 def seal_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[StepRecord], dirpath: Path) -> Path:
     """A few `healthy` steps are numbered before the anchor, so that a replay borrows their samples but skips them."""
-    loops = dict.fromkeys((record.step.stage, record.step.dataloader_idx) for record in trial.steps)
+    loops = dict.fromkeys(record.loop for record in trial.steps)
     needed = {record.serial for record in trial.steps}
     spare = [record for record in healthy if record.serial not in needed]
-    donors = [
-        r for loop in loops for r in [r for r in spare if (r.step.stage, r.step.dataloader_idx) == loop][-_DONORS:]
-    ]
+    donors = [r for loop in loops for r in [r for r in spare if r.loop == loop][-_DONORS:]]
     kept = [*donors, *trial.steps]
     steps = [replace(record, serial=serial, suspect=record is kept[-1]) for serial, record in enumerate(kept)]
     serials = {record.serial: serial for serial, record in enumerate(kept)}

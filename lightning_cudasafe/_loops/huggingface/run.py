@@ -15,7 +15,7 @@ from ..._bundle.manifest import loader_name
 from ..._capture.recent import Options
 from ..._report import announce, delivery
 from ..._report.report import Report
-from ..plain.session import Noted, Session, Settings
+from ..plain.session import Noted, Session, Settings, place_at
 from .state import TrainerState
 
 _attached: dict[int, weakref.ref["TrainerRun"]] = {}  # by `cudasafe run`, under their Trainers' ids
@@ -163,4 +163,4 @@ class TrainerRun:
             may_anchor = self._entry != "train"
         batch = inputs if arrival.on_host is None else arrival.on_host
         position = *place, state.global_step, self._state.rank
-        return Noted(batch, arrival.feeds, (position, 1, None, 1), call, may_anchor)
+        return Noted(batch, arrival.feeds, place_at(position), call, may_anchor)

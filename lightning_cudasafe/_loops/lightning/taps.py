@@ -107,7 +107,7 @@ class Taps:
         else:  # within fit, an anchor in eval mode would not serve the training steps after it
             may_anchor = trainer.state.fn != "fit"
         position = stage, trainer.current_epoch, batch_idx, dataloader_idx, update, trainer.strategy.global_rank
-        return (position, loaders, epoch_length(trainer), trainer.accumulate_grad_batches), may_anchor
+        return (position, loaders, epoch_length(trainer), trainer.accumulate_grad_batches, 0), may_anchor
 
 
 def tap_loaders(trainer: Any, patches: Patches, watch: Callable[[Any, list[Any]], None]) -> None:

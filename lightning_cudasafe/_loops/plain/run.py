@@ -12,7 +12,7 @@ from .arrivals import tensors_of, trace_back
 from .calls import Calls
 from .functions import Functions
 from .parts import Parts
-from .session import Noted, Session, Settings
+from .session import Noted, Session, Settings, place_at
 from .state import PlainState, device_of
 from .streams import STAGES, Batches, Stream, Streams
 from .updates import Updates
@@ -48,6 +48,7 @@ class Run:
         self._calls = Calls(self._functions, self._parts.optimizers)
         self._steps = self._training_steps = self._batches = 0
         self._modes: list[bool] = []
+        self._children: list[int] = []
         self._session = Session(self._settings, self._streams.name_of, partial(setattr, self, "report"))
         return self
 
@@ -101,20 +102,22 @@ class Run:
     @passes_on
     def _iterate(self, stage: str | None, loader: Iterable[Any]) -> Iterator[Any]:
         if (session := self._session) is None:
-            yield from loader
-            return
+            return iter(loader)
+        next(batches := self._pass_over(session, stage, loader))  # now, since starting a loader draws its seed
+        return batches
+
+    @passes_on
+    def _pass_over(self, session: Session, stage: str | None, loader: Iterable[Any]) -> Iterator[Any]:
         streams = self._streams
-        stream, iterator, has_fed = streams.begin(stage, loader), None, False
+        stream, has_fed = streams.begin(stage, loader), False
         try:
+            iterator = streams.within(stream, iter, loader)
+            yield None
             while True:
-                outer, streams.fetching, fetches = streams.fetching, stream, session.indices.fetches
-                try:
-                    iterator = iter(loader) if iterator is None else iterator
-                    box = [next(iterator)]
-                except StopIteration:
+                fetches = session.indices.fetches
+                box = [streams.within(stream, next, iterator, _NOTHING)]
+                if box[0] is _NOTHING:
                     return
-                finally:
-                    streams.fetching = outer
                 self._check_skipped(stream)
                 streams.advance(stream)
                 self._batches += 1
@@ -152,6 +155,8 @@ class Run:
         if (modes := [model.training for model in self._parts.models.values()]) != self._modes:
             self._modes = modes
             session.recorder.read_attributes_again()
+        children = [id(child) for model in self._parts.models.values() for child in model._modules.values()]
+        is_rebuilt, self._children = children != self._children, children  # as with a new head
         if streams:
             stream, (on_host, feeds) = streams[0], trace_back(batch, leaves, (each.arrivals for each in streams))
         else:  # the loop makes its batches in some other way
@@ -163,7 +168,8 @@ class Run:
         may_anchor = self._updates.is_at_boundary and (is_training or not self._training_steps)
         self._steps, self._training_steps = self._steps + 1, self._training_steps + is_training
         call["is_moved"] = on_host is not None
-        return Noted(batch if on_host is None else on_host, feeds, (position, 1, None, 1), call, may_anchor, is_new)
+        place = place_at(position, call["function"])
+        return Noted(batch if on_host is None else on_host, feeds, place, call, may_anchor, is_new or is_rebuilt)
 
     def _after(self) -> None:
         self._calls.after()

@@ -19,7 +19,7 @@ from ..._capture.indices import LoaderIndices
 from ..._capture.recent import Options, RecentStore
 from ..._capture.recorder import Recorder, warn_of_stopping
 from ..._capture.spool.index import CAUGHT, FORWARD
-from ..._capture.spool.notes import FeedNote, Place
+from ..._capture.spool.notes import FeedNote, Place, Position
 from ..._investigate.aftermath import Aftermath
 from ..._investigate.launch import DEFAULT_TIME_LIMIT
 from ..._recovery.skip_list import SkipList
@@ -54,6 +54,10 @@ class Noted:
     call: dict[str, Any]
     may_anchor: bool = False
     must_anchor: bool = False
+
+
+def place_at(position: Position, function: int = 0) -> Place:
+    return position, 1, None, 1, function
 
 
 class Session:
@@ -149,7 +153,8 @@ class Session:
         with self._patches:
             if self.recorder is None:
                 return
-            if error is None or not self._is_or_follows_raised(error):
+            error = _behind(error)
+            if id(error) != self._raised:
                 self._forget_exception()
             if sticky := self._device.sticky_error(patience=0):
                 leak(self, error)
@@ -157,9 +162,6 @@ class Session:
                 self._running.__exit__(type(sticky), sticky, None)
                 delivery.print_waiting()
             self._running.__exit__(None if error is None else type(error), error, getattr(error, "__traceback__", None))
-
-    def _is_or_follows_raised(self, error: BaseException) -> bool:
-        return self._raised in (id(error), id(error.__context__))
 
     def _forget_exception(self) -> None:
         if self._raised is not None and self.recorder:
@@ -182,3 +184,11 @@ class Session:
         if problem:
             raise ValueError(f"Records of the loader {name!r} cannot be skipped: {problem}.")
         return skips.by_loader[name]
+
+
+def _behind(error: BaseException | None) -> BaseException | None:
+    """A loop may answer the step's error with one of its own, or by exiting."""
+    inner = error
+    while isinstance(inner, (Exception, SystemExit)) and not isinstance(inner, (RuntimeError, IndexError)):
+        inner = inner.__context__
+    return inner if isinstance(inner, (RuntimeError, IndexError)) else error

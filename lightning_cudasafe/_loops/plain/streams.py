@@ -1,7 +1,9 @@
 """Number the passes that a loop makes over its loaders, and the batches in each."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,7 +44,8 @@ class Streams:
         self._latest: Stream | None = None
         self._clock = 0
         self._epoch, self._since_training = -1, dict[str, int]()
-        self.fetching: Stream | None = None
+        self._fetching: Stream | None = None
+        self._numbers: dict[tuple[str, int], tuple[weakref.ref[Any], int]] = {}  # of loaders that do not train
 
     @property
     def in_use(self) -> list[Stream]:
@@ -58,7 +61,7 @@ class Streams:
             number = sum(each.stage == stage and each.batch_idx <= 0 for each in self._open)
             self._epoch += not number
         else:
-            number = self._since_training[stage] = self._since_training.get(stage, -1) + 1
+            number = self._number_of(stage, source)
         self._open.append(stream := Stream(stage, max(self._epoch, 0), number, source=id(source)))
         return stream
 
@@ -78,16 +81,35 @@ class Streams:
     def end(self, stream: Stream) -> None:
         self._open = [each for each in self._open if each is not stream]
 
+    @passes_on
+    def within(self, stream: Stream, function: Callable[..., Any], *args: Any) -> Any:
+        """A DataLoader that starts meanwhile is the stream's."""
+        outer, self._fetching = self._fetching, stream
+        try:
+            return function(*args)
+        finally:
+            self._fetching = outer
+
     def name_of(self, loader: Any) -> str | None:
         """Of a DataLoader that is starting. Only a pass's first one is its own."""
-        if (stream := self.fetching) is None or stream.loader not in (None, id(loader)):
+        if (stream := self._fetching) is None or stream.loader not in (None, id(loader)):
             return None
         stream.loader = id(loader)
         return stream.name
 
+    def _number_of(self, stage: str, source: Any) -> int:
+        """By its turn since the latest training batch. The same loader keeps its number."""
+        self._numbers = {key: each for key, each in self._numbers.items() if each[0]() is not None}
+        last = self._since_training.get(stage, -1)
+        number = self._numbers.get((stage, id(source)), (None, last + 1))[1]
+        self._since_training[stage] = max(number, last)
+        with suppress(TypeError):  # a list
+            self._numbers[stage, id(source)] = weakref.ref(source), number
+        return number
+
 
 class Batches:
-    """What `Run.batches` returns. It can be iterated as often as the loader can, and has its length if that has one."""
+    """What `Run.batches` returns. It can be iterated as often as the loader can, and has its length and attributes."""
 
     def __init__(self, loader: Iterable[Any], iterate: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
         self._loader, self._iterate = loader, iterate
@@ -98,6 +120,10 @@ class Batches:
     @passes_on
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
+
+    @passes_on
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
 
     def __bool__(self) -> bool:
         return known_length(self._loader) != 0

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from ..._base.bugs import is_users
+from ..._base.bugs import PACKAGE, is_users
 
 Slot = tuple[Any, Any]  # what holds a variable, and its key there
 
@@ -73,6 +73,8 @@ class Variables:
         elif kind is list:
             for index in range(len(value)) if len(value) <= _LONGEST else ():
                 self._add(f"{path}[{index}]", value, index, names, depth)
+        elif str(kind.__module__).partition(".")[0] == PACKAGE:
+            return
         elif kind.__dictoffset__ and (kind is not ModuleType or is_users(vars(value).get("__file__") or "")):
             self._visit_object(value, path, names, depth)
 

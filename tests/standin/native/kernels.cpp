@@ -42,10 +42,15 @@ std::optional<Values> garbage(const Call& host) {
   return std::nullopt;
 }
 
+// As Loss.cu words it. Other kernels' conditions are not modelled.
+const char* condition_of(const std::string& op) {
+  return op.starts_with("aten::nll_loss") ? "t >= 0 && t < n_classes" : "valid";
+}
+
 void assert_on_device(const Call& host, Error error) {
+  const std::string& op = host.op.schema().name();
   if (error == cudaErrorAssert)
-    std::fprintf(stderr, "%s: block: [0,0,0], thread: [0,0,0] Assertion `valid` failed.\n",
-                 host.op.schema().name().c_str());
+    std::fprintf(stderr, "%s: block: [0,0,0], thread: [0,0,0] Assertion `%s` failed.\n", op.c_str(), condition_of(op));
   fail(error);
 }
 
