@@ -76,8 +76,6 @@ def users_line(frames: Iterable[tuple[FrameType, int]]) -> Source | None:
 def owner_of(frame: FrameType) -> str:
     """Whose code it runs: "user", "library" or "framework"."""
     module = frame.f_globals.get("__name__", "")
-    if module == "__main__":  # a replay's own is ours
-        module = getattr(frame.f_globals.get("__spec__"), "name", module)
     return "framework" if _is_framework(module) else _owner(frame.f_code.co_filename, module)
 
 

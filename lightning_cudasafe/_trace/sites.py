@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import tee
+from itertools import takewhile, tee
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -92,7 +92,8 @@ class Sites:
 
     def of(self, frames: Iterable[tuple[FrameType, int]], op: str | None) -> Site:
         """Frames show a module running through any method, where hooks show only `forward`."""
-        stack, again = tee(frames)  # it runs for every op, and both searches end early
+        in_step = takewhile(lambda each: not each[0].f_code.co_filename.endswith(_TRIAL), frames)
+        stack, again = tee(in_step)  # it runs for every op, and both searches end early
         selves = (frame.f_locals.get("self") for frame, _ in again if _is_method(frame))
         owners = (
             id(vars(each)) for each in selves if issubclass(type(each), nn.Module)

@@ -20,7 +20,8 @@ from lightning_cudasafe import load_bundle, replay, watch
 def test_the_sample_is_named(loop, device):
     with crashes():
         LOOPS[loop](device, labelled(96, bad=[BAD]), watch)
-    assert_proves(load_bundle(only_bundle()).report)
+    assert_proves(report := load_bundle(only_bundle()).report)
+    assert "F.cross_entropy(" in report.source.code
     assert not any(step["on_device"] for step in json.loads((only_bundle() / "manifest.json").read_text())["steps"])
 
 
@@ -86,6 +87,12 @@ def test_a_trainers_evaluation_is_diagnosed(device):
     assert_proves(watched.report)
     assert (watched.report.step.stage, watched.report.step.epoch, watched.report.step.batch_idx) == ("validate", 0, 2)
     assert "training_step" not in vars(trainer)
+
+
+def test_a_trainer_that_is_watched_without_a_block_is_told_so():
+    trainer = hugging_face_trainer("cpu", labelled())
+    with pytest.warns(UserWarning, match=r"with watch\(trainer\):"):
+        watch(trainer)
 
 
 def test_a_trainer_skips_records_and_gives_a_checkpoint():

@@ -18,6 +18,7 @@ from ..._report.report import Report
 from ..plain.session import Noted, Session, Settings, place_at
 from .state import TrainerState
 
+_UNUSED = "Nothing is recorded unless `trainer.train()` is called inside a `with watch(trainer):` block."
 _attached: dict[int, weakref.ref["TrainerRun"]] = {}  # by `cudasafe run`, under their Trainers' ids
 
 
@@ -44,8 +45,10 @@ class TrainerRun:
         self._settings, self._patches = settings, Patches()
         self._session: Session | None = None
         self._stage, self._was_last = "train", True
+        self._if_unused = weakref.finalize(self, announce.insist, _UNUSED)
 
     def __enter__(self) -> "TrainerRun":
+        self._if_unused.detach()
         if (found := _attached.pop(id(self._trainer), None)) and (attached := found()):
             attached._patches.close()
         wrappers: dict[str, Callable[..., Any]] = {
@@ -66,7 +69,7 @@ class TrainerRun:
         self._patches.close()
         self._trainer = None  # the script keeps this object, and may want to free its model
         if not self._has_run and error is None:
-            announce.insist("Nothing was recorded. Call `trainer.train()` inside the `with watch(trainer):` block.")
+            announce.insist(_UNUSED)
 
     @passes_on
     def _run(self, stage: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
