@@ -27,6 +27,23 @@ def test_a_crash_gives_a_lead_and_accuses_nobody(device, ending, status, tmp_pat
     assert cudasafe("show", *bundles(tmp_path)).stdout.count("dataset index 356") == 1
 
 
+COUNTS = """
+import sys, torch, standin
+table = torch.ones(4, device="cuda")
+for steps in (4, 4, 100):
+    before = standin.counters()
+    for batch in torch.utils.data.DataLoader(range(steps), pin_memory=True):
+        table += batch.to("cuda", non_blocking=True)
+    print((standin.counters() - before).syncs)
+"""
+
+
+def test_no_step_gains_a_synchronisation(standin, tmp_path):
+    (tmp_path / "counts.py").write_text(COUNTS)
+    done = cudasafe("run", "counts.py", cold=True)
+    assert (done.stdout.split()[1:], done.stderr) == (["0", "0"], "")
+
+
 def test_a_healthy_run_is_unchanged_and_keeps_its_own_sitecustomize(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.customized = True")

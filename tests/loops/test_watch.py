@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import cudasafe, run
+from support import cudasafe, run, run_program
 from support.plain import Net, crashes, on, only_bundle, training
 from support.planted import BAD, CLASSES, accused, assert_proves, bundles, labelled, loader
 from torch import nn
@@ -395,6 +395,22 @@ def test_what_the_loop_sets_for_each_stage_costs_no_sound_record(kind):
                 for checked in watched.batches(DataLoader(data, 8, sampler=range(16)), stage="validate"):
                     watched.step(lambda batch: shifted(model, batch, shift), checked)  # noqa: B023
     assert accused(watched.report) == ([43] if kind is int else None)
+
+
+def test_a_variable_is_found_again_under_another_hash_seed(tmp_path):
+    run_program("shared_helper", cwd=tmp_path, cold=True, PYTHONHASHSEED="1")
+    for seed in "25":
+        done = cudasafe("replay", only_bundle(), "--json", cold=True, PYTHONHASHSEED=seed)
+        assert json.loads(done.stdout)["culprit"]["dataset_indices"] == [43]
+
+
+def test_two_models_that_swap_roles_are_told_apart():
+    small, large = Net(), Net(classes=100)
+    with crashes(), watch(small, large, anchor_every=1000) as watched:
+        for batch in watched.batches(loader(bad=[BAD])):
+            for student, teacher in ((large, small), (small, large)):
+                watched.step(partial(lambda student, _, batch: shifted(student, batch, 0), student, teacher), batch)
+    assert_proves(watched.report)
 
 
 def test_a_guess_at_the_index_of_a_lone_sample_is_checked():
