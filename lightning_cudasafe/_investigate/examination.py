@@ -59,8 +59,12 @@ class Examination:
     def _common_in_the_dataset(self) -> Finding | None:
         """When a table is a little too small, some sound record has to be the first to need its missing rows."""
         value, size, hit = self._failure.value, self._failure.size, next((h for h in self._hits if h.exact), None)
-        if self._batch.feed.changed or not (hit and size and isinstance(value, int) and size <= value < 2 * size):
+        if not (hit and size and isinstance(value, int) and size <= value < 2 * size):
             return None
+        if self._batch.feed.changed:  # the census is of the values as the dataset has them
+            items = self._batch.items
+            if not (items and any(self._has_bad_value(items, item) for item in range(items.size))):
+                return None
         own = leaves_of(self._batch.batch)[hit.path][hit.element].item()
         least = own - (value - size)  # to fail, if the step only adds an offset
         peers = [leaves_of(peer.batch) for peer in self._batch.healthy[:_STEPS_SEARCHED_FOR_THE_VALUE]]
@@ -147,7 +151,7 @@ class Examination:
 
         if not (self._batch.feed.changed and finding.confirmed) or all(map(is_own, finding.accused)):
             return finding
-        doubt = "But the loop changed the batch after the loader gave it, so the record may be sound."
+        doubt = "But the batch was changed after the DataLoader gave it, so the record may be sound."
         return replace(finding, is_collates_doing=True, confirmed=None, explanation=f"{finding.explanation} {doubt}")
 
     def _by_trace_alone(self) -> Finding:
@@ -189,7 +193,7 @@ class Examination:
         then = "the step gets past this op, though it then fails in another way" if proof.then else then
         control = "; with the others replaced, it still fails" if len(accused) < samples.size else ""
         explanation = f"With {noun} {listed([each.position for each in accused])} replaced, {then}{control}."
-        if batch.feed.indices and any(each.item is None for each in accused):
+        if batch.feed.indices and not batch.feed.changed and any(each.item is None for each in accused):
             drawn = listed(batch.feed.indices)
             explanation += f" Which record that is could not be shown. The sampler drew dataset indices {drawn}."
         return Finding("sample", explanation, batch, inputs, accused, True, lead, proof.then)

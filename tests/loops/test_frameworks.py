@@ -12,6 +12,7 @@ from support import copy_program, cudasafe, run
 from support.frameworks import LOOPS, hugging_face_trainer, unwatched
 from support.plain import Net, crashes, only_bundle
 from support.planted import BAD, accused, assert_proves, bundles, labelled, loader
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_cudasafe import load_bundle, replay, watch
 
@@ -78,6 +79,28 @@ def test_what_the_loop_adds_to_a_moved_batch_is_kept(gpu):
         for x, y in watched.batches(data):
             watched.step(lambda batch: F.cross_entropy(model(batch[0]) * batch[2], batch[1]).item(), (x, y, 7))
     assert_proves(watched.report)
+
+
+class Streamed(IterableDataset):
+    def __iter__(self):
+        return iter(labelled(bad=[BAD]))
+
+
+@pytest.mark.parametrize("fault", ["record", "streamed record", "model"])
+def test_with_a_loader_that_dispatches(fault):
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    x, y = labelled(96).tensors
+    data = {"record": labelled(bad=[BAD]), "streamed record": Streamed(), "model": TensorDataset(x, y.sort().values)}
+    data["model"].tensors[1][BAD] = 3
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=True))
+    model, batches = accelerator.prepare(Net(classes=3 if fault == "model" else 4), DataLoader(data[fault], 8))
+    with crashes(), watch(model) as watched:
+        for batch in watched.batches(batches):
+            watched.step(lambda batch: F.cross_entropy(model(batch[0]), batch[1]), batch)
+    culprit = watched.report.culprit
+    expected = {"record": ([5], [BAD], True), "streamed record": ([5], None, True), "model": None}
+    assert (culprit and (culprit.samples, culprit.dataset_indices, culprit.confirmed)) == expected[fault]
 
 
 def test_a_trainers_evaluation_is_diagnosed(device):

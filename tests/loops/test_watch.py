@@ -399,9 +399,8 @@ def test_what_the_loop_sets_for_each_stage_costs_no_sound_record(kind):
 
 def test_a_variable_is_found_again_under_another_hash_seed(tmp_path):
     run_program("shared_helper", cwd=tmp_path, cold=True, PYTHONHASHSEED="1")
-    for seed in "25":
-        done = cudasafe("replay", only_bundle(), "--json", cold=True, PYTHONHASHSEED=seed)
-        assert json.loads(done.stdout)["culprit"]["dataset_indices"] == [43]
+    done = cudasafe("replay", only_bundle(), "--json", cold=True, PYTHONHASHSEED="3")  # the helpers' other order
+    assert json.loads(done.stdout)["culprit"]["dataset_indices"] == [43]
 
 
 def test_two_models_that_swap_roles_are_told_apart():

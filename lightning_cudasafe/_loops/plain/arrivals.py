@@ -67,7 +67,8 @@ class Arrivals:
         if not feeds and may_guess and (oldest := self._indices.oldest()) is not None:
             feeds = self._indices.of(oldest)
             if Arrival(_marks(tensors_of(oldest)), [], None).root_in(leaves) != ROOT:
-                feeds = changed(feeds)
+                # With no records to mistake it for, it is simply what this loader gives.
+                feeds = changed([feed for feed in feeds if feed[4] is not None])
         return Arrival(_marks(leaves), feeds, on_host)
 
     @passes_on

@@ -136,8 +136,8 @@ class Run:
         for name in names:
             if (name == stream.name and stream.loader is None) or name.startswith(f"{stream.name} batch"):
                 raise ValueError(
-                    f"Records of the loader {name!r} cannot be skipped: give `run.batches` one DataLoader, "
-                    "before anything has begun to iterate it."
+                    f"Records of the loader {name!r} cannot be skipped: `run.batches` needs one DataLoader that is "
+                    "yet to start: not zipped ones, an iterator, or Accelerate's stateful loader."
                 )
 
     def _note(self, session: Session, function: Any, batch: Any) -> Noted:
