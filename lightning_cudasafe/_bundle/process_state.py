@@ -28,7 +28,7 @@ Saved = list[tuple[str, str, bytes]]  # a module, the path of a variable in it, 
 _TABLES = {"omegaconf.basecontainer": "BaseContainer._resolvers", "hydra.core.singleton": "Singleton._instances"}
 _LARGEST = 2**18  # bytes of one variable
 _SCALARS = (bool, int, float, str, type(None))
-_SCRIPTS = ("__main__", "__mp_main__")
+SCRIPTS = ("__main__", "__mp_main__")
 
 
 def save(roots: set[str]) -> Saved:
@@ -88,7 +88,7 @@ def _users_modules(roots: set[str]) -> list[ModuleType]:
         variables = vars(module) if type(module) is ModuleType else {}
         if name.partition(".")[0] == PACKAGE or not is_users(variables.get("__file__") or ""):
             continue
-        if name not in _SCRIPTS and module is not None:
+        if name not in SCRIPTS and module is not None:
             found[name] = module
         used = set(map(_home, list(variables.values())))
         left += used - seen
@@ -112,10 +112,10 @@ def _variables(module: ModuleType) -> Iterator[tuple[str, Any]]:
         is_code = issubclass(type(value), (type, FunctionType))
         if name.startswith(("__", "@")) or issubclass(type(value), ModuleType) or _is_off_limits(value):
             continue
-        if _home(value) in _SCRIPTS or not (is_code or callable(value)):
+        if _home(value) in SCRIPTS or not (is_code or callable(value)):
             yield name, value
         elif issubclass(type(value), type) and value.__module__ == module.__name__:
             for key, part in list(vars(value).items()):
-                is_patch = type(part) is FunctionType and _home(part) in _SCRIPTS
+                is_patch = type(part) is FunctionType and _home(part) in SCRIPTS
                 if is_patch or (type(part) in (*_SCALARS, dict, list) and not key.startswith("_")):
                     yield f"{name}.{key}", part

@@ -26,7 +26,7 @@ from .attributes import AttributeWatch
 from .indices import LoaderIndices
 from .loop import LoopState
 from .spool.index import BACKWARD, FORWARD, TRANSFER
-from .spool.notes import FeedNote, Place, StepNote
+from .spool.notes import FeedNote, Place, StepNote, as_part
 
 _PROBE_PATIENCE = 10  # seconds
 _RESTART = "The GPU cannot be used again in this process: restart the kernel before you run anything else on it."
@@ -150,12 +150,8 @@ class Recorder:
             stage, epoch, _, dataloader_idx, _, _ = place[0]
             if (part_of_run := (stage, epoch, dataloader_idx)) != self._part_of_run:
                 self._part_of_run, self._attributes = part_of_run, pickle.dumps(self._attribute_watch.read())
-            self._note = note = (
-                next(self._serials),
-                place,
-                self.indices.of(batch) if feeds is None else feeds,
-                fetches,
-            )
+            feeds = self.indices.of(batch) if feeds is None else feeds
+            self._note = note = (next(self._serials), place, feeds, fetches)
             self._moment = self._rng.read(), self._attributes + call
             store.add(note, batch, self._moment, may_anchor, self.may_defer)
             store.enter(TRANSFER)
@@ -209,7 +205,7 @@ class Recorder:
             place = ((*place[0][:2], batch_idx, dataloader_idx, *place[0][4:]), *place[1:])
             self._moment = self._rng.read(), self._attributes  # fetching may draw, and a replay does not fetch
         else:  # the step's batch is now a list of them
-            feeds = (_in_list(earlier, 0) if count == 2 else earlier) + _in_list(feeds, count - 1)
+            feeds = (as_part(earlier, "batch[0]") if count == 2 else earlier) + as_part(feeds, f"batch[{count - 1}]")
         self._note = serial, place, feeds, count
         store.amend(self._note, self._fetched if count > 1 else self._fetched[0], self._moment)
 
@@ -278,7 +274,3 @@ class Recorder:
 
 def warn_of_stopping(reason: str) -> None:
     announce.insist(f"Recording has stopped, and a crash will leave no bundle ({reason}). Training goes on.")
-
-
-def _in_list(feeds: list[FeedNote], position: int) -> list[FeedNote]:
-    return [(feed[0].replace("batch", f"batch[{position}]", 1), *feed[1:]) for feed in feeds]

@@ -108,14 +108,17 @@ class LoaderBatch:
         if feed.changed:
             return Collated(self.batch, feed.path, feed.size, False, self._axes_shown_by_contents())
         if feed.loader not in known and not feed.default_collate and (items := self.items) and items.size > 1:
-            alone = [batch for batch in items.alone if batch is not None]
-            known.update({feed.loader: axes_of(self.batch, alone, self.root)} if alone else {})
+            known.update({feed.loader: axes_of(self.batch, self._alone, self.root)} if self._alone else {})
         return Collated(self.batch, feed.path, feed.size, feed.default_collate, known.get(feed.loader))
+
+    @cached_property
+    def _alone(self) -> list[Any]:
+        return [batch for batch in self.items.alone if batch is not None] if self.items else []
 
     def _axes_shown_by_contents(self) -> dict[str, int] | None:
         """The loop may have transposed the batch, or added to it. None unless every tensor has the items' rows."""
-        alone = [batch for batch in self.items.alone if batch is not None] if self.items else []
-        axes, items = axes_of(self.batch, alone, self.root) if alone else {}, list(map(leaves_of, alone))
+        axes = axes_of(self.batch, self._alone, self.root) if self._alone else {}
+        items = list(map(leaves_of, self._alone))
         for path, leaf in leaves_of(self.batch, self.root).items():
             if leaf.dim() and path not in axes:
                 return None

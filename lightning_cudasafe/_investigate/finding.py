@@ -32,7 +32,7 @@ class Finding:
     accomplices: list["Finding"] = field(default_factory=list)  # samples of other steps that the failure needs too
     trace: Trace | None = None
     divergence: Divergence | None = None
-    is_collates_doing: bool = False  # no item holds the bad value
+    is_collates_doing: bool = False  # or the loop's: no item is seen to hold the bad value
     is_short_batch: bool = False
     forward_stack: list[Source] = field(default_factory=list)
 

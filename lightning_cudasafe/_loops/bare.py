@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .. import _attach
@@ -45,7 +44,7 @@ class BareLoop:
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
         is_main = threading.current_thread() is threading.main_thread() and os.getpid() == self._process
-        if self._is_fetching or self._session.is_over or not is_main or get_worker_info():
+        if self._is_fetching or self._session.is_over or not is_main:
             return fetch()
         self._session.end_step()
         self._is_fetching = True
@@ -63,8 +62,10 @@ class BareLoop:
 
     def _note(self, iterator: Any, batch: Any) -> Noted:
         session = self._session
-        if session.recorder is None or self._state.device.type == "cpu" != _device_in_use().type:
-            self._state = PlainState(Parts({"": nn.Module()}), {}, _device_in_use())
+        is_on_device = session.recorder is not None and self._state.device.type != "cpu"
+        device = self._state.device if is_on_device else _device_in_use()
+        if session.recorder is None or device != self._state.device:
+            self._state = PlainState(Parts({"": nn.Module()}), {}, device)
             self._state.loop = BARE
             listen_for_assertions()
             session.start(self._state)

@@ -95,9 +95,8 @@ class Sites:
         in_step = takewhile(lambda each: not each[0].f_code.co_filename.endswith(_TRIAL), frames)
         stack, again = tee(in_step)  # it runs for every op, and both searches end early
         selves = (frame.f_locals.get("self") for frame, _ in again if _is_method(frame))
-        owners = (
-            id(vars(each)) for each in selves if issubclass(type(each), nn.Module)
-        )  # twins share their attributes
+        # Twins share their attributes.
+        owners = (id(vars(each)) for each in selves if issubclass(type(each), nn.Module))
         module = next((self._names[owner] for owner in owners if owner in self._names), None)
         return Site(op, module, users_line(stack), hook=self._hook())
 

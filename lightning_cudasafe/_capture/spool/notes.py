@@ -10,6 +10,11 @@ FeedNote = tuple[str, int, bool, int | None, list[int] | None, list[int] | None,
 StepNote = tuple[int, Place, list[FeedNote], int | None]  # with `serial` before and `fetches` after
 
 
+def as_part(feeds: list[FeedNote], path: str) -> list[FeedNote]:
+    """For a batch that has become this part of a larger one."""
+    return [(feed[0].replace("batch", path, 1), *feed[1:]) for feed in feeds]
+
+
 def step_record(note: StepNote, suspect: bool = True, finite_loss: bool | None = None) -> StepRecord:
     serial, (position, loaders, length, accumulate, function), feeds, fetches = note
     fed = [Feed(*feed) for feed in feeds]

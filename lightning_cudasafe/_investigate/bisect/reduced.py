@@ -27,16 +27,17 @@ def seal_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[S
     items = {serial: serials[serial] for serial in manifest.items if serial in serials}
     anchor = replace(trial.anchor, serial=len(donors))
     files = {new.file: _chunks(source / old.file) for new, old in zip(steps, kept, strict=True)}
-    later = manifest.with_more_functions(trial.anchor)
-    renumbered = [replace(later, serial=len(kept))] if later else []  # after every step, so no replay starts there
-    files |= {each.file: _chunks(source / later.file) for each in renumbered if later}
+    anchors = [anchor]
+    if later := manifest.with_more_functions(trial.anchor):
+        anchors.append(replace(later, serial=len(kept)))  # after every step, so no replay starts there
+        files[anchors[-1].file] = _chunks(source / later.file)
     cause = replace(manifest.cause, step=steps[-1].step)
     reduced = replace(
         manifest,
         run_id=uuid.uuid4().hex,
         cause=cause,
         steps=steps,
-        anchors=[anchor, *renumbered],
+        anchors=anchors,
         items=[*items.values()],
         follows=None,
         history=[],
@@ -44,7 +45,7 @@ def seal_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[S
     files |= {items_file(new): _chunks(source / items_file(old)) for old, new in items.items()}
     files |= {name: _chunks(source / name) for name in map(collate_file, manifest.collates)}
     files[anchor.file] = _chunks(source / trial.anchor.file)
-    if any(each.frozen for each in reduced.anchors):
+    if any(each.frozen for each in anchors):
         files[FROZEN] = _chunks(source / FROZEN)
     folder = seal(dirpath, reduced, files)
     probes = read_collation(source)

@@ -3,37 +3,25 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..._base.bugs import passes_on
 from ..._bundle.manifest import Setup, StepRecord
-from ..._replay.runner import HookLog
-from ..._report.model import Step
 from ..plain.runner import PlainRunner, Scope
 
 
 class TrainerRunner(PlainRunner):
     """The StepRunner for a Hugging Face Trainer. Its callbacks do not run."""
 
-    def __init__(
-        self,
-        setup: Setup,
-        anchor: dict[str, Any],
-        at: Step,
-        device: torch.device,
-        autocast: bool,
-        model: nn.Module | None,
-        hooks: HookLog,
-    ) -> None:
-        super().__init__(setup, anchor, at, device, autocast, model, hooks)
+    def __init__(self, setup: Setup, anchor: dict[str, Any], *others: Any) -> None:
+        super().__init__(setup, anchor, *others)
         self._trainer = trainer = anchor["trainer"]
         self.owners += [
             trainer,
             trainer.data_collator,
             Scope({"tokenizer": getattr(trainer, "processing_class", None)}),
         ]
-        hooks.guards = anchor["guards"]
-        hooks.skipped |= dict.fromkeys(hooks.guards, "a Trainer's callbacks are not replayed")
+        self._hooks.guards = anchor["guards"]
+        self._hooks.skipped |= dict.fromkeys(anchor["guards"], "a Trainer's callbacks are not replayed")
 
     @passes_on
     def _step(self, record: StepRecord, batch: Any) -> None:

@@ -14,7 +14,7 @@ from ..._base.bugs import passes_on
 from ..._base.patches import Patches
 from ..._bundle.containers import ROOT, stored_parts
 from ..._capture.indices import LoaderIndices
-from ..._capture.spool.notes import FeedNote
+from ..._capture.spool.notes import FeedNote, as_part
 
 _MOVERS = {
     "accelerate.data_loader": "send_to_device",
@@ -99,8 +99,7 @@ def trace_back(
         if root == ROOT and len(leaves) == len(arrival.marks):
             is_all = arrival.on_host is not None and _plain_parts(batch) == _plain_parts(arrival.on_host)
             return arrival.on_host if is_all else None, arrival.feeds
-        own = [(feed[0].replace(ROOT, root, 1), *feed[1:]) for feed in arrival.feeds]
-        feeds += changed(own) if root == ROOT else own
+        feeds += changed(arrival.feeds) if root == ROOT else as_part(arrival.feeds, root)
     return None, feeds or (changed(unmatched[0].feeds) if len(unmatched) == 1 else [])
 
 

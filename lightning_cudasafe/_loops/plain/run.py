@@ -46,7 +46,7 @@ class Run:
         self._streams, self._updates = Streams(), Updates(self._parts)
         self._functions = Functions(self._parts.optimizers)
         self._calls = Calls(self._functions, self._parts.optimizers)
-        self._steps = self._training_steps = self._batches = 0
+        self._training_steps = self._batches = 0
         self._modes: list[bool] = []
         self._children: list[int] = []
         self._session = Session(self._settings, self._streams.name_of, partial(setattr, self, "report"))
@@ -54,7 +54,7 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session, self._session = self._entered(), None
-        is_unused = self._batches and not self._steps and not session.is_over
+        is_unused = self._batches and not self._calls.count and not session.is_over
         try:
             session.close(error)
         finally:  # the script keeps this object, and may want to free its model
@@ -118,7 +118,8 @@ class Run:
                 box = [streams.within(stream, next, iterator, _NOTHING)]
                 if box[0] is _NOTHING:
                     return
-                self._check_skipped(stream)
+                if stream.batch_idx < 0:
+                    self._check_skipped(stream)
                 streams.advance(stream)
                 self._batches += 1
                 has_fed = has_fed or session.indices.fetches != fetches
@@ -132,7 +133,7 @@ class Run:
             streams.end(stream)
 
     def _check_skipped(self, stream: Stream) -> None:
-        names = [name for name, indices in self._settings.skips.by_loader.items() if indices and stream.batch_idx < 0]
+        names = [name for name, indices in self._settings.skips.by_loader.items() if indices]
         for name in names:
             if (name == stream.name and stream.loader is None) or name.startswith(f"{stream.name} batch"):
                 raise ValueError(
@@ -161,12 +162,12 @@ class Run:
             stream, (on_host, feeds) = streams[0], trace_back(batch, leaves, (each.arrivals for each in streams))
         else:  # the loop makes its batches in some other way
             arrival = session.arrivals.claim(batch, may_guess=True)
-            stream = Stream("train" if call["has_gradients"] else "validate", 0, 0, self._steps)
+            stream = Stream("train" if call["has_gradients"] else "validate", 0, 0, call["count"] - 1)
             on_host, feeds = arrival.on_host, arrival.feeds
         position = stream.stage, stream.epoch, stream.batch_idx, stream.number, self._training_steps, self._state.rank
         is_training = stream.stage == "train"
         may_anchor = self._updates.is_at_boundary and (is_training or not self._training_steps)
-        self._steps, self._training_steps = self._steps + 1, self._training_steps + is_training
+        self._training_steps += is_training
         call["is_moved"] = on_host is not None
         place = place_at(position, call["function"])
         return Noted(batch if on_host is None else on_host, feeds, place, call, may_anchor, is_new or is_rebuilt)

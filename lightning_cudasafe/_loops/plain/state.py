@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._base.signals import terminate_soon
+from ..._bundle.process_state import SCRIPTS
 from ..._bundle.revive import DataPlaceholder, Muted, Placeholder, Unwatched
 from ..._capture.lengths import known_length
 from ..._capture.loop import Lighten
@@ -21,7 +22,6 @@ from .variables import Variables, variables_of
 _SHARDED = {"FullyShardedDataParallel", "FSDPModule"}
 _OUTLETS = ("tqdm.", "rich.", "accelerate.tracking", "lightning.fabric.loggers.", "lightning_fabric.loggers.")
 _FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "transformers", "peft")
-_SCRIPTS = ("__main__", "__mp_main__")
 
 
 class PlainState:
@@ -103,13 +103,13 @@ def _lightened(variables: Variables, lighten: Lighten) -> dict[str, Any]:
     globals of an importable module, which a replay's import would make anew or not at all."""
     values = variables.read()
     needed = {id(each) for each in values.values() if issubclass(type(each), Tensor) or is_part(each)}
+    walked = needed | variables.objects.keys()
     for owner in (*variables.functions, *variables.objects.values()):
         own = variables_of(owner) if type(owner) is FunctionType else object.__getattribute__(owner, "__dict__")
-        walked = needed | variables.objects.keys()
         lighten(owner, {name: each for name, each in own.items() if id(each) not in walked and not callable(each)})
     imported = (path for path, (holder, _) in variables.slots.items() if is_importable(holder))
     return {path: values[path] for path in imported if id(values[path]) in needed}
 
 
 def is_importable(scope: Any) -> bool:
-    return type(scope) is dict and "__spec__" in scope and scope.get("__name__") not in _SCRIPTS
+    return type(scope) is dict and "__spec__" in scope and scope.get("__name__") not in SCRIPTS

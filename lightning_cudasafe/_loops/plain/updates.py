@@ -39,7 +39,7 @@ class Updates:
             self._marks.append(_marks(self._probes[-1]))
             self._is_pending.append(False)
         stepped, touched = self._changes()
-        cleared = [at for at in range(len(self._probes)) if at in touched]
+        cleared = sorted(touched)
         self._outside += bool(stepped)
         if stepped and self._outside == 3 and not self._inside:
             warn(
