@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader
 from .._bundle.containers import walk
 from .datasets import indices_of
 
-Census = dict[str, list[int]]  # by a field of the batch, the largest integer in each record
+Census = dict[str, list[int]]  # by a field of the batch or a column of one, the largest integer in each record
 
 _MOST_RECORDS = 256
+_MOST_COLUMNS = 128
 _SECONDS = 2
 
 
@@ -31,4 +32,11 @@ def take_census(loader: DataLoader[Any], drawn: Collection[int]) -> Census:
                 for path, part in walk(loader.collate_fn(items)):
                     if isinstance(part, Tensor) and part.numel() and not part.is_floating_point():
                         largest[path].append(int(part.max()))
+                        if part.dim() > 1 and 1 < part.shape[-1] <= _MOST_COLUMNS:
+                            for column, value in enumerate(part.flatten(0, -2).amax(0).tolist()):
+                                largest[column_of(path, column)].append(int(value))
     return dict(largest)
+
+
+def column_of(path: str, column: int | None) -> str:
+    return path if column is None else f"{path}[..., {column}]"

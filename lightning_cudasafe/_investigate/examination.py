@@ -21,6 +21,7 @@ from .._trace.provenance import Hit, Trace
 from .batches import LoaderBatch
 from .finding import Accused, Finding
 from .ladder import anchors_before
+from .prevalence import Prevalence
 from .proof import Proof, Prover, Shown
 from .samples import Items, Samples, is_same_batch, oddness
 from .trials import Stopped, Trials
@@ -29,7 +30,6 @@ UNUSUAL = 0.5  # widths of the healthy range, outside it
 _PEERS = 4
 _STEPS_SEARCHED_FOR_THE_VALUE = 64
 _COLLATE_SEEDS = (0, 1, 2)
-_COMMON, _FEWEST_ALIKE = 0.05, 3  # a share and a count of the other records
 
 
 class Examination:
@@ -57,33 +57,15 @@ class Examination:
             return self._by_trace_alone()
 
     def _common_in_the_dataset(self) -> Finding | None:
-        """When a table is a little too small, some sound record has to be the first to need its missing rows."""
-        value, size, hit = self._failure.value, self._failure.size, next((h for h in self._hits if h.exact), None)
-        if not (hit and size and isinstance(value, int) and size <= value < 2 * size):
+        batch, hit = self._batch, next((hit for hit in self._hits if hit.exact), None)
+        if hit is None:
             return None
-        if self._batch.feed.changed:  # the census is of the values as the dataset has them
-            items = self._batch.items
+        if batch.feed.changed:  # the census is of the values as the dataset has them
+            items = batch.items
             if not (items and any(self._has_bad_value(items, item) for item in range(items.size))):
                 return None
-        own = leaves_of(self._batch.batch)[hit.path][hit.element].item()
-        least = own - (value - size)  # to fail, if the step only adds an offset
-        peers = [leaves_of(peer.batch) for peer in self._batch.healthy[:_STEPS_SEARCHED_FOR_THE_VALUE]]
-        padded = [path for path, leaf in leaves_of(self._batch.batch).items() if size in leaf.shape[1:]]
-        if any(path in peer and size not in peer[path].shape[1:] for path in padded for peer in peers):
-            return None  # the size may be this batch's own, and another record has another
-        healthy = [peer.get(hit.path) for peer in peers]
-        passed = max((each.max().item() for each in healthy if each is not None and each.numel()), default=None)
-        if passed is not None and passed >= least:
-            least = own
-        others = self._batch.largest_in_other_records(_as_alone(hit.path, self._batch.layout))
-        count = sum(least <= each < least + size for each in others)
-        if count < max(_COMMON * len(others), _FEWEST_ALIKE) or (passed is not None and passed >= own):
-            return None
-        explanation = (
-            f"{count} of {len(others)} records that the run had not reached also have {least} or more in {hit.path}: "
-            "the model does not fit the data, and no one sample is at fault."
-        )
-        return Finding("model", explanation, lead=hit)
+        prevalence = Prevalence(self._failure, hit, batch, batch.healthy[:_STEPS_SEARCHED_FOR_THE_VALUE], self._run)
+        return prevalence.models_fault(_as_alone(hit.path, batch.layout))
 
     def _items_if_they_fail(self) -> Items | None:
         """Torch's own rows are the items as the run had them, which is better than a second reading."""
