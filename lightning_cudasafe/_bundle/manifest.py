@@ -33,6 +33,10 @@ def items_file(serial: int) -> str:
     return f"items-{serial:08d}.safetensors"
 
 
+def census_file(loader: int) -> str:
+    return f"census-{loader}.safetensors"
+
+
 def collate_file(loader: int) -> str:
     return f"collate-{loader:d}.safetensors"
 
@@ -199,6 +203,7 @@ class Manifest:
     sealed: float = 0  # the time at which its evidence was written
     items: list[int] = field(default_factory=list)  # the steps whose items were read again
     collates: list[int] = field(default_factory=list)  # the loaders whose collate functions were saved
+    censuses: list[int] = field(default_factory=list)  # the loaders of which records not yet reached were saved
     history: list[tuple[int, Value, float | None]] = field(default_factory=list)  # global step, loss, learning rate
     is_reduced: bool = False  # a bisect has shown that the failure needs each of the steps after the anchor
 
@@ -228,6 +233,7 @@ class Manifest:
     def data_files(self) -> list[str]:
         shared = [FROZEN] * any(anchor.frozen for anchor in self.anchors)
         read_again = [*map(items_file, self.items), *map(collate_file, self.collates)]
+        read_again += map(census_file, self.censuses)
         return [
             *(record.file for record in self.steps),
             *(anchor.file for anchor in self.anchors),

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,15 @@ from torch.utils.data import DataLoader
 
 from .._base import rng
 from .._bundle import revive
-from .._bundle.manifest import Feed, StepRecord, collate_file, items_file
+from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file
 from .._bundle.pickling import Pickled, take_apart
 from .._bundle.seal import put_file
-from .census import Census, take_census
+from .census import take_census
 from .records import Describe, read_item
 from .state import StatePickler
 
 _READ_TWICE = 4  # steps; a second reading shows what is random in an item
+_BEFORE_THE_CENSUS = 4  # steps, which a proof needs more
 _STOCK_STEPS = 64  # their rows are their items, so reading them adds only the records' names
 _BEFORE_NONFINITE = 8
 
@@ -34,7 +35,16 @@ class Saved:
 
     serials: list[int]
     loaders: list[int]
+    censuses: list[int]
     files: dict[str, list[int]]  # with their sizes and checksums
+
+    def listed_in(self, manifest: Manifest) -> Manifest:
+        return replace(manifest, items=self.serials, collates=self.loaders, censuses=self.censuses)
+
+    @property
+    def bytes_of_steps(self) -> int:
+        """A census has room of its own."""
+        return sum(size for name, (size, _) in self.files.items() if name not in map(census_file, self.censuses))
 
 
 @dataclass(frozen=True)
@@ -49,16 +59,17 @@ class ItemSaver:
 
     def save(self, folder: Path, steps: list[StepRecord]) -> Saved:
         """`steps` has the likeliest first."""
-        saved, lock, deadline = Saved([], [], {}), threading.Lock(), time.monotonic() + self.seconds
+        saved, lock, deadline = Saved([], [], [], {}), threading.Lock(), time.monotonic() + self.seconds
 
         def write_all() -> None:
             with suppress(OSError):
                 for name, number, pickled in self._files(steps):
                     with lock:
-                        if time.monotonic() > deadline or sum(size for size, _ in saved.files.values()) > self.room:
+                        if time.monotonic() > deadline or saved.bytes_of_steps > self.room:
                             return
                         saved.files[name] = put_file(folder, name, map(bytes, pickled.buffers()))
-                        (saved.serials if name == items_file(number) else saved.loaders).append(number)
+                        lists = {items_file(number): saved.serials, census_file(number): saved.censuses}
+                        lists.get(name, saved.loaders).append(number)
 
         states = rng.StateReader(revive.CPU).read()
         thread = threading.Thread(target=write_all, daemon=True)  # a dataset may hang
@@ -70,7 +81,6 @@ class ItemSaver:
 
     def _files(self, steps: list[StepRecord]) -> Iterator[tuple[str, int, Pickled]]:
         travels: dict[int, bool] = {}  # whether a loader's collate function will surely work in a replay
-        censuses: dict[int, Census] = {}
         for rank, step in enumerate(steps):
             found = {}
             for feed in step.feeds:
@@ -88,13 +98,17 @@ class ItemSaver:
                             travels[feed.loader] = not set(collate.placeholders) - {"Trainer"}
                             yield collate_file(feed.loader), feed.loader, collate
                     found[feed.loader] = self._read(feed, travels[feed.loader], twice=rank < _READ_TWICE)
-                    if step.suspect:
-                        if feed.loader not in censuses:
-                            censuses[feed.loader] = take_census(self.loaders[feed.loader], _drawn(steps, feed.loader))
-                        found[feed.loader]["census"] = censuses[feed.loader]
             if found:
                 with suppress(Exception):
                     yield items_file(step.serial), step.serial, take_apart(found, {})
+            if rank + 1 == min(_BEFORE_THE_CENSUS, len(steps)):
+                yield from self._censuses(steps, travels)
+
+    def _censuses(self, steps: list[StepRecord], travels: dict[int, bool]) -> Iterator[tuple[str, int, Pickled]]:
+        for loader in {feed.loader for step in steps if step.suspect for feed in step.feeds} & travels.keys():
+            with suppress(Exception):
+                census = take_census(self.loaders[loader], _drawn(steps, loader), travels[loader])
+                yield census_file(loader), loader, take_apart(census, {})
 
     def _read(self, feed: Feed, collate_travels: bool, twice: bool) -> dict[str, Any]:
         loader, indices = self.loaders[feed.loader], feed.indices or []

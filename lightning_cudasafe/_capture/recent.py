@@ -136,11 +136,7 @@ class RecentStore:
         saver = ItemSaver(indices.loaders(), StatePickler(self._loop), self._options.describe)
         saved = saver.save(folder, likeliest_first(manifest.steps))
         with suppress(OSError), holding(folder) as manifest:
-            extend(
-                folder,
-                replace(manifest, items=saved.serials, collates=saved.loaders, files=manifest.files | saved.files),
-                {},
-            )
+            extend(folder, replace(saved.listed_in(manifest), files=manifest.files | saved.files), {})
         return folder
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._bundle import revive
 from .._bundle.integrity import read_collation
-from .._bundle.manifest import Feed, Manifest, StepRecord, collate_file, items_file
+from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file
 from .._capture.records import OUTERMOST, OWN
 from .._capture.spool.index import CAUGHT
 from .._replay.guard import read_only
@@ -78,9 +78,13 @@ class LoaderBatch:
     def source_of(self, item: int) -> str:
         return str(sources[item]) if (sources := (self._saved or {}).get("sources")) else OWN
 
-    def largest_in_other_records(self, path: str) -> list[int]:
-        """In this field, for each of some records that no recorded step drew."""
-        return list((self._saved or {}).get("census", {}).get(path.replace(self.root, "batch", 1), ()))
+    @cached_property
+    def census(self) -> Items | None:
+        """Some records that no recorded step drew."""
+        saved = self._batches.census(self.feed.loader) if self.feed.indices else None
+        if not (saved and saved["indices"]):
+            return None
+        return Items(saved, self._batches.collate(self.feed.loader), saved["indices"], self.batch, self.root)
 
     def record_of(self, item: int) -> Record:
         if records := (self._saved or {}).get("records"):
@@ -157,6 +161,12 @@ class Batches:
             if record.serial in self._manifest.items:
                 return dict(revive.load(self._folder / items_file(record.serial)))
         return {}
+
+    def census(self, loader: int) -> dict[str, Any] | None:
+        with suppress(Exception):
+            if loader in self._manifest.censuses:
+                return dict(revive.load(self._folder / census_file(loader)))
+        return None
 
     def probed_order(self, record: StepRecord, feed: Feed) -> list[int] | None:
         """Bundles from before items were saved have the order that a probe found."""

@@ -21,7 +21,7 @@ from .._trace.provenance import Hit, Trace
 from .batches import LoaderBatch
 from .finding import Accused, Finding
 from .ladder import anchors_before
-from .prevalence import Prevalence
+from .prevalence import Prevalence, is_near_miss
 from .proof import Proof, Prover, Shown
 from .samples import Items, Samples, is_same_batch, oddness
 from .trials import Stopped, Trials
@@ -48,24 +48,31 @@ class Examination:
     def find(self, hint: int | None = None, has_accomplices: bool = False) -> Finding:
         """`hint` is a row to try first. `has_accomplices`: the failure needs samples of a few other steps too."""
         self._has_accomplices = has_accomplices
-        if common := self._common_in_the_dataset():
-            return common
         try:
             items = self._items_if_they_fail()
-            return self._by_items(items, hint) if items else self._by_rows(hint)
+            finding = self._by_items(items, hint) if items else self._by_rows(hint)
         except Stopped:
-            return self._by_trace_alone()
+            finding = self._by_trace_alone()
+        # Last, so that the census's trials cannot take the time that the proof needs.
+        return finding if finding.blame == "model" else self._common_in_the_dataset() or finding
 
     def _common_in_the_dataset(self) -> Finding | None:
-        batch, hit = self._batch, next((hit for hit in self._hits if hit.exact), None)
-        if hit is None:
+        batch = self._batch
+        if not (self._hits and is_near_miss(self._failure) and (census := batch.census)):
             return None
         if batch.feed.changed:  # the census is of the values as the dataset has them
             items = batch.items
             if not (items and any(self._has_bad_value(items, item) for item in range(items.size))):
                 return None
-        prevalence = Prevalence(self._failure, hit, batch, batch.healthy[:_STEPS_SEARCHED_FOR_THE_VALUE], self._run)
-        return prevalence.models_fault(_as_alone(hit.path, batch.layout))
+        fields = {name for hit in self._holders for name in _names_of(hit.path, batch.layout)}
+        counts = Prevalence(census, len(batch.feed.indices or ()), self._failure, self._run).if_common(fields)
+        if counts is None:
+            return None
+        explanation = (
+            f"{counts[0]} of {counts[1]} records that the run had not reached also give an index of "
+            f"{self._failure.size} or more: the model does not fit the data, and no one sample is at fault."
+        )
+        return Finding("model", explanation, lead=self._traced.lead)
 
     def _items_if_they_fail(self) -> Items | None:
         """Torch's own rows are the items as the run had them, which is better than a second reading."""

@@ -1,104 +1,84 @@
-"""Ask the census whether a bad index is common. If a table is a little too small, some sound record must fail first."""
+"""Try the census's records in a batch's place. If a table is a little too small, some sound record must fail first."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from itertools import cycle, islice
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from .._capture.census import column_of
 from .._replay.trial import Outcome
-from .._trace.edits import copied
+from .._replay.trouble import Obstacle, Trouble
 from .._trace.failure import Failure
-from .._trace.layout import leaves_of
-from .._trace.provenance import Hit
-from .batches import LoaderBatch
-from .finding import Finding
+from .samples import Items
 from .trials import Stopped
 
-_COMMON, _FEWEST_ALIKE = 0.05, 3  # a share and a count of the other records
-_MOST_COLUMNS = 4
+_COMMON, _FEWEST = 0.05, 3  # a share and a count of the records
+_PLAINLY_COMMON, _PLAINLY_MANY = 0.1, 5  # with these, the rest need not be tried
+_ENOUGH_SOUND_RECORDS, _ENOUGH_SOUND_TRIALS = 64, 16  # nor after either of these, if none has failed
+_MOST_TRIALS = 64
+
+
+def is_near_miss(failure: Failure) -> bool:
+    """An index further out is junk, however many records hold it."""
+    value, size = failure.value, failure.size
+    return bool(size and isinstance(value, int) and size <= value < 2 * size)
 
 
 class Prevalence:
-    """The census holds only values, so trials must show that it is a value's size that makes the step fail."""
+    """Owns the count of the census's records that fail, and of the trials spent on it."""
 
-    def __init__(
-        self,
-        failure: Failure,
-        hit: Hit,
-        batch: LoaderBatch,
-        healthy: Sequence[LoaderBatch],
-        run: Callable[[Any, str], Outcome],
-    ) -> None:
-        self._failure, self._hit, self._batch, self._run = failure, hit, batch, run
-        self._leaves, self._healthy = leaves_of(batch.batch), healthy
+    def __init__(self, census: Items, batch_size: int, failure: Failure, run: Callable[[Any, str], Outcome]) -> None:
+        self._census, self._failure, self._run = census, failure, run
+        self._batch_size = batch_size if census.items else 1
+        self._trials = self._sound = self._failing = 0
 
-    @cached_property
-    def _peers(self) -> list[dict[str, Tensor]]:
-        return [leaves_of(peer.batch) for peer in self._healthy]
-
-    def models_fault(self, field: str) -> Finding | None:
-        """`field` is what one record calls the hit's tensor."""
-        value, size, hit = self._failure.value, self._failure.size, self._hit
-        if not (size and isinstance(value, int) and size <= value < 2 * size) or self._may_be_this_batchs(size):
+    def if_common(self, fields: Collection[str]) -> tuple[int, int] | None:
+        """How many records fail, and of how many. `fields` are those that the bad index was copied from, if any."""
+        everyone = range(self._census.size)
+        suspects = [record for record in everyone if not fields or self._holds_an_index_like_it(record, fields)]
+        if not _is_common(len(suspects), len(everyone)):
             return None
-        leaf = self._leaves[hit.path]
-        columns = hit.mask.nonzero()[:, -1].unique().tolist() if leaf.dim() > 1 else []
-        for column in (None, *columns[:_MOST_COLUMNS]):  # each may have a table of its own
-            others = self._batch.largest_in_other_records(column_of(field, column))
-            if not others:
-                continue
-            own = int(_values(leaf, column)[_column(hit.mask, column).flatten()].max())
-            near = sorted(each for each in others if each < own + 2 * size - value)  # the rest are bad records too
-            needed = max(math.ceil(_COMMON * len(others)), _FEWEST_ALIKE)
-            if len(near) < needed:
-                continue
-            least = size if hit.copied else min(near[-needed], own)
-            if near[-needed] >= least and self._is_too_large(least, column):
-                explanation = (
-                    f"{sum(each >= least for each in near)} of {len(others)} records that the run had not reached "
-                    f"also have {least} or more in {column_of(hit.path, column)}: "
-                    "the model does not fit the data, and no one sample is at fault."
-                )
-                return Finding("model", explanation, lead=hit)
-        return None
+        seen = 0
+        with suppress(Stopped):
+            for record, fails in self._verdicts(suspects, are_holders=bool(fields)):
+                self._failing, self._sound, seen = self._failing + fails, self._sound + (not fails), record + 1
+                if self._failing >= max(_PLAINLY_MANY, _PLAINLY_COMMON * seen):
+                    break
+            else:
+                seen = len(everyone)
+        if fields and not self._sound and not _is_common(self._failing, seen):  # no trial has spoken for any of them
+            return len(suspects), len(everyone)
+        return (self._failing, seen) if _is_common(self._failing, seen) else None
 
-    def _may_be_this_batchs(self, size: int) -> bool:
-        """If the size is one that the batch was padded to, another record has another."""
-        padded = [path for path, leaf in self._leaves.items() if size in leaf.shape[1:]]
-        return any(path in peer and size not in peer[path].shape[1:] for path in padded for peer in self._peers)
+    def _holds_an_index_like_it(self, record: int, fields: Collection[str]) -> bool:
+        own, size = self._census.fields(record), self._failure.size or 0
+        values = (own[name].long() for name in fields if name in own)
+        return any(((each >= size) & (each < 2 * size)).any() for each in values)
 
-    def _is_too_large(self, least: int, column: int | None) -> bool:
-        """Whether `least` fails where the bad values are, and only smaller values pass."""
-        hit, leaf = self._hit, self._leaves[self._hit.path]
-        healthy = [_values(peer[hit.path], column) for peer in self._peers if hit.path in peer]
-        if any((values >= least).any() for values in healthy):
-            return False
-        bystanders = _values(leaf, column)[~_column(hit.mask, column).flatten()]
-        smaller = torch.cat([*healthy, bystanders[bystanders < least]])
-        try:
-            if not (hit.copied or self._run_capped(least, column).fails_like(self._failure)):
-                return False
-            control = self._run_capped(int(smaller.max()) if smaller.numel() else min(0, least - 1), column)
-        except Stopped:
-            return hit.copied
-        if control.fails_like(self._failure):  # a copied value is surely a cause, so there is a second one
-            return hit.copied
-        return not (control.passed and (bystanders >= least).any())
+    def _verdicts(self, records: list[int], are_holders: bool) -> Iterator[tuple[int, bool]]:
+        """In order, halving each group that does not pass."""
+        groups = [records[at : at + self._batch_size] for at in range(0, len(records), self._batch_size)]
+        while groups:
+            outcome = self._try(group := groups.pop(0))
+            if outcome.passed:
+                yield from ((record, False) for record in group)
+            elif len(group) > 1:
+                groups[:0] = group[: len(group) // 2], group[len(group) // 2 :]
+            else:
+                is_alike = outcome.failure and outcome.fails_like(self._failure) and is_near_miss(outcome.failure)
+                yield group[0], are_holders or bool(is_alike)
 
-    def _run_capped(self, most: int, column: int | None) -> Outcome:
-        batch = copied(self._batch.batch)
-        leaf, mask = (_column(each, column) for each in (leaves_of(batch)[self._hit.path], self._hit.mask))
-        leaf.masked_fill_(mask & (leaf > most), most)
-        return self._run(batch, "trying a smaller value")
+    def _try(self, group: list[int]) -> Outcome:
+        """They are repeated to fill the batch, whose size the step may rely on."""
+        seem_sound = self._sound >= _ENOUGH_SOUND_RECORDS or (self._sound and self._trials >= _ENOUGH_SOUND_TRIALS)
+        if self._trials == _MOST_TRIALS or (seem_sound and not self._failing):
+            raise Stopped
+        self._trials += 1
+        items, filled = self._census.items, islice(cycle(group), self._batch_size)
+        batch = self._census.collated([items[record] for record in filled]) if items else self._census.alone[group[0]]
+        if batch is None:
+            return Outcome(trouble=Trouble(Obstacle.OTHER, "the items could not be collated"))
+        return self._run(batch, "trying records that the run had not reached")
 
 
-def _column(tensor: Tensor, column: int | None) -> Tensor:
-    return tensor if column is None else tensor[..., column : column + 1]
-
-
-def _values(tensor: Tensor, column: int | None) -> Tensor:
-    return _column(tensor, column).flatten().long()
+def _is_common(count: int, among: int) -> bool:
+    return count >= max(_FEWEST, _COMMON * among)

@@ -1,4 +1,6 @@
-"""A value that many records hold clears the sample, but only if it is that value which makes the step fail."""
+"""A fault that many records cause is the model's. Records that only look like the bad one do not clear it."""
+
+import time
 
 import pytest
 import torch
@@ -18,9 +20,9 @@ def integers(*highs, rows=()):
     return torch.stack([torch.randint(high, (96, *rows), generator=generator) for high in highs], -1)
 
 
-def report_of(folder, records, step, *table_sizes):
+def report_of(folder, records, step, *table_sizes, **options):
     model = Computes(step, tables=nn.ModuleList(nn.Embedding(size, 2) for size in table_sizes))
-    return replay(crash(folder, "cpu", model, DataLoader(list(records), batch_size=8)))
+    return replay(crash(folder, "cpu", model, DataLoader(list(records), batch_size=8)), **options)
 
 
 def cell(self, points):
@@ -69,3 +71,51 @@ def test_nobody_is_named_when_the_last_classes_are_missing(tmp_path, first_bad, 
     labels[40::5], labels[first_bad] = 10, 11
     size = 10 * scale + offset
     assert_blames_the_model(report_of(tmp_path, labels, lambda self, y: self.tables[0](y * scale + offset), size))
+
+
+def in_a_sequence(value):
+    return torch.tensor([1, 2, value, 3, 10])
+
+
+# By name: the step, for a table of 10; a sound record; and one that needs row 10.
+FORMS = {
+    "beside an ignored value": (
+        lambda self, y: self.tables[0](y.long().masked_fill(y == 255, 0)),
+        *(torch.tensor([255, label], dtype=torch.uint8) for label in (9, 10)),
+    ),
+    "beside an unused one": (lambda self, x: self.tables[0](x[:, :-1]), in_a_sequence(9), in_a_sequence(10)),
+    "scaled from a float": (lambda self, x: self.tables[0]((x * 10).long()), torch.tensor(0.95), torch.tensor(1.0)),
+    "one-hot": (lambda self, y: self.tables[0](y.argmax(-1)), torch.eye(11)[9], torch.eye(11)[10]),
+    "counted backwards": (lambda self, year: self.tables[0](2020 - year), 2011, 2010),
+    "a difference": (lambda self, span: self.tables[0](span[1] - span[0]), (50, 59), (20, 30)),
+    "a sum": (lambda self, parts: self.tables[0](parts[0] + parts[1]), (9, 0), (9, 1)),
+    "used twice": (lambda self, pair: self.tables[0](pair[0] + 1) + self.tables[0](pair[1] + 1), (8, 8), (9, 9)),
+    "uint16": (lambda self, y: self.tables[0](y.long()), *torch.tensor([9, 10]).to(torch.uint16)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_one_record_is_told_from_many_whatever_form_the_index_has(tmp_path, form):
+    step, sound, over = FORMS[form]
+    one, many = ([over if at in where else sound for at in range(64)] for where in ([11], [11, *range(20, 64, 6)]))
+    assert_proves(report_of(tmp_path / "one", one, step, 10), 11)
+    assert_blames_the_model(report_of(tmp_path / "many", many, step, 10))
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_junk_in_other_records_does_not_clear_a_sample(tmp_path, offset):
+    labels = integers(9)[:, 0]
+    labels[40::5], labels[27] = 255, 10
+    assert_proves(report_of(tmp_path, labels, lambda self, y: self.tables[0](y + offset if offset else y), 10), 27)
+
+
+def hangs_on_the_census(self, labels):
+    if (labels == 10).all():
+        time.sleep(600)
+    return self.tables[0](labels)
+
+
+def test_a_common_value_accuses_nobody_when_time_runs_out(tmp_path):
+    labels = integers(10)[:, 0]
+    labels[40::5] = labels[27] = 10
+    assert_blames_the_model(report_of(tmp_path, labels, hangs_on_the_census, 10, time_limit=10))

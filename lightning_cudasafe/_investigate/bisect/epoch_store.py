@@ -153,7 +153,7 @@ class EpochStore:
     def _write_manifest(self, cause: Cause, saved: Saved | None = None) -> None:
         setup = replace(self._setup, **changeable_setup())
         manifest = PendingBundle(self._folder, 1, self._loop.rank, setup).because(cause).manifest([], [self._anchor])
-        manifest = replace(manifest, items=saved.serials, collates=saved.loaders) if saved else manifest
+        manifest = saved.listed_in(manifest) if saved else manifest
         (self._folder / MANIFEST).write_text(manifest.to_json())
 
     def _write(self, name: str, pickled: Pickled) -> None:

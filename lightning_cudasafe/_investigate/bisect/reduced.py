@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..._bundle.integrity import read_collation
-from ..._bundle.manifest import COLLATION, FROZEN, Manifest, StepRecord, collate_file, items_file
+from ..._bundle.manifest import COLLATION, FROZEN, Manifest, StepRecord, census_file, collate_file, items_file
 from ..._bundle.seal import add_file, seal
 from ..._replay.trial import Trial
 
@@ -44,6 +44,7 @@ def seal_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[S
     )
     files |= {items_file(new): _chunks(source / items_file(old)) for old, new in items.items()}
     files |= {name: _chunks(source / name) for name in map(collate_file, manifest.collates)}
+    files |= {name: _chunks(source / name) for name in map(census_file, manifest.censuses)}
     files[anchor.file] = _chunks(source / trial.anchor.file)
     if any(each.frozen for each in anchors):
         files[FROZEN] = _chunks(source / FROZEN)
