@@ -49,6 +49,7 @@ def pytest_pyfunc_call(pyfuncitem):
     def call():
         if not pyfuncitem.get_closest_marker("gpu"):
             gpus.hide()
+        warm.seed_torch()
         pyfuncitem.obj(**arguments)
 
     forks.in_fork(call, may_warn="recwarn" in pyfuncitem.fixturenames)

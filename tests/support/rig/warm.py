@@ -51,6 +51,11 @@ def serving():
                 server.kill()
 
 
+def seed_torch():
+    """So that a failure can be had again. `torch.manual_seed` would also queue a call to CUDA."""
+    importlib.import_module("torch").default_generator.manual_seed(int(os.environ.get("TEST_SEED", 0)))
+
+
 def _next_request(listener):
     """Returns only in the process that is to run it."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -115,6 +120,7 @@ if __name__ == "__main__":
     for name in _IMPORTS:
         with suppress(ImportError):
             importlib.import_module(name)
+    seed_torch()
     sys.executable = sys.argv[2]
     gc.freeze()  # or each fork's first full collection would copy every page
     _run(_next_request(socket.socket(fileno=int(sys.argv[1]))))
