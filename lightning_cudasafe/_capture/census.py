@@ -1,6 +1,7 @@
 """After a crash, read records that the run had not reached. A fault that many of them cause is no bad record's."""
 
 import copy
+import random
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -19,7 +20,8 @@ _ROOM = 128 * 2**20
 def take_census(loader: DataLoader[Any], drawn: Collection[int], collate_travels: bool) -> dict[str, Any]:
     """The items, or each as a batch of its own if a replay could not collate them."""
     pool, dataset, deadline = indices_of(loader), loader.dataset, time.monotonic() + _SECONDS
-    spread = pool[:: -(-len(pool) // _MOST_RECORDS)]
+    stride, draw = -(-len(pool) // _MOST_RECORDS), random.Random(0)  # an even stride would miss classes that take turns
+    spread = [draw.choice(pool[at : at + stride]) for at in range(0, len(pool), stride)]
     read, room = {}, _ROOM
     # Any first part of this order covers the whole dataset, which may be sorted.
     for _, index in sorted(enumerate(spread), key=lambda pair: f"{pair[0]:08b}"[::-1]):

@@ -6,7 +6,7 @@ A replay can then swap items and collate again, whatever the collate function do
 import copy
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -24,7 +24,7 @@ from .records import Describe, read_item
 from .state import StatePickler
 
 _READ_TWICE = 4  # steps; a second reading shows what is random in an item
-_BEFORE_THE_CENSUS = 4  # steps, which a proof needs more
+_WAIT_FOR_THE_CENSUS = 5  # seconds
 _STOCK_STEPS = 64  # their rows are their items, so reading them adds only the records' names
 _BEFORE_NONFINITE = 8
 
@@ -41,15 +41,10 @@ class Saved:
     def listed_in(self, manifest: Manifest) -> Manifest:
         return replace(manifest, items=self.serials, collates=self.loaders, censuses=self.censuses)
 
-    @property
-    def bytes_of_steps(self) -> int:
-        """A census has room of its own."""
-        return sum(size for name, (size, _) in self.files.items() if name not in map(census_file, self.censuses))
-
 
 @dataclass(frozen=True)
 class ItemSaver:
-    """Stops after `seconds`, or once it has written `room` bytes."""
+    """Reads steps for `seconds`, or until it has written `room` bytes. The census follows, within its own limits."""
 
     loaders: Mapping[int, DataLoader[Any]]
     pickler: StatePickler
@@ -57,30 +52,41 @@ class ItemSaver:
     seconds: float = 10
     room: int = 256 * 2**20
 
-    def save(self, folder: Path, steps: list[StepRecord]) -> Saved:
-        """`steps` has the likeliest first."""
+    def save(self, folder: Path, steps: list[StepRecord], keep: Callable[[Saved], None]) -> None:
+        """`steps` has the likeliest first. `keep` is called before the census too, whose records may kill us."""
         saved, lock, deadline = Saved([], [], [], {}), threading.Lock(), time.monotonic() + self.seconds
+        given_up = threading.Event()
+        travels: dict[int, bool] = {}  # whether a loader's collate function will surely work in a replay
+
+        def write(name: str, number: int, pickled: Pickled, listed: list[int]) -> None:
+            with lock:
+                if not given_up.is_set():
+                    saved.files[name] = put_file(folder, name, map(bytes, pickled.buffers()))
+                    listed.append(number)
 
         def write_all() -> None:
             with suppress(OSError):
-                for name, number, pickled in self._files(steps):
-                    with lock:
-                        if time.monotonic() > deadline or saved.bytes_of_steps > self.room:
-                            return
-                        saved.files[name] = put_file(folder, name, map(bytes, pickled.buffers()))
-                        lists = {items_file(number): saved.serials, census_file(number): saved.censuses}
-                        lists.get(name, saved.loaders).append(number)
+                for name, number, pickled in self._files(steps, travels):
+                    write(name, number, pickled, saved.serials if name == items_file(number) else saved.loaders)
+                    if time.monotonic() > deadline or sum(size for size, _ in saved.files.values()) > self.room:
+                        break
+                with lock:
+                    if given_up.is_set():
+                        return
+                    keep(saved)
+                for file in self._censuses(steps, travels):
+                    write(*file, saved.censuses)
 
         states = rng.StateReader(revive.CPU).read()
         thread = threading.Thread(target=write_all, daemon=True)  # a dataset may hang
         thread.start()
-        thread.join(self.seconds)
+        thread.join(self.seconds + _WAIT_FOR_THE_CENSUS)
         rng.set_states(states, revive.CPU)
         with lock:
-            return copy.deepcopy(saved)
+            given_up.set()
+            keep(saved)
 
-    def _files(self, steps: list[StepRecord]) -> Iterator[tuple[str, int, Pickled]]:
-        travels: dict[int, bool] = {}  # whether a loader's collate function will surely work in a replay
+    def _files(self, steps: list[StepRecord], travels: dict[int, bool]) -> Iterator[tuple[str, int, Pickled]]:
         for rank, step in enumerate(steps):
             found = {}
             for feed in step.feeds:
@@ -101,8 +107,6 @@ class ItemSaver:
             if found:
                 with suppress(Exception):
                     yield items_file(step.serial), step.serial, take_apart(found, {})
-            if rank + 1 == min(_BEFORE_THE_CENSUS, len(steps)):
-                yield from self._censuses(steps, travels)
 
     def _censuses(self, steps: list[StepRecord], travels: dict[int, bool]) -> Iterator[tuple[str, int, Pickled]]:
         for loader in {feed.loader for step in steps if step.suspect for feed in step.feeds} & travels.keys():

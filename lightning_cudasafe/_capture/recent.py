@@ -22,7 +22,7 @@ from .anchors import Anchors
 from .budget import Budget
 from .crash import is_unrelated, nonfinite_loss
 from .indices import LoaderIndices
-from .items import ItemSaver, likeliest_first
+from .items import ItemSaver, Saved, likeliest_first
 from .loop import LoopState, learning_rate
 from .recorder import warn_of_stopping
 from .records import Describe
@@ -132,11 +132,13 @@ class RecentStore:
             add_the_rest(folder, records, announce.say)
         if not self._options.has_steps:
             return folder
-        manifest = read_manifest(folder)
+
+        def keep(saved: Saved) -> None:
+            with suppress(OSError), holding(folder) as manifest:
+                extend(folder, replace(saved.listed_in(manifest), files=manifest.files | saved.files), {})
+
         saver = ItemSaver(indices.loaders(), StatePickler(self._loop), self._options.describe)
-        saved = saver.save(folder, likeliest_first(manifest.steps))
-        with suppress(OSError), holding(folder) as manifest:
-            extend(folder, replace(saved.listed_in(manifest), files=manifest.files | saved.files), {})
+        saver.save(folder, likeliest_first(read_manifest(folder).steps), keep)
         return folder
 
     def close(self) -> None:

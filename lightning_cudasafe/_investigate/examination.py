@@ -54,25 +54,18 @@ class Examination:
         except Stopped:
             finding = self._by_trace_alone()
         # Last, so that the census's trials cannot take the time that the proof needs.
-        return finding if finding.blame == "model" else self._common_in_the_dataset() or finding
+        return finding if finding.blame == "model" or self._trials.is_paused else self._after_the_census(finding)
 
-    def _common_in_the_dataset(self) -> Finding | None:
+    def _after_the_census(self, finding: Finding) -> Finding:
         batch = self._batch
-        if not (self._hits and is_near_miss(self._failure) and (census := batch.census)):
-            return None
+        if not ((self._hits or finding.accused) and is_near_miss(self._failure) and (census := batch.census)):
+            return finding
         if batch.feed.changed:  # the census is of the values as the dataset has them
             items = batch.items
             if not (items and any(self._has_bad_value(items, item) for item in range(items.size))):
-                return None
+                return finding
         fields = {name for hit in self._holders for name in _names_of(hit.path, batch.layout)}
-        counts = Prevalence(census, len(batch.feed.indices or ()), self._failure, self._run).if_common(fields)
-        if counts is None:
-            return None
-        explanation = (
-            f"{counts[0]} of {counts[1]} records that the run had not reached also give an index of "
-            f"{self._failure.size} or more: the model does not fit the data, and no one sample is at fault."
-        )
-        return Finding("model", explanation, lead=self._traced.lead)
+        return Prevalence(census, len(batch.feed.indices or ()), self._failure, self._run).revised(finding, fields)
 
     def _items_if_they_fail(self) -> Items | None:
         """Torch's own rows are the items as the run had them, which is better than a second reading."""

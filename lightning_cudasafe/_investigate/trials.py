@@ -42,11 +42,11 @@ class Trials:
         self._replayer = Replayer(folder, self.manifest.setup, self.manifest.cause, model)
         self._deadline, self._most = time.monotonic() + min(seconds, NO_LIMIT), most
         self.cut_short: str | None = None  # what was being done when time first ran out
-        self._is_waiting = self._is_paused = False
+        self._is_waiting = self.is_paused = False
         signal.signal(signal.SIGINT, self._interrupt)
 
     def run(self, trial: Trial, purpose: str, share_of_time: float = 1) -> Outcome:
-        if self._is_paused:
+        if self.is_paused:
             raise Stopped
         left = self._deadline - time.monotonic()
         self.stop = self.stop or (Stop.TIME if left <= 0 else Stop.TRIALS if self.count == self._most else None)
@@ -70,11 +70,11 @@ class Trials:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """To learn what would be said if it had to stop now."""
-        self._is_paused = True
+        self.is_paused = True
         try:
             yield
         finally:
-            self._is_paused = False
+            self.is_paused = False
 
     def _interrupt(self, *signal_arguments: object) -> None:
         """Only a wait is cut short, so that what has been found stays whole."""

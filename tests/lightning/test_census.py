@@ -1,5 +1,7 @@
 """A fault that many records cause is the model's. Records that only look like the bad one do not clear it."""
 
+import json
+import os
 import time
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 from support import Computes, crash
 from support.planted import accused, assert_proves
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, Dataset, TensorDataset, default_collate
 
 from lightning_cudasafe import replay
 
@@ -21,8 +23,19 @@ def integers(*highs, rows=()):
 
 
 def report_of(folder, records, step, *table_sizes, **options):
-    model = Computes(step, tables=nn.ModuleList(nn.Embedding(size, 2) for size in table_sizes))
-    return replay(crash(folder, "cpu", model, DataLoader(list(records), batch_size=8)), **options)
+    model = Computes(step, tables=nn.ModuleList(nn.Embedding(size, 2) for size in table_sizes), norm=nn.BatchNorm1d(2))
+    loader = records if isinstance(records, DataLoader) else DataLoader(list(records), batch_size=8)
+    return replay(crash(folder, "cpu", model, loader), **options)
+
+
+def with_a_common_tenth_class():
+    labels = integers(10)[:, 0]
+    labels[40::5] = labels[27] = 10
+    return labels
+
+
+def look_up(self, labels):
+    return self.tables[0](labels)
 
 
 def cell(self, points):
@@ -116,6 +129,67 @@ def hangs_on_the_census(self, labels):
 
 
 def test_a_common_value_accuses_nobody_when_time_runs_out(tmp_path):
-    labels = integers(10)[:, 0]
-    labels[40::5] = labels[27] = 10
-    assert_blames_the_model(report_of(tmp_path, labels, hangs_on_the_census, 10, time_limit=10))
+    report = report_of(tmp_path, with_a_common_tenth_class(), hangs_on_the_census, 10, time_limit=10)
+    assert (report.blame, accused(report)) == (None, None), str(report)
+    assert "12 of 64 records that the run had not reached hold an index of 10 or more" in report.explanation
+
+
+def test_the_census_is_run_where_the_trace_is_blind(tmp_path):
+    def through_python(self, labels):
+        return self.tables[0](torch.tensor([int(label) for label in labels.tolist()]))
+
+    assert_blames_the_model(report_of(tmp_path, with_a_common_tenth_class(), through_python, 10))
+
+
+def test_a_record_of_a_common_class_is_not_named_for_standing_out_in_its_batch(tmp_path):
+    labels = with_a_common_tenth_class()
+    records = zip(torch.rand(96, 3) + 100 * (labels == 10)[:, None], labels, strict=True)
+    assert_blames_the_model(report_of(tmp_path, records, lambda self, b: self.tables[0](b[1]) + b[0].sum(), 10))
+
+
+def in_pairs(items):
+    assert len(items) % 2 == 0
+    return default_collate(items)
+
+
+def test_a_collate_function_may_refuse_a_single_item(tmp_path):
+    loader = DataLoader(list(with_a_common_tenth_class()), batch_size=8, collate_fn=in_pairs)
+    assert_blames_the_model(report_of(tmp_path, loader, look_up, 10))
+
+
+def test_classes_that_take_turns_are_all_counted(tmp_path):
+    assert_blames_the_model(report_of(tmp_path, DataLoader(list(torch.arange(2560) % 10), batch_size=4), look_up, 9))
+
+
+@pytest.mark.parametrize("offset", [0, 1], ids=["copied", "computed"])
+def test_records_that_cannot_be_tried_prove_nothing(tmp_path, offset):
+    def step(self, batch):  # the census of such a loader has batches of one, which BatchNorm refuses
+        return self.norm(batch[0]) + self.tables[0](batch[1] + offset if offset else batch[1])
+
+    dataset = TensorDataset(torch.rand(96, 2), with_a_common_tenth_class())
+    loader = DataLoader(dataset, batch_size=None, sampler=BatchSampler(range(96), 8, drop_last=False))
+    report = report_of(tmp_path, loader, step, 10 + offset)
+    assert report.blame != "model" and not (report.culprit and report.culprit.confirmed), str(report)
+    assert "the model may" in report.explanation.lower()
+
+
+class WithADeadlyRecord(Dataset):
+    def __len__(self):
+        return 96
+
+    def __getitem__(self, index):
+        if index == 80:
+            os._exit(9)  # as a decoder might
+        return torch.tensor(99 if index == 27 else 0)
+
+
+def test_the_items_are_kept_if_a_record_of_the_census_kills_the_process(tmp_path):
+    if not (child := os.fork()):
+        try:
+            report_of(tmp_path, DataLoader(WithADeadlyRecord(), batch_size=8, collate_fn=in_pairs), look_up, 10)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    (manifest,) = tmp_path.rglob("manifest.json")
+    assert sorted(json.loads(manifest.read_bytes())["items"]) == [0, 1, 2, 3]
+    assert_proves(replay(manifest.parent), 27)

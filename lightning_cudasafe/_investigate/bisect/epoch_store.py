@@ -108,7 +108,7 @@ class EpochStore:
             {"seconds": _TIME_FOR_ALL_ITEMS, "room": self._limit - self._used} if self._find_all else {}
         )
         saver = ItemSaver(indices.loaders(), StatePickler(self._loop), None, **limits)
-        self._write_manifest(cause, saver.save(self._folder, nearest))
+        saver.save(self._folder, nearest, lambda saved: self._write_manifest(cause, saved))
 
     def abandon(self, reason: str) -> None:
         self._refuse(f"The epoch could not be recorded: {reason}")
