@@ -1,5 +1,6 @@
 """Walk a batch of any container types, naming each part by a Python expression such as batch['a'][2].boxes."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
@@ -82,6 +83,27 @@ def _stored_items(node: Any, depth: int = 2) -> list[tuple[Any, Any]]:
         return list(dict.items(node))
     inner = [part for _, part in _stored(node) if depth and issubclass(type(part), Mapping)]
     return _stored_items(inner[0], depth - 1) if inner else _stored(node)
+
+
+def copied(batch: Any) -> Any:
+    """A deep copy. It shares handles that cannot be copied, such as a lock or an open file."""
+    parts, copies = [part for _, part in walk(batch)], dict[int, Any]()
+    for part in parts:
+        if isinstance(part, Tensor) and type(part) is not Tensor and not part.requires_grad:  # torch's would refuse
+            copies[id(part)] = clone = part.detach().clone()
+            vars(clone).update(vars(part))
+    try:
+        return copy.deepcopy(batch, dict(copies))
+    except TypeError:
+        return copy.deepcopy(batch, copies | {id(part): part for part in parts if _is_handle(part)})
+
+
+def _is_handle(part: Any) -> bool:
+    try:
+        copy.copy(part)
+    except TypeError:
+        return not any(isinstance(each, (Tensor, np.ndarray)) for _, each in walk(part))  # a trial would edit those
+    return False
 
 
 def is_within(path: str, parent: str) -> bool:

@@ -1,6 +1,5 @@
 """After a crash, read records that the run had not reached. A fault that many of them cause is no bad record's."""
 
-import copy
 import random
 import time
 from collections.abc import Collection
@@ -9,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from .._bundle.containers import copied
 from .._bundle.pickling import take_apart
 from .datasets import indices_of
 
@@ -30,7 +30,7 @@ def take_census(loader: DataLoader[Any], drawn: Collection[int], collate_travels
                 if loader.batch_sampler is None:
                     item = loader.collate_fn(dataset[[index]])
                 else:
-                    item = dataset[index] if collate_travels else loader.collate_fn([copy.deepcopy(dataset[index])])
+                    item = dataset[index] if collate_travels else loader.collate_fn([copied(dataset[index])])
                 room -= take_apart(item, {}).nbytes
                 read[index] = item
     return {"indices": list(read), "items" if collate_travels else "alone": list(read.values())}

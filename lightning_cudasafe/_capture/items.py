@@ -3,7 +3,6 @@
 A replay can then swap items and collate again, whatever the collate function does with them.
 """
 
-import copy
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from .._base import rng
 from .._bundle import revive
+from .._bundle.containers import copied
 from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file
 from .._bundle.pickling import Pickled, take_apart
 from .._bundle.seal import put_file
@@ -125,7 +125,7 @@ class ItemSaver:
             found["again"] = [dataset[index] for index in indices]
         if not collate_travels:
             with suppress(Exception):
-                found["alone"] = [loader.collate_fn([copy.deepcopy(item)]) for item in items]
+                found["alone"] = [loader.collate_fn([copied(item)]) for item in items]
         return found
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .._base import rng
 from .._bundle import revive
-from .._bundle.containers import replace_parts, walk
-from .._trace.edits import copied, fits, substitute
+from .._bundle.containers import copied, replace_parts, walk
+from .._trace.edits import fits, substitute
 from .._trace.layout import Layout, leaves_of
 
 Fields = dict[str, Tensor]

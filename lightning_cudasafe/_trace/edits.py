@@ -1,12 +1,9 @@
 """Altered copies of a batch, for trials."""
 
-import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
-
-from .._bundle.containers import replace_parts, walk
+from .._bundle.containers import copied, replace_parts, walk
 from .layout import Layout, leaves_of
 
 
@@ -34,15 +31,6 @@ def substitute(layout: Layout, seats: Mapping[int, tuple[Layout, int]], only: st
             if (source := path.replace(item, others, 1)) in offered[id(donor)]:
                 parts[path] = copied(offered[id(donor)][source])
     return replace_parts(batch, parts)
-
-
-def copied(batch: Any) -> Any:
-    """Torch's deepcopy refuses a plain subclass of Tensor."""
-    subclassed = (part for _, part in walk(batch) if isinstance(part, torch.Tensor) and type(part) is not torch.Tensor)
-    copies = {id(part): (part, part.detach().clone()) for part in subclassed if not part.requires_grad}
-    for part, clone in copies.values():
-        vars(clone).update(vars(part))
-    return copy.deepcopy(batch, {key: clone for key, (_, clone) in copies.items()})
 
 
 def cropped(layout: Layout, axes: Mapping[str, int], width: int) -> Any:

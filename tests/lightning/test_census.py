@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 
 import pytest
@@ -155,6 +156,18 @@ def in_pairs(items):
 def test_a_collate_function_may_refuse_a_single_item(tmp_path):
     loader = DataLoader(list(with_a_common_tenth_class()), batch_size=8, collate_fn=in_pairs)
     assert_blames_the_model(report_of(tmp_path, loader, look_up, 10))
+
+
+def test_items_may_hold_handles_that_the_collate_function_drops(tmp_path):
+    def loader_of(labels):
+        items = [{"y": y, "lock": threading.Lock(), "file": file, "frames": (at for at in range(3))} for y in labels]
+        return DataLoader(items, batch_size=8, collate_fn=lambda items: torch.stack([item["y"] for item in items]))
+
+    one = integers(10)[:, 0]
+    one[27] = 10
+    with open(__file__, "rb") as file:
+        assert_proves(report_of(tmp_path / "one", loader_of(one), look_up, 10), 27)
+        assert_blames_the_model(report_of(tmp_path / "many", loader_of(with_a_common_tenth_class()), look_up, 10))
 
 
 def test_classes_that_take_turns_are_all_counted(tmp_path):
