@@ -180,6 +180,7 @@ class Setup:
     loop: str = "lightning"  # which folder of `_loops` ran it
     resumable: bool = False  # its anchors hold the loop's progress and the loaders' places
     experiment: str | None = None  # under `recover`: the same for each start of one job
+    max_skipped: int | None = None  # under `recover`: the user's limit on skipped records, if they set one
 
     @property
     def device_type(self) -> str:
