@@ -98,6 +98,23 @@ class Culprit:
 
 
 @dataclass(frozen=True)
+class Prevalence:
+    """So many `records`, `of` those that were checked, break the rule. The culprit is one, and skipped ones are not."""
+
+    records: int
+    of: int
+    complete: bool  # whether those were all that the loader can give
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """A record that the count found to break the rule. That does not say that the record is wrong."""
+
+    dataset_index: int
+    value: Value | None
+
+
+@dataclass(frozen=True)
 class Link:
     """A stop on the way from the batch to the failing op: first a batch element, then ops."""
 
@@ -196,3 +213,5 @@ class Diagnosis:
     divergence: Divergence | None = None
     forward_stack: list[Source] = field(default_factory=list)
     resume: Resume | None = None
+    prevalence: Prevalence | None = None
+    triggers: list[Trigger] = field(default_factory=list)
