@@ -1,10 +1,13 @@
 """`cudasafe run --recover`: start a script again for as long as each crash leaves a way to go on."""
 
+import signal
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .._base.signals import Terminated, unwinding
 from .._bundle.manifest import Manifest
 from .._report.announce import say
 from .._report.wording import counted
@@ -13,12 +16,39 @@ from .job import Job
 Crashes = list[tuple[Path, Manifest]]
 
 
-def supervise(start: Callable[[dict[str, Any]], tuple[int, Crashes]], max_restarts: int) -> int:
-    """`start` runs the script once, and gives its status and its new bundles. Returns the last status."""
-    name, homes, restarts = uuid.uuid4().hex, dict[str, str](), 0
+@dataclass(frozen=True)
+class Attempt:
+    """How one start of the script ended."""
+
+    status: int
+    crashes: Crashes  # its new bundles
+    interrupted_by: signal.Signals | None = None  # the signal that told it to end
+
+
+Start = Callable[[dict[str, Any]], Attempt]
+
+
+def supervise(start: Start, max_restarts: int) -> int:
+    """`start` runs the script once. Returns the job's exit status."""
+    homes: dict[str, str] = {}
+    try:
+        with unwinding(passes_on=False):  # A signal may also come between two starts.
+            return _keep_starting(start, max_restarts, homes)
+    except Terminated:
+        return _end_interrupted(homes, signal.SIGTERM)
+    except KeyboardInterrupt:
+        return _end_interrupted(homes, signal.SIGINT)
+
+
+def _keep_starting(start: Start, max_restarts: int, homes: dict[str, str]) -> int:
+    name = uuid.uuid4().hex
+    restarts = 0
     while True:
         awaited = {each: Job(Path(home), each).state.began for each, home in homes.items()}
-        status, crashes = start({"name": name, "homes": homes})
+        attempt = start({"name": name, "homes": homes})
+        if attempt.interrupted_by:
+            return _end_interrupted(homes, attempt.interrupted_by, attempt.status)
+        status, crashes = attempt.status, attempt.crashes
         is_resumed = not awaited or any(Job(Path(homes[each]), each).state.began > at for each, at in awaited.items())
         if status == 0:
             return _end(homes, "has finished", "the script caught its crash and exited 0" if crashes else None, status)
@@ -46,6 +76,11 @@ def _settle(bundle: Path, manifest: Manifest, homes: dict[str, str]) -> Job:
     if manifest.run_id not in job.state.handled and not job.state.stopped:
         job.settle(bundle, manifest, None)
     return job
+
+
+def _end_interrupted(homes: dict[str, str], number: signal.Signals, status: int = 0) -> int:
+    """Lightning exits with 0 after SIGTERM, which a scheduler would take for a job that has finished."""
+    return _end(homes, f"was interrupted by {number.name}", None, status or 128 + number)
 
 
 def _end(homes: dict[str, str], ending: str, reason: str | None, status: int) -> int:

@@ -16,7 +16,7 @@ from .._bundle.manifest import BundleError
 from .._bundle.upload import check_url, upload
 from .._investigate import launch
 from .._recovery.job import MAX_RESTARTS
-from .._recovery.supervise import Crashes, supervise
+from .._recovery.supervise import Attempt, supervise
 from .._report.announce import say
 from .._report.terminal import print_report
 from .common import bundle_errors
@@ -48,11 +48,14 @@ def run(
         )
     start = partial(_start, [sys.executable, *["-m"] * module, *script], dirpath and _resolved(dirpath))
     with bundle_errors():
-        status = supervise(start, MAX_RESTARTS if max_restarts is None else max_restarts) if recover else start(None)[0]
+        if recover:
+            status = supervise(start, MAX_RESTARTS if max_restarts is None else max_restarts)
+        else:
+            status = start(None).status
     raise typer.Exit(status if status >= 0 else 128 - status)
 
 
-def _start(command: list[str], dirpath: str | None, launch: dict[str, Any] | None) -> tuple[int, Crashes]:
+def _start(command: list[str], dirpath: str | None, launch: dict[str, Any] | None) -> Attempt:
     """Run the script once. If it was told to end, its crashes are left for later."""
     with tempfile.TemporaryDirectory(prefix="cudasafe-") as notes:
         callback = "lightning_cudasafe.callback:_AttachedCallback"
@@ -60,15 +63,18 @@ def _start(command: list[str], dirpath: str | None, launch: dict[str, Any] | Non
         variables["PYTHONPATH"] = os.pathsep.join([str(_attach.STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])
         status, signals = run_script(command, variables)
         watched = _attach.read_notes(Path(notes))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        if number in signals or status == -number:
+            return Attempt(status, [], interrupted_by=number)
     if not watched:
         say("The script ran no Trainer and iterated no DataLoader, so nothing was recorded.")
     crashes = []
-    for folder, (url, before) in watched.items() if signals.isdisjoint([signal.SIGTERM, signal.SIGINT]) else ():
+    for folder, (url, before) in watched.items():
         for bundle, manifest in manifests_in(folder):
             if bundle.name not in before and not manifest.follows:
                 _diagnose(bundle, url)
                 crashes.append((bundle, manifest))
-    return status, crashes
+    return Attempt(status, crashes)
 
 
 def _resolved(dirpath: str) -> str:
