@@ -6,6 +6,13 @@ _NAMES = re.compile(r"(^|_)(API_?)?(KEY|TOKEN|AUTH|PASS|PWD|DSN)$|API_?KEY|_KEY_
 _IN_A_URL = re.compile(r"://[^/\s]*@")
 
 
+def is_withheld(value: object) -> bool:
+    """Whether this is a string or bytes from a bundle in which a secret has been replaced."""
+    if isinstance(value, bytes):
+        return bytes.__contains__(value, b"<withheld:")
+    return isinstance(value, str) and str.__contains__(value, "<withheld:")
+
+
 def is_secret(name: str, value: object) -> bool:
     return isinstance(value, (str, bytes)) and bool(_NAMES.search(name) or _IN_A_URL.search(str(value)))
 
