@@ -6,6 +6,7 @@ work on it, and code that reads it past the dispatcher crashes, where it could h
 
 import ctypes
 import mmap
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,7 +17,7 @@ from torch.nn.parameter import is_lazy
 
 _LENGTH = 2**61
 _UNMAPPED = memoryview((ctypes.c_ubyte * _LENGTH).from_address(_LENGTH))
-_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
+_LINUX_NO_RESERVE = 0x4000  # MAP_NORESERVE on x86 and Arm, which `mmap` has by name only from Python 3.13
 
 _is_in_use = False
 _next = 0
@@ -59,7 +60,7 @@ def with_zeros(tensor: Tensor) -> Tensor:
     if not is_hollow(tensor):
         return tensor
     size = _span(tensor.shape, tensor.stride()) * tensor.itemsize
-    return _over(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE), tensor.shape, tensor.stride(), tensor.dtype)
+    return _over(_zero_pages(size), tensor.shape, tensor.stride(), tensor.dtype)
 
 
 def lose_values(tensor: Tensor) -> None:
@@ -71,6 +72,13 @@ def lose_values(tensor: Tensor) -> None:
 def restore_values() -> None:
     """Nothing was really written, so each storage still holds what the real ops last saw."""
     _overwritten.clear()
+
+
+def _zero_pages(size: int) -> mmap.mmap:
+    """Linux refuses a mapping that is larger than its memory, unless it is told to reserve nothing for it."""
+    if sys.platform == "linux":
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", _LINUX_NO_RESERVE))
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
 
 
 def _has_host_storage(tensor: Tensor) -> bool:
