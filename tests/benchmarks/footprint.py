@@ -10,11 +10,13 @@ from processes import Worker
 
 from lightning_cudasafe import CudaSafeCallback
 from lightning_cudasafe._capture.budget import Budget
+from lightning_cudasafe._capture.sentinel.link import _active as sentinel_links
 
 
 def host_memory():
     """Peak resident bytes of this process and its sentinel, and the shared memory files that they have not mapped."""
     children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+    children += [link._sentinel for link in sentinel_links]
     total = sum(_field(Path(f"/proc/{pid}/status").read_text(), "VmHWM") for pid in ("self", *children))
     mapped = Path("/proc/self/smaps").read_text().split("memfd:cudasafe")[1:]
     return total + spooled() - sum(_field(mapping, "Rss") for mapping in mapped)

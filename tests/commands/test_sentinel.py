@@ -45,6 +45,8 @@ def jobs(tmp_path_factory):
         pytest.skip("the sentinel needs memfd")
     crashes = ["abort", "segfault", "in_another_thread", "while_sealing", "with_own_faulthandler"]
     others = ["interrupt", "preemption", "kill", "in_a_worker", "after_a_healthy_run", "with_the_folder_full"]
+    others += ["waits_for_its_children", "faulthandler_from_the_middle_of_the_run", "faulthandler_after_the_run"]
+    others += ["faulthandler_under_an_earlier_name", "faulthandler_turned_off"]
     return run_jobs(tmp_path_factory.mktemp("jobs"), *crashes, *others, CUDA_VISIBLE_DEVICES="")
 
 
@@ -98,13 +100,35 @@ def test_what_is_no_crash_of_training_leaves_no_bundle_and_no_orphan(jobs, name)
     assert job.status != 0
     assert (job.bundles, job.said) == ([], [])
     if name in ("interrupt", "preemption", "kill"):
-        assert (job.folder / "children").read_text().split()  # there was a sentinel to leave
+        assert (job.folder / "sentinels").read_text().split()  # there was a sentinel to leave
 
 
 def test_in_a_second_run_the_users_faulthandler_still_gets_its_traceback(jobs):
     job = jobs["with_own_faulthandler"]
     assert job.manifest["cause"]["kind"] == "abort"
     assert "in training_step" in (job.folder / "faults.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "bundles"), [("faulthandler_from_the_middle_of_the_run", 1), ("faulthandler_after_the_run", 0)]
+)
+def test_a_faulthandler_that_is_enabled_during_a_run_keeps_its_file_and_options(jobs, name, bundles):
+    job = jobs[name]
+    assert (job.status, len(job.bundles)) == (-signal.SIGABRT, bundles)
+    traceback = (job.folder / "faults.log").read_text()
+    assert "Stack (most recent call first)" in traceback  # With all threads, it would say "Current thread".
+    assert name in traceback
+
+
+def test_a_faulthandler_that_is_disabled_during_a_run_is_silent_and_the_crash_is_still_saved(jobs):
+    job = jobs["faulthandler_turned_off"]
+    assert (job.folder / "faults.log").read_text() == ""
+    assert job.manifest["cause"]["kind"] == "abort"
+
+
+@pytest.mark.parametrize("name", ["waits_for_its_children", "faulthandler_under_an_earlier_name"])
+def test_a_healthy_run_finds_its_process_as_it_would_without_us(jobs, name):
+    assert jobs[name].status == 0, (jobs[name].folder / "stderr").read_text()
 
 
 def test_the_sentinel_obeys_max_bundles(jobs):

@@ -15,6 +15,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from faulthandler import enable as enable_faulthandler
 from pathlib import Path
 
 vars(os).pop("memfd_create", None)  # as in a Python from conda
@@ -22,8 +23,9 @@ vars(os).pop("memfd_create", None)  # as in a Python from conda
 import torch
 from pytorch_lightning import Callback
 from support import Classifier, labelled, loader, trainer
+from support.sentinels import sentinels_of
 
-from lightning_cudasafe import CudaSafeCallback
+from lightning_cudasafe import CudaSafeCallback, watch
 
 torch.set_num_threads(1)
 multiprocessing.set_start_method("fork")  # under Python 3.14's default, torch's workers outlive an abort
@@ -37,7 +39,7 @@ class Dies(Classifier):
 
     def training_step(self, batch, batch_idx):
         if batch_idx == 5:
-            Path("children").write_text(Path("/proc/thread-self/children").read_text())
+            Path("sentinels").write_text(" ".join(map(str, sentinels_of(os.getpid()))))
             self.how()
         return self.loss(batch)
 
@@ -90,6 +92,48 @@ def with_own_faulthandler():
     faulthandler.enable(open("faults.log", "w"))  # noqa: SIM115 (it must stay open)
     fit(Classifier())
     fit(Dies(os.abort))
+
+
+def faulthandler_from_the_middle_of_the_run():
+    def enable_and_abort():
+        assert not faulthandler.is_enabled()
+        faulthandler.enable(os.open("faults.log", os.O_WRONLY | os.O_CREAT), all_threads=False)
+        os.abort()
+
+    fit(Dies(enable_and_abort))
+
+
+def faulthandler_after_the_run():
+    """Not under Lightning, whose own teardown resets the handler of every signal."""
+    with watch(model := torch.nn.Linear(1, 1)) as run:
+        run.step(model, torch.ones(1, 1))
+        faulthandler.enable(open("faults.log", "w"), all_threads=False)  # noqa: SIM115
+    os.abort()
+
+
+def faulthandler_under_an_earlier_name():
+    fit(Dies(lambda: enable_faulthandler(open("faults.log", "w"), all_threads=False)))  # noqa: SIM115
+    assert faulthandler.is_enabled()
+    faulthandler.disable()
+    assert not faulthandler.is_enabled()
+
+
+def faulthandler_turned_off():
+    faulthandler.enable(open("faults.log", "w"))  # noqa: SIM115
+    fit(Dies(lambda: (faulthandler.disable(), os.abort())))
+
+
+def waits_for_its_children():
+    def wait():
+        assert sentinels_of(os.getpid())
+        child = os.fork() or os._exit(0)
+        assert os.wait() == (child, 0)
+        with suppress(ChildProcessError):
+            os.waitpid(-1, os.WNOHANG)
+            raise AssertionError("There is another child, for which os.wait() would wait for ever.")
+
+    fit(Dies(wait))
+    assert not sentinels_of(os.getpid())
 
 
 def after_a_healthy_run():

@@ -37,13 +37,16 @@ _SIGNALS = {
 }
 
 
-def main(parent: int, index_file: int, socket_file: int, forward_to: int) -> None:
+def main(training_process: int, index_file: int, socket_file: int, forward_to: int) -> None:
     """`forward_to` is where the user's own faulthandler wrote, or -1."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)  # a scheduler may signal every process of a job that then goes on
     line = socket.socket(fileno=socket_file)
-    while not select.select([line], [], [], 1)[0]:
-        if os.getppid() != parent:  # killed, while a process forked from C holds the socket open
+    line.setblocking(True)
+    poller = select.poll()  # `select.select` fails in a process that has more than 1024 files open.
+    poller.register(line, select.POLLIN)
+    while not poller.poll(1000):
+        if not _exists(training_process):  # killed, while a process forked from C holds the socket open
             return
     if not line.recv(1, socket.MSG_PEEK):
         return
@@ -58,6 +61,14 @@ def main(parent: int, index_file: int, socket_file: int, forward_to: int) -> Non
             if forward_to >= 0:
                 os.write(forward_to, text)
     line.close()
+
+
+def _exists(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _signal_name(line: socket.socket) -> str:
