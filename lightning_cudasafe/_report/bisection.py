@@ -3,15 +3,15 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
-
-from rich.console import Console
-from rich.text import Text
+from typing import TYPE_CHECKING, Any
 
 from .model import SCHEMA_VERSION, Source, Step, Verdict
 from .report import Report
 from .terminal import as_text, identity, place, print_report
 from .wording import counted, position, printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _MOST_ROWS = 8
 
@@ -67,7 +67,9 @@ class Bisection:
         return as_text(print_bisection, self)
 
 
-def print_bisection(result: Bisection, console: Console) -> None:
+def print_bisection(result: Bisection, console: "Console") -> None:
+    from rich.text import Text
+
     if result.report is not None:
         print_report(result.report, console)
     console.print()

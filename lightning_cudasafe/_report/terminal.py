@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import PurePath
-from typing import Any
-
-from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING, Any
 
 from .model import NO_STEP, Culprit, Diagnosis, Lead, Link, Origin, Record, Source, Step
 from .plot import plot
 from .wording import command, counted, listed, number, position, printable, spread
+
+# Importing rich draws from Python's `random`, so it waits until there is something to print.
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
 
 Row = tuple[str, str]
 
@@ -30,7 +31,10 @@ _VERDICTS = {
 }
 
 
-def print_report(report: Diagnosis, console: Console) -> None:
+def print_report(report: Diagnosis, console: "Console") -> None:
+    from rich.table import Table
+    from rich.text import Text
+
     console.print()
     has_step = all(caveat.code != NO_STEP for caveat in report.caveats)
     words = _VERDICTS[report.verdict] if has_step else "only batches were recorded"
@@ -58,8 +62,11 @@ def print_report(report: Diagnosis, console: Console) -> None:
         _print_command(command("cudasafe", "replay", report.bundle, *["--pdb"] * can_debug), console)
 
 
-def _print_indented(content: Table | Text, console: Console) -> None:
+def _print_indented(content: "Table | Text", console: "Console") -> None:
     """Without the spaces that rich pads lines with, which would end up in log files."""
+    from rich.padding import Padding
+    from rich.text import Text
+
     for line in console.render_lines(Padding.indent(content, 2), pad=False):
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
@@ -70,13 +77,17 @@ def _is_cured(report: Diagnosis) -> bool:
     return report.verdict == "not_reproduced" and any(caveat.code == "fresh_model" for caveat in report.caveats)
 
 
-def as_text(print_to: Callable[[Any, Console], None], result: object) -> str:
+def as_text(print_to: Callable[[Any, "Console"], None], result: object) -> str:
+    from rich.console import Console
+
     buffer = io.StringIO()
     print_to(result, Console(file=buffer, width=80, color_system=None, force_jupyter=False))
     return buffer.getvalue().strip()
 
 
-def _print_command(line: str, console: Console) -> None:
+def _print_command(line: str, console: "Console") -> None:
+    from rich.text import Text
+
     console.print(Text(f"    {printable(line)}", style="bold"), soft_wrap=True)  # unbroken, so that it can be pasted
 
 
