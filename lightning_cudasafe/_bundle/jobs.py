@@ -4,6 +4,7 @@ They agree through their folder, since a collective would hang.
 """
 
 import os
+import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -12,8 +13,9 @@ from pathlib import Path
 
 from .manifest import BundleError, Manifest, read_manifest
 from .seal import bundles_in
+from .writers import this_writer
 
-_AT_WORK = ".at-work"
+AT_WORK = ".at-work"
 _LONGEST_TURN = 10  # seconds; a claim that stands for longer is a killed rank's
 _POLL = 0.02
 _CLOCKS_DIFFER = 600  # seconds, at most, between this machine and the file system
@@ -40,13 +42,14 @@ def taking_turns(dirpath: Path, job: str | None, since: float) -> Iterator[Path 
     while job and leader_of(dirpath, job, since) is None and time.monotonic() < deadline:
         with suppress(FileExistsError):
             claim.mkdir(parents=True)
+            with suppress(FileNotFoundError):  # A rank that has waited too long removes the claim.
+                (claim / this_writer()).touch()
             break
         time.sleep(_POLL)
     try:
         yield leader_of(dirpath, job, since)
     finally:
-        with suppress(OSError):
-            claim.rmdir()
+        shutil.rmtree(claim, ignore_errors=True)
 
 
 def begin_work(folder: Path) -> None:
@@ -54,15 +57,15 @@ def begin_work(folder: Path) -> None:
         with suppress(OSError):  # until the file is gone
             while True:
                 time.sleep(_HEARTBEAT)
-                os.utime(folder / _AT_WORK)
+                os.utime(folder / AT_WORK)
 
-    (folder / _AT_WORK).touch(0o600)
+    (folder / AT_WORK).touch(0o600)
     threading.Thread(target=beat, daemon=True).start()
 
 
 def end_work(folder: Path) -> None:
     with suppress(OSError):
-        (folder / _AT_WORK).unlink()
+        (folder / AT_WORK).unlink()
 
 
 def wait_for(leader: Path, seconds: float) -> None:
@@ -72,6 +75,6 @@ def wait_for(leader: Path, seconds: float) -> None:
     last, heard = None, time.monotonic()
     with suppress(OSError):
         while (now := time.monotonic()) < min(deadline, heard + _SILENCE):
-            if (beat := (leader / _AT_WORK).stat().st_mtime_ns) != last:
+            if (beat := (leader / AT_WORK).stat().st_mtime_ns) != last:
                 last, heard = beat, now
             time.sleep(5 * _POLL)

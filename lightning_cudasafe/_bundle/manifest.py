@@ -177,6 +177,7 @@ class Setup:
     flags: dict[str, Any] = field(default_factory=dict)
     gpu: dict[str, Any] = field(default_factory=dict)
     compiled: bool = False  # the process had used torch.compile
+    compiled_functions: list[str] | None = None  # the qualified names of those that it compiled, if they are known
     loop: str = "lightning"  # which folder of `_loops` ran it
     resumable: bool = False  # its anchors hold the loop's progress and the loaders' places
     experiment: str | None = None  # under `recover`: the same for each start of one job
@@ -207,6 +208,7 @@ class Manifest:
     censuses: list[int] = field(default_factory=list)  # the loaders of which records not yet reached were saved
     history: list[tuple[int, Value, float | None]] = field(default_factory=list)  # global step, loss, learning rate
     is_reduced: bool = False  # a bisect has shown that the failure needs each of the steps after the anchor
+    writer: str | None = None  # the process that last added to it, which may add more for as long as it lives
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

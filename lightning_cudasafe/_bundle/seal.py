@@ -5,12 +5,13 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from .manifest import MANIFEST, Manifest, read_manifest
+from .writers import this_writer
 
 Files = Mapping[str, Iterable[bytes]]
 
@@ -23,7 +24,7 @@ def folder_of(dirpath: Path, manifest: Manifest) -> Path:
 def seal(dirpath: Path, manifest: Manifest, files: Files) -> Path:
     dirpath.mkdir(parents=True, exist_ok=True)
     folder = folder_of(dirpath, manifest)
-    partial = Path(tempfile.mkdtemp(prefix=f".partial-{manifest.run_id}-", dir=dirpath))
+    partial = Path(tempfile.mkdtemp(prefix=f".partial-{manifest.run_id}-{this_writer()}-", dir=dirpath))
     try:
         extend(partial, manifest, files)
         partial.rename(folder)
@@ -36,14 +37,21 @@ def seal(dirpath: Path, manifest: Manifest, files: Files) -> Path:
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[Manifest]:
-    """Its present manifest, for one writer at a time: a process and its sentinel may both be at work."""
+def holding(folder: Path, *, wait: bool = True) -> Iterator[Manifest]:
+    """Its present manifest, for one writer at a time: a process and its sentinel may both be at work.
+
+    Without `wait`, it raises BlockingIOError if another holds it.
+    """
     with ExitStack() as undo:
-        with suppress(OSError, ImportError):  # some file systems have no locks
+        try:
             import fcntl
 
             undo.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except (OSError, ImportError):  # some file systems have no locks
+            pass
         yield read_manifest(folder)
 
 
@@ -53,7 +61,7 @@ def extend(folder: Path, manifest: Manifest, files: Files) -> Manifest:
     try:
         for name, chunks in files.items():
             checks[name] = put_file(folder, name, chunks)
-        manifest = replace(manifest, files={name: checks[name] for name in manifest.data_files})
+        manifest = replace(manifest, files={name: checks[name] for name in manifest.data_files}, writer=this_writer())
         put_file(folder, MANIFEST, [manifest.to_json().encode()])
     except OSError:  # a full disk needs the room for the report
         for name in files:
@@ -81,7 +89,7 @@ def add_file(folder: Path, name: str, text: str) -> None:
 
 def put_file(folder: Path, name: str, chunks: Iterable[bytes]) -> list[int]:
     """Returns its size and CRC-32."""
-    partial, size, checksum = folder / f".partial-{os.getpid()}-{name}", 0, 0
+    partial, size, checksum = folder / f".partial-{this_writer()}-{name}", 0, 0
     try:
         with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             for chunk in chunks:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._base.device import Device, waits_allowed
 from .._base.errors import explained, leak
 from .._base.signals import deferring
+from .._bundle.cleanup import remove_leftovers
 from .._bundle.manifest import Cause, read_manifest
 from .._bundle.pending import PendingBundle, add_model, add_the_rest
 from .._bundle.seal import extend, holding
@@ -20,6 +21,7 @@ from .._report.model import Step
 from .._report.wording import command
 from .anchors import Anchors
 from .budget import Budget
+from .compiled_functions import compiled_functions
 from .crash import is_unrelated, nonfinite_loss
 from .indices import LoaderIndices
 from .items import ItemSaver, Saved, likeliest_first
@@ -63,6 +65,7 @@ class RecentStore:
         self._budget = Budget(options.memory_budget, setup.ranks.get("num_devices", 1), self._held)
         self._is_anchoring, self._stage = options.has_steps, ("", 0)
         self._link: SentinelLink | None = None
+        remove_leftovers(dirpath)
         if not is_writable(dirpath):
             announce.warn(f"{dirpath} cannot be written to, so a bundle would go to the temporary folder.")
         with ExitStack() as resources:
@@ -112,6 +115,7 @@ class RecentStore:
         if cause.kind == "exception" and not (is_bad_value and could_assert):
             return None
         pending = self._updated().because(cause, self._index.history())
+        pending = replace(pending, setup=replace(pending.setup, compiled_functions=compiled_functions()))
         with suppress(OSError):
             self._index.post(pending)  # should we die part way, the sentinel finishes the same bundle
         if self._index.sentinel_took_over:  # another thread has crashed

@@ -91,18 +91,20 @@ def _compare(record: StepRecord, name: str, tensor: Tensor, usual: _Usual, steps
             worst = tensor.flatten()[outside.argmax()].item()
             low, high = (number(end if is_float else int(end)) for end in (usual.low, usual.high))
             words = f"was {low}..{high} in {steps}, and is {number(worst)}"
-            yield float(outside.max()) / (width or 1) * (1 if is_float else 10), _lead(record, name, odd, words)
+            row = int(outside.argmax()) // (values[0].numel() if values.dim() else 1)
+            yield float(outside.max()) / (width or 1) * (1 if is_float else 10), _lead(record, name, odd, words, row)
     for dim, (size, widest) in enumerate(zip(tensor.shape, usual.widest, strict=False)):
         if dim and size > widest * (1 + _MARGIN[False]):
             message = f"dim {dim} of {name} was at most {widest} long in {steps}, and is {size}."
             yield size / max(widest, 1) - 1, Lead(record.step, name, None, None, message)
 
 
-def _lead(record: StepRecord, name: str, where: Tensor, words: str) -> Lead:
+def _lead(record: StepRecord, name: str, where: Tensor, words: str, row: int | None = None) -> Lead:
+    """`row` holds the value that `words` give. It is named first, since the others may hold harmless ones."""
     feed = next((feed for feed in record.feeds if is_within(name, feed.path)), None)
     samples = indices = None
     if feed and feed.default_collate and where.dim():
-        samples = where.nonzero()[:, 0].unique().tolist()
+        samples = sorted(where.nonzero()[:, 0].unique().tolist(), key=lambda sample: sample != row)
         indices = [feed.indices[at] for at in samples] if feed.indices and len(feed.indices) == len(where) else None
     which, noun = (indices, "in dataset index") if indices else (samples, "in sample")
     place = f" {noun} {which[0]}" + (f" and {len(which) - 1} more" if which[1:] else "") if which else ""

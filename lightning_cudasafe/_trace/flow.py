@@ -1,7 +1,7 @@
 """For some elements of an op's output, the elements of its operands that they came from. One entry per op."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -134,6 +134,14 @@ def _index_choices(arguments: dict[str, Any], mask: Tensor) -> list[Part]:
     ]
 
 
+def _index_select(entry: Entry, mask: Tensor) -> Flow:
+    """In compiled code its index may be negative."""
+    a = entry.arguments
+    index = a["index"] % a["self"].shape[a["dim"]]
+    values = _moved("self")(replace(entry, arguments=a | {"index": index}), mask).values
+    return Flow(values, [(a["index"], _only_along(mask, a["dim"]).view(a["index"].shape))])
+
+
 def _index_put(entry: Entry, mask: Tensor) -> Flow:
     a = entry.arguments
     hit = torch.ops.aten.index(mask, a["indices"])
@@ -253,9 +261,7 @@ _FLOWS: dict[str, Callable[[Entry, Tensor], Flow]] = {
     "pack_padded_sequence": _moved("input"),
     "masked_scatter": _moved("self", "source", choices=partial(_same_shape, "mask")),
     "embedding": _moved("weight", choices=lambda a, mask: [(a["indices"], mask.any(-1))]),
-    "index_select": _moved(
-        "self", choices=lambda a, m: [(a["index"], _only_along(m, a["dim"]).view(a["index"].shape))]
-    ),
+    "index_select": _index_select,
     "index": _moved("self", choices=_index_choices),
     "index_put": _index_put,
     **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), _scatter),

@@ -118,6 +118,9 @@ class Watcher:
         is_aten, tensors = op.namespace == "aten", tensors_in(list(given.values()))
         arguments = read = self._kernels.as_read(name, given) if is_aten else given
         violation = self._check(name, arguments | self._kernels.facts, site) if is_aten and name in RULES else None
+        compiled = self._kernels.if_compiled(name, site.backward) if violation else None
+        if compiled is not None:
+            violation = first_violation(name, arguments, compiled.rule)
         if violation is not None and self._is_fatal(violation, tensors):
             safe = self._on_violation(violation, site)
             arguments = {key: safe if value is violation.operand else value for key, value in arguments.items()}
@@ -128,7 +131,10 @@ class Watcher:
         try:
             if violation is not None and arguments is read and any(map(is_hollow, tensors)):
                 _raise_as_with_weights(op, arguments)
-            result = self._kernels.call(op, name, args, kwargs, arguments)
+            if compiled is not None and violation is None:
+                result = compiled.run(op, arguments)
+            else:
+                result = self._kernels.call(op, name, args, kwargs, arguments)
             self._device.wait()
         except Exception as error:
             if not self._is_replays_trouble(error):

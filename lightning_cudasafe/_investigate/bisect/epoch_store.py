@@ -18,6 +18,7 @@ from ..._bundle.manifest import MANIFEST, AnchorRecord, Cause, StepRecord, read_
 from ..._bundle.pending import PendingBundle
 from ..._bundle.pickling import Pickled
 from ..._bundle.step_file import Moment, take_step_apart
+from ..._capture.compiled_functions import compiled_functions
 from ..._capture.crash import is_unrelated, nonfinite_loss
 from ..._capture.indices import LoaderIndices
 from ..._capture.items import ItemSaver, Saved
@@ -152,6 +153,8 @@ class EpochStore:
 
     def _write_manifest(self, cause: Cause, saved: Saved | None = None) -> None:
         setup = replace(self._setup, **changeable_setup())
+        if cause.kind != "abort":  # That one is written ahead of time, when more may yet be compiled.
+            setup = replace(setup, compiled_functions=compiled_functions())
         manifest = PendingBundle(self._folder, 1, self._loop.rank, setup).because(cause).manifest([], [self._anchor])
         manifest = saved.listed_in(manifest) if saved else manifest
         (self._folder / MANIFEST).write_text(manifest.to_json())

@@ -13,6 +13,7 @@ from ..._base.bugs import PACKAGE
 from ..._base.signals import unwinding
 from ..._bundle.manifest import BISECT, COLLATION, MANIFEST
 from ..._bundle.seal import add_file
+from ..._bundle.writers import this_writer
 from ..._replay.spawn import describe_exit
 from ..._report.bisection import Bisection
 from ..launch import investigate, open_for_replay
@@ -32,7 +33,7 @@ def bisect_script(command: Sequence[str], options: BisectOptions) -> Bisection:
 
 def run_script(command: list[str], variables: dict[str, str]) -> int:
     """What it prints must not mix with the result."""
-    with subprocess.Popen(command, env=os.environ | variables, stdout=2) as script:
+    with subprocess.Popen(command, env=os.environ | variables, stdout=2, close_fds=False) as script:
         try:
             return script.wait()
         finally:
@@ -73,7 +74,9 @@ def scratch_folder(options: BisectOptions) -> Iterator[Path]:
     is_new = not dirpath.exists()
     try:
         dirpath.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".bisect-", dir=dirpath, ignore_cleanup_errors=True)
+        scratch = tempfile.TemporaryDirectory(
+            prefix=f".bisect-{this_writer()}-", dir=dirpath, ignore_cleanup_errors=True
+        )
     except OSError as error:
         raise BisectError(f"{dirpath} cannot be written to ({error}). Choose another dirpath (--dirpath).") from error
     try:

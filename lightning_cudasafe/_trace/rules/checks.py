@@ -39,9 +39,12 @@ class Violation:
 Found = Iterator[Violation]
 
 
-def first_violation(op: str, arguments: Arguments) -> Violation | None:
+def first_violation(
+    op: str, arguments: Arguments, rule: Callable[[Arguments], Found] | None = None
+) -> Violation | None:
+    """`rule` takes the place of the op's usual one."""
     try:
-        return next(RULES[op](arguments), None)
+        return next((rule or RULES[op])(arguments), None)
     except torch.OutOfMemoryError:
         raise
     except (IndexError, RuntimeError):  # a wrong shape or dim, which the op will report in its own words
@@ -76,7 +79,7 @@ def _indices(
         yield replace(violation, excess=max(int(index.max()) - size + 1, 0) or None, size=None if fix else size)
 
 
-def _along_dim(*, wraps: bool = False) -> Callable[[Arguments], Found]:
+def along_dim(*, wraps: bool = False) -> Callable[[Arguments], Found]:
     def rule(a: Arguments) -> Found:
         size = a["self"].shape[a["dim"]] if a["self"].dim() else 1
         return _indices(a["index"], size, wraps=wraps, where=f" along dim {a['dim']}")
@@ -223,8 +226,8 @@ def _repeat_interleave(a: Arguments) -> Found:
         yield _count(repeats, torch.ones_like(repeats, dtype=torch.bool), problem, fixes.OUTPUT_SIZE)
 
 
-def _max_unpool(a: Arguments) -> Found:
-    return _indices(a["indices"], math.prod(a["output_size"]), fix=fixes.UNPOOL)
+def max_unpool(*, wraps: bool = False) -> Callable[[Arguments], Found]:
+    return lambda a: _indices(a["indices"], math.prod(a["output_size"]), wraps=wraps, fix=fixes.UNPOOL)
 
 
 def _assert_async(a: Arguments) -> Found:
@@ -238,9 +241,9 @@ RULES: dict[str, Callable[[Arguments], Found]] = {
     "index_put": _advanced_indexing,
     "take": _flat_indexing,
     "put": _flat_indexing,
-    "index_fill": _along_dim(wraps=True),
-    **dict.fromkeys(("index_select", "index_copy", "index_add", "index_reduce"), _along_dim()),
-    **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _along_dim()),
+    "index_fill": along_dim(wraps=True),
+    **dict.fromkeys(("index_select", "index_copy", "index_add", "index_reduce"), along_dim()),
+    **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), along_dim()),
     "embedding": _embedding,
     "embedding_renorm": lambda a: _indices(a["indices"], len(a["self"]), "id", wraps=True),
     "embedding_bag": _embedding_bag,
@@ -256,8 +259,8 @@ RULES: dict[str, Callable[[Arguments], Found]] = {
     "bincount": lambda a: _on_host(_not_negative("index_out_of_range", a["self"], "bin", fixes.BINCOUNT)),
     "masked_scatter": _masked_scatter,
     "repeat_interleave": _repeat_interleave,
-    "max_unpool2d": _max_unpool,
-    "max_unpool3d": _max_unpool,
+    "max_unpool2d": max_unpool(),
+    "max_unpool3d": max_unpool(),
     "grouped_mm": _grouped_mm,
     "scaled_grouped_mm": _grouped_mm,
     "assert_async": _assert_async,

@@ -1,5 +1,7 @@
 """Run an op on the CPU as the run's device ran it, where their kernels differ."""
 
+import sys
+import traceback
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +13,7 @@ from ..._base.hollow import is_hollow
 from ..._base.memory import is_dense
 from ..._bundle.manifest import Setup
 from ..ops import map_tensors, tensors_in
+from .compiled import COMPILED, Compiled
 
 Arguments = dict[str, Any]
 
@@ -23,13 +26,24 @@ _THROUGH_INDEX_PUT = {"index_add", "index_copy", "scatter", "scatter_add", "scat
 
 
 class Kernels:
-    """The differences for one trial. It has none if the run was on the CPU."""
+    """The differences for one trial. If the run was on the CPU, it has only those of compiled code."""
 
     def __init__(self, setup: Setup, *, is_on_cpu: bool) -> None:
         self.imitates_device = is_on_cpu and setup.device_type != "cpu"
         self.facts = {"capability": setup.gpu.get("major")}  # for the rules
         self.divided_by_zero = False
         self._was_cuda = setup.device_type == "cuda"
+        self._compiled_functions = setup.compiled_functions if setup.compiled else []
+
+    def if_compiled(self, name: str, is_backward: bool) -> Compiled | None:
+        """How the op that is now being called behaves, if the run may have had it in compiled code."""
+        functions = self._compiled_functions
+        if functions == [] or name not in COMPILED:
+            return None
+        if functions is None or is_backward:  # The backward pass has none of the user's frames.
+            return COMPILED[name]
+        callers = {frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe())}
+        return None if callers.isdisjoint(functions) else COMPILED[name]
 
     def as_read(self, name: str, arguments: Arguments) -> Arguments:
         """Operands that the rules and the CPU accept, for those that CUDA accepts. Mostly `arguments` itself."""
