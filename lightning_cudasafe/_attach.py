@@ -14,7 +14,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ._base import fault_handler
+
 _VARIABLE = "CUDASAFE_ATTACH"
+_TERMINATED = "terminated"  # an empty note
 STARTUP = Path(__file__).with_name("_startup")
 
 _is_taken_over = False
@@ -39,6 +42,7 @@ def await_other_loops() -> None:
     """As a Python starts. Nothing is imported until the script makes a Hugging Face Trainer or iterates a loader."""
     if "notes" in _arguments():
         sys.meta_path.insert(0, _AfterImport())
+        fault_handler.follow_settings()
 
 
 def take_over() -> None:
@@ -63,6 +67,16 @@ def tell_command(folder: Path, url: str | None, bundles_in: Callable[[Path], Ite
     with suppress(OSError, KeyError):
         note = Path(_arguments()["notes"], f"{time.time_ns()}-{os.getpid()}")
         note.write_text(json.dumps([str(folder), url, [bundle.name for bundle in bundles_in(folder)]]))
+
+
+def tell_of_sigterm() -> None:
+    """Lightning exits with 0 after SIGTERM, and the command does not see a signal that only the script gets."""
+    with suppress(OSError, KeyError):
+        Path(_arguments()["notes"], _TERMINATED).touch()
+
+
+def was_terminated(notes: Path) -> bool:
+    return (notes / _TERMINATED).exists()
 
 
 def read_notes(notes: Path) -> dict[Path, tuple[str | None, list[str]]]:

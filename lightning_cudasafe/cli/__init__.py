@@ -5,7 +5,7 @@ import typer
 from .bisect import BisectCommand, bisect
 from .checkpoint import checkpoint
 from .replay import replay
-from .run import CONTEXT, run
+from .run import RunCommand, run
 from .scan import ScanCommand, scan
 from .show import show
 
@@ -27,7 +27,7 @@ app = typer.Typer(
 for subcommand in (show, replay, checkpoint, demo):
     app.command()(subcommand)
 app.command(cls=BisectCommand)(bisect)
-app.command(context_settings=CONTEXT)(run)
+app.command(cls=RunCommand)(run)
 app.command(cls=ScanCommand)(scan)
 
 

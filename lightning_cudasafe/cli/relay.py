@@ -1,15 +1,18 @@
 """Run a script as if we were not in between: it gets each signal that is meant for it, and gets it once."""
 
+import ctypes
 import os
 import signal
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from .._base.signals import handling
 
 _NAMES = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "XCPU", "ALRM", "URG")  # how schedulers warn, preempt and end
 _FORWARDED = [getattr(signal, f"SIG{name}") for name in _NAMES if hasattr(signal, f"SIG{name}")]
+_PR_SET_PDEATHSIG = 1
 
 # A terminal or a scheduler may signal every process of the job, or only us. This one is told apart by never being
 # the target: it says whether it got the signal too.
@@ -27,7 +30,8 @@ def run_script(command: list[str], variables: dict[str, str]) -> tuple[int, set[
     with ExitStack() as stack:
         witness = stack.enter_context(_start_witness()) if os.name == "posix" else None
         stack.enter_context(handling(_FORWARDED, received.append))
-        child, handled = stack.enter_context(subprocess.Popen(command, env=os.environ | variables)), 0
+        child = stack.enter_context(_start_script(command, variables))
+        handled = 0
         while child.returncode is None:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(0.1)
@@ -36,6 +40,14 @@ def run_script(command: list[str], variables: dict[str, str]) -> tuple[int, set[
                 if witness is not None and not _was_sent_to_all(witness, number):
                     child.send_signal(number)
     return child.returncode, set(received)
+
+
+def _start_script(command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    """It gets the descriptors that we inherited, as from `<(...)` or `3>&1`. Those that we open are not inheritable."""
+    end_with_us = None
+    if sys.platform == "linux":  # SIGKILL cannot be passed on, so the kernel is asked to send it once we are gone.
+        end_with_us = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
+    return subprocess.Popen(command, env=os.environ | variables, close_fds=False, preexec_fn=end_with_us)
 
 
 def _start_witness() -> subprocess.Popen[bytes]:

@@ -8,9 +8,11 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from typer.core import TyperCommand
 
 from .. import _attach
 from .._bundle.bundle import is_diagnosed
+from .._bundle.cleanup import remove_leftovers
 from .._bundle.jobs import manifests_in
 from .._bundle.manifest import BundleError
 from .._bundle.upload import check_url, upload
@@ -22,12 +24,26 @@ from .._report.terminal import print_report
 from .common import bundle_errors
 from .relay import run_script
 
-CONTEXT = {"allow_interspersed_args": False, "ignore_unknown_options": True}  # the rest of the line is the script's
+
+class RunCommand(TyperCommand):
+    """Our options come first. From the first word that is none of them, the line is Python's."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        is_flag = {name: getattr(option, "is_flag", False) for option in self.get_params(ctx) for name in option.opts}
+        ours = 0
+        while ours < len(args):
+            name, has_value, _ = args[ours].partition("=")
+            if name == "--" or not name.startswith("--"):
+                break
+            ours += 1 if has_value or is_flag.get(name, True) else 2
+        rest = args[ours:]
+        if rest and rest[0] != "--":
+            rest = ["--", *rest]
+        return super().parse_args(ctx, [*args[:ours], *rest])
 
 
 def run(
-    script: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)],
-    module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as for python -m.")] = False,
+    script: Annotated[list[str], typer.Argument(metavar="[PYTHON OPTIONS] SCRIPT [ARGS]...", show_default=False)],
     dirpath: Annotated[
         str | None, typer.Option(help="Where bundles go: a folder or a URL.", show_default=False)
     ] = None,
@@ -38,7 +54,10 @@ def run(
         int | None, typer.Option(min=0, help=f"The most restarts under --recover. Default: {MAX_RESTARTS}.")
     ] = None,
 ) -> None:
-    """Run an unmodified script and record its Trainers, or else its DataLoaders. Exits as the script does."""
+    """Run an unmodified script and record its Trainers, or else its DataLoaders. Exits as the script does.
+
+    After these options, give whatever python takes, such as: -u -m package.train --lr 0.1
+    """
     if max_restarts is not None and not recover:
         raise typer.BadParameter("it needs --recover", param_hint="--max-restarts")
     if recover and any(os.environ.get(name, "1") != "1" for name in ("SLURM_STEP_NUM_TASKS", "LOCAL_WORLD_SIZE")):
@@ -46,7 +65,7 @@ def run(
             "this is one of several tasks, and each would restart alone. Use CudaSafeCallback(recover=True)",
             param_hint="--recover",
         )
-    start = partial(_start, [sys.executable, *["-m"] * module, *script], dirpath and _resolved(dirpath))
+    start = partial(_start, [sys.executable, *script], dirpath and _resolved(dirpath))
     with bundle_errors():
         if recover:
             status = supervise(start, MAX_RESTARTS if max_restarts is None else max_restarts)
@@ -63,6 +82,12 @@ def _start(command: list[str], dirpath: str | None, launch: dict[str, Any] | Non
         variables["PYTHONPATH"] = os.pathsep.join([str(_attach.STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])
         status, signals = run_script(command, variables)
         watched = _attach.read_notes(Path(notes))
+        if status == 0 and _attach.was_terminated(
+            Path(notes)
+        ):  # After a crash, a launcher sends it to the other ranks.
+            signals.add(signal.SIGTERM)
+    for folder in watched:
+        remove_leftovers(folder)
     for number in (signal.SIGTERM, signal.SIGINT):
         if number in signals or status == -number:
             return Attempt(status, [], interrupted_by=number)

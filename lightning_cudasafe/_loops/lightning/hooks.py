@@ -8,6 +8,7 @@ from typing import Any
 import pytorch_lightning
 import torch
 
+from ... import _attach
 from ..._capture.recorder import Recorder
 from ..._capture.spool.index import FORWARD, OPTIMIZER
 from .taps import Taps
@@ -29,6 +30,8 @@ class RecordingCallback(_Callback):
         self._close(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, SystemExit) and trainer.received_sigterm:
+            _attach.tell_of_sigterm()
         self._close(trainer)
 
     # Under manual optimization these two are called from inside the step, which may be compiled.
