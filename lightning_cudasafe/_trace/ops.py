@@ -73,6 +73,13 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
+    """It runs several times for every op, so it makes no call for a number or a flag."""
+    if not isinstance(value, (list, tuple)):
+        return [value] if isinstance(value, Tensor) else []
+    found = []
+    for item in value:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += tensors_in(item)
     return found

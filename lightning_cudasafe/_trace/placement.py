@@ -46,7 +46,8 @@ class Placement:
 
     def _see_call(self, frame: FrameType, event: str, argument: object) -> None:
         """Only the user's code: libraries ask a great deal, mostly to choose between kernels that agree."""
-        self.has_asked = self.has_asked or (_could_ask(frame.f_code) and owner_of(frame) == "user")
+        if owner_of(frame) == "user" and _could_ask(frame.f_code):
+            self.has_asked = True
 
     def are_on_device(self, tensors: list[Tensor]) -> bool:
         """Scalars mix with any device."""

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile, tee
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -24,6 +24,7 @@ _FRAMEWORK = re.compile(
     r"-packages[/\\](torch|lightning|pytorch_lightning|lightning_fabric|lightning_utilities|accelerate)[/\\]"
 )
 _TRIAL = os.path.join(PACKAGE, "_replay", "trial.py")
+_TRIAL_MODULE = f"{PACKAGE}._replay.trial"
 _IN_BETWEEN = ("pytorch_lightning.", "lightning.", f"{PACKAGE}._trace.", f"{PACKAGE}._replay.", "torch._ops")
 _NOT_THE_USERS = (str(Path(__file__).parents[1]), contextlib.__file__, "<")
 
@@ -92,16 +93,36 @@ class Sites:
 
     def of(self, frames: Iterable[tuple[FrameType, int]], op: str | None) -> Site:
         """Frames show a module running through any method, where hooks show only `forward`."""
-        in_step = takewhile(lambda each: not each[0].f_code.co_filename.endswith(_TRIAL), frames)
-        stack, again = tee(in_step)  # it runs for every op, and both searches end early
-        selves = (frame.f_locals.get("self") for frame, _ in again if _is_method(frame))
-        # Twins share their attributes.
-        owners = (id(vars(each)) for each in selves if issubclass(type(each), nn.Module))
-        module = next((self._names[owner] for owner in owners if owner in self._names), None)
-        return Site(op, module, users_line(stack), hook=self._hook())
+        stack = _in_step(frames)
+        return Site(op, self._innermost_module(stack), users_line(stack), hook=self._hook())
+
+    def _innermost_module(self, stack: list[tuple[FrameType, int]]) -> str | None:
+        for frame, _ in stack:
+            if frame.f_code.co_varnames[:1] != ("self",):
+                continue
+            owner = frame.f_locals.get("self")
+            if issubclass(type(owner), nn.Module):
+                name = self._names.get(id(vars(owner)))  # twins share their attributes
+                if name is not None:
+                    return name
+        return None
 
 
-def _is_method(frame: FrameType) -> bool:
-    """Lightning's own methods only pass through: to a datamodule's hook, say, which runs in no module."""
-    is_in_between = frame.f_globals.get("__name__", "").startswith(_IN_BETWEEN)
-    return not is_in_between and frame.f_code.co_varnames[:1] == ("self",)
+def _in_step(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
+    """Lightning's own methods only pass through: to a datamodule's hook, say, which runs in no module.
+
+    This runs for every op. It goes by module names, because each read of a frame's code calls the audit hooks.
+    """
+    kept = []
+    for frame, line in frames:
+        module = frame.f_globals.get("__name__", "")
+        if module == _TRIAL_MODULE:
+            break
+        if not _is_in_between(module):
+            kept.append((frame, line))
+    return kept
+
+
+@cache
+def _is_in_between(module: str) -> bool:
+    return module.startswith(_IN_BETWEEN)

@@ -1,6 +1,7 @@
 """Watch every op of a replayed step: check its rule first, tape it, and catch the failure where it happens."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -35,6 +36,8 @@ _WANTS_A_GPU = re.compile(
     r"(must be|only (\w+ )?(on|for)|only supports?|requires?|expected) (on |an? |the )*(CUDA|GPU)",
     re.IGNORECASE,
 )
+
+_TRACING_CAN_PAUSE = sys.version_info < (3, 12)  # later releases rewrite all running code at each change of tracer
 
 
 class Halt(BaseException):
@@ -316,8 +319,17 @@ class _EveryOp(TorchDispatchMode):
         self._watcher = watcher
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self._watcher.run_op(op, args, kwargs or {})
+        # Placement traces calls to see the user's code. None runs under an ATen op on plain tensors.
+        tracer = sys.gettrace()
+        pauses = _TRACING_CAN_PAUSE and self._watcher.placement and op.namespace == "aten" and not types
+        if pauses:
+            sys.settrace(None)
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._watcher.run_op(op, args, kwargs or {})
+        finally:
+            if pauses:
+                sys.settrace(tracer)
 
 
 class _AboveDispatcher(TorchFunctionMode):
