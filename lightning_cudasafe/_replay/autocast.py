@@ -15,6 +15,7 @@ from .._base.bugs import passes_on
 from .._base.patches import Patches
 from .._trace.ops import map_tensors, tensors_in
 from .._trace.placement import is_on_host
+from .spawn import are_gpus_hidden
 
 # CUDA's lists, from ATen/autocast_mode.h. Every overload that torch registers for CUDA's autocast is meant.
 LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
@@ -38,11 +39,24 @@ _LISTS = {name: names for names in (LOWER, FLOAT32, FLOAT32_UNLESS_TOLD, WIDEST)
 
 def autocast_as_on(device_type: str, patches: Patches) -> None:
     _follow_blocks(device_type, patches)
+    if are_gpus_hidden():
+        _register_for_good()
+    else:
+        patches.callback(_register()._destroy)  # there is no public way to take kernels back at a known time
+
+
+def _register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    patches.callback(library._destroy)  # there is no public way to take kernels back at a known time
     with warnings.catch_warnings(action="ignore"):  # about overriding kernels
         for name, kernel in _kernels().items():
             library.impl(name, kernel, _KEY)
+    return library
+
+
+@cache
+def _register_for_good() -> torch.library.Library:
+    """A process of ours that cannot see the GPUs runs only CPU trials, so its forks can inherit the kernels."""
+    return _register()
 
 
 def _follow_blocks(device_type: str, patches: Patches) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._base.patches import Patches
 from ..._bundle.manifest import Setup
 
 
@@ -25,9 +26,12 @@ def trainer_of_rank(pl: Any, setup: Setup, rank: int, device: torch.device, **ar
 
         num_devices = setup.ranks.get("num_devices", setup.world_size)
 
-    if setup.world_size == 1:
-        return pl.Trainer(strategy=pl.strategies.SingleDeviceStrategy(device), **arguments)
-    trainer: Any = Trainer(strategy=OneRank(device), **arguments)
+    with Patches() as patches:
+        # A trial has the run's own callbacks. Searching the installed packages for more takes as long as a small step.
+        patches.set(pl.trainer.connectors.callback_connector, "_load_external_callbacks", lambda group: [])
+        if setup.world_size == 1:
+            return pl.Trainer(strategy=pl.strategies.SingleDeviceStrategy(device), **arguments)
+        trainer: Any = Trainer(strategy=OneRank(device), **arguments)
     trainer.strategy.__dict__.update({"local_rank": rank} | setup.ranks, global_rank=rank, world_size=setup.world_size)
     pl.utilities.rank_zero_only.rank = rank
     return trainer
