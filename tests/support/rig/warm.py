@@ -1,10 +1,12 @@
 """A Python that has already imported torch and Lightning, which takes longer than most tests.
 
 `serving` gives a program to use as `sys.executable`. It hands its arguments, files, folder and environment to a
-server, which runs them in a fork of itself. That fork ends as any Python does, with exit hooks and destructors.
+server, which runs them in a fork of itself. That fork ends as any Python does, with exit hooks and finalisers.
 """
 
+import atexit
 import builtins
+import ctypes
 import gc
 import importlib
 import json
@@ -27,11 +29,19 @@ _IMPORTS = (
     "pytorch_lightning",
     "lightning",
     "torch._dynamo",
+    "torch.nn.attention.flex_attention",
     "typer",
     "pytest",
     "lightning_cudasafe.callback",
+    "lightning_cudasafe.cli",
     "lightning_cudasafe._investigate.bisect.result",
+    "lightning_cudasafe._investigate.launch",
+    "lightning_cudasafe._loops.lightning.runner",
+    "lightning_cudasafe._loops.plain.runner",
+    "lightning_cudasafe._watch",
 )
+_MADV_COLLAPSE = 25  # since Linux 6.1
+_HUGE_PAGE = 2**21
 
 
 @contextmanager
@@ -54,6 +64,43 @@ def serving():
 def seed_torch():
     """So that a failure can be had again. `torch.manual_seed` would also queue a call to CUDA."""
     importlib.import_module("torch").default_generator.manual_seed(int(os.environ.get("TEST_SEED", 0)))
+
+
+def make_forks_cheap():
+    """Call when the imports are done. A diagnosis forks for each trial, so a test makes a dozen forks or more."""
+    _check_requirements()
+    gc.freeze()  # or each fork's first full collection would copy every page
+    _use_huge_pages()
+
+
+def _check_requirements():
+    """Lightning looks up the versions of optional packages when they are first asked for, which is in every fork."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("lightning.", "lightning_fabric.", "pytorch_lightning.")):
+            for value in list(vars(module).values()):
+                if type(value).__name__ == "RequirementCache" and value.module is None:  # else it would be imported
+                    bool(value)
+
+
+def _use_huge_pages():
+    """A fork and its exit then go through far fewer page tables. If the kernel refuses, they are only slower."""
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, permissions, _, _, inode, *_ = line.split()
+        start, end = (int(address, 16) for address in addresses.split("-"))
+        if permissions == "rw-p" and inode == "0" and end - start >= _HUGE_PAGE:
+            madvise(start, end - start, _MADV_COLLAPSE)
+
+
+def _skip_static_destructors():
+    """Those of torch's C++ take half a second. Python's own exit hooks and finalisers all run before them.
+
+    A process that has used the GPU keeps them, because what they free can abort it.
+    """
+    libc = ctypes.CDLL(None)
+    if not sys.modules["torch"].cuda.is_initialized():
+        libc.on_exit(libc._exit, None)  # C calls the newest handler first, and gives it the exit status
 
 
 def _next_request(listener):
@@ -117,10 +164,11 @@ def _run(request):
 
 
 if __name__ == "__main__":
+    atexit.register(_skip_static_destructors)  # before any other hook is registered, so that it runs last
     for name in _IMPORTS:
         with suppress(ImportError):
             importlib.import_module(name)
     seed_torch()
     sys.executable = sys.argv[2]
-    gc.freeze()  # or each fork's first full collection would copy every page
+    make_forks_cheap()
     _run(_next_request(socket.socket(fileno=int(sys.argv[1]))))
