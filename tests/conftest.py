@@ -1,6 +1,5 @@
 """Each test runs in a fork. One that asks for `gpu` or `standin` sees a GPU, and any other sees none."""
 
-import gc
 import importlib
 import inspect
 import os
@@ -11,7 +10,7 @@ import warnings
 
 import pytest
 import standin as standin_module
-from support.rig import forks, our_warnings, warm
+from support.rig import forks, our_warnings, tiers, warm
 from support.rig import gpu as gpus
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes share few cores
@@ -27,11 +26,21 @@ except standin_module.BuildError as error:
     GPU, WHY_NONE = None, f"there is no GPU, and no stand-in: {error}"
 
 
-def pytest_report_header():
-    return f"GPU: {GPU or WHY_NONE}"
+def pytest_configure(config):
+    if not tiers.has_chosen_tests(config):
+        config.option.markexpr = tiers.DEFAULT
+
+
+def pytest_report_header(config):
+    lines = [f"GPU: {GPU or WHY_NONE}"]
+    if config.option.markexpr == tiers.DEFAULT:
+        lines.append("Slow tests are left out. `pytest -m slow` runs those, and `pytest tests` runs all.")
+    return lines
 
 
 def pytest_itemcollected(item):
+    if tiers.is_slow(item.nodeid):
+        item.add_marker("slow")
     on = item.callspec.params.get("device") if hasattr(item, "callspec") else None
     if on in ("gpu", "standin") or {"gpu", "gpu_or_cpu"}.intersection(item.fixturenames):
         item.add_marker("gpu")
@@ -39,7 +48,7 @@ def pytest_itemcollected(item):
 
 def pytest_collection_finish():
     importlib.import_module("torch._dynamo")  # or each fork would, at its first optimizer
-    gc.freeze()  # or each fork's first collection would copy every page
+    warm.make_forks_cheap()
 
 
 @pytest.hookimpl(tryfirst=True)
