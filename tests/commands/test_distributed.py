@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import copy_program, cudasafe, run
 from support.distributed_cases import BAD, DEALT
+from support.rig.warm import COLD_PYTHON
 
 from lightning_cudasafe import load_bundle, replay
 
@@ -78,7 +79,7 @@ def test_rank_1_aborts_under_torchrun(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    done = launch(tmp_path, *torchrun, "job.py", "aborts")
+    done = launch(tmp_path, *torchrun, "job.py", "aborts", PYTHON_EXEC=COLD_PYTHON)  # torchrun's own children
     assert done.returncode != 0
     check(replay(only_bundle(tmp_path, 1, "abort", done)), 1)
 

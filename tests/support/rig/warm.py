@@ -9,6 +9,7 @@ import builtins
 import ctypes
 import gc
 import importlib
+import io
 import json
 import os
 import runpy
@@ -147,6 +148,8 @@ def _run(request):
     tempfile.tempdir, sys.dont_write_bytecode = None, True
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
+    if request["unbuffered"]:
+        sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)
     importlib.invalidate_caches()
     arguments, given_path = request["arguments"], os.environ.get("PYTHONPATH", "").split(os.pathsep)
     is_module = arguments[0] == "-m"

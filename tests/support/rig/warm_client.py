@@ -8,15 +8,19 @@ import sys
 
 address, *given = sys.argv[1:]
 arguments = given[given[0] == "-B" :]
+folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+has_startup_code = any(os.path.exists(f"{folder}/sitecustomize.py") for folder in folders)
+is_unbuffered = arguments[0] == "-u" and not has_startup_code  # as torchrun starts its ranks
+if is_unbuffered:
+    arguments = arguments[1:]
 if arguments[0] != "-m" and not arguments[0].endswith(".py"):  # other options need an interpreter of their own
     os.execv(sys.executable, [sys.executable, *given])
 
 line = socket.socket(socket.AF_UNIX)
 line.connect(address)
 socket.send_fds(line, [b"."], [0, 1, 2])
-line.sendall(
-    json.dumps({"arguments": arguments, "folder": os.getcwd(), "environment": {**os.environ}}).encode() + b"\n"
-)
+request = {"arguments": arguments, "folder": os.getcwd(), "environment": {**os.environ}, "unbuffered": is_unbuffered}
+line.sendall(json.dumps(request).encode() + b"\n")
 answers = line.makefile()
 pid = int(answers.readline())
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
