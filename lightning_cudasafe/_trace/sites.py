@@ -1,7 +1,7 @@
 """Which module and line an op belongs to."""
 
 import contextlib
-import os
+import linecache
 import re
 import sys
 import traceback
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -23,7 +23,6 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n    (.*))?')
 _FRAMEWORK = re.compile(
     r"-packages[/\\](torch|lightning|pytorch_lightning|lightning_fabric|lightning_utilities|accelerate)[/\\]"
 )
-_TRIAL = os.path.join(PACKAGE, "_replay", "trial.py")
 _TRIAL_MODULE = f"{PACKAGE}._replay.trial"
 _IN_BETWEEN = ("pytorch_lightning.", "lightning.", f"{PACKAGE}._trace.", f"{PACKAGE}._replay.", "torch._ops")
 _NOT_THE_USERS = (str(Path(__file__).parents[1]), contextlib.__file__, "<")
@@ -50,11 +49,8 @@ class Site:
         frames = [
             Source(file, int(line), code.strip()) for file, line, code in _FRAME.findall("".join(self.forward_stack))
         ]
-        start = max((at for at, frame in enumerate(frames) if frame.file.endswith(_TRIAL)), default=0)
         return [
-            frame
-            for frame in frames[start:]
-            if not _FRAMEWORK.search(frame.file) and not frame.file.startswith(_NOT_THE_USERS)
+            frame for frame in frames if not _FRAMEWORK.search(frame.file) and not frame.file.startswith(_NOT_THE_USERS)
         ]
 
 
@@ -106,6 +102,17 @@ class Sites:
                 if name is not None:
                     return name
         return None
+
+
+def format_step_stack() -> list[str]:
+    """For anomaly detection, whose own function checks and reads every frame's file again for each autograd node."""
+    stack = _in_step(traceback.walk_stack(sys._getframe()))
+    return [_format_frame(frame.f_code, line) for frame, line in reversed(stack)]
+
+
+def _format_frame(code: CodeType, line: int) -> str:
+    source = linecache.getline(code.co_filename, line).strip()
+    return f'  File "{code.co_filename}", line {line}, in {code.co_name}\n    {source}\n'
 
 
 def _in_step(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:

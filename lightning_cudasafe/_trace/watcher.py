@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.fx.traceback
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -17,6 +18,7 @@ from .._base.bugs import call_for_user, is_our_bug, passes_on
 from .._base.device import Device
 from .._base.hollow import Unknown, is_hollow, with_zeros
 from .._base.memory import is_dense
+from .._base.patches import Patches
 from .._bundle.deaths import Death, death_of
 from .._bundle.revive import PlaceholderUsed
 from .._report.model import TensorSummary, as_value
@@ -27,7 +29,7 @@ from .placement import Placement, is_on_host
 from .rules import fixes
 from .rules.checks import RULES, Violation, first_violation
 from .rules.kernels import Kernels, in_fused_kernel
-from .sites import Site, Sites
+from .sites import Site, Sites, format_step_stack
 from .summary import draw, merged, summarise
 from .tape import Tape
 
@@ -91,7 +93,8 @@ class Watcher:
         self._sites.begin_step()
         self.checked.clear()
         try:
-            with ExitStack() as stack:
+            with Patches() as stack:
+                stack.set(torch.fx.traceback, "format_stack", format_step_stack)
                 if not self._device.is_host:
                     self._hook_modules(stack)
                 if self.placement:
