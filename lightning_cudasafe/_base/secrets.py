@@ -1,25 +1,169 @@
-"""Tell what must stay out of a bundle, which people pass around. Standard library only."""
+"""Keep secrets out of bundles and reports, which people pass around. Standard library only.
 
+A value that has been recognised in one place is withheld wherever else it turns up.
+"""
+
+import copy
+import os
 import re
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
 
-_NAMES = re.compile(r"(^|_)(API_?)?(KEY|TOKEN|AUTH|PASS|PWD|DSN)$|API_?KEY|_KEY_|SECRET|PASSW|CREDENTIAL|WEBHOOK", re.I)
-_IN_A_URL = re.compile(r"://[^/\s]*@")
+from .secret_rules import MARK, Span, by_name, by_shape, is_secret, looks_random, placeholder
+
+T = TypeVar("T")
+
+_SHORTEST = 6  # characters; a shorter secret could be anything, so it is withheld only under its own name
+_SHORTEST_PHRASE = 12
+_MOST_VALUES = 1000
+_MOST_BY_SHAPE = 200  # a dataset may have a signature for each record, and its shape finds each of those anyway
+_WAYS_TO_FILES = {"bundle", "command", "file", "resume", "working_directory", "import_path"}  # fields of dataclasses
+_WIDE = "utf-32-le"  # how NumPy stores strings
 
 
 def is_withheld(value: object) -> bool:
     """Whether this is a string or bytes from a bundle in which a secret has been replaced."""
     if isinstance(value, bytes):
-        return bytes.__contains__(value, b"<withheld:")
-    return isinstance(value, str) and str.__contains__(value, "<withheld:")
+        return bytes.__contains__(value, MARK.encode())
+    return isinstance(value, str) and str.__contains__(value, MARK)
 
 
-def is_secret(name: str, value: object) -> bool:
-    return isinstance(value, (str, bytes)) and bool(_NAMES.search(name) or _IN_A_URL.search(str(value)))
+class Secrets:
+    """Owns the values that are known to be secret, each with the name that it was found under."""
+
+    def __init__(self) -> None:
+        self._anywhere: dict[str, str] = {}
+        self._words: dict[str, str] = {}  # these could be part of an innocent string, so only an equal one counts
+        self._ordinary: set[str] = set()
+        for name, value in dict(os.environ).items():
+            if is_secret(name, value):
+                self.add(name, value)
+            self.learn_shapes(value)
+        self._words.clear()  # nothing says that the program has read them
+
+    def add(self, name: str, value: str) -> None:
+        if len(value) < _SHORTEST or len(self._anywhere) + len(self._words) >= _MOST_VALUES:
+            return
+        if value in self._ordinary and not looks_random(value):
+            return
+        is_word = len(value) < _SHORTEST_PHRASE and (value.isalpha() or value.isdigit())
+        (self._words if is_word else self._anywhere).setdefault(value, name)
+        for line in value.splitlines() if "\n" in value else ():  # source text is saved line by line
+            if looks_random(line.strip()):
+                self.add(name, line.strip())
+
+    def learn_shapes(self, text: str) -> None:
+        for start, end, name in by_shape(text) if len(self._anywhere) < _MOST_BY_SHAPE else ():
+            value = text[start:end]
+            self.add(name, value.partition(":")[2] or value if name == "login" else value)
+
+    def learn_names(self, text: str, *, is_code: bool) -> None:
+        for start, end, name in by_name(text, is_code=is_code):
+            self.add(name, text[start:end])
+
+    def forget_ordinary(self, names: set[str]) -> None:
+        """A program that has a key or a class called "resnet50" uses that word for more than a password."""
+        self._ordinary |= names
+        for known in (self._anywhere, self._words):
+            for value in names.intersection(known):
+                if not looks_random(value):
+                    del known[value]
+
+    def within(self, data: bytes) -> "Secrets":
+        """Only those that occur in `data`, which makes the search of its many strings quick."""
+        narrowed = copy.copy(self)
+        narrowed._anywhere = {
+            value: name for value, name in self._anywhere.items() if any(form in data for form in _as_bytes(value))
+        }
+        return narrowed
+
+    def name_of(self, value: str) -> str | None:
+        return self._anywhere.get(value) or self._words.get(value)
+
+    def scrub(self, text: str, *, is_code: bool = False, in_data: bool = False) -> str:
+        """The text with a placeholder for each secret. Records are prose or code, where a name proves nothing."""
+        spans = [*by_shape(text), *self._by_value(text)]
+        if is_code:
+            spans += self._quoted_words(text)
+        if not in_data:
+            spans += by_name(text, is_code=is_code)
+        pieces, done = [], 0
+        for start, end, name in sorted(spans, key=lambda span: (span.start, -span.end)):
+            if start >= done:
+                pieces += [text[done:start], placeholder(name)]
+            done = max(done, end)
+        return "".join([*pieces, text[done:]]) if spans else text
+
+    def scrub_bytes(self, data: bytes) -> bytes:
+        """They may be an array's, so their length stays the same, and asterisks take a secret's place."""
+        found = list(self._anywhere)
+        if b"://" in data or data[:64].isascii():
+            text = data.decode("latin-1")
+            found += [text[start:end] for start, end, _ in by_shape(text)]
+        if "://".encode(_WIDE) in data:
+            text = data.decode(_WIDE, "replace")
+            found += [text[start:end] for start, end, _ in by_shape(text)]
+        for value in sorted(set(found), key=len, reverse=True):
+            narrow, wide = _as_bytes(value)
+            data = data.replace(narrow, b"*" * len(narrow)).replace(wide, ("*" * len(value)).encode(_WIDE))
+        return data
+
+    def scrub_fields(self, value: T) -> T:
+        """A copy of a manifest, a report or another dataclass of plain data. Its paths must still lead to the files."""
+        return self._scrub_part("", value)  # type: ignore[no-any-return]
+
+    def _scrub_part(self, name: str, part: Any) -> Any:
+        if isinstance(part, str):
+            text = str.__str__(part)
+            return (
+                placeholder(name) if is_secret(name, text, in_data=True) else self.scrub(text, is_code=name == "code")
+            )
+        if type(part) in (list, tuple):
+            return type(part)(self._scrub_part("", each) for each in part)
+        if type(part) is dict:
+            return {self._scrub_part("", key): self._scrub_part(str(key), each) for key, each in part.items()}
+        if is_dataclass(part) and not isinstance(part, type):
+            names = [field.name for field in fields(part) if field.name not in _WAYS_TO_FILES]
+            # A report's `token` is a tokenizer's, so the names of our own fields say nothing.
+            return replace(part, **{n: self._scrub_part(n if n == "code" else "", getattr(part, n)) for n in names})
+        return part
+
+    def _by_value(self, text: str) -> list[Span]:
+        return [
+            Span(*match.span(), name)
+            for value, name in self._anywhere.items()
+            if value in text
+            for match in re.finditer(_pattern_of(value), text)
+        ]
+
+    def _quoted_words(self, code: str) -> list[Span]:
+        return [
+            Span(*match.span(), name)
+            for word, name in self._words.items()
+            if word in code
+            for match in re.finditer(f"""(?<=["']){word}(?=["'])""", code)
+        ]
 
 
-def without_secrets(words: list[str]) -> list[str]:
-    """Of a command line, where a value follows its name after a space or an equals sign."""
-    names = [re.sub(r"\W", "_", word.partition("=")[0]) for word in words]
-    after = ["", *(name if "=" not in word else "" for name, word in zip(names, words, strict=True))]
-    hidden = [is_secret(names[at] if "=" in word else after[at], word) for at, word in enumerate(words)]
-    return ["(hidden)" if is_hidden else word for word, is_hidden in zip(words, hidden, strict=True)]
+def _pattern_of(value: str) -> str:
+    """A short one such as "layer1" does not count as a part of a longer word."""
+    is_unmistakable = len(value) >= _SHORTEST_PHRASE or looks_random(value)
+    return re.escape(value) if is_unmistakable else rf"(?<!\w){re.escape(value)}(?!\w)"
+
+
+def _as_bytes(value: str) -> tuple[bytes, bytes]:
+    return value.encode(errors="surrogatepass"), value.encode(_WIDE, "surrogatepass")
+
+
+_latest: list[Secrets] = []
+
+
+def known() -> Secrets:
+    """Those of the latest crash. Its files are written in stages, and each must lack what the others have shown."""
+    return _latest[0] if _latest else start_over()
+
+
+def start_over() -> Secrets:
+    """At a crash."""
+    _latest[:] = [Secrets()]
+    return _latest[0]

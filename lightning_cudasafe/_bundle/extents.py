@@ -57,6 +57,16 @@ def outline(anchor: Extent) -> Extent:
     return _file_of([p for p in parts if p[0] == STRUCTURE or is_small(p[2].length, is_floating="F" in p[1]["dtype"])])
 
 
+def structure_of(file: Extent) -> bytes:
+    return b"".join(next(data for name, _, data in parts_of(file) if name == STRUCTURE))
+
+
+def rewritten(file: Extent, structure: bytes, rename: Callable[[str], str]) -> Extent:
+    """The file with another pickle, and other names for its tensors."""
+    tensors = [(rename(name), entry, data) for name, entry, data in parts_of(file) if name != STRUCTURE]
+    return _file_of([*tensors, (STRUCTURE, {"dtype": "U8", "shape": [len(structure)]}, _extent_of(structure))])
+
+
 def joined(own: Extent, lenders: list[Extent], names: list[str]) -> Extent:
     """`own` with more tensors, each from the first lender that has it."""
     lent = {part[0]: part for lender in reversed(lenders) for part in parts_of(lender)}
@@ -64,12 +74,16 @@ def joined(own: Extent, lenders: list[Extent], names: list[str]) -> Extent:
     return _file_of(sorted(parts, key=lambda part: -int(part[1]["dtype"].lstrip("BFIOLU") or 8)))  # keeps them aligned
 
 
+def _extent_of(data: bytes) -> Extent:
+    return Extent(lambda size, offset: data[offset : offset + size], 0, len(data))
+
+
 def _file_of(parts: list[tuple[str, dict[str, Any], Extent]]) -> Extent:
     ends = list(accumulate((data.length for _, _, data in parts), initial=0))
     header = encode_header(
         {name: entry | {"data_offsets": ends[at : at + 2]} for at, (name, entry, _) in enumerate(parts)}
     )
-    pieces = [Extent(lambda size, offset: header[offset : offset + size], 0, len(header)), *(part[2] for part in parts)]
+    pieces = [_extent_of(header), *(part[2] for part in parts)]
     starts = [0, *(len(header) + end for end in ends)]
 
     def pread(size: int, offset: int) -> bytes:

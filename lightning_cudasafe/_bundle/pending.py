@@ -6,15 +6,17 @@ After each stage the bundle is valid, so a full disk or a kill costs only the st
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from .._base import secrets
 from .._report.wording import counted
 from . import jobs
-from .extents import Extent, outline
+from .extents import Extent, outline, structure_of
 from .manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -26,11 +28,12 @@ from .manifest import (
     StepRecord,
     read_manifest,
 )
-from .seal import extend, folder_of, holding, seal
+from .scrubbing import learn_from, scrubbed_file
+from .seal import add_file, extend, folder_of, holding, seal
 
 Record = StepRecord | AnchorRecord | FrozenRecord
 Records = Sequence[tuple[Record, Extent]]
-Stage = Sequence[tuple[Record, Iterable[bytes]]]
+Stage = Sequence[tuple[Record, Extent]]
 
 _FIRST_HEALTHY_STEPS = 4
 _WORTH_AN_OUTLINE = 2**16  # bytes saved
@@ -62,11 +65,16 @@ class PendingBundle:
 
     def manifest(self, steps: list[StepRecord], anchors: list[AnchorRecord]) -> Manifest:
         assert self.cause is not None
-        crash = self.run_id, self.rank, self.created, self.cause, self.setup
+        cause, setup = secrets.known().scrub_fields((self.cause, self.setup))
+        crash = self.run_id, self.rank, self.created, cause, setup
         return Manifest(FORMAT_VERSION, *crash, steps, anchors, sealed=time.time(), history=self.history)
 
     def seal_evidence(self, records: Records, say: Callable[[str], None]) -> Path:
         """The suspects, and a few healthy steps."""
+        secrets.start_over()
+        latest_step = [pair for pair in records if isinstance(pair[0], StepRecord)][-1:]
+        for _, data in [*_best_first(records)[:1], *latest_step]:  # the error's message may quote what these hold
+            learn_from(structure_of(data))
         try:
             return self._seal_in(self.dirpath, records)
         except OSError as error:
@@ -82,8 +90,9 @@ class PendingBundle:
         with jobs.taking_turns(dirpath, self.setup.job, self.started) as leader:
             if leader is None:
                 self._check_room(dirpath, manifest.cause)
-            files = {record.file: data for record, data in records if record.file in manifest.data_files}
+            files = {record.file: scrubbed_file(data) for record, data in records if record.file in manifest.data_files}
             folder = seal(dirpath, replace(manifest, follows=leader.name if leader else None), files)
+            keep_out_of_git(folder)
             if self.setup.job and leader is None:
                 jobs.begin_work(folder)
         return folder
@@ -96,6 +105,12 @@ class PendingBundle:
                 f"and max_bundles={self.max_bundles} keeps a restart loop from filling the disk. "
                 "Delete some, or raise `max_bundles`."
             )
+
+
+def keep_out_of_git(folder: Path) -> None:
+    """A bundle holds training data, and `git add .` would take it along."""
+    with suppress(OSError):
+        add_file(folder, ".gitignore", "*\n")
 
 
 def _crowds_out(old: Cause, new: Cause) -> bool:
@@ -154,7 +169,7 @@ def _add(folder: Path, stage: Stage, say: Callable[[str], None]) -> bool:
         anchors += [anchor for anchor in manifest.anchors if not (anchors and anchor.outline)]
         grown = replace(manifest, steps=sorted(steps, key=_serial), anchors=sorted(anchors, key=_serial))
         try:
-            extend(folder, grown, {record.file: data for record, data in new})
+            extend(folder, grown, {record.file: scrubbed_file(data) for record, data in new})
         except OSError as error:
             lacks = "some older steps or weights" if has_weights else "the weights" if manifest.anchors else "the model"
             say(f"The bundle has its latest batches, but {lacks} could not be added ({error}).")

@@ -7,7 +7,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -25,6 +25,7 @@ from .._base.memory import Buffer, host_bytes, is_dense
 from . import compiled, revive
 from .handles import reduce_handle
 from .identities import places_of_addresses
+from .scrubbing import scrubbed, scrubbed_name
 from .tensorfile import file_order, header
 from .twins import as_stored, is_proxy, reduce_quietly
 from .wrappers import reduce_wrapping
@@ -50,15 +51,21 @@ class Pickled:
         return len(self.structure) + sum(t.nbytes for t in self.tensors.values())
 
     def buffers(self) -> Iterator[Buffer]:
-        """The whole file. It waits for each tensor that is on the device."""
+        """The whole file without its secrets, for a bundle."""
+        structure = scrubbed(self.structure)
+        tensors = {scrubbed_name(name): tensor for name, tensor in self.tensors.items()}
+        return replace(self, structure=structure, tensors=tensors).raw_buffers()
+
+    def raw_buffers(self) -> Iterator[Buffer]:
+        """The whole file as it is. It waits for each tensor that is on the device."""
         yield header(self.tensors, self.structure)
         yield from map(host_bytes, self.tensors.values())
         yield self.structure
 
     def write(self, path: Path) -> int:
-        """Returns the file's size."""
+        """For another process of ours, so with its secrets. Returns the file's size."""
         with path.open("wb") as file:
-            file.writelines(self.buffers())
+            file.writelines(self.raw_buffers())
             return file.tell()
 
 

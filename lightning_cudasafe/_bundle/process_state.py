@@ -17,7 +17,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .._base.bugs import PACKAGE, is_users
-from .._base.secrets import is_secret, without_secrets
+from .._base.secrets import is_withheld
 from .pickling import take_small_apart
 from .revive import stored_state
 from .twins import is_proxy
@@ -33,11 +33,11 @@ SCRIPTS = ("__main__", "__mp_main__")
 
 def save(roots: set[str]) -> Saved:
     """`roots` names the modules that define the model's parts."""
-    saved = [("sys", "argv", pickle.dumps(without_secrets(sys.argv)))]
+    saved = [("sys", "argv", pickle.dumps(sys.argv))]
     for module in _users_modules(roots):
         for path, value in _variables(module):
             with suppress(Exception):  # another thread may be changing it
-                if not is_secret(path, value) and (pickled := take_small_apart(value, _LARGEST)) is not None:
+                if (pickled := take_small_apart(value, _LARGEST)) is not None:
                     saved.append((module.__name__, path, pickled))
     for name, path in _TABLES.items():
         with suppress(Exception):
@@ -60,7 +60,9 @@ def _restore(module: str, path: str, new: Any) -> None:
     owner = attrgetter(*owners)(sys.modules[module]) if owners else sys.modules[module]
     old = vars(owner).get(name)
     is_path_elsewhere = isinstance(new, (str, os.PathLike)) and os.path.isabs(new) and not os.path.exists(new)
-    if module in _TABLES:
+    if is_withheld(new):  # whatever the import left is not the run's value either
+        setattr(owner, name, new)
+    elif module in _TABLES:
         vars(owner)[name].update(new | vars(owner)[name])
     elif old is not new and not (is_path_elsewhere and old) and not _refill(old, new):
         setattr(owner, name, new)

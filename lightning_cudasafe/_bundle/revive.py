@@ -28,6 +28,7 @@ from .containers import ROOT
 from .extents import is_small
 from .manifest import FROZEN, AnchorRecord
 from .unpickling import unpickle
+from .withheld import revive_constants
 
 CPU = torch.device("cpu")
 OTHER_PYTHON = "CUDASAFE_OTHER_PYTHON"  # set in a replay whose Python would crash on the bundle's bytecode
@@ -298,7 +299,7 @@ def code(marshalled: bytes, lines: list[str]) -> CodeType:
     """Code saved by value, with the text that it had, whatever has become of its file."""
     if os.environ.get(OTHER_PYTHON):
         raise ImportError("its code was compiled by another Python")
-    rebuilt: CodeType = marshal.loads(marshalled)
+    rebuilt: CodeType = revive_constants(marshal.loads(marshalled))
     if lines:
         linecache.cache[rebuilt.co_filename] = (0, None, lines, rebuilt.co_filename)
     return rebuilt

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import fsspec
 
+from .._base.secrets import Secrets
 from .._report.wording import printable
 from .manifest import MANIFEST, read_manifest
 
@@ -31,8 +32,16 @@ def upload(folder: Path, url: str, with_data: bool = True) -> str:
         for name in there - {*small, *data, MANIFEST} if with_data else ():
             system.rm_file(f"{root}/{name}")
     except Exception as error:  # each backend has its own
-        return f"The bundle could not be uploaded to {url} ({type(error).__name__}: {error}). It is in {folder}"
-    return f"The bundle is uploaded to {target}"
+        failure = _without_secrets(f"{url} ({type(error).__name__}: {error})", url)
+        return f"The bundle could not be uploaded to {failure}. It is in {folder}"
+    return f"The bundle is uploaded to {_without_secrets(target, url)}"
+
+
+def _without_secrets(text: str, url: str) -> str:
+    """A backend's error may quote the URL's password by itself."""
+    secrets = Secrets()
+    secrets.learn_shapes(url)
+    return secrets.scrub(text)
 
 
 if __name__ == "__main__":

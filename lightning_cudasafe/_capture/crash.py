@@ -6,6 +6,7 @@ import torch
 
 from .._base import errors
 from .._base.assertions import printed_assertion
+from .._base.secrets import Secrets
 from .._bundle.manifest import Cause
 from .._report.model import Step
 
@@ -49,4 +50,5 @@ def cause_of(error: Exception, sticky: RuntimeError | None, phase: str, step: St
     compiled = any(frame.f_globals.get("__name__", "").startswith(_COMPILERS) for frame, _ in frames)
     device = errors.gist(sticky) if sticky else None, errors.error_code(sticky), is_in_loader(error)
     source, assertion = errors.users_line(frames), printed_assertion() if sticky else None
-    return Cause(kind, type(error).__name__, str(error), phase, step, source, compiled, *device, assertion)
+    message = Secrets().scrub(str(error))  # it is printed before the bundle shows what else is secret
+    return Cause(kind, type(error).__name__, message, phase, step, source, compiled, *device, assertion)

@@ -119,7 +119,7 @@ class Steps:
             self._has_warned = True
             warn(f"A part of the batch cannot be saved ({pickled.surprises[0]}), so a replay will lack it.")
         if all(tensor.is_cpu for tensor in pickled.tensors.values()):
-            return list(pickled.buffers()), None
+            return list(pickled.raw_buffers()), None
         header = tensorfile.header(pickled.tensors, pickled.structure)
         pieces = [host_bytes(piece) for copies in Staging().copy(pickled.tensors).values() for piece in copies]
         ones = (torch.ones(1, dtype=torch.uint8, device=each.place) for each in devices_of(pickled.tensors.values()))

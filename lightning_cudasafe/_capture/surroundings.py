@@ -13,13 +13,14 @@ import torch
 from .. import __version__
 from .._base.device import Device
 from .._base.flags import read_flags
-from .._base.secrets import is_secret
+from .._base.secret_rules import is_secret, looks_random, placeholder
 from .._bundle.manifest import RANK_VARIABLES, Setup
 from .loop import LoopState
 
 NAN_CHECK = "TORCH_NCCL_NAN_CHECK"
 _VARIABLES = [*RANK_VARIABLES, "SLURM_PROCID", "SLURM_LOCALID", NAN_CHECK, "CUBLAS_WORKSPACE_CONFIG"]
 _VARIABLES += ["NVIDIA_TF32_OVERRIDE"]
+_SHORTEST_RANDOM = 16
 _NOT_THE_SCRIPTS = re.compile(
     r"^(SLURM|TORCH|PYTORCH|TRITON|OMP|KMP|MKL|PMI|LSB|JSM|MASTER|NCCL|GLOO|CUDA|HIP|ROCR|PL_|LD_|PYTHON|HF_|WANDB|XDG|AWS)"
     r"|^(TMP|TEMP|TMPDIR|HOME|PATH)$"
@@ -56,12 +57,21 @@ def _set_by_the_script() -> dict[str, str]:
     except OSError:
         return {}
     new = {name: value for name, value in os.environ.items() if os.fsencode(f"{name}={value}") not in at_start}
-    return {name: value for name, value in new.items() if not (_NOT_THE_SCRIPTS.search(name) or is_secret(name, value))}
+    return {name: _unless_private(name, value) for name, value in new.items() if not _NOT_THE_SCRIPTS.search(name)}
+
+
+def _unless_private(name: str, value: str) -> str:
+    """A script sets variables above all to load its credentials, so a random value is withheld under any name."""
+    is_random = len(value) >= _SHORTEST_RANDOM and "/" not in value and looks_random(value)
+    return placeholder(name) if is_random or is_secret(name, value) else value
 
 
 def _job() -> str:
-    """The ranks' meeting point is something that they share without a collective."""
-    names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
+    """The ranks' meeting point is something that they share without a collective.
+
+    Torchrun's count of restarts is not: each machine has its own.
+    """
+    names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
     is_local = os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1")
     return f"{zlib.crc32(ascii([*map(os.environ.get, names), is_local and platform.node()]).encode()):08x}"
 

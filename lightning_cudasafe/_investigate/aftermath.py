@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._base import secrets
 from .._base.errors import explained
 from .._base.signals import Terminated
 from .._bundle import jobs
-from .._bundle.bundle import read_report
+from .._bundle.bundle import read_report, save_report
 from .._bundle.manifest import BundleError, read_manifest
 from .._bundle.upload import upload
 from .._report import delivery
@@ -56,12 +57,12 @@ class Aftermath:
         except (Terminated, KeyboardInterrupt):
             with suppress(BundleError):
                 if so_far := read_report(folder):
-                    self._hand_out(so_far, error)
+                    self._hand_out(_without_secrets(so_far, folder), error)
                     delivery.print_waiting()  # the process may not live to print a traceback
                     if self.url:
                         upload(folder, self.url, with_data=False)
             raise
-        self._hand_out(report, error)
+        self._hand_out(_without_secrets(report, folder), error)
 
     def _hand_out(self, report: Report, error: BaseException) -> None:
         for listener in (lambda report: delivery.deliver(report, error), *self.listeners):
@@ -69,3 +70,11 @@ class Aftermath:
                 listener(report)
             except Exception as failure:  # the user must get the crash's exception, and the others their report
                 say(f"The report could not be handed on ({explained(failure)}).")
+
+
+def _without_secrets(report: Report, folder: Path) -> Report:
+    """Only this process knows the values that the bundle lacks, and a line of the user's may quote one."""
+    scrubbed = secrets.known().scrub_fields(report)
+    if scrubbed != report:
+        save_report(folder, scrubbed, None)
+    return scrubbed

@@ -35,6 +35,9 @@ def caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> list[C
 def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Iterator[tuple[str, str]]:
     trial, outcome, setup = attempt.trial, attempt.outcome, trials.manifest.setup
     anchor = trial.anchor
+    if trials.withheld:
+        names = listed(sorted(trials.withheld))
+        yield "withheld", f"Withheld from the bundle as secret: {names}. The replay read a placeholder instead."
     if skipped := skipped_steps(trial):
         yield "stale_weights", f"The weights lack the updates of {counted(skipped, 'earlier step')}."
     if outcome.missing_kernel and outcome.failure:

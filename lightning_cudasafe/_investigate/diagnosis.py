@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from .._base import secrets
 from .._bundle.deaths import Death
 from .._report.model import UNFINISHED, Advice, Caveat, Comparison, Culprit, Origin, Picture, Verdict
 from .._report.report import Report
@@ -26,6 +27,9 @@ from .trials import Stopped, Trials
 from .unreproduced import advise, conclude
 
 _UNJUDGED = Finding(None, "The value has not been traced, so nobody is accused.")
+_READ_A_SECRET = Finding(
+    None, "The replay read a value that was withheld, so it may have gone another way than the run. Nobody is accused."
+)
 _SO_FAR = Caveat(UNFINISHED, "The diagnosis was ended before it had finished. Replay the bundle to finish it.")
 
 
@@ -34,8 +38,11 @@ def diagnose(trials: Trials, device: str, keep: Callable[[Report], object] | Non
     needs_every_step = trials.manifest.is_reduced and not trials.has_fresh_model
 
     def report(attempts: list[Attempt], finding: Finding = _UNJUDGED) -> Report:
+        if trials.withheld:
+            finding = _READ_A_SECRET
         is_found = attempts[-1].result is Result.REPRODUCED
-        return _reproduced(trials, attempts[-1], finding) if is_found else _unreproduced(trials, attempts)
+        whole = _reproduced(trials, attempts[-1], finding) if is_found else _unreproduced(trials, attempts)
+        return secrets.known().scrub_fields(whole)  # the replay has the user's modules and environment as they are
 
     def note(attempts: list[Attempt], finding: Finding = _UNJUDGED) -> None:
         if keep is not None:

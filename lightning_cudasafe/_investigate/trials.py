@@ -38,6 +38,7 @@ class Trials:
         self.batches = Batches(folder, self.manifest)
         self.has_fresh_model = model is not None
         self.count = 0
+        self.withheld: set[str] = set()  # the names of the secrets whose placeholders some trial has read
         self.stop: Stop | None = None
         self._replayer = Replayer(folder, self.manifest.setup, self.manifest.cause, model)
         self._deadline, self._most = time.monotonic() + min(seconds, NO_LIMIT), most
@@ -61,6 +62,7 @@ class Trials:
             outcome = self.processes.run(self._replayer, trial, left * share_of_time)
         finally:
             self._is_waiting = False
+        self.withheld |= outcome.withheld
         if outcome.trouble and outcome.trouble.obstacle is Obstacle.LATE:
             self.cut_short = self.cut_short or purpose
         if outcome.trouble and time.monotonic() >= self._deadline:

@@ -26,6 +26,7 @@ from .._base.memory import is_dense
 from .._base.patches import Patches
 from .._bundle import process_state, revive
 from .._bundle.manifest import AnchorRecord, BundleError, Cause, Setup, StepRecord, read_manifest
+from .._bundle.withheld import noting_reads
 from .._capture.limits import limits
 from .._capture.loop import LoopState, learning_rate
 from .._capture.state import named_state
@@ -99,6 +100,7 @@ class Outcome:
     rates: dict[int, float | None] = field(default_factory=dict)
     weights: dict[int, float] = field(default_factory=dict)  # the largest, in a trial that is traced
     seconds: float = 0
+    withheld: frozenset[str] = frozenset()  # the names of the secrets whose placeholders were read
 
     @property
     def passed(self) -> bool:
@@ -131,6 +133,10 @@ class Replayer:
 
     def run(self, trial: Trial, on_failure: Callable[[Failure, BaseException], None] | None = None) -> Outcome:
         """`on_failure` gets the exception that ended the step, while its frames are still there."""
+        with noting_reads() as reads:
+            return replace(self._try(trial, on_failure), withheld=frozenset(reads))
+
+    def _try(self, trial: Trial, on_failure: Callable[[Failure, BaseException], None] | None) -> Outcome:
         began = time.monotonic()
         try:
             if isinstance(device := claim(trial.device), Trouble):

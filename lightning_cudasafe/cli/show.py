@@ -20,15 +20,17 @@ from .common import AsJson, bundle_errors
 
 
 def show(
-    path: Annotated[Path, typer.Argument(help="A bundle, or a folder of bundles.")] = Path("cudasafe"),
+    path: Annotated[
+        Path | None, typer.Argument(help="A bundle, or a folder of bundles. By default ./cudasafe.")
+    ] = None,
     as_json: AsJson = False,
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Print it for a bug tracker.")] = False,
     redact: Annotated[bool, typer.Option("--redact", help="Leave out data values and ids.")] = False,
 ) -> None:
     """Print a bundle's report, or list the bundles in a folder. Runs none of their code."""
     with bundle_errors():
-        folder = bundle_folder(path)
-        if bundles := bundles_in(folder):
+        folder = bundle_folder(path or "cudasafe")
+        if bundles := bundles_in(folder) + _of_hugging_face(folder if path else None):
             entries = [{"bundle": str(each), **_listed(each, redact)} for each in bundles]
             print(json.dumps(entries, indent=2)) if as_json else _print_listing(entries, Console())
             return
@@ -44,6 +46,14 @@ def show(
         else:
             print_report(report, Console())
         verify(folder, read_manifest(folder), contents=False)  # last, so that what is readable has been shown
+
+
+def _of_hugging_face(output_dir: Path | None) -> list[Path]:
+    """Its bundles are in a folder that `push_to_hub` leaves out. Without `output_dir`, those near here are found."""
+    if output_dir is not None:
+        return bundles_in(output_dir / "_cudasafe")
+    near = [folder for depth in range(3) for folder in sorted(Path.cwd().glob("*/" * depth + "_cudasafe"))]
+    return [bundle for folder in near for bundle in bundles_in(folder)]
 
 
 def _listed(bundle: Path, redact: bool) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 
+from ..._base import secrets
 from ..._base.device import Device
 from ..._base.errors import explained, headline
 from ..._bundle.manifest import MANIFEST, AnchorRecord, Cause, StepRecord, read_manifest
@@ -127,6 +128,7 @@ class EpochStore:
         self._steps, self._used = [], 0
         self._limit = min(self._asked, shutil.disk_usage(self._folder).free // 2)
         self._anchor = AnchorRecord(0, step, "full", True, anchor.placeholders)
+        secrets.start_over()
         self._write(self._anchor.file, anchor)
         self._write_manifest(Cause("abort", "Crash", "the process died", "step", step, None))  # if nothing is raised
 
@@ -161,7 +163,9 @@ class EpochStore:
 
     def _write(self, name: str, pickled: Pickled) -> None:
         self._expect(pickled.nbytes)
-        self._used += pickled.write(self._folder / name)
+        with (self._folder / name).open("wb") as file:
+            file.writelines(pickled.buffers())
+            self._used += file.tell()
 
     def _expect(self, size: int) -> None:
         if self._used + size > self._limit:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..._bundle.integrity import read_collation
 from ..._bundle.manifest import COLLATION, FROZEN, Manifest, StepRecord, census_file, collate_file, items_file
+from ..._bundle.pending import keep_out_of_git
 from ..._bundle.seal import add_file, seal
 from ..._replay.trial import Trial
 
@@ -49,6 +50,7 @@ def seal_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[S
     if any(each.frozen for each in anchors):
         files[FROZEN] = _chunks(source / FROZEN)
     folder = seal(dirpath, reduced, files)
+    keep_out_of_git(folder)
     probes = read_collation(source)
     if own := [probe | {"serial": serials[probe["serial"]]} for probe in probes if probe["serial"] in serials]:
         add_file(folder, COLLATION, json.dumps(own))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..._base import secrets
 from ..._bundle.manifest import REPORT, Manifest, loader_name
 from ..._bundle.seal import add_file
 from ..._report.bisection import Bisection, Fault, Sample
@@ -20,12 +21,19 @@ from .steps import REPEATS, Case, StepSearch
 
 
 def bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection:
+    return secrets.known().scrub_fields(_bisect(trials, options, is_fresh))
+
+
+def _bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection:
     search, manifest = StepSearch(trials, options), trials.manifest
     with suppress(Stopped):
         search.run()
     stopped = trials.stop.value if trials.stop else search.gave_up
     if not search.cases:
         return replace(_without_cases(manifest, search, stopped, is_fresh), trials=trials.count)
+    if trials.withheld:  # those trials may have gone another way than the run
+        for case in search.cases:
+            case.samples = []
     first = search.cases[0]
     healthy = [r for r in manifest.steps if r.serial < first.failure.serial or r.serial in trials.batches.cleared]
     marked = replace(manifest, is_reduced=not (first.flaky or trials.stop))

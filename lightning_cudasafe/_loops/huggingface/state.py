@@ -21,7 +21,9 @@ class TrainerState(PlainState):
         for each in (trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler) if is_training else ():
             parts.adopt(each)
         super().__init__(parts, {}, device_of(parts.models["model"]))
-        self.trainer, self.default_dirpath = trainer, Path(trainer.args.output_dir or ".", "cudasafe").absolute()
+        self.trainer = trainer
+        # `push_to_hub` uploads all of `output_dir` but for the checkpoints and the names that start with "_".
+        self.default_dirpath = Path(trainer.args.output_dir or ".", "_cudasafe").absolute()
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             self.sharded = trainer.model_wrapped
 

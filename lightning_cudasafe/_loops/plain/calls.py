@@ -3,7 +3,6 @@
 A step's file holds it as a plain dict, pickled behind the module's attributes.
 """
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._base.secrets import is_secret
 from ..._report.announce import warn
 from .arrivals import version_of
 from .functions import Functions
@@ -47,11 +45,10 @@ class Calls:
         for path, value in values.items():
             holder, key = variables.slots[path]
             if _is_scalar(value):
-                if type(value) is not str or not _is_secret(key or path, value):
-                    scalars[path] = value
-                    mark = _mark(value)
-                    if left.get(path, MISSING) != mark or self._by_slot.get((id(holder), key), mark) != mark:
-                        set_by_loop.append(path)
+                scalars[path] = value
+                mark = _mark(value)
+                if left.get(path, MISSING) != mark or self._by_slot.get((id(holder), key), mark) != mark:
+                    set_by_loop.append(path)
             elif id(value) in in_batch:
                 shared[path] = in_batch[id(value)]
             elif issubclass(type(value), (Tensor, np.ndarray)) and not isinstance(value, torch.nn.Parameter):
@@ -89,9 +86,6 @@ class Calls:
                 f"The step reads `{path.lstrip('.')}`, which the loop sets anew for each step, so a replay would lack "
                 "it. Make it a part of the batch: run.step(train_step, (batch, extra))."
             )
-
-
-_is_secret = lru_cache(1024)(lambda name, text: is_secret(str(name).rpartition(".")[2], text))
 
 
 def _is_scalar(value: Any) -> bool:

@@ -1,0 +1,268 @@
+"""Take the secrets out of a pickle as it goes into a bundle. Standard library only.
+
+It works on the pickle's instructions. So a healthy run pays nothing, no live object is touched, every kind of object
+is covered alike, and the sentinel can do it too.
+"""
+
+import marshal
+import os
+import pickle
+import re
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import pairwise
+from types import CodeType
+from typing import Any
+
+from .._base.secret_rules import Naming, by_name, is_secret, looks_random, naming_of, placeholder
+from .._base.secrets import Secrets, known
+from . import withheld
+from .extents import Extent, rewritten, structure_of
+from .pickle_reader import Node, Use, read_pickles
+
+_STRINGS = ("text", "bytes")
+_HOLDERS = ("_val", "_secret_value")  # where OmegaConf's nodes and Pydantic's secrets keep their values
+_DEEPEST = 4
+_LONGEST_SECRET = 2**14
+_COMPRESSED = b"\x78\x01"  # as `process_state` leaves a variable
+_HARMLESS_VALUE = re.compile(r"(?i)[\d.,-]{0,5}|true|false")  # in a copy of the environment
+_WRAP = pickle.GLOBAL + f"{withheld.__name__}\n{withheld.revive.__name__}\n".encode()
+
+
+def learn_from(structure: bytes) -> None:
+    with suppress(ValueError, LookupError):
+        _Pickle(structure, known())
+
+
+def scrubbed_file(file: Extent) -> Iterator[bytes]:
+    """The work is done only once it is read."""
+    yield from rewritten(file, scrubbed(structure_of(file)), scrubbed_name)
+
+
+def scrubbed(structure: bytes) -> bytes:
+    try:
+        return _Pickle(structure, known()).rewritten()
+    except (ValueError, LookupError):  # the evidence must still be saved
+        return known().scrub_bytes(structure)
+
+
+def scrubbed_name(name: str) -> str:
+    """A tensor's name has the keys that lead to it, and must change as they do."""
+    return known().scrub(name, in_data=True)
+
+
+class _Pickle:
+    """Owns what is to be withheld from one pickle. Making it tells `secrets` of those that the pickle shows."""
+
+    def __init__(self, data: bytes, secrets: Secrets, name: str = "") -> None:
+        """`name` is that of the variable whose pickle this is."""
+        self._data, self._secrets = data, secrets
+        self._contents = read_pickles(data)
+        root = self._contents.roots[0]
+        is_outermost_dict = not name and root.node.kind == "dict"
+        self._in_data = is_outermost_dict and root.node.get("module") is None  # a batch or items, and no anchor
+        self._named: dict[Use, str] = {}  # the places that hold a secret under its name
+        self._inner: dict[Node, _Pickle] = {}
+        self._codes: dict[Node, tuple[CodeType, list[str]]] = {}  # with the lines of their files
+        self._lines: set[Node] = set()
+        self._keys: set[Node] = set()
+        self._globals: set[Node] = set()
+        self._variables: dict[Node, str] = {}  # the names of the pickles in this one
+        self._hold(name, root)
+        for node in self._contents.nodes:  # a node comes after its arguments, so a function's code is known in time
+            self._look_at(node)
+        for node in self._contents.nodes:
+            self._learn(node)
+        secrets.forget_ordinary({node.value for node in self._keys | self._globals})
+
+    def _look_at(self, node: Node) -> None:
+        if node.pairs:
+            self._look_at_pairs(node.pairs)
+        if node.kind == "global":
+            self._globals.update(part.node for part in node.parts)
+        elif node.kind == "sequence":
+            self._look_at_sequence(node.parts)
+        elif arguments := node.arguments_of("code"):
+            self._look_at_code(arguments)
+        elif arguments := node.arguments_of("_function_setstate"):
+            self._look_at_function(*arguments)
+
+    def _look_at_pairs(self, pairs: list[tuple[Use, Use]]) -> None:
+        self._keys.update(key.node for key, _ in pairs if key.node.kind == "text")
+        named = [(_as_name(key.node), value) for key, value in pairs if value.node.kind != "other"]
+        for name, value in named:
+            self._hold(name, value)
+        shared = {name for name, _ in named}.intersection(os.environ) if len(named) > 2 else set()
+        if len(shared) > 2 and ("PATH" in shared or 2 * len(shared) > len(os.environ)):  # a copy of the environment
+            for name, value in named:
+                if value.node.kind in _STRINGS and not _HARMLESS_VALUE.fullmatch(_as_text(value.node)):
+                    self._named[value] = name
+
+    def _look_at_sequence(self, parts: list[Use]) -> None:
+        for first, second in pairwise(parts):
+            if first.node.kind != "text" or second.node.kind not in _STRINGS:
+                continue
+            name, value = first.node.value, second.node.value
+            if second.node.kind == "bytes" and value.startswith(_COMPRESSED):
+                self._variables[second.node] = name
+            elif name.startswith("-") and "=" not in name and not _as_text(second.node).startswith("--"):
+                self._hold(name, second)  # an option and its value
+            elif len(parts) == 2 and naming_of(name) is not Naming.OTHER and not _as_text(second.node).isidentifier():
+                self._hold(name, second)  # an item of a mapping, and not two columns or two pieces of a word
+
+    def _look_at_code(self, arguments: list[Use]) -> None:
+        if len(arguments) != 2 or arguments[0].node.kind != "bytes":
+            return
+        lines = [part.node for part in arguments[1].node.parts]
+        self._codes[arguments[0].node] = marshal.loads(arguments[0].node.value), [line.value for line in lines]
+        if not self._lines.issuperset(lines):
+            self._lines.update(lines)
+            source = "".join(line.value for line in lines)
+            self._secrets.learn_names(source, is_code=True)
+            self._secrets.learn_shapes(source)
+
+    def _look_at_function(self, function: Use, state: Use) -> None:
+        """Cloudpickle saves defaults and the closure without their names, which only the code has."""
+        with suppress(LookupError):
+            marshalled = function.node.arguments_of("_make_function")[0].node.arguments_of("code")[0]
+            code, slots = self._codes[marshalled.node][0], state.node.parts[1].node
+            if defaults := slots.get("__defaults__"):
+                names = code.co_varnames[: code.co_argcount]
+                for name, value in zip(reversed(names), reversed(defaults.node.parts), strict=False):
+                    self._hold(name, value)
+            if closure := slots.get("__closure__"):
+                for name, cell in zip(code.co_freevars, closure.node.parts, strict=False):
+                    for value in cell.node.arguments_of("_make_cell"):
+                        self._hold(name, value)
+
+    def _hold(self, name: str, use: Use, depth: int = _DEEPEST, *, is_among_others: bool = False) -> None:
+        """Takes note of what is held under a name. `is_among_others`: as a user's name is among the credentials."""
+        node = use.node
+        if not depth or naming_of(name) is Naming.OTHER:
+            return
+        if node.kind in _STRINGS:
+            text = _as_text(node)
+            is_candidate = len(text) <= _LONGEST_SECRET and (not is_among_others or looks_random(text))
+            if is_candidate and is_secret(name, text, in_data=self._in_data):
+                self._named[use] = name
+                if not self._in_data or naming_of(name) is Naming.SECRET:
+                    self._secrets.add(name, text)
+        elif node.kind == "sequence":
+            for part in node.parts:
+                self._hold(name, part, depth - 1, is_among_others=is_among_others)
+        elif naming_of(name) is Naming.SECRET or node.state:
+            for key, value in [*node.pairs, *(node.state.node.pairs if node.state else ())]:
+                if key.node.value in _HOLDERS:
+                    self._hold(name, value, depth - 1, is_among_others=is_among_others)
+                elif naming_of(name) is Naming.SECRET:
+                    self._hold(name, value, depth - 1, is_among_others=True)
+
+    def _learn(self, node: Node) -> None:
+        if node.kind == "text" and not self._in_data and node not in self._lines:
+            self._secrets.learn_shapes(node.value)
+            self._secrets.learn_names(node.value, is_code=False)
+        elif node.kind == "bytes" and node not in self._codes:
+            with suppress(ValueError, LookupError, zlib.error):  # then they are only bytes
+                data = zlib.decompress(node.value) if node in self._variables else node.value
+                if data.startswith((b"\x80\x04", b"\x80\x05")) and data.endswith(pickle.STOP):
+                    self._inner[node] = _Pickle(data, self._secrets, self._variables.get(node, "inner"))
+
+    def rewritten(self) -> bytes:
+        secrets = self._secrets.within(self._data)
+        named: dict[Node, list[Use]] = {}
+        for use in self._named:
+            named.setdefault(use.node, []).append(use)
+        edits = []
+        for node in self._contents.nodes:
+            if node.kind not in (*_STRINGS, "bytearray") or node in self._globals:
+                continue
+            uses = named.get(node, [])
+            if len(uses) == node.uses:
+                edits.append((node.start, node.end, self._in_place_of(uses[0])))
+            elif (instruction := self._scrub(node, secrets)) is not None:
+                edits.append((node.start, node.end, instruction))
+            else:  # the object is shared with an innocent place, as the word "train" may be
+                edits += [(use.end, use.end, pickle.POP + self._in_place_of(use)) for use in uses]
+        if not edits:
+            return self._data
+        pieces, done = [], 0
+        # Frames are optional, and their lengths would now be wrong.
+        for start, end, instruction in sorted([*edits, *((*frame, b"") for frame in self._contents.frames)]):
+            pieces += [self._data[done:start], instruction]
+            done = end
+        return b"".join([*pieces, self._data[done:]])
+
+    def _in_place_of(self, use: Use) -> bytes:
+        text = placeholder(self._named[use])
+        return _as_withheld(text if use.node.kind == "text" else text.encode())
+
+    def _scrub(self, node: Node, secrets: Secrets) -> bytes | None:
+        """The instructions that take its place, if it holds a secret."""
+        new: Any
+        write: Callable[[Any], bytes] = _as_withheld
+        if node in self._inner:
+            new, write = self._inner[node].rewritten(), _as_instruction
+            if new is self._inner[node]._data:
+                return None
+            new = zlib.compress(new, 1) if node in self._variables else new
+        elif node in self._codes:
+            code, lines = self._codes[node]
+            if (changed := _scrub_code(code, lines, secrets)) == code:
+                return None
+            new, write = marshal.dumps(changed), _as_instruction
+        elif node in self._lines:
+            new, write = secrets.scrub(node.value, is_code=True), _as_instruction
+        elif node.kind == "bytearray":
+            new, write = bytearray(secrets.scrub_bytes(bytes(node.value))), _as_instruction
+        elif node.kind == "bytes":
+            new = secrets.scrub_bytes(node.value)
+        elif node not in self._keys and (name := secrets.name_of(node.value)):
+            new = placeholder(name)
+        else:
+            new = secrets.scrub(node.value, in_data=self._in_data or node in self._keys)
+        return None if new == node.value else write(new)
+
+
+def _scrub_code(code: CodeType, lines: list[str], secrets: Secrets) -> CodeType:
+    """Its constants. A short one is known only by the name that its own source gives it."""
+    last = max((line for _, _, line in code.co_lines() if line), default=0)
+    source = "".join(lines[code.co_firstlineno - 1 : last])
+    literals = {source[start:end]: name for start, end, name in by_name(source, is_code=True)}
+
+    def scrub(constant: Any) -> Any:
+        if type(constant) is str:
+            name = literals.get(constant) or secrets.name_of(constant)
+            return placeholder(name) if name else secrets.scrub(constant)
+        if type(constant) is bytes:
+            name = literals.get(constant.decode("latin-1"))
+            return placeholder(name).encode() if name else secrets.scrub_bytes(constant)
+        if type(constant) in (tuple, frozenset):
+            return type(constant)(map(scrub, constant))
+        return _scrub_code(constant, lines, secrets) if type(constant) is CodeType else constant
+
+    return code.replace(co_consts=scrub(code.co_consts))
+
+
+def _as_text(node: Node) -> str:
+    return str(node.value if node.kind == "text" else node.value.decode("latin-1"))
+
+
+def _as_name(key: Node) -> str:
+    """A module's changed attributes are keyed by a prefix and a name."""
+    if key.kind == "sequence" and key.parts:
+        key = key.parts[-1].node
+    return _as_text(key) if key.kind in _STRINGS else ""
+
+
+def _as_instruction(value: str | bytes | bytearray) -> bytes:
+    if isinstance(value, str):
+        opcode, data = pickle.BINUNICODE8, value.encode(errors="surrogatepass")
+    else:
+        opcode, data = pickle.BINBYTES8 if isinstance(value, bytes) else pickle.BYTEARRAY8, bytes(value)
+    return opcode + struct.pack("<Q", len(data)) + data
+
+
+def _as_withheld(value: str | bytes) -> bytes:
+    return _WRAP + _as_instruction(value) + pickle.TUPLE1 + pickle.REDUCE

@@ -1,0 +1,102 @@
+"""What a withheld value becomes when it is loaded. In a trial, it tells when it is read. Standard library only.
+
+Pickles in bundles name `revive`, so that is part of the format.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+from .._base.bugs import PACKAGE, is_users
+from .._base.secret_rules import MARK
+from .._base.secrets import is_withheld
+
+_NAME = re.compile(rf"{MARK}([\w-]*)>")
+_OPERATORS = "add contains eq format ge getitem gt hash iter le len lt mod mul ne repr rmod rmul str bytes"
+
+_reads: list[set[str]] = []  # for each trial under way, the names of what it has read
+
+
+def revive(value: Any) -> Any:
+    """Outside a trial it stays plain, so that a checkpoint that holds it loads with `weights_only`."""
+    if not _reads:
+        return value
+    return _Text(value) if isinstance(value, str) else _Bytes(value)
+
+
+def revive_constants(constant: Any) -> Any:
+    """Of code, since marshal saves only plain strings."""
+    if type(constant) is CodeType:
+        return constant.replace(co_consts=revive_constants(constant.co_consts)) if _reads else constant
+    if type(constant) in (tuple, frozenset):
+        return type(constant)(map(revive_constants, constant))
+    return revive(constant) if is_withheld(constant) else constant
+
+
+@contextmanager
+def noting_reads() -> Iterator[set[str]]:
+    """Yields the names of the withheld values that are both loaded and read meanwhile."""
+    environment: Any = os.environ
+    decode = environment.decodevalue
+    environment.decodevalue = lambda raw: revive_constants(decode(raw))
+    _reads.append(set())
+    try:
+        yield _reads[-1]
+    finally:
+        _reads.pop()
+        environment.decodevalue = decode
+
+
+def _counts(frame: FrameType | None) -> bool:
+    """Not if we read it ourselves, or a library does as it rebuilds an object that holds it."""
+    is_by_library = False
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        if package == PACKAGE:
+            return is_by_library and module != f"{PACKAGE}._bundle.unpickling"
+        if package not in sys.stdlib_module_names or package == "__main__":
+            if is_users(frame.f_code.co_filename):
+                return True
+            is_by_library = True
+        frame = frame.f_back
+    return is_by_library
+
+
+def _plain(value: Any) -> Any:
+    return str.__str__(value) if isinstance(value, str) else bytes.__getitem__(value, slice(None))
+
+
+def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
+    def noted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = _plain(self)
+        if _reads and _counts(sys._getframe(1)):
+            _reads[-1].update(_NAME.findall(str(plain) if isinstance(plain, str) else repr(plain)) or ["bytes"])
+        return method(plain, *args, **kwargs)
+
+    return noted
+
+
+def _with_noting_methods(base: type) -> type:
+    names = [name for name in vars(base) if name[0] != "_" and name not in ("maketrans", "fromhex")]
+    names += [f"__{name}__" for name in _OPERATORS.split() if hasattr(base, f"__{name}__")]
+    methods: dict[str, Any] = {name: _noting(getattr(base, name)) for name in names}
+    methods |= {
+        "__radd__": _noting(lambda plain, other: other + plain),
+        "__int__": _noting(int),
+        "__float__": _noting(float),
+        "__bool__": lambda self: True,  # as the secret was, so asking whether there is one reads nothing
+        "__reduce_ex__": lambda self, protocol: (revive, (_plain(self),)),
+        "__copy__": lambda self: self,
+        "__deepcopy__": lambda self, memo: self,
+        "__slots__": (),
+    }
+    return type("Withheld", (base,), methods)
+
+
+_Text = _with_noting_methods(str)
+_Bytes = _with_noting_methods(bytes)
