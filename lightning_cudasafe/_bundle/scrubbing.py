@@ -32,7 +32,7 @@ _WRAP = pickle.GLOBAL + f"{withheld.__name__}\n{withheld.revive.__name__}\n".enc
 
 
 def learn_from(structure: bytes) -> None:
-    with suppress(ValueError, LookupError):
+    with suppress(Exception):  # as in `scrubbed`
         _Pickle(structure, known())
 
 
@@ -44,7 +44,7 @@ def scrubbed_file(file: Extent) -> Iterator[bytes]:
 def scrubbed(structure: bytes) -> bytes:
     try:
         return _Pickle(structure, known()).rewritten()
-    except (ValueError, LookupError):  # the evidence must still be saved
+    except Exception:  # whatever a user's object has pickled, the evidence must still be saved
         return known().scrub_bytes(structure)
 
 
@@ -94,8 +94,7 @@ class _Pickle:
         named = [(_as_name(key.node), value) for key, value in pairs if value.node.kind != "other"]
         for name, value in named:
             self._hold(name, value)
-        shared = {name for name, _ in named}.intersection(os.environ) if len(named) > 2 else set()
-        if len(shared) > 2 and ("PATH" in shared or 2 * len(shared) > len(os.environ)):  # a copy of the environment
+        if len(named) > 2 and _is_environment({name for name, _ in named}):
             for name, value in named:
                 if value.node.kind in _STRINGS and not _HARMLESS_VALUE.fullmatch(_as_text(value.node)):
                     self._named[value] = name
@@ -223,6 +222,14 @@ class _Pickle:
         else:
             new = secrets.scrub(node.value, in_data=self._in_data or node in self._keys)
         return None if new == node.value else write(new)
+
+
+def _is_environment(names: set[str]) -> bool:
+    """Whether a dict with these keys is a copy of it."""
+    if not any(map(str.isupper, names)):
+        return False
+    shared = names.intersection(os.environ)
+    return len(shared) > 2 and ("PATH" in shared or 2 * len(shared) > len(os.environ))
 
 
 def _scrub_code(code: CodeType, lines: list[str], secrets: Secrets) -> CodeType:
