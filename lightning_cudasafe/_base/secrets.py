@@ -18,6 +18,8 @@ _SHORTEST_PHRASE = 12
 _MOST_VALUES = 1000
 _MOST_BY_SHAPE = 200  # a dataset may have a signature for each record, and its shape finds each of those anyway
 _WAYS_TO_FILES = {"bundle", "command", "file", "resume", "working_directory", "import_path"}  # fields of dataclasses
+_SMALL = 2**14  # bytes, as the next
+_SAMPLE = 64
 _WIDE = "utf-32-le"  # how NumPy stores strings
 
 
@@ -97,11 +99,9 @@ class Secrets:
     def scrub_bytes(self, data: bytes) -> bytes:
         """They may be an array's, so their length stays the same, and asterisks take a secret's place."""
         found = list(self._anywhere)
-        if b"://" in data or data[:64].isascii():
-            text = data.decode("latin-1")
-            found += [text[start:end] for start, end, _ in by_shape(text)]
-        if "://".encode(_WIDE) in data:
-            text = data.decode(_WIDE, "replace")
+        could_be_text = len(data) < _SMALL or data[:_SAMPLE].isascii()  # searching an image for shapes is slow
+        if could_be_text:
+            text = data.decode(_WIDE, "replace") if "://".encode(_WIDE) in data else data.decode("latin-1")
             found += [text[start:end] for start, end, _ in by_shape(text)]
         for value in sorted(set(found), key=len, reverse=True):
             narrow, wide = _as_bytes(value)

@@ -6,7 +6,7 @@ Pickles in bundles name `revive`, so that is part of the format.
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
@@ -18,7 +18,23 @@ from .._base.secrets import is_withheld
 _NAME = re.compile(rf"{MARK}([\w-]*)>")
 _OPERATORS = "add contains eq format ge getitem gt hash iter le len lt mod mul ne repr rmod rmul str bytes"
 
-_reads: list[set[str]] = []  # for each trial under way, the names of what it has read
+
+class Reads:
+    """Owns the names of the withheld values that a trial has read, by the hook that read them."""
+
+    def __init__(self) -> None:
+        self.running_hook: Callable[[], str | None] = lambda: None
+        self._by_hook: dict[str | None, set[str]] = {}
+
+    def add(self, names: list[str]) -> None:
+        self._by_hook.setdefault(self.running_hook(), set()).update(names)
+
+    def names(self, skipped_hooks: Collection[str] = ()) -> frozenset[str]:
+        """A hook that could not run, such as one that posts to a webhook, already counts as left out."""
+        return frozenset().union(*(names for hook, names in self._by_hook.items() if hook not in skipped_hooks))
+
+
+_reads: list[Reads] = []  # one for each trial under way
 
 
 def revive(value: Any) -> Any:
@@ -38,12 +54,12 @@ def revive_constants(constant: Any) -> Any:
 
 
 @contextmanager
-def noting_reads() -> Iterator[set[str]]:
-    """Yields the names of the withheld values that are both loaded and read meanwhile."""
+def noting_reads() -> Iterator[Reads]:
+    """It notes the withheld values that are both loaded and read meanwhile."""
     environment: Any = os.environ
     decode = environment.decodevalue
     environment.decodevalue = lambda raw: revive_constants(decode(raw))
-    _reads.append(set())
+    _reads.append(Reads())
     try:
         yield _reads[-1]
     finally:
@@ -75,7 +91,7 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
     def noted(self: Any, *args: Any, **kwargs: Any) -> Any:
         plain = _plain(self)
         if _reads and _counts(sys._getframe(1)):
-            _reads[-1].update(_NAME.findall(str(plain) if isinstance(plain, str) else repr(plain)) or ["bytes"])
+            _reads[-1].add(_NAME.findall(str(plain) if isinstance(plain, str) else repr(plain)) or ["bytes"])
         return method(plain, *args, **kwargs)
 
     return noted

@@ -26,7 +26,7 @@ from .._base.memory import is_dense
 from .._base.patches import Patches
 from .._bundle import process_state, revive
 from .._bundle.manifest import AnchorRecord, BundleError, Cause, Setup, StepRecord, read_manifest
-from .._bundle.withheld import noting_reads
+from .._bundle.withheld import Reads, noting_reads
 from .._capture.limits import limits
 from .._capture.loop import LoopState, learning_rate
 from .._capture.state import named_state
@@ -134,15 +134,16 @@ class Replayer:
     def run(self, trial: Trial, on_failure: Callable[[Failure, BaseException], None] | None = None) -> Outcome:
         """`on_failure` gets the exception that ended the step, while its frames are still there."""
         with noting_reads() as reads:
-            return replace(self._try(trial, on_failure), withheld=frozenset(reads))
+            outcome = self._try(trial, reads, on_failure)
+        return replace(outcome, withheld=reads.names(outcome.hooks.skipped))
 
-    def _try(self, trial: Trial, on_failure: Callable[[Failure, BaseException], None] | None) -> Outcome:
+    def _try(self, trial: Trial, reads: Reads, on_failure: Callable[[Failure, BaseException], None] | None) -> Outcome:
         began = time.monotonic()
         try:
             if isinstance(device := claim(trial.device), Trouble):
                 return Outcome(trouble=device)
             with self._as_in_the_run(trial, device):
-                return replace(self._run(trial, device, on_failure), seconds=time.monotonic() - began)
+                return replace(self._run(trial, device, reads, on_failure), seconds=time.monotonic() - began)
         except Unknown as unknown:
             return Outcome(trouble=Trouble(Obstacle.UNKNOWN, _in_words(unknown)))
         except Exception as error:
@@ -207,9 +208,14 @@ class Replayer:
         return recorded["batch"]
 
     def _run(
-        self, trial: Trial, device: torch.device, on_failure: Callable[[Failure, BaseException], None] | None
+        self,
+        trial: Trial,
+        device: torch.device,
+        reads: Reads,
+        on_failure: Callable[[Failure, BaseException], None] | None,
     ) -> Outcome:
         outcome = Outcome(hooks=self._hook_log(trial))
+        reads.running_hook = lambda: outcome.hooks.running
         runner = self._runner(trial, device, outcome.hooks)
         kernels = Kernels(self.setup, is_on_cpu=device.type == "cpu")
         watcher = Watcher(

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import subprocess
 
 import pytorch_lightning as pl
 import torch
@@ -48,6 +49,10 @@ class Model(Classifier):
 class Notify(pl.Callback):
     def __init__(self):
         self.webhook_url = "https://chat.invalid/made-up-4f4f4f4f"
+
+    def on_train_batch_end(self, *arguments):
+        """It stands for a post to the webhook, which a replay refuses as it does this."""
+        subprocess.run(["true", self.webhook_url.strip()], check=True)
 
 
 parser = argparse.ArgumentParser()

@@ -216,16 +216,16 @@ def test_a_trial_notes_a_read_and_nothing_less(read):
     with noting_reads() as reads:
         held = loaded(OmegaConf.create({"api_key": SECRET, "rate": 1})), loaded({"api_key": SECRET})
         assert held[0].rate and held[1]["api_key"] and copy.deepcopy(held[1]).keys() == {"api_key"}
-        assert not reads
+        assert not reads.names()
         read(held[1]["api_key"])
-    assert reads == {"api_key"}
+    assert reads.names() == {"api_key"}
 
 
 def test_a_trial_notes_a_read_of_a_literal_and_of_the_environment(monkeypatch):
     monkeypatch.setenv("SALT", "<withheld:SALT>")
     with noting_reads() as reads:
         loaded(script(f"def f():\n    password = '{WORD}'\n    return len(password), len(os.environ['SALT'])\n"))()
-    assert reads == {"password", "SALT"}
+    assert reads.names() == {"password", "SALT"}
 
 
 def test_outside_a_trial_a_placeholder_is_a_plain_string():
