@@ -110,7 +110,8 @@ class PendingBundle:
 def keep_out_of_git(folder: Path) -> None:
     """A bundle holds training data, and `git add .` would take it along."""
     with suppress(OSError):
-        add_file(folder, ".gitignore", "*\n")
+        if any((parent / ".git").exists() for parent in folder.resolve().parents):
+            add_file(folder, ".gitignore", "*\n")
 
 
 def _crowds_out(old: Cause, new: Cause) -> bool:

@@ -99,12 +99,12 @@ def test_a_rescued_checkpoint_loads_without_the_secret():
 def test_neither_the_hub_nor_git_gets_a_trainers_bundle():
     from huggingface_hub.utils import filter_repo_objects
 
+    subprocess.run(["git", "init", "--quiet"], check=True)
     job = hugging_face_trainer("cpu", labelled(bad=[BAD]), hub_token="made-up-" + 4 * "8f")
     with pytest.raises(IndexError), watch(job, diagnose=False):
         job.train()
     (bundle,) = bundles(job.args.output_dir)
     assert not leaks(bundle)
     assert not list(filter_repo_objects(map(str, bundle.iterdir()), ignore_patterns=["_*", "checkpoint-*"]))
-    subprocess.run(["git", "init", "--quiet"], check=True)
     assert b"manifest" not in subprocess.check_output(["git", "add", "--dry-run", "."])
     assert bundle.name in CliRunner().invoke(app, ["show"]).stdout
