@@ -21,9 +21,9 @@ from ._investigate.launch import DEFAULT_TIME_LIMIT
 from ._loops.lightning.continuation import Continuation
 from ._loops.lightning.hooks import RecordingCallback
 from ._loops.lightning.loggers import log_report
-from ._loops.lightning.recovery import Launch
 from ._loops.lightning.state import TrainerState, spawns_ranks
 from ._loops.options import checked_options
+from ._recovery.identity import Launch
 from ._recovery.skip_list import SkipList, read_skip_list
 from ._report import announce, delivery
 from ._report.report import Report
@@ -48,12 +48,14 @@ class CudaSafeCallback(RecordingCallback):
             It gets the innermost dataset, behind `Subset` and `ConcatDataset`.
         skip: Records to keep out of every epoch: `{"by_loader": {"train": [17, 402]}}`, or a JSON file with that.
         recover: When the job is started again after a crash, go on from the rescued state without the guilty records.
+        max_skipped: The most records that recovery may skip. The default is 3, or 1 in 10,000 if that is more.
 
     Attributes:
         report: The latest Report, or None.
     """
 
     report: Report | None = None
+    _max_skipped: int | None = None
     _skips, _recover = SkipList(), False  # for a callback that an older release has pickled
     _proven = SkipList()  # by the latest `fit`, for the stages after it
     _runs: Mapping[int, Continuation] = {}  # by the Trainer's id
@@ -72,7 +74,11 @@ class CudaSafeCallback(RecordingCallback):
         describe: Callable[[Any, int], Any] | None = None,
         skip: str | os.PathLike[str] | Mapping[str, Any] | None = None,
         recover: bool = False,
+        max_skipped: int | None = None,
     ) -> None:
+        if max_skipped is not None and max_skipped < 0:
+            raise ValueError(f"max_skipped must not be negative, got {max_skipped}")
+        self._max_skipped = max_skipped
         limits = time_limit, memory_budget, anchor_every, max_bundles, stop_on_nonfinite
         self._options = checked_options(dirpath, *limits, on_report=on_report, describe=describe)
         self._diagnose, self._time_limit = diagnose, time_limit
@@ -89,14 +95,15 @@ class CudaSafeCallback(RecordingCallback):
         run = Continuation(trainer, self._skips, self._proven)
         self._runs = {**self._runs, id(trainer): run}
         if self._recover or launch:
-            run.recover(self._dirpath(trainer), launch)
+            run.recover(self._dirpath(trainer), launch, self._max_skipped)
         try:
             loop, options = TrainerState(trainer), self._options_for(trainer)
             if run.recovery:  # the limits of recovery bound its bundles
                 recovered = sum(bool(each.setup.experiment) for _, each in manifests_in(self._dirpath(trainer)))
                 options = replace(options, max_bundles=options.max_bundles + recovered)
             aftermath = self._aftermath(trainer, diagnose=self._diagnose and not spawns_ranks(trainer))
-            self._open(trainer, recorder := Recorder(loop, lambda: RecentStore(loop, options), aftermath))
+            recorder = Recorder(loop, lambda: RecentStore(loop, options), partial(run.after_crash, aftermath))
+            self._open(trainer, recorder)
             run.connect(loop, recorder, options.anchor_every)
         except Exception as error:
             super()._close(trainer)

@@ -117,6 +117,14 @@ def read_generator(value: Any) -> tuple[str, Any] | None:
     return None
 
 
+def new_generator(saved: tuple[str, Any]) -> Any:
+    """One that `set_generator` can give this state. It draws from no other."""
+    kind, state = saved
+    if kind == "numpy":
+        return np.random.Generator(getattr(np.random, state["bit_generator"])(0))
+    return torch.Generator() if kind == "torch" else random.Random(0) if kind == "python" else np.random.RandomState(0)
+
+
 def set_generator(value: Any, saved: tuple[str, Any]) -> None:
     """Unless the script now has something else there."""
     kind, state = saved

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
@@ -15,19 +16,21 @@ from .._bundle.resume import CannotResume, first_spoiled
 from .._bundle.seal import put_file
 from .._report import delivery
 from .._report.from_json import from_plain
+from .._report.model import Value
 from .._report.report import Report
 from .._report.wording import counted, listed, position, printable
+from . import limit
+from .identity import Identity
 from .rescue import diagnosed, write_checkpoint
 from .skip_list import SkipList
 
+Crash = tuple[Path, Manifest]
+
 MAX_RESTARTS = 10
-MOST_SKIPPED = 100  # records
-LARGEST_SHARE = 4  # and no more than one in so many of a dataset
 LOG, RANKS = "recovery.log", "ranks"
 
 _STATES = ".recovery"
 _STATE, _CHECKPOINT = "job.json", "resume.ckpt"
-_SETTLED = "settled"  # in a bundle, so that it is not resumed from again even if the job's folder is deleted
 _BETWEEN_TRANSIENTS = 1000  # steps; a fault that is back sooner has had its retry
 _TIME_TO_SEAL = 600  # seconds
 _TIME_TO_RESCUE = 900  # the user's hooks run, and the other ranks are waiting
@@ -40,8 +43,17 @@ _NOT_A_RECORDS = {
 }
 
 
-def folder_of(dirpath: Path, experiment: str) -> Path:
-    return dirpath / _STATES / experiment
+def folder_of(dirpath: Path, name: str) -> Path:
+    return dirpath / _STATES / name
+
+
+def jobs_in(dirpath: Path) -> list["Job"]:
+    """Each with its crashes. A job whose folder has been deleted is still known by its bundles."""
+    crashes: dict[str, list[Crash]] = {file.parent.name: [] for file in dirpath.glob(f"{_STATES}/*/{_STATE}")}
+    for folder, manifest in sorted(jobs.manifests_in(dirpath), key=lambda crash: crash[1].sealed):
+        if manifest.setup.experiment and not manifest.follows:
+            crashes.setdefault(manifest.setup.experiment, []).append((folder, manifest))
+    return [Job(dirpath, name, own) for name, own in crashes.items()]
 
 
 @dataclass
@@ -57,29 +69,39 @@ class Spoiled:
 class State:
     """The job's file."""
 
+    identity: Identity | None = None  # of its latest start. The first release kept none
     by_loader: dict[str, list[int]] = field(default_factory=dict)
     datasets: dict[str, dict[str, Any]] = field(default_factory=dict)
-    handled: list[str] = field(default_factory=list)  # the run ids of bundles, also from before it last finished
+    values: list[Value | None] = field(default_factory=list)  # the one at fault in each skipped record
+    max_skipped: int | None = None
+    handled: list[str] = field(default_factory=list)  # the run ids of bundles
     listing: str | None = None  # the file for `skip=`, which outlives this state
     restarts: int = 0
     steps_lost: int = 0
+    reached: int | None = None  # the global step of the latest crash, until a start has gone back from it
+    is_undercounted: bool = False  # a start ended without a bundle, so its lost steps are not known
     rescued: int | None = None  # the global step of our checkpoint
     is_unused: bool = False  # no start has resumed from that yet
     saved: tuple[str, int] | None = None  # the latest checkpoint of the user's, and its global step
+    written: list[str] = field(default_factory=list)  # every checkpoint that its Trainers have saved
     spoiled: list[Spoiled] = field(default_factory=list)
     transient: int | None = None  # the global step of the latest such fault
     stopped: tuple[str, str] | None = None  # the bundle, and why
     began: float = 0  # the time of the latest start
-    finished_in: str | None = None  # the name of the launch that finished it
     is_finished: bool = False
+    made_dirpath: bool = False
 
 
 class Job:
-    """Owns the folder of one experiment's state, and its lines in the log beside the bundles."""
+    """Owns the folder of one job's state, and its lines in the log beside the bundles."""
 
-    def __init__(self, dirpath: Path, experiment: str) -> None:
-        self.dirpath, self.experiment, self.folder = dirpath, experiment, folder_of(dirpath, experiment)
-        self.checkpoint, self.told = self.folder / _CHECKPOINT, list[str]()
+    def __init__(self, dirpath: Path, name: str, crashes: Sequence[Crash] = ()) -> None:
+        self.dirpath = dirpath
+        self.crashes = crashes  # oldest first
+        self.name = name
+        self.folder = folder_of(dirpath, name)
+        self.checkpoint = self.folder / _CHECKPOINT
+        self.told: list[str] = []
         try:
             self.state = from_plain(State, json.loads((self.folder / _STATE).read_bytes()))
         except (FileNotFoundError, NotADirectoryError):
@@ -88,10 +110,15 @@ class Job:
             raise BundleError(f"{self.folder / _STATE} cannot be read ({error}). Delete it to go on.") from error
 
     @property
+    def has_crashed(self) -> bool:
+        return bool(self.state.handled or self.crashes)
+
+    @property
     def skips(self) -> SkipList:
         return SkipList(self.state.by_loader, self.state.datasets)
 
     def save(self) -> None:
+        self.state.made_dirpath |= not self.dirpath.exists()
         self.folder.mkdir(parents=True, exist_ok=True)
         put_file(self.folder, _STATE, [json.dumps(asdict(self.state), indent=2).encode()])
 
@@ -100,27 +127,30 @@ class Job:
         self.told.append(event)
         delivery.tell(event)
         with suppress(OSError), (self.dirpath / LOG).open("a", encoding="utf-8") as log:
-            log.write(
-                f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %z}  job {self.experiment}  {printable(event)}\n"
-            )
+            log.write(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %z}  job {self.name}  {printable(event)}\n")
 
-    def reopen(self, launch: str | None) -> None:
-        """A job that has finished is a new one. Only a script that fits several models in turn, and is restarted for
-        a later one, keeps its list. A job that was stopped is new once its bundle is gone."""
+    def can_go_on(self, launches: Collection[str]) -> bool:
+        """A job is over once it has finished, its folder is deleted, or the bundle that stopped it is gone.
+
+        Only a script that fits several models in turn, and is restarted for a later one, needs its list again.
+        """
         state = self.state
-        if state.is_finished and launch is not None and launch == state.finished_in:
-            self.state = State(state.by_loader, state.datasets, state.handled, state.listing)
-        elif state.is_finished or (state.stopped and not Path(state.stopped[0]).exists()):
-            self.state = State(handled=state.handled)
+        if not (self.folder / _STATE).exists():
+            return False
+        if state.is_finished:
+            return state.identity is not None and not state.identity.launches.keys().isdisjoint(launches)
+        return Path(state.stopped[0]).exists() if state.stopped else self.has_crashed
 
-    def crashes_in(self, dirpath: Path) -> list[tuple[Path, Manifest]]:
-        """Those of its bundles that have not been dealt with, oldest first."""
-        own = [
-            (folder, each) for folder, each in jobs.manifests_in(dirpath) if each.setup.experiment == self.experiment
-        ]
-        new = [(folder, each) for folder, each in own if not each.follows and each.run_id not in self.state.handled]
-        new = [(folder, each) for folder, each in new if not (folder / _SETTLED).exists()]
-        return sorted(new, key=lambda pair: pair[1].sealed)
+    def take_over(self, identity: Identity, max_skipped: int | None) -> None:
+        """For a start that belongs to this job."""
+        state = self.state
+        if state.is_finished:
+            state = State(None, state.by_loader, state.datasets, state.values, None, state.handled, state.listing)
+        elif not self.has_crashed:
+            state = State(made_dirpath=state.made_dirpath)
+        elif state.stopped and max_skipped != state.max_skipped:  # its last crash is judged again, by the new limit
+            state = replace(state, stopped=None, handled=state.handled[:-1])
+        self.state = replace(state, identity=identity, max_skipped=max_skipped)
 
     def settle(self, bundle: Path, manifest: Manifest, max_restarts: int | None) -> None:
         """Decide what this crash calls for, and prepare the next start. With no `max_restarts`, the caller counts."""
@@ -137,13 +167,21 @@ class Job:
             self._skip(bundle, manifest, report) if _is_proven(report) else self._retry(bundle, manifest)
             self._rescue(bundle, manifest, report)
             state.restarts += 1
+            state.reached = (report.step or manifest.cause.step).global_step
         else:
             state.stopped = str(bundle), reason
             self.tell(f"The job stops after the crash in {bundle}, because {reason}.")
         state.handled.append(manifest.run_id)
         self.save()
-        with suppress(OSError):
-            (bundle / _SETTLED).touch()
+
+    def count_lost_steps(self, resumed_at: int) -> None:
+        """For each start after a crash, once it is known where that goes on from."""
+        state = self.state
+        if state.reached is None:
+            state.is_undercounted = True
+        else:
+            state.steps_lost += max(state.reached - resumed_at, 0)
+        state.reached = None
 
     def is_spoiled(self, checkpoint: str, global_step: int) -> bool:
         with suppress(OSError):
@@ -155,15 +193,16 @@ class Job:
 
     def summary(self, ending: str) -> str:
         state = self.state
-        done = f"{counted(state.restarts, 'restart')}, with {counted(state.steps_lost, 'step')} repeated"
+        steps = "at least " * state.is_undercounted + counted(state.steps_lost, "step")
+        done = f"{counted(state.restarts, 'restart')}, with {steps} repeated"
         listing = f" The list for skip= is {self.dirpath / state.listing}." if state.listing else ""
         log = self.dirpath / LOG
         return f"Summary: the job {ending} after {done} and {self.skips} skipped.{listing} The log is {log}."
 
-    def finish(self, launch: str | None) -> None:
+    def finish(self) -> None:
         """A job that never crashed leaves nothing behind."""
         if self.state.handled:
-            self.state = replace(self.state, is_finished=True, finished_in=launch, rescued=None)
+            self.state = replace(self.state, is_finished=True, rescued=None)
             self.save()
             self.checkpoint.unlink(missing_ok=True)
             shutil.rmtree(self.folder / RANKS, ignore_errors=True)
@@ -171,7 +210,8 @@ class Job:
         shutil.rmtree(self.folder, ignore_errors=True)
         with suppress(OSError):
             self.folder.parent.rmdir()
-            self.dirpath.rmdir()
+            if self.state.made_dirpath:
+                self.dirpath.rmdir()
 
     def _obstacle(self, manifest: Manifest, report: Report) -> str | None:
         if _is_proven(report):
@@ -179,11 +219,9 @@ class Job:
             known = set(self.state.by_loader.get(name, ()))
             if known.issuperset(indices):
                 return f"it makes no progress: {listed(indices)} of {name} failed although skipped"
-            if self.skips.count + len(set(indices) - known) > MOST_SKIPPED:
-                return f"it has reached the limit of {MOST_SKIPPED} skipped records"
-            if length and len(known.union(indices)) * LARGEST_SHARE > length:
-                return f"it has reached the limit of one skipped record in {LARGEST_SHARE}, in {name}"
-            return None
+            values = self.state.values + [None] * (self.skips.count - len(self.state.values))
+            new = len(set(indices) - known)
+            return limit.refusal(report, skipped=values, new=new, length=length, max_skipped=self.state.max_skipped)
         if report.verdict == "not_reproduced" and not report.divergence:
             before, now = self.state.transient, manifest.cause.step.global_step
             is_back = before is not None and now - before < _BETWEEN_TRANSIENTS
@@ -200,6 +238,7 @@ class Job:
     def _skip(self, bundle: Path, manifest: Manifest, report: Report) -> None:
         assert report.culprit is not None
         (name, indices, length), state = _accused(manifest, report), self.state
+        state.values += [report.value] * len(set(indices).difference(state.by_loader.get(name, ())))
         state.by_loader[name] = sorted({*state.by_loader.get(name, ()), *indices})
         state.datasets.setdefault(name, {"length": length})
         state.listing = state.listing or f"skipped-{manifest.run_id[:6]}.json"
@@ -225,7 +264,6 @@ class Job:
             self.folder.mkdir(parents=True, exist_ok=True)
             resume = write_checkpoint(bundle, self.checkpoint, _TIME_TO_RESCUE)
             state.rescued, state.is_unused = resume.global_step, True
-            state.steps_lost += resume.steps_lost
         except (BundleError, OSError) as error:
             reason = error.reason if isinstance(error, CannotResume) else str(error).removesuffix(".")
             self.tell(f"The run's state could not be rescued ({reason}), so it goes on from an earlier one.")

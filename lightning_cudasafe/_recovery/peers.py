@@ -5,17 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from .._bundle import revive
 from .._bundle.manifest import read_manifest
 from .._bundle.pickling import take_apart
 from .._bundle.seal import put_file
-from .._capture.leftovers import read_leftovers, size_of
 from .._report.announce import warn
 from .job import RANKS, folder_of
 
-_LARGEST = 4 * 2**20  # bytes of the module's own tensors, such as the statistics of its batch norms
 _RECENT_BATCHES, _OLDER_ANCHORS = 64, 4  # between them they cover every anchor that is still held
 _LATEST = 3  # bookmarks that stay in any case, because another rank may be behind
 
@@ -29,15 +25,10 @@ class BookmarkFiles:
         self._written: list[int] = []
         self._anchored: list[int] = []
 
-    def write(self, bookmark: dict[str, Any], module: nn.Module, has_anchor: bool) -> None:
+    def write(self, bookmark: dict[str, Any], has_anchor: bool) -> None:
         """It waits for the device. A disk that fails costs only the exactness of a resumed run."""
         batches = bookmark["batches"]
-        buffers = [(name.rpartition(".")[::2], not each.is_cpu) for name, each in module.named_buffers()]
-        kept, room = [], _LARGEST
-        for each in sorted(read_leftovers(module, [*buffers, *bookmark["leftovers"]]), key=lambda e: size_of(e[2])):
-            if (room := room - size_of(each[2])) >= 0:
-                kept.append(each)
-        chunks: Any = take_apart(bookmark | {"leftovers": kept}, {}).buffers()
+        chunks: Any = take_apart(bookmark, {}).buffers()
         try:
             if not self._written:  # those of an earlier start belong to a crash that has been dealt with
                 self._start()

@@ -3,7 +3,7 @@
 import signal
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,8 @@ from .._base.signals import Terminated, unwinding
 from .._bundle.manifest import Manifest
 from .._report.announce import say
 from .._report.wording import counted
-from .job import Job
-
-Crashes = list[tuple[Path, Manifest]]
+from .identity import Launch
+from .job import Crash, Job
 
 
 @dataclass(frozen=True)
@@ -21,31 +20,31 @@ class Attempt:
     """How one start of the script ended."""
 
     status: int
-    crashes: Crashes  # its new bundles
+    crashes: list[Crash]  # its new bundles
     interrupted_by: signal.Signals | None = None  # the signal that told it to end
 
 
 Start = Callable[[dict[str, Any]], Attempt]
 
 
-def supervise(start: Start, max_restarts: int) -> int:
+def supervise(start: Start, max_restarts: int, max_skipped: int | None = None) -> int:
     """`start` runs the script once. Returns the job's exit status."""
     homes: dict[str, str] = {}
     try:
         with unwinding(passes_on=False):  # A signal may also come between two starts.
-            return _keep_starting(start, max_restarts, homes)
+            return _keep_starting(start, max_restarts, max_skipped, homes)
     except Terminated:
         return _end_interrupted(homes, signal.SIGTERM)
     except KeyboardInterrupt:
         return _end_interrupted(homes, signal.SIGINT)
 
 
-def _keep_starting(start: Start, max_restarts: int, homes: dict[str, str]) -> int:
+def _keep_starting(start: Start, max_restarts: int, max_skipped: int | None, homes: dict[str, str]) -> int:
     name = uuid.uuid4().hex
     restarts = 0
     while True:
         awaited = {each: Job(Path(home), each).state.began for each, home in homes.items()}
-        attempt = start({"name": name, "homes": homes})
+        attempt = start(asdict(Launch(name, restarts, homes, max_skipped)))
         if attempt.interrupted_by:
             return _end_interrupted(homes, attempt.interrupted_by, attempt.status)
         status, crashes = attempt.status, attempt.crashes
@@ -61,7 +60,7 @@ def _keep_starting(start: Start, max_restarts: int, homes: dict[str, str]) -> in
                 reason = "only a Lightning run can be recovered"
             return _end(homes, "has stopped", reason, status)
         if not is_resumed:
-            reason = "it makes no progress: each start is another experiment. Seed its data and its split"
+            reason = "it makes no progress: the restart was not the same job. Seed its data and its split"
             return _end(homes, "has stopped", reason, status)
         if restarts >= max_restarts:
             reason = f"it has reached the limit of {counted(max_restarts, 'restart')} (--max-restarts)"

@@ -78,3 +78,19 @@ def shuffled(dataset, **options):
 
 def same_weights(one, other):
     return one.keys() == other.keys() and all(torch.equal(one[name].cpu(), other[name].cpu()) for name in one)
+
+
+class Counting(Model):
+    """The job in fixtures/recovery-ff24aaf. It has state that no `state_dict` holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.rest.history = 0, []
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.seen += 1
+        self.rest.history.append(batch_idx)
+
+
+def counted_records():
+    return shuffled(Records(48, bad=[21, 45], label=99), shuffle=False)

@@ -3,36 +3,44 @@
 It is read from Lightning's private counters. No hook of the user's is called, so a healthy run cannot tell.
 """
 
+import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from ..._base.errors import explained
 from ..._base.rng import StateReader
-from ..._capture.leftovers import Leftovers
+from ..._capture.changes import Changes, Saved
 from ..._capture.places import read_samplers
 from ..._capture.recorder import Recorder
+from ..._report.announce import warn
+from .parts import bookkeeping_of, is_machinery, owners_of_state
 
 Bookmark = dict[str, Any]
 
 _SUMS = ("value", "cumulated_batch_size")  # of what is logged with on_epoch=True
+_ROOM = 16 * 2**20  # bytes of state that the anchor would not hold anyway. Recovery sets no limit
+_ROOM_OF_A_RANK = 4 * 2**20  # which writes its state to disk while it trains
 
 
 class Bookmarks:
-    """Owns the knowledge of what the module was like when training began."""
+    """Owns the knowledge of what the module and the callbacks were like before the start hooks ran."""
 
-    def __init__(self, trainer: Any, recorder: Recorder) -> None:
+    def __init__(self, trainer: Any, recorder: Recorder, *, is_recovering: bool) -> None:
         self._trainer, self._recorder = trainer, recorder
         self._rng = StateReader(trainer.strategy.root_device)
-        self._leftovers: Leftovers | None = None
+        self._room = math.inf if is_recovering else _ROOM
+        self._changes: Changes | None = None
         self._due, self._was_taken = 0, False
-        recorder.taps.wrap(trainer.fit_loop, "on_run_start", self._begin)
+        recorder.taps.wrap(trainer.strategy, "setup", self._begin)
 
     def share(self, every: int, keep: Callable[[Bookmark, bool], None]) -> None:
         """Any rank may be the one whose anchor is resumed from, and then each needs a bookmark of that step. So anchors
         wait for steps that all ranks know. At those `keep` gets a bookmark, and whether an anchor was taken."""
 
         def hand_over() -> None:
-            if bookmark := self._read():
+            if bookmark := self._read(Changes.of_this_rank, _ROOM_OF_A_RANK):
                 keep(bookmark, self._was_taken)
 
         def begin_step(begin: Callable[..., None], batch: Any, place: Any, may_anchor: bool, **more: Any) -> None:
@@ -48,12 +56,12 @@ class Bookmarks:
     def take(self) -> Bookmark | None:
         """For an anchor."""
         self._was_taken = True
-        return self._read()
+        return self._read(Changes.whole, self._room)
 
-    def _read(self) -> Bookmark | None:
+    def _read(self, read_changes: Callable[[Changes, float], Saved], room: float) -> Bookmark | None:
         """At the start of a training step, whose batch has been fetched."""
         trainer, indices = self._trainer, self._recorder.indices
-        if self._leftovers is None or not trainer.training:
+        if self._changes is None or not trainer.training:
             return None
         fit, is_in_hand = trainer.fit_loop, not hasattr(trainer.fit_loop._data_fetcher, "iterator_wrapper")
         checked = getattr(fit.epoch_loop.val_loop._combined_loader, "flattened", [])
@@ -72,18 +80,17 @@ class Bookmarks:
             "validation": [(read_samplers(each), _has_workers(each)) for each in checked],
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "sums": _sums(fit.epoch_loop._results),
-            "leftovers": self._leftovers.changed(),
+            "changes": read_changes(self._changes, room),
+            "groups": _groups(trainer),
             "stateful": [has_state(each) and type(each).__name__ for each in trainer.callbacks],
         }
 
-    def _begin(self, on_run_start: Callable[[], None]) -> None:
-        self._recorder.guarded(self._look_at_module)
-        on_run_start()
-
-    def _look_at_module(self) -> None:
-        module = self._trainer.lightning_module
-        base = next(kind for kind in reversed(type(module).__mro__) if kind.__name__ == "LightningModule")
-        self._leftovers = Leftovers(module, ignored=[*vars(base()), "_hparams", "_hparams_initial"])
+    def _begin(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        set_up(trainer)
+        try:
+            self._changes = Changes(partial(owners_of_state, trainer), is_machinery, bookkeeping_of)
+        except Exception as error:  # a crash can still be diagnosed
+            warn(f"The run's state cannot be followed ({explained(error)}), so a crash will give no checkpoint.")
 
 
 def has_state(callback: Any) -> bool:
@@ -106,6 +113,15 @@ def _sums(results: Any) -> dict[str, dict[str, Any]]:
         key: each for key, each in results.items() if each.is_tensor and each.meta.on_epoch and not each.has_reset
     }
     return {key: {name: vars(each)[name] for name in _SUMS if name in vars(each)} for key, each in running.items()}
+
+
+def _groups(trainer: Any) -> list[list[list[str | None]]]:
+    """The names of the weights in each group of each optimizer. A run may add groups as it unfreezes layers."""
+    names = {id(weight): name for name, weight in trainer.lightning_module.named_parameters()}
+    return [
+        [[names.get(id(weight)) for weight in group["params"]] for group in optimizer.param_groups]
+        for optimizer in trainer.optimizers
+    ]
 
 
 def _has_workers(loader: Any) -> bool:

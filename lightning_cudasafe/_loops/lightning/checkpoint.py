@@ -12,12 +12,13 @@ from ..._base.patches import Patches
 from ..._bundle import revive
 from ..._bundle.manifest import AnchorRecord, Setup
 from ..._bundle.resume import KEY, CannotResume
-from ..._capture.leftovers import read_leftovers
 from ..._recovery import peers
 from ..._recovery.rescue import Rescue
 from ..._recovery.writer import check_weights, main
 from ..._replay.guard import read_only
 from ..._replay.runner import HookLog
+from ..._report.wording import listed
+from .migrate import upgraded_bookmark
 from .runner import LightningRunner
 
 
@@ -27,6 +28,8 @@ def dump(rescue: Rescue, setup: Setup, anchor: dict[str, Any], scratch: Path) ->
     runner = LightningRunner(setup, anchor, rescue.anchor.step, revive.CPU, True, None, HookLog())
     check_weights(runner.module)
     _check_callbacks(anchor)
+    if lost := anchor["bookmark"].get("changes", {}).get("lost"):
+        raise CannotResume(f"its state is not whole: the run had changed {listed(lost, 3)}")
     try:
         with read_only(str(scratch)):
             checkpoint = _dump(runner.trainer, anchor["bookmark"])
@@ -53,7 +56,7 @@ def _dump(trainer: Any, bookmark: dict[str, Any]) -> dict[str, Any]:
 
 
 def _beyond_lightning(module: Any, anchor: dict[str, Any], bundle: Path, record: AnchorRecord) -> dict[str, Any]:
-    own = anchor["bookmark"] | {"leftovers": read_leftovers(module, anchor["bookmark"]["leftovers"])}
+    own = upgraded_bookmark(anchor["bookmark"], module)
     others = peers.read(bundle, own["batches"], besides=record.step.rank)
     return {
         "bookmarks": [_without_pickles({k: v for k, v in each.items() if k != "loop"}) for each in (own, *others)],

@@ -7,12 +7,13 @@ from typing import Any
 from ..._base.patches import Patches
 from ..._bundle.resume import KEY
 from ..._capture.recorder import Recorder
+from ..._recovery.identity import Launch
 from ..._recovery.skip_list import SkipList
 from ..._report import delivery
 from .bookmark import Bookmarks
 from .loaders import TrainerSkips
-from .recovery import Launch, Recovery
-from .resume import Resumption
+from .recovery import Recovery
+from .resume import Resumption, keep_best_checkpoints
 from .state import TrainerState
 
 _BETWEEN_SHARED_STEPS = 50  # batches
@@ -31,27 +32,41 @@ class Continuation:
         if given.count and trainer.is_global_zero:
             delivery.tell(f"Skipping {given}.")
 
-    def recover(self, dirpath: Path, launch: Launch | None) -> None:
+    def recover(self, dirpath: Path, launch: Launch | None, max_skipped: int | None) -> None:
         is_tuning = any(getattr(each, "_early_exit", False) for each in self._trainer.callbacks)
         if self._is_fit and not is_tuning and not self._trainer.fast_dev_run:
             if not self._skips.given.count:
                 self._skips.begin(self._patches)
-            self.recovery = Recovery(self._trainer, self._recovering, dirpath, self._skips, launch)
+            self.recovery = Recovery(self._trainer, self._recovering, dirpath, self._skips, launch, max_skipped)
 
     def connect(self, loop: TrainerState, recorder: Recorder, anchor_every: int | None) -> None:
         trainer, recovery = self._trainer, self.recovery
 
-        def restore(restore_training_state: Callable[[], None]) -> None:
-            restore_training_state()
-            if KEY in (checkpoint := trainer._checkpoint_connector._loaded_checkpoint):
-                Resumption(trainer, recorder, checkpoint, self._skips.holds)
+        connector = trainer._checkpoint_connector
+
+        def restore_callbacks(restore: Callable[[], None]) -> None:
+            if KEY in connector._loaded_checkpoint or (recovery and recovery.has_crashed):
+                keep_best_checkpoints(trainer, connector._loaded_checkpoint)
+            restore()
+
+        def restore_training_state(restore: Callable[[], None]) -> None:
+            if KEY in (checkpoint := connector._loaded_checkpoint):
+                Resumption(trainer, recorder, checkpoint, self._skips.holds).begin(restore)
+            else:
+                restore()
 
         if self._is_fit:
-            loop.bookmarks = Bookmarks(trainer, recorder)
+            loop.bookmarks = Bookmarks(trainer, recorder, is_recovering=recovery is not None)
             if recovery and trainer.world_size > 1:
                 loop.bookmarks.share(anchor_every or _BETWEEN_SHARED_STEPS, recovery.keep)
-            loop.experiment = (lambda: recovery.experiment) if recovery else None
-            recorder.taps.wrap(trainer._checkpoint_connector, "restore_training_state", restore)
+            loop.job = recovery and recovery.describe_job
+            recorder.taps.wrap(connector, "restore_callbacks", restore_callbacks)
+            recorder.taps.wrap(connector, "restore_training_state", restore_training_state)
+
+    def after_crash(self, diagnose: Callable[[Path, Exception], None], bundle: Path, error: Exception) -> None:
+        diagnose(bundle, error)
+        if self.recovery:
+            self.recovery.after_crash(bundle)
 
     def stop_recovering(self) -> None:
         self._recovering.close()

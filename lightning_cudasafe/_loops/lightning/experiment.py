@@ -1,119 +1,137 @@
-"""Tell one experiment from another, by what stays the same each time that a job is started."""
+"""Describe a `fit` exactly: its command, code, settings, weights and data."""
 
-import hashlib
-import inspect
-import json
 import os
 import re
 import sys
-import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from pathlib import PurePath
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader
 
-from ..._base.bugs import is_users
+from ..._bundle.containers import stored_attributes
 from ..._capture.datasets import has_indices, indices_of, mark_of
+from ..._recovery.digest import Digester, settings_of, short
+from ..._recovery.identity import Facts
+from ..._recovery.matching import CHECKPOINT
+from .parts import bookkeeping_of, is_machinery, training_callbacks
 
 _TRAINER = (
-    *("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision", "world_size"),
-    *("limit_train_batches", "overfit_batches"),
+    *("max_epochs", "max_steps", "min_epochs", "min_steps", "accumulate_grad_batches", "precision", "world_size"),
+    *("gradient_clip_val", "gradient_clip_algorithm", "limit_train_batches", "limit_val_batches", "overfit_batches"),
+    *("val_check_interval", "check_val_every_n_epoch", "reload_dataloaders_every_n_epochs"),
 )
-_OF_ONE_START = re.compile(
-    r"ckpt|checkpoint|resume|restart|^hydra\.|local.rank|^_|(^|\W|_)(pid|port|time)($|\W|_)", re.IGNORECASE
-)
-# A checkpoint under such a name is no resumption.
-_OF_A_MODEL = re.compile(r"pretrain|init|teacher|backbone|base|model", re.IGNORECASE)
-_OF_OUTPUT = re.compile(r"^_|save|out|log|dir", re.IGNORECASE)
-_DATED = re.compile(r"\d{4}-?\d\d-?\d\d|\d{9}|version_\d")
+_DATED = re.compile(r"\d{4}-?\d\d-?\d\d|\d{9}")
+_BYTES_OF_A_WEIGHT = 2**18  # weights that differ do so nearly everywhere
 _LARGEST_SEED = 2**32  # torch's own, in a script that sets none, is 64 random bits
-_DEEPEST = 4
 
 
-def describe_script(trainer: Any) -> dict[str, Any]:
-    """Before any checkpoint has been loaded."""
-    module, seed = trainer.lightning_module, torch.initial_seed()
-    data = [trainer.fit_loop._data_source.instance, trainer.fit_loop.epoch_loop.val_loop._data_source.instance]
-    return {
-        "command": [os.path.basename(sys.argv[0]), *_arguments(sys.argv[1:])],
-        "seed": [os.environ.get("PL_GLOBAL_SEED"), seed if seed < _LARGEST_SEED else None],
-        "trainer": {name: str(getattr(trainer, name)) for name in _TRAINER},
-        "task": os.environ.get("SLURM_ARRAY_TASK_ID"),
-        "code": [list(_source(kind)) for kind in dict.fromkeys(map(type, module.modules()))],
-        "model": [(name, type(part).__name__, _settings(vars(part), 1)) for name, part in module.named_modules()],
-        "shapes": [None if is_lazy(each) else [*each.shape, each.requires_grad] for each in module.parameters()],
-        "hyperparameters": [_settings(getattr(each, "hparams", None)) for each in (module, trainer.datamodule)],
-        "data": [list(_data(each)) for each in data],
-    }
+class Experiment:
+    """Owns the facts of one `fit`. Make it before any checkpoint is loaded, and before the strategy is set up."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._digester = Digester(is_machinery)
+        self._facts = Facts()
+        self._add_model()
+        self._add_surroundings()
+        self._add_code(self._facts)
+
+    def script(self, checkpoint: str | None, global_step: int) -> Facts:
+        """Once the optimizers have been made, and before their state is loaded."""
+        trainer, facts = self._trainer, self._facts
+        words = [os.path.basename(sys.argv[0]), *_without_checkpoint(sys.argv[1:], checkpoint)]
+        # A batch script runs again when it is requeued, and may put the date into an argument.
+        facts.fixed["its command line"] = short([word for word in words if not _DATED.search(word)])
+        facts.settings["its command line"] = short(words)
+        facts.settings[CHECKPOINT] = short(checkpoint, global_step)
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        kinds = [type(each).__name__ for each in (*trainer.optimizers, *schedulers)]
+        facts.fixed["the optimizers"] = short(kinds, [_numbers(each) for each in (*groups, *map(vars, schedulers))])
+        functions = [value for each in schedulers for name, value in vars(each).items() if name != "optimizer"]
+        facts.settings["the schedulers"] = short(self._digester.of(functions))
+        self._add_code(facts)
+        return facts
+
+    def data(self, loaders: dict[str, Any]) -> Facts:
+        """Of the training loaders, as the script has just made them."""
+        facts, digester = Facts(), self._digester
+        digester.code.clear()
+        for name, loader in loaders.items():
+            if isinstance(loader, DataLoader):
+                records = has_indices(loader) and (mark_of(loader.dataset), indices_of(loader))
+                facts.fixed[f"the data of {name}"] = short(loader.batch_size, loader.drop_last, records)
+            facts.settings[f"the data of {name}"] = short(digester.of(loader))
+        self._add_code(facts)
+        facts.settings = {name: each for name, each in facts.settings.items() if name not in self._facts.settings}
+        return facts
+
+    def _add_model(self) -> None:
+        module, fixed, settings = self._trainer.lightning_module, self._facts.fixed, self._facts.settings
+        weights = [*module.parameters(), *module.buffers()]
+        settings["the initial weights"] = short([self._digester.of_tensor(w, _BYTES_OF_A_WEIGHT) for w in weights])
+        fixed["the model's layers"] = short(
+            [(name, type(part).__name__, _torchs_settings(part)) for name, part in module.named_modules()],
+            [None if is_lazy(each) else (*each.shape, each.requires_grad) for each in module.parameters()],
+        )
+        self._add_attributes("the model", module, settings_of(module))
+
+    def _add_surroundings(self) -> None:
+        trainer, fixed, settings = self._trainer, self._facts.fixed, self._facts.settings
+        seed = torch.initial_seed()
+        settings["the seed"] = short(os.environ.get("PL_GLOBAL_SEED"), seed if seed < _LARGEST_SEED else None)
+        fixed["Slurm's array task"] = short(os.environ.get("SLURM_ARRAY_TASK_ID"))
+        for name in _TRAINER:
+            fixed[f"the Trainer's {name}"] = short(getattr(trainer, name))
+        if trainer.datamodule is not None:
+            self._add_attributes("the datamodule", trainer.datamodule, stored_attributes(trainer.datamodule))
+        for name, callback in training_callbacks(trainer).items():
+            self._digester.pass_over(callback)
+            settings[f"the callback {name}"] = short(self._digester.of(_own(callback, stored_attributes(callback))))
+        for stage, loop in (("train", trainer.fit_loop), ("validate", trainer.fit_loop.epoch_loop.val_loop)):
+            settings[f"the {stage} loader or its data"] = short(self._digester.of(loop._data_source.instance))
+
+    def _add_attributes(self, owner_name: str, owner: Any, attributes: dict[str, Any]) -> None:
+        """One by one, so that a message can name the one that differs."""
+        own = _own(owner, attributes)
+        hyperparameters = own.pop("_hparams", {})
+        named = hyperparameters.items() if isinstance(hyperparameters, dict) else [("", hyperparameters)]
+        own |= {f"hparams.{name}".removesuffix("."): value for name, value in named} | own.pop("_modules", {})
+        self._digester.pass_over(owner)
+        for name, value in own.items():
+            self._facts.settings[f"{owner_name}'s {name}"] = short(self._digester.of(value))
+
+    def _add_code(self, facts: Facts) -> None:
+        self._digester.digest_variables()
+        facts.fixed |= {f"the code of {name}": digest for name, digest in self._digester.code.items()}
+        for name, digest in self._digester.variables.items():
+            facts.settings[name.removeprefix("__main__.")] = short(digest)
 
 
-def name_of(script: dict[str, Any], trainer: Any) -> str:
-    """Once the optimizers have been made, and before their state is loaded."""
-    groups = [(type(each).__name__, _settings(each.param_groups)) for each in trainer.optimizers]
-    schedulers = [
-        (type(each.scheduler).__name__, _settings(vars(each.scheduler))) for each in trainer.lr_scheduler_configs
-    ]
-    return hashlib.sha256(json.dumps([script, groups, schedulers]).encode()).hexdigest()[:12]
+def _own(owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in bookkeeping_of(owner)}
 
 
-def _arguments(words: list[str]) -> Iterator[str]:
-    """Without those that say where to resume from, or hold a date."""
-    for before, word in zip(["", *words], words, strict=False):
-        is_setting = word[:1] == "-" or re.match(r"[\w.+]+=", word)
-        name = word.partition("=")[0] if is_setting else before if re.fullmatch(r"--[^=]+", before) else ""
-        if _OF_A_MODEL.search(name) or not (word.endswith(".ckpt") or _OF_ONE_START.search(name)):
-            yield _DATED.sub("", word) if "/" not in word or not _DATED.search(word) else ""
+def _without_checkpoint(words: list[str], checkpoint: str | None) -> list[str]:
+    """An argument that names it is left out, with its option, since the checkpoint is compared by itself."""
+    kept: list[str] = []
+    for word in words:
+        values = {word, word.partition("=")[2]}
+        if checkpoint is None or not ("last" in values or checkpoint in map(os.path.realpath, values)):
+            kept.append(word)
+        elif kept and not word.startswith("-") and re.fullmatch(r"-[^=]+", kept[-1]):
+            kept.pop()
+    return kept
 
 
-def _source(kind: type) -> Iterator[str]:
-    for base in kind.__mro__:
-        yield base.__qualname__
-        for function in filter(inspect.isfunction, vars(base).values()):
-            with suppress(OSError):
-                if is_users(function.__code__.co_filename):
-                    yield inspect.getsource(function)
+def _torchs_settings(layer: torch.nn.Module) -> object:
+    """Such as the rate of a dropout. The user's own layers may hold a name or a time as well."""
+    return _numbers(vars(layer)) if type(layer).__module__.startswith("torch.nn.") else None
 
 
-def _settings(value: Any, depth: int = _DEEPEST) -> Any:
-    """Its numbers and words. A path or a date may be another at each start."""
-    if isinstance(value, (bool, int, float)):
-        return str(value)
-    if isinstance(value, str):
-        return None if os.path.isabs(value) or _DATED.search(value) else value
-    with suppress(Exception):  # a configuration may have values that cannot be resolved
-        if isinstance(value, Mapping) and depth:
-            named = [(name, _setting(name, value[name], depth - 1)) for name in value if isinstance(name, str)]
-            return sorted(pair for pair in named if pair[1] is not None)
-        if isinstance(value, (list, tuple)) and depth:
-            return [_settings(part, depth - 1) for part in value[:64]]
-    return None
+def _numbers(attributes: dict[str, Any]) -> object:
+    def is_numeric(value: Any) -> bool:
+        return all(map(is_numeric, value)) if type(value) in (list, tuple) else isinstance(value, (int, float))
 
-
-def _setting(name: str, value: Any, depth: int) -> Any:
-    is_read = isinstance(value, (str, os.PathLike)) and not (_OF_OUTPUT.search(name) or _DATED.search(str(value)))
-    if is_read and _OF_A_MODEL.search(name):
-        return PurePath(value).name
-    return None if _OF_ONE_START.search(name) else _settings(value, depth)
-
-
-def _data(source: Any, depth: int = 2) -> Iterator[Any]:
-    """The loaders that `fit` was given, or the datasets that a module or datamodule has set up."""
-    if isinstance(source, DataLoader):
-        yield source.batch_size, source.drop_last, type(source.sampler).__name__
-        yield has_indices(source) and zlib.crc32(str(indices_of(source)).encode())  # a sampler may pick a fold
-        yield from _data(source.dataset)
-    elif isinstance(source, Dataset) or type(source).__module__ == "datasets.arrow_dataset":
-        is_sized = hasattr(source, "__len__") and not isinstance(source, IterableDataset)
-        yield type(source).__name__, is_sized and mark_of(source)
-    elif isinstance(source, (list, tuple, dict)) and depth:
-        for part in list(source.values() if isinstance(source, dict) else source[:64]):
-            yield from _data(part, depth - 1)
-    elif hasattr(source, "flattened") and depth:
-        yield from _data(source.flattened)
-    elif hasattr(source, "train_dataloader") and depth:
-        yield type(source).__name__, _settings(vars(source), 1)
-        yield from _data(vars(source), depth)
+    return {name: value for name, value in attributes.items() if is_numeric(value) and not name.startswith("_")}

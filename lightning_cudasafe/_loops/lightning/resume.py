@@ -13,11 +13,13 @@ from ..._base import rng
 from ..._base.patches import Patches
 from ..._bundle.resume import KEY
 from ..._bundle.revive import CPU
+from ..._capture.apply_changes import apply_changes
 from ..._capture.datasets import has_indices
-from ..._capture.leftovers import set_leftovers
 from ..._capture.places import set_samplers
 from ..._capture.recorder import Recorder
 from ..._report.announce import say
+from .migrate import upgraded_bookmark
+from .parts import owners_of_state
 from .state import lightning_package
 
 
@@ -28,9 +30,10 @@ class Resumption:
         self, trainer: Any, recorder: Recorder, checkpoint: dict[str, Any], is_skipped: Callable[[int], bool]
     ) -> None:
         self._trainer, self._recorder, self._checkpoint, self._is_skipped = trainer, recorder, checkpoint, is_skipped
-        bookmarks = {each["rank"]: each for each in checkpoint[KEY]["bookmarks"]}
+        bookmarks = {each["rank"]: upgraded_bookmark(each) for each in checkpoint[KEY]["bookmarks"]}
+        self._crashed = next(iter(bookmarks.values()))  # the bookmark of the rank whose state was rescued
         self._is_own = trainer.global_rank in bookmarks
-        self._bookmark = bookmarks.get(trainer.global_rank, checkpoint[KEY]["bookmarks"][0])
+        self._bookmark = bookmarks.get(trainer.global_rank, self._crashed)
         if _holds_pickles(checkpoint[KEY]):
             raise ValueError(f"The checkpoint's {KEY!r} is damaged. Write it again with `cudasafe checkpoint`.")
         self._until_step, self._until_end = (recorder.taps.enter_context(Patches()) for _ in range(2))
@@ -39,6 +42,14 @@ class Resumption:
         wrap(fit, "on_advance_start", self._start_epoch)
         wrap(fit.epoch_loop, "reset", _without_warning)
         wrap(fit.epoch_loop, "on_run_start", self._go_to_batch)
+
+    def begin(self, restore_training_state: Callable[[], None]) -> None:
+        """A start hook may be what adds a group to an optimizer, so then its state waits until those have run."""
+        trainer, groups = self._trainer, self._bookmark.get("groups")
+        with Patches() as patches:
+            if groups and list(map(len, groups)) != [len(each.param_groups) for each in trainer.optimizers]:
+                patches.set(trainer._checkpoint_connector, "restore_optimizers_and_schedulers", lambda: None)
+            restore_training_state()
 
     def _without_loading(self, setup_data: Callable[[], None]) -> None:
         """It starts the loaders, whose workers would load the epoch's first batches."""
@@ -62,12 +73,22 @@ class Resumption:
         with Patches() as patches:
             patches.set(connector := trainer._checkpoint_connector, "_loaded_checkpoint", checkpoint)
             trainer.strategy.load_model_state_dict(checkpoint, strict=False)
+            self._regroup()
             connector.restore_optimizers_and_schedulers()
             call._call_callbacks_load_state_dict(trainer, checkpoint)
-        set_leftovers(module, bookmark["leftovers"], device)
+        tensors = self._crashed["changes"]["tensors"] | bookmark["changes"]["tensors"]  # a rank omits its large ones
+        apply_changes(bookmark["changes"]["nodes"], tensors, owners_of_state(trainer), device)
         for name, parameter in module.named_parameters():
             if name in checkpoint[KEY]["gradients"]:
                 parameter.grad = checkpoint[KEY]["gradients"][name].to(parameter.device)
+
+    def _regroup(self) -> None:
+        """Give the optimizers the groups that they had. Loading their state then sets each group's options."""
+        weights = dict(self._trainer.lightning_module.named_parameters())
+        for optimizer, groups in zip(self._trainer.optimizers, self._bookmark.get("groups", ()), strict=False):
+            is_grown = list(map(len, groups)) != [len(group["params"]) for group in optimizer.param_groups]
+            if is_grown and all(name in weights for group in groups for name in group):
+                optimizer.param_groups[:] = [{"params": [weights[name] for name in group]} for group in groups]
 
     def _go_to_batch(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
         trainer, fit, bookmark = self._trainer, self._trainer.fit_loop, self._bookmark
@@ -156,6 +177,17 @@ class Resumption:
         for name, total in self._bookmark["sums"].pop(key, {}).items():
             setattr(self._trainer.fit_loop.epoch_loop._results[key], name, total.to(value.device))
         update(key, value, batch_size)
+
+
+def keep_best_checkpoints(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """ModelCheckpoint forgets its best scores if its folder is another, as it is with each new version of a logger.
+
+    It deletes no file outside its present folder.
+    """
+    states = checkpoint.get("callbacks", {})
+    for callback in trainer.checkpoint_callbacks:
+        if "dirpath" in states.get(callback.state_key, ()):
+            states[callback.state_key]["dirpath"] = callback.dirpath
 
 
 def _unless_epoch_start(call: Callable[..., Any], trainer: Any, hook: str, *args: Any, **kwargs: Any) -> Any:

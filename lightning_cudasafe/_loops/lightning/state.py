@@ -43,7 +43,7 @@ class TrainerState:
 
     homes = ()
     bookmarks: Bookmarks | None = None  # in a run that could be resumed
-    experiment: Callable[[], str | None] | None = None  # under `recover`
+    job: Callable[[], dict[str, Any]] | None = None  # under `recover`, it describes the job
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self._pl = trainer, sys.modules[lightning_package(trainer)]
@@ -78,7 +78,7 @@ class TrainerState:
             "has_logger": bool(trainer.loggers),
             "launcher": getattr(multiprocessing.parent_process(), "pid", None) if spawns_ranks(trainer) else None,
             "resumable": self.bookmarks is not None,
-            "experiment": self.experiment and self.experiment(),
+            **(self.job() if self.job else {}),
         }
 
     def snapshot(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
@@ -106,7 +106,7 @@ class TrainerState:
         """Ours and a progress bar keep their places in the list, and nothing more."""
         if isinstance(callback, (RecordingCallback, self._pl.callbacks.ProgressBar)):
             return self._pl.Callback()
-        is_needed_whole = self.experiment is not None and has_state(callback)  # as an average of the weights is
+        is_needed_whole = self.job is not None and has_state(callback)  # as an average of the weights is
         return callback if is_needed_whole else lighten(callback)
 
     def stand_in_for(self, value: Any) -> Placeholder | None:

@@ -1,0 +1,68 @@
+"""Tell whether a start belongs to a job that crashed earlier. Standard library only.
+
+Everything must be the same, unless a launcher says that it has restarted that job. Then the settings may differ, as a
+run's name, its folder or unseeded weights do from one start to the next.
+"""
+
+import os
+import platform
+import time
+from dataclasses import dataclass, field
+
+LAUNCH_VARIABLE = "CUDASAFE_LAUNCH"
+RESUME_VARIABLE = "CUDASAFE_RESUME"
+
+_STARTED = time.time_ns()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What `cudasafe run --recover` tells the script."""
+
+    name: str
+    restarts: int = 0
+    homes: dict[str, str] = field(default_factory=dict)  # by job: Hydra gives each start a folder of its own
+    max_skipped: int | None = None
+
+
+@dataclass
+class Facts:
+    """Digests, each under the words that name it in a message."""
+
+    fixed: dict[str, str] = field(default_factory=dict)  # these must be the same in any case
+    settings: dict[str, str] = field(default_factory=dict)
+
+    def differences(self, other: "Facts", *, is_restart: bool) -> list[str]:
+        settings = [] if is_restart else _differing(self.settings, other.settings)
+        return list(dict.fromkeys([*_differing(self.fixed, other.fixed), *settings]))
+
+
+@dataclass
+class Identity:
+    """What one start of a job was like."""
+
+    script: Facts
+    launches: dict[str, int]  # by launcher, a number that grows with each restart
+    fit: int  # counts the runs of one process
+    data: Facts | None = None  # once the loaders have been made
+
+    def is_restart_of(self, earlier: "Identity") -> bool:
+        is_later = any(count > earlier.launches.get(name, count) for name, count in self.launches.items())
+        return is_later and self.fit == earlier.fit
+
+
+def launches(supervisor: Launch | None) -> dict[str, int]:
+    """Launchers may be nested, as torchrun is in a Slurm job."""
+    found = {supervisor.name: supervisor.restarts} if supervisor else {}
+    if job := os.environ.get("SLURM_JOB_ID"):
+        found[f"slurm {job}"] = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    if count := os.environ.get("TORCHELASTIC_RESTART_COUNT"):
+        # Each machine's agent has a count of its own, and the run's id is "none" by default. So the agent is named.
+        found[f"torchrun {platform.node()} {os.getppid()} {os.environ.get('TORCHELASTIC_RUN_ID')}"] = int(count)
+    if name := os.environ.get(LAUNCH_VARIABLE):
+        found[f"named {name}"] = _STARTED
+    return found
+
+
+def _differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
+    return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]

@@ -1,0 +1,114 @@
+"""Find the crashed job that a start belongs to, or say why it belongs to none."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from .._report.announce import say
+from .._report.wording import listed
+from .digest import short
+from .identity import RESUME_VARIABLE, Facts, Identity
+from .job import Job, jobs_in
+from .readings import changed_records, saved_readings
+
+CHECKPOINT = "the checkpoint that it starts from"
+
+_NAMED = 3  # differences in a message
+
+
+@dataclass
+class Candidate:
+    """A job that has crashed, with what sets this start apart from it so far."""
+
+    job: Job
+    is_restart: bool
+    differences: list[str]
+
+
+class Matching:
+    """Owns the candidates. Their data is compared last, because the script must make its loaders for that."""
+
+    def __init__(self, dirpath: Path, homes: Iterable[Path], identity: Identity, checkpoint: str | None) -> None:
+        """`homes` are further folders with jobs. `checkpoint` is the file that the script resumes from by itself."""
+        self._dirpath, self._identity, self._checkpoint = dirpath, identity, checkpoint
+        jobs = [job for folder in dict.fromkeys([dirpath, *homes]) for job in jobs_in(folder)]
+        jobs.sort(key=lambda job: job.state.began, reverse=True)
+        self._taken = {job.name for job in jobs if job.has_crashed}
+        self._candidates = [self._compared(job) for job in jobs if job.can_go_on(identity.launches)]
+
+    def stages_needed(self) -> set[str]:
+        """Those whose loaders `choose` must be given."""
+        left = [each.job for each in self._candidates if not each.differences]
+        read = [name for job in left for name in saved_readings(job.crashes)]
+        return {name.split()[0] for name in read} | ({"train"} if left else set())
+
+    def choose(self, loaders: Mapping[str, Any], data: Facts | None) -> Job:
+        """`data` is None if the loaders could not be made yet. Returns a new job if none matches."""
+        for candidate in self._candidates:
+            job = candidate.job
+            if job.name == os.environ.get(RESUME_VARIABLE) and not job.state.is_finished:
+                job.tell(f"This start goes on with the job, as {RESUME_VARIABLE} says.")
+                return job
+        # An exact match comes before one that only the launcher vouches for.
+        for candidate in sorted(self._candidates, key=lambda each: bool(self._other_settings(each.job))):
+            candidate.differences = candidate.differences or self._data_differences(candidate, loaders, data)
+            if not candidate.differences:
+                if settings := self._other_settings(candidate.job):
+                    candidate.job.tell(f"The launcher has restarted the job. It goes on, though {_differ(settings)}.")
+                return candidate.job
+        self._say_why()
+        return Job(self._dirpath, self._new_name())
+
+    def _compared(self, job: Job) -> Candidate:
+        earlier = job.state.identity
+        if earlier is None:
+            return Candidate(job, False, ["the release of lightning_cudasafe"])
+        is_restart = self._identity.is_restart_of(earlier)
+        return Candidate(job, is_restart, self._script_for(job).differences(earlier.script, is_restart=is_restart))
+
+    def _script_for(self, job: Job) -> Facts:
+        """A script may resume from a checkpoint that this very job wrote."""
+        script, earlier = self._identity.script, job.state.identity
+        if earlier is None or self._checkpoint not in job.state.written:
+            return script
+        return replace(script, settings=script.settings | {CHECKPOINT: earlier.script.settings[CHECKPOINT]})
+
+    def _other_settings(self, job: Job) -> list[str]:
+        earlier = job.state.identity
+        return self._script_for(job).differences(earlier.script, is_restart=False) if earlier else []
+
+    def _data_differences(self, candidate: Candidate, loaders: Mapping[str, Any], data: Facts | None) -> list[str]:
+        job, is_restart = candidate.job, candidate.is_restart
+        if data is None:
+            return [] if is_restart else ["perhaps the data, whose loaders cannot be made before training begins,"]
+        earlier = job.state.identity and job.state.identity.data  # a crash in the sanity check comes before it
+        if earlier and (differences := data.differences(earlier, is_restart=is_restart)):
+            return differences
+        for name, readings in saved_readings(job.crashes).items():
+            changed, compared = changed_records(loaders[name], readings) if name in loaders else ([], 0)
+            # If all differ, the items may depend on the epoch. We cannot tell, so the launcher's word decides.
+            if changed and not (is_restart and len(changed) == compared > 1):
+                return [f"dataset index {index} of {name}" for index in changed]
+        return []
+
+    def _say_why(self) -> None:
+        crashed = [each for each in self._candidates if not each.job.state.is_finished]
+        if crashed:
+            nearest = min(crashed, key=lambda each: len(each.differences))
+            name = nearest.job.name
+            say(
+                f"This run starts anew. It is not taken for the job {name} that crashed in {nearest.job.dirpath}, "
+                f"because {_differ(nearest.differences)}. To go on with that job even so, set {RESUME_VARIABLE}={name}"
+            )
+
+    def _new_name(self) -> str:
+        """A start that was killed before any crash gets its old folder again, so that those do not pile up."""
+        names = (short(self._identity.script, number) for number in count())
+        return next(name for name in names if name not in self._taken)
+
+
+def _differ(names: list[str]) -> str:
+    return f"it differs in {listed(names, _NAMED)}"

@@ -1,0 +1,134 @@
+"""A recovered job ends as one that had `skip=` from the start, or else its rescued state is not used."""
+
+import shutil
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
+from support import TESTS, trainer
+from support.recovery_cases import Counting, Model, Records, counted_records, shuffled
+from torch import nn
+
+from lightning_cudasafe import CudaSafeCallback
+
+LATE = 45  # in step 5 of 6
+
+
+class Average:
+    def __init__(self, module):
+        self.weights = list(module.parameters())
+        self.shadow = [each.detach().clone() for each in self.weights]
+
+    def update(self):
+        for shadow, weight in zip(self.shadow, self.weights, strict=True):
+            shadow.data.lerp_(weight.detach(), 0.1)
+
+
+class Teacher(pl.Callback):
+    def on_fit_start(self, trainer, module):
+        self.first_head = deepcopy(module.head)
+
+
+class Everything(Model):
+    def __init__(self):
+        super().__init__()
+        self.backbone = nn.Linear(6, 4).requires_grad_(False)
+        self.average, self.counts, self.temperature = None, np.zeros(4), 1.0
+        self.hparams.beta = 1.0
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * self.hparams.beta + F.cross_entropy(self.backbone(batch["x"]), batch["y"])
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.average = self.average or Average(self)
+        self.average.update()
+        self.counts += np.bincount(batch["y"].cpu(), minlength=4)
+        self.temperature *= np.exp(-0.1)
+        self.hparams.beta *= 0.9
+        if batch_idx == 1:
+            self.trainer.optimizers[0].add_param_group({"params": self.backbone.requires_grad_().parameters()})
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", float(self.global_step), batch_size=8)  # so the first is the best
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], lr=0.1)
+
+
+def results(device, **options):
+    pl.seed_everything(0, verbose=False)
+    model, teacher, best = Everything(), Teacher(), ModelCheckpoint(monitor="val_loss")
+    callbacks = teacher, best, CudaSafeCallback(anchor_every=1, **options)
+    run = trainer(device, *callbacks, enable_checkpointing=True, logger=CSVLogger("."), val_check_interval=2)
+    run.fit(model, shuffled(Records(48, bad=[LATE], label=99), shuffle=False), shuffled(Records(8), shuffle=False))
+    return {
+        "weights": [each.tolist() for each in model.parameters()],
+        "average": [each.tolist() for each in model.average.shadow],
+        "a copy from the start": teacher.first_head.weight.tolist(),
+        "numpy": (model.counts.tolist(), model.temperature),
+        "annealed": model.hparams.beta,
+        "best": Path(best.best_model_path).name,
+    }
+
+
+def test_a_recovered_job_ends_as_one_that_never_crashed():
+    expected = results("cpu", skip={"by_loader": {"train": [LATE]}})
+    with pytest.raises(IndexError):
+        results("cpu", recover=True)
+    assert results("cpu", recover=True) == expected
+    assert "resumes from the rescued state at global step 5" in Path("cudasafe/recovery.log").read_text()
+
+
+def test_a_state_that_is_not_whole_is_not_used():
+    class Switches(Model):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.activation = torch.relu if batch_idx < 2 else torch.tanh
+
+    def fit():
+        pl.seed_everything(0, verbose=False)
+        data = shuffled(Records(48, bad=[LATE], label=99), shuffle=False)
+        trainer("cpu", CudaSafeCallback(recover=True, anchor_every=1)).fit(Switches(), data)
+
+    with pytest.raises(IndexError):
+        fit()
+    fit()
+    log = Path("cudasafe/recovery.log").read_text()
+    assert "the run had changed model.activation, which cannot be saved" in log
+    assert "begins at the beginning" in log
+
+
+class TestTheFirstRelease:
+    """Its job has skipped record 21 and resumed once, and has then crashed again at record 45."""
+
+    @pytest.fixture(autouse=True)
+    def copy(self):
+        shutil.copytree(TESTS / "fixtures" / "recovery-ff24aaf", "cudasafe")
+
+    def fit(self, **options):
+        pl.seed_everything(0, verbose=False)
+        model = Counting()
+        trainer("cpu", CudaSafeCallback(**options)).fit(model, counted_records())
+        return model.seen, model.head.weight.tolist()
+
+    def test_its_job_goes_on_only_when_it_is_named(self, said, monkeypatch):
+        (name,) = (folder.name for folder in Path("cudasafe/.recovery").iterdir())
+        with pytest.raises(IndexError):
+            self.fit(recover=True, diagnose=False)
+        assert any(f"CUDASAFE_RESUME={name}" in line for line in said())
+        monkeypatch.setenv("CUDASAFE_RESUME", name)
+        assert self.fit(recover=True)[0] == 6
+        log = Path("cudasafe/recovery.log").read_text()
+        assert "Restart 2 resumes from the rescued state at global step 5, with 2 records (train: 21, 45)" in log
+
+    def test_its_checkpoint_resumes_with_the_modules_own_state(self):
+        (checkpoint,) = Path("cudasafe/.recovery").glob("*/resume.ckpt")
+        model = Counting()
+        run = trainer("cpu", CudaSafeCallback(), max_steps=3)
+        run.fit(model, shuffled(Records(48), shuffle=False), ckpt_path=checkpoint)
+        assert (model.seen, model.rest.history) == (3, [0, 1, 2])

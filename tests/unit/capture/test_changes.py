@@ -1,0 +1,172 @@
+"""What a run changes in its objects comes back in a fresh start, through a file that `torch.load` accepts."""
+
+import enum
+import io
+import math
+import random
+import re
+import threading
+from collections import Counter, OrderedDict, defaultdict, deque
+from copy import deepcopy
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+from lightning_cudasafe._capture.apply_changes import apply_changes
+from lightning_cudasafe._capture.changes import MODEL, Changes, Owners, variables_of
+
+STEPS = 0
+
+
+class Phase(enum.Enum):
+    WARM = 1
+    MAIN = 2
+
+
+class Average:
+    def __init__(self, model):
+        self.model, self.weights = model, list(model.parameters())
+        self.shadow = [each.detach().clone() for each in self.weights]
+
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.noise, self.shard = 1.0, 0
+
+
+class Model(nn.Module):
+    def __init__(self, rate=0.1):
+        super().__init__()
+        self.layer, self.value = nn.Linear(2, 2), None
+        self.settings = SimpleNamespace(rate=rate, beta=1.0)
+        self.shadow = {str(number): torch.zeros(1) for number in range(600)}
+        self.data = Noisy()
+
+    def count(self):
+        global STEPS
+        STEPS += 1
+
+
+def owners(model):
+    return Owners({MODEL: model}, variables_of([Model]), {})
+
+
+def changed(change, hook=id, room=math.inf):
+    """What is saved after a start hook, a first step, and `change`."""
+    model = Model()
+    changes = Changes(lambda: owners(model), lambda _: False, lambda _: ())
+    hook(model)
+    changes.whole(room)
+    change(model)
+    torch.save(changes.whole(room), file := io.BytesIO())
+    return model, torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def resumed(saved, model):
+    assert saved["lost"] == []
+    apply_changes(saved["nodes"], saved["tensors"], owners(model), torch.device("cpu"))
+    return model
+
+
+VALUES = [
+    np.float32(0.5),
+    np.arange(6).reshape(2, 3).T,
+    np.array(["a", "bc"]),
+    (1, [2.0, {"a": None}]),
+    deque([1, 2], maxlen=2),
+    defaultdict(list, a=[1]),
+    Counter({np.int64(3).item(): 2}),
+    OrderedDict(b=1, a=2),
+    {1, 2},
+    Phase.MAIN,
+    torch.arange(3),
+    list(range(1000)),
+    SimpleNamespace(a=torch.float16),
+]
+
+
+@pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)
+def test_a_value_that_the_run_has_set_comes_back(value):
+    _, saved = changed(lambda model: setattr(model, "value", deepcopy(value)))
+    found = resumed(saved, Model()).value
+    assert (type(found), repr(found)) == (type(value), repr(value))
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_generator_goes_on_with_its_draws(make):
+    model, saved = changed(lambda model: setattr(model, "value", make(5)) or model.value.random())
+    assert resumed(saved, Model()).value.random() == model.value.random()
+
+
+def test_an_average_that_was_made_during_the_run_refers_to_the_new_model():
+    model, saved = changed(lambda model: setattr(model, "value", Average(model)))
+    fresh = resumed(saved, Model())
+    assert fresh.value.model is fresh
+    assert fresh.value.weights[0] is fresh.layer.weight
+    assert torch.equal(fresh.value.shadow[0], model.layer.weight)
+
+
+def test_a_copy_of_the_model_and_an_optimizer_of_its_own_come_back():
+    def change(model):
+        model.value = [teacher := deepcopy(model.layer), optimizer := torch.optim.Adam(teacher.parameters())]
+        teacher(torch.ones(2)).sum().backward()
+        optimizer.step()
+
+    model, saved = changed(change)
+    teacher, optimizer = resumed(saved, Model()).value
+    assert torch.equal(teacher(torch.ones(2)), model.value[0](torch.ones(2)))
+    assert optimizer.state[teacher.weight]["step"] == 1
+
+
+def test_changes_in_place_come_back_and_a_setting_that_the_user_has_edited_stays():
+    global STEPS
+
+    def change(model):
+        model.shadow["599"].data += 1
+        model.settings.beta, model.data.noise, model.data.shard = 0.5, 0.25, 3
+        model.layer.requires_grad_(False).eval()
+        model.count()
+        del model.value
+
+    _, saved = changed(change)
+    STEPS = 0
+    fresh = resumed(saved, Model(rate=0.7))
+    assert (fresh.shadow["599"], vars(fresh.settings), STEPS) == (1, {"rate": 0.7, "beta": 0.5}, 1)
+    assert (fresh.layer.weight.requires_grad, fresh.layer.training, hasattr(fresh, "value")) == (False, False, False)
+    assert (fresh.data.noise, fresh.data.shard) == (0.25, 0)  # the shard's data is not loaded there
+
+
+def test_what_a_start_hook_set_and_the_run_set_back_is_set_back():
+    def freeze(model):
+        model.layer.requires_grad_(False)
+
+    _, saved = changed(lambda model: model.layer.requires_grad_(True), hook=freeze)
+    freeze(fresh := Model())
+    assert resumed(saved, fresh).layer.weight.requires_grad
+
+
+def test_what_a_start_hook_makes_again_is_left_to_it():
+    def hook(model):
+        model.value = [threading.Lock(), re.compile("a"), 0]
+
+    _, saved = changed(lambda model: model.value.__setitem__(2, 5), hook=hook)
+    hook(fresh := Model())
+    lock = fresh.value[0]
+    assert resumed(saved, fresh).value == [lock, re.compile("a"), 5]
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [(torch.relu, "model.value, which cannot be saved"), (np.zeros(100), "model.value, which is too large")],
+)
+def test_what_cannot_be_carried_over_is_named(value, words):
+    _, saved = changed(lambda model: setattr(model, "value", value), room=100)
+    assert saved["lost"] == [words]
+
+
+def test_a_model_that_has_not_changed_saves_nothing():
+    assert changed(id)[1] == {"nodes": {}, "tensors": {}, "lost": []}
