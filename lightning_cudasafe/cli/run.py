@@ -53,13 +53,17 @@ def run(
     max_restarts: Annotated[
         int | None, typer.Option(min=0, help=f"The most restarts under --recover. Default: {MAX_RESTARTS}.")
     ] = None,
+    max_skipped: Annotated[
+        int | None, typer.Option(min=0, help="The most records to skip under --recover. Default: 3, or 1 in 10,000.")
+    ] = None,
 ) -> None:
     """Run an unmodified script and record its Trainers, or else its DataLoaders. Exits as the script does.
 
     After these options, give whatever python takes, such as: -u -m package.train --lr 0.1
     """
-    if max_restarts is not None and not recover:
-        raise typer.BadParameter("it needs --recover", param_hint="--max-restarts")
+    for option, limit in (("--max-restarts", max_restarts), ("--max-skipped", max_skipped)):
+        if limit is not None and not recover:
+            raise typer.BadParameter("it needs --recover", param_hint=option)
     if recover and any(os.environ.get(name, "1") != "1" for name in ("SLURM_STEP_NUM_TASKS", "LOCAL_WORLD_SIZE")):
         raise typer.BadParameter(
             "this is one of several tasks, and each would restart alone. Use CudaSafeCallback(recover=True)",
@@ -68,7 +72,7 @@ def run(
     start = partial(_start, [sys.executable, *script], dirpath and _resolved(dirpath))
     with bundle_errors():
         if recover:
-            status = supervise(start, MAX_RESTARTS if max_restarts is None else max_restarts)
+            status = supervise(start, MAX_RESTARTS if max_restarts is None else max_restarts, max_skipped)
         else:
             status = start(None).status
     raise typer.Exit(status if status >= 0 else 128 - status)
