@@ -27,7 +27,7 @@ class Attempt:
 Start = Callable[[dict[str, Any]], Attempt]
 
 
-def supervise(start: Start, max_restarts: int, max_skipped: int | None) -> int:
+def supervise(start: Start, max_restarts: int, max_skipped: int | None = None) -> int:
     """`start` runs the script once. Returns the job's exit status."""
     homes: dict[str, str] = {}
     try:
