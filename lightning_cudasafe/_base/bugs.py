@@ -52,10 +52,12 @@ def is_users(path: str) -> bool:
 
 
 @cache
-def logged(text: str) -> str:
+def logged(text: str, folder: str | None = None) -> str:
     """Write a traceback to a file that only its owner can read. Returns words that point to it."""
     try:
-        with tempfile.NamedTemporaryFile("w", prefix="cudasafe-", suffix=".log", delete=False, errors="replace") as log:
+        with tempfile.NamedTemporaryFile(
+            "w", prefix="cudasafe-", suffix=".log", dir=folder, delete=False, errors="replace"
+        ) as log:
             log.write(text)
     except OSError:
         return "its traceback could not be saved"

@@ -9,6 +9,7 @@ from .._bundle.manifest import BundleError, read_manifest
 from .._bundle.seal import put_file
 from .._replay import spawn
 from .._replay.fresh_model import builder
+from .._replay.guard import unguarded
 from .._replay.imports import Imports
 from .._replay.isolation import prepare_to_fork
 from .._replay.processes import TrialProcesses
@@ -32,7 +33,7 @@ def answer(request: Request) -> object:
     def keep(so_far: Report) -> None:
         leave(so_far)
         if model is None:  # the process that waits for us may be killed too
-            save_report(folder, so_far, earlier)
+            unguarded(save_report, folder, so_far, earlier)
 
     return bisect(trials, options, request.is_fresh) if options else diagnose(trials, request.device, keep)
 

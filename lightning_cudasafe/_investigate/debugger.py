@@ -1,10 +1,12 @@
 """Replays in this very process, for a debugger or compute-sanitizer to look into."""
 
+import atexit
 import os
 import pdb
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +16,11 @@ from typing import Any
 from .._base.errors import frames_of
 from .._bundle.bundle import read_report
 from .._bundle.manifest import BundleError, Manifest
+from .._replay import guard
 from .._replay.fresh_model import as_model
 from .._replay.imports import Imports, Size
 from .._replay.spawn import REPLAY_ENVIRONMENT, import_path
-from .._replay.trial import WEIGHTLESS, Replayer, Trial
+from .._replay.trial import WEIGHTLESS, Outcome, Replayer, Trial
 from .._report.announce import say
 from .._report.model import Verdict
 from .._trace.failure import Failure
@@ -37,6 +40,7 @@ def run_once(folder: Path, device: str, model: str | None) -> None:
 
 def debug(folder: Path, device: str, model: str | None) -> Verdict:
     """Stop in pdb at the first failure on the CPU."""
+    callers_folder = os.getcwd()
     with _stage(folder, device, model) as (stage, manifest, size):
         if (report := read_report(folder)) and report.verdict != "reproduced":
             say(f"The diagnosis says {report.verdict}, so what fails on the CPU may not be what killed the run.")
@@ -46,13 +50,18 @@ def debug(folder: Path, device: str, model: str | None) -> Verdict:
 
         def stop_if_it_counts(trial: Trial, failure: Failure, error: BaseException) -> None:
             if counts(trial, failure):
-                _stop_at(failure, error)
+                with guard.at_prompt(callers_folder):
+                    _stop_at(failure, error)
+
+        def run(trial: Trial) -> Outcome:
+            with guard.undone():
+                return stage.run(trial, partial(stop_if_it_counts, trial))
 
         on_cpu = [rung for rung in rungs(manifest, device, size) if rung.device == "cpu"]
         for trial in (replace(plan, **rung._asdict()) for rung in on_cpu for plan in plans(manifest)):
-            outcome = stage.run(trial, partial(stop_if_it_counts, trial))
+            outcome = run(trial)
             if outcome.is_silent:
-                outcome = stage.run(replace(trial, halt_at_silent=True), partial(stop_if_it_counts, trial))
+                outcome = run(replace(trial, halt_at_silent=True))
             if outcome.failure is not None and counts(trial, outcome.failure):
                 return "reproduced" if matches(manifest.cause, outcome.failure) else "different_failure"
     if outcome.trouble is not None:
@@ -69,17 +78,15 @@ def _stage(folder: Path, device: str, model: str | None) -> Iterator[tuple[Repla
         raise BundleError(f"The replay cannot run: {obstacle}.")
     os.environ.update(REPLAY_ENVIRONMENT)
     imports = Imports(str(folder), import_path(manifest.setup), os.getcwd())
-    imports.load_framework()
+    scratch = tempfile.mkdtemp(prefix="cudasafe-")
+    atexit.register(guard.unguarded, shutil.rmtree, scratch, ignore_errors=True)  # after the user's own exit hooks
+    imports.load_framework(Path(scratch))
     size = imports.load_users_code(for_cpu=True) if device in ("cpu", WEIGHTLESS) else None
     if not isinstance(size, Size):  # a package may refuse to import without its GPU
         size = imports.load_users_code(for_cpu=False)
     build = None if model is None else partial(as_model, model, os.getcwd())
-    with tempfile.TemporaryDirectory(prefix="cudasafe-") as scratch, chdir(scratch):
-        yield (
-            Replayer(folder, manifest.setup, manifest.cause, build),
-            manifest,
-            size if isinstance(size, Size) else Size(),
-        )
+    replayer = Replayer(folder, manifest.setup, manifest.cause, build)
+    yield replayer, manifest, size if isinstance(size, Size) else Size()
 
 
 def _stop_at(failure: Failure, error: BaseException) -> None:

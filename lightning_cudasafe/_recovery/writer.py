@@ -14,8 +14,7 @@ from .._base.patches import Patches
 from .._bundle import process_state, revive
 from .._bundle.manifest import Setup, read_manifest
 from .._bundle.resume import CannotResume
-from .._replay import spawn
-from .._replay.guard import as_if_in
+from .._replay import guard, spawn
 from .._replay.imports import Imports
 from .._replay.ranks import join_group
 from .._replay.redirect import redirected_to_cpu
@@ -31,7 +30,7 @@ def main(dump: Dump) -> None:
     rescue: Rescue = pickle.loads(Path(REQUEST).read_bytes())
     try:
         imports = Imports(str(rescue.bundle), rescue.import_path, rescue.cwd)
-        imports.load_framework()
+        imports.load_framework(scratch)
         if isinstance(error := imports.load_users_code(for_cpu=True), BaseException):
             if spawn.are_gpus_hidden() and rescue.had_gpu:
                 os._exit(spawn.NEEDS_GPUS)
@@ -57,7 +56,8 @@ def _checkpoint(rescue: Rescue, dump: Dump, scratch: Path) -> dict[str, Any]:
     with Patches() as patches:
         join_group(setup, rescue.anchor.step.rank, patches)
         patches.enter_context(redirected_to_cpu(setup))
-        patches.enter_context(as_if_in(setup.working_directory))
+        patches.enter_context(guard.in_runs_folder(setup.working_directory))
+        patches.enter_context(guard.kept_alive())
         anchor = revive.load_anchor(rescue.bundle, rescue.anchor)
         process_state.restore(anchor.get("process", []))
         return dump(rescue, setup, anchor, scratch)

@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import warnings
+from collections.abc import Iterable
 from contextlib import chdir, nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -19,6 +20,7 @@ from .._bundle import revive
 from .._bundle.manifest import read_manifest
 from .._capture.state import named_state
 from .._trace.layout import leaves_of
+from . import guard
 from .redirect import redirected_to_cpu
 from .runner import runner_for
 from .weightless.stage import without_weights
@@ -62,12 +64,14 @@ class Imports:
     path: list[str]
     callers_folder: str
 
-    def load_framework(self) -> None:
+    def load_framework(self, scratch: Path, drivers_files: Iterable[str] = ()) -> None:
+        """Sets up the guard first: a file in the user's folder may stand in for any module that is imported."""
         setup = read_manifest(Path(self.bundle)).setup
         sys.path[:] = self.path
         os.environ.update(setup.script_variables | dict(os.environ) | setup.variables)
         if setup.versions["python"].split(".")[:2] != list(platform.python_version_tuple()[:2]):
             os.environ[revive.OTHER_PYTHON] = "1"
+        guard.install(scratch, Path(self.bundle), drivers_files)
         runner_for(setup)
         import_module("torch._dynamo")  # optimizers and dispatch modes import it on first use
         with suppress(ImportError):  # a backend outside torch registers its device when imported
@@ -90,3 +94,5 @@ class Imports:
             return Size()
         except (Exception, SystemExit) as error:
             return error
+        finally:
+            guard.end_imports()

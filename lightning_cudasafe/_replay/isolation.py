@@ -13,6 +13,7 @@ from typing import NoReturn, TypeVar
 
 import torch
 
+from . import guard
 from .spawn import NO_LIMIT
 from .trouble import Trouble
 
@@ -31,8 +32,11 @@ def prepare_to_fork() -> None:
 
 def isolated(function: Callable[[], T], timeout: float = NO_LIMIT) -> T | Trouble:
     """Where forking is unsafe, this is a plain call, and the limit on the whole process is the only one."""
-    if not CAN_FORK:
-        return function()
+    with guard.undone():
+        return _in_a_fork(function, timeout) if CAN_FORK else function()
+
+
+def _in_a_fork(function: Callable[[], T], timeout: float) -> T | Trouble:
     gc.freeze()  # or the fork's first full collection would copy every page
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:

@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -19,7 +20,7 @@ class TrialProcesses:
 
     def __init__(self, imports: Imports, setup: Setup, device: str) -> None:
         """`device` is the one that was asked for."""
-        imports.load_framework()
+        imports.load_framework(Path.cwd())
         is_hidden = spawn.are_gpus_hidden()
         loaded = imports.load_users_code(for_cpu=is_hidden)
         if is_hidden and not isinstance(loaded, (Size, BundleError)):

@@ -127,11 +127,12 @@ def end_with_parent() -> None:
     """In a child of `run_child`. Its input ends when the parent is killed, which then cannot clean up."""
     line, scratch = os.dup(0), os.getcwd()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    kill_group = getattr(os, "killpg", None)  # before the guard replaces it
 
     def wait() -> None:
         os.read(line, 1)
         shutil.rmtree(scratch, ignore_errors=True)
-        os.killpg(0, signal.SIGKILL) if hasattr(os, "killpg") else os._exit(1)
+        kill_group(0, signal.SIGKILL) if kill_group else os._exit(1)
 
     threading.Thread(target=wait, daemon=True).start()
 

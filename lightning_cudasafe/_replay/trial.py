@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .._base import rng
 from .._base.bugs import is_our_bug
 from .._base.device import Device
-from .._base.errors import frames_of, leak, users_line
+from .._base.errors import frames_of, headline, leak, users_line
 from .._base.flags import apply_flags
 from .._base.hollow import Unknown, is_hollow, restore_values
 from .._base.memory import is_dense
@@ -32,7 +32,7 @@ from .._capture.loop import LoopState, learning_rate
 from .._capture.state import named_state
 from .._capture.surroundings import NAN_CHECK
 from .._report.model import TensorSummary
-from .._trace.failure import Failure
+from .._trace.failure import EXCEPTION, Failure
 from .._trace.layout import leaves_of
 from .._trace.provenance import Trace, trace
 from .._trace.rules.kernels import Kernels
@@ -40,7 +40,8 @@ from .._trace.sites import Site
 from .._trace.tape import Tape
 from .._trace.tokens import decode, is_vocabulary
 from .._trace.watcher import Watcher, lacks_kernel
-from .guard import as_if_in, offline
+from . import guard
+from .guard import refusals
 from .ranks import join_group
 from .redirect import redirected_to_cpu
 from .runner import HookLog, StepRunner, runner_for
@@ -164,8 +165,8 @@ class Replayer:
         apply_flags(self.setup.flags, is_runs_device=device.type == self.setup.device_type)
         with Patches() as patches:
             unfuse_operators(patches)
-            patches.enter_context(offline())
-            patches.enter_context(as_if_in(self.setup.working_directory))
+            patches.enter_context(guard.in_runs_folder(self.setup.working_directory))
+            patches.enter_context(guard.kept_alive())
             join_group(self.setup, trial.anchor.step.rank, patches)
             if device.type == "cpu":
                 patches.enter_context(redirected_to_cpu(self.setup))
@@ -198,6 +199,7 @@ class Replayer:
             use_plain_attention(runner.state.module)
         if trial.weightless:
             prepare_model(runner.state.module, runner.state.optimizers)
+        guard.divert_native_code()
         return runner
 
     def _prepare(self, runner: StepRunner, record: StepRecord, device: torch.device) -> Any:
@@ -216,6 +218,7 @@ class Replayer:
     ) -> Outcome:
         outcome = Outcome(hooks=self._hook_log(trial))
         reads.running_hook = lambda: outcome.hooks.running
+        earlier_refusals = len(refusals.so_far)
         runner = self._runner(trial, device, outcome.hooks)
         kernels = Kernels(self.setup, is_on_cpu=device.type == "cpu")
         watcher = Watcher(
@@ -274,6 +277,10 @@ class Replayer:
                     break
                 if outcome.poisoned_at is None and record is not trial.steps[-1] and _nonfinite(runner) - nonfinite:
                     outcome.poisoned_at = record.serial
+        if watcher.caught and watcher.stopped_by:
+            refused = [*refusals.in_imports, *refusals.so_far[earlier_refusals:]]
+            if reason := _guards_doing(watcher.caught.failure, watcher.stopped_by, outcome.hooks, refused):
+                return Outcome(trouble=Trouble(Obstacle.OTHER, reason), hooks=outcome.hooks)
         caught, outcome.drew_unseen = watcher.caught, before is not None and before != _host_generators()
         if caught and isinstance(value := caught.failure.value, int) and (size := caught.failure.size):
             facts = is_vocabulary(runner.state.module, size), decode(runner.owners, value, size)
@@ -298,6 +305,15 @@ class Replayer:
             with _disable_current_modes():
                 outcome.trace = trace(tape, caught.tape_length, caught.seeds, state, are_bad_values=are_bad_values)
         return outcome
+
+
+def _guards_doing(failure: Failure, error: BaseException, hooks: HookLog, refused: list[str]) -> str | None:
+    """Why the guard may have caused a step's error. A command that was not run, say, gave no output to parse."""
+    if refusal := refusals.refusal_behind(error):
+        return refusal
+    if refused and failure.rule == EXCEPTION and not hooks.is_the_runs(error):
+        return f"{refused[-1]}, and the step then raised {headline(error)}"
+    return None
 
 
 def _in_words(unknown: Unknown) -> str:

@@ -6,6 +6,7 @@ from traceback import format_exception
 
 from .._base import bugs, errors
 from .._bundle.manifest import BundleError
+from .guard import refusals
 from .spawn import describe_exit
 
 
@@ -37,8 +38,11 @@ class Trouble:
             return cls(Obstacle.NO_MEMORY if isinstance(error, MemoryError) else Obstacle.FULL)
         if "busy or unavailable" in str(error):
             return cls(Obstacle.BUSY)
+        if refusal := refusals.refusal_behind(error):
+            return cls(Obstacle.OTHER, refusal)
         if isinstance(error, BundleError):
-            return cls(Obstacle.OTHER, str(error).removesuffix("."))
+            after = "".join(f". An import was cut short, because {each}" for each in refusals.in_imports[:1])
+            return cls(Obstacle.OTHER, str(error).removesuffix(".") + after)
         is_ours = bugs.is_our_bug(error) and not isinstance(error, OSError) and errors.error_code(error) is None
         obstacle = Obstacle.OUR_BUG if is_ours else Obstacle.OTHER
         return cls(obstacle, errors.headline(error), "".join(format_exception(error)))

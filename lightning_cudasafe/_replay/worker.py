@@ -23,6 +23,7 @@ import torch
 from .._bundle import revive
 from .._bundle.pickling import take_apart
 from . import spawn
+from .guard import landlock, unguarded
 from .imports import Imports
 from .isolation import CAN_FORK, isolated, prepare_to_fork
 from .trial import Outcome, claim
@@ -44,9 +45,12 @@ class Worker:
 
     def run(self, job: Callable[[], Outcome], timeout: float) -> Outcome | Trouble:
         take_apart(job, {}).write(self._folder / _JOB)
-        self._process = worker = self._process or spawn.start(__name__, self._folder, *self._arguments, gpus=True)
+        if self._process is None:  # it sets up a guard of its own
+            self._process = unguarded(spawn.start, __name__, self._folder, *self._arguments, gpus=True)
+        worker = self._process
+        kill = partial(unguarded, worker.kill)
         assert worker.stdin and worker.stdout
-        deadline, timer, line = time.time() + timeout, threading.Timer(timeout + _GRACE, worker.kill), ""
+        deadline, timer, line = time.time() + timeout, threading.Timer(timeout + _GRACE, kill), ""
         timer.start()
         try:
             with suppress(OSError):  # it has died, as its output will show
@@ -58,7 +62,7 @@ class Worker:
             timer.join()  # this process forks too
             if line != _DONE:
                 self._process = None
-                worker.kill()
+                kill()
                 worker.wait()
         if not line:
             return Trouble.of_ending(worker.returncode, timeout if time.time() >= deadline else None)
@@ -66,12 +70,24 @@ class Worker:
         return result
 
 
+def _drivers_files(device: str) -> set[str]:
+    """The files that the device's driver opens for writing as it starts. The guard must leave those to it."""
+
+    def start_driver() -> set[str]:
+        before = landlock.open_for_writing()
+        claim(device)
+        return landlock.open_for_writing() - before
+
+    found = isolated(start_driver) if landlock.version() else None
+    return found if isinstance(found, set) else set()
+
+
 def main(imports: Imports, device: str) -> None:
     spawn.take_output_for_progress()
     requests = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     prepare_to_fork()
-    imports.load_framework()
+    imports.load_framework(Path.cwd(), _drivers_files(device))
     load_users_code = partial(imports.load_users_code, for_cpu=False)
 
     def works_in_a_fork(before: Callable[[], object] = list) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from ..._base import secrets
 from ..._bundle.manifest import REPORT, Manifest, loader_name
 from ..._bundle.seal import add_file
+from ..._replay import guard
 from ..._report.bisection import Bisection, Fault, Sample
 from ..._report.model import Verdict
 from ..._report.report import Report
@@ -37,7 +38,8 @@ def _bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection
     first = search.cases[0]
     healthy = [r for r in manifest.steps if r.serial < first.failure.serial or r.serial in trials.batches.cleared]
     marked = replace(manifest, is_reduced=not (first.flaky or trials.stop))
-    bundle = seal_reduced(trials.folder, marked, first.trial, healthy, Path(options.dirpath))
+    bundle = guard.unguarded(seal_reduced, trials.folder, marked, first.trial, healthy, Path(options.dirpath))
+    guard.keep_readable(bundle)
     report = _report(
         Trials(bundle, trials.processes, DEFAULT_TIME_LIMIT, None, None), first, options, bool(trials.stop)
     )
@@ -84,7 +86,7 @@ def _report(reduced: Trials, case: Case, options: BisectOptions, was_stopped: bo
             named = report.culprit.samples or [] if report.culprit else []
             if report.verdict != "replay_failed" and not any(sample.position in named for _, sample in case.samples):
                 case.samples = []  # on another device, or among other donors, the judge does not name them
-            add_file(reduced.folder, REPORT, report.to_json())
+            guard.unguarded(add_file, reduced.folder, REPORT, report.to_json())
             return report
     why = "The failure comes and goes" if case.flaky else "The search was stopped"
     verdict: Verdict = "reproduced" if case.trial.device == "cpu" else "device_only"

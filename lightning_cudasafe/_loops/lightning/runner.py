@@ -4,8 +4,8 @@
 """
 
 import math
-import os
 import pickle
+import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from importlib import import_module
@@ -169,8 +169,8 @@ class LightningRunner:
         }
 
     def _logger(self) -> Any:
-        """Its folders are the scratch one, so that what a step saves beside its logs does no harm."""
-        folders = dict.fromkeys(("log_dir", "save_dir", "root_dir"), os.getcwd())
+        """Its folders are the guard's temporary one, where even native code can save beside the logs."""
+        folders = dict.fromkeys(("log_dir", "save_dir", "root_dir"), tempfile.gettempdir())
         return type("Logger", (self._pl.loggers.logger.DummyLogger,), folders)()
 
     def _precision(self, precision: str, device: torch.device, saved: Any, autocast: bool) -> dict[str, Any]:

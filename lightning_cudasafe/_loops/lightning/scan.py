@@ -26,7 +26,7 @@ from ..._recovery.scan import FINDINGS, CannotScan, Findings
 from ..._recovery.skip_list import SkipList
 from ..._recovery.skipping import misfit
 from ..._recovery.sweep import sweep
-from ..._replay.guard import read_only
+from ..._replay.guard import guarded, kept_alive
 from ..._replay.ranks import join_group
 from ..._report import announce
 from ..._report.report import parse_report
@@ -85,7 +85,8 @@ class _Scanner:
             self._save()
             os._exit(0)
         self._save()
-        self._guard.enter_context(read_only(self._scratch))
+        self._guard.enter_context(guarded(Path(self._scratch)))
+        self._guard.enter_context(kept_alive())
         self._guard.set(sys, "excepthook", _in_one_line)
         atexit.register(self._guard.close)
         return None if entry == "fit" else []

@@ -1,6 +1,5 @@
 """Run the user's callbacks and hooks in a replay. One that cannot run there is left out, and that is noted."""
 
-import os
 import re
 from collections.abc import Callable
 from functools import cache, partial
@@ -11,7 +10,6 @@ from ..._base.bugs import passes_on
 from ..._base.errors import headline
 from ..._base.hollow import Unknown
 from ..._base.patches import Patches
-from ..._replay.guard import read_only
 from ..._replay.runner import HookLog
 from .guards import is_users_hook
 
@@ -23,7 +21,7 @@ class UserHooks:
     """Owns the log of one Trainer's hooks. Lightning's own callbacks only log and save, so they stay silent."""
 
     def __init__(self, trainer: Any, lightning: str, log: HookLog) -> None:
-        self.log, self._scratch = log, os.getcwd()
+        self.log = log
         trainer._user_hooks = self
         _take_over(lightning)
 
@@ -43,9 +41,6 @@ class UserHooks:
     def call_module(self, module: Any, name: str, hook: Callable[[], Any]) -> Any:
         if _BETWEEN_STEPS.fullmatch(name):
             return self.run_if_it_can(name, hook)
-        if name.startswith("on_") and name not in _TRANSFER and is_users_hook(module, name):
-            with read_only(self._scratch, allows_processes=True):  # it is part of the step, and cannot be left out
-                return self.named(name, hook)
         return self.named(name, hook) if name.startswith("on_") or name in _TRANSFER else hook()
 
     @passes_on
@@ -60,8 +55,7 @@ class UserHooks:
     def run_if_it_can(self, name: str, hook: Callable[[], Any]) -> None:
         before = self.log.running
         try:
-            with read_only(self._scratch):
-                self.named(name, hook)
+            self.named(name, hook)
         except (Exception, SystemExit, KeyboardInterrupt, Unknown) as error:
             if self.log.is_the_runs(error):
                 raise

@@ -1,7 +1,6 @@
 """Call a saved step function again, with its variables as the loop had set them."""
 
 import io
-import os
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,7 +16,6 @@ from ..._bundle.manifest import BundleError, Setup, StepRecord
 from ..._capture.attributes import apply_attributes
 from ..._capture.spool.index import CAUGHT
 from ..._replay.fresh_model import with_saved_weights
-from ..._replay.guard import read_only
 from ..._replay.runner import HookLog, fit_optimizers
 from ..._report.model import Step
 from .arrivals import tensors_of
@@ -88,7 +86,6 @@ class PlainRunner:
         if self._call["is_moved"]:
             batch = replace_parts(batch, {path: each.to(self.state.device) for path, each in tensors_of(batch).items()})
         with Patches() as patches:
-            patches.enter_context(read_only(os.getcwd(), allows_processes=True))
             LossTap(patches, self._see_loss, self._see_gradients)
             if not self._autocast:
                 patches.wrap(torch, "set_autocast_enabled", lambda switch, *args: switch(*args[:-1], False))

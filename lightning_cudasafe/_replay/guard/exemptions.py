@@ -1,0 +1,61 @@
+"""The ways past the guard, for our own work and for a person at a debugger's prompt."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class _ThisThread(threading.local):
+    """How the guard treats the calls of one thread."""
+
+    is_exempt = False
+    is_at_prompt = False
+
+
+this_thread = _ThisThread()
+_jobs: dict[int, SimpleQueue[tuple[Callable[[], Any], Future[Any]]]] = {}  # by process, since a fork has no threads
+
+
+@contextmanager
+def exempt(is_exempt: bool = True) -> Iterator[None]:
+    """Within it, Python's functions are their own. Landlock still applies."""
+    before = this_thread.is_exempt
+    this_thread.is_exempt = is_exempt
+    try:
+        yield
+    finally:
+        this_thread.is_exempt = before
+
+
+def start_unguarded_thread() -> None:
+    """Landlock binds a thread and all that it starts, for good. A thread that was started earlier stays free."""
+    jobs = _jobs[os.getpid()] = SimpleQueue()
+
+    def serve() -> None:
+        this_thread.is_exempt = True
+        while True:
+            job, future = jobs.get()
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+            del job, future  # or a file that the job opened would stay open
+
+    threading.Thread(target=serve, daemon=True).start()
+
+
+def unguarded(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Calls it as if there were no guard. In a fork, Landlock still applies."""
+    if this_thread.is_exempt or os.getpid() not in _jobs:
+        with exempt():
+            return function(*args, **kwargs)
+    future: Future[T] = Future()
+    _jobs[os.getpid()].put((partial(function, *args, **kwargs), future))
+    return future.result()

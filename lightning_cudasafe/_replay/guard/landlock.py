@@ -1,0 +1,63 @@
+"""Have Linux itself refuse writes, TCP connections and signals. That also binds native code and child processes."""
+
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+# The numbers are those of <linux/landlock.h> and <linux/prctl.h>.
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_ASK_VERSION = 1
+_PATH_BENEATH = 1
+_PR_SET_NO_NEW_PRIVS = 38
+_WRITE_FILE = 1 << 1
+_REMOVE_AND_MAKE = sum(1 << bit for bit in range(4, 13))
+_REFER = 1 << 13  # from version 2
+_TRUNCATE = 1 << 14  # from version 3
+_CONNECT_TCP = 1 << 1  # from version 4
+_SIGNAL = 1 << 1  # from version 6
+
+
+def version() -> int:
+    """0 where there is no Landlock."""
+    return max(_call(_CREATE_RULESET, None, 0, _ASK_VERSION), 0) if sys.platform == "linux" else 0
+
+
+def confine(writable: Iterable[str]) -> None:
+    """Binds this thread, and all that it starts. Version 1 is not used: it refuses every move between folders."""
+    abi = version()
+    if abi < 2:
+        return
+    on_files = _WRITE_FILE | (_TRUNCATE if abi >= 3 else 0)
+    on_folders = on_files | _REMOVE_AND_MAKE | _REFER
+    handled = struct.pack("=QQQ", on_folders, _CONNECT_TCP if abi >= 4 else 0, _SIGNAL if abi >= 6 else 0)
+    ruleset = _call(_CREATE_RULESET, handled, len(handled), 0)
+    if ruleset < 0:
+        return
+    for path in writable:
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_PATH)
+            rule = struct.pack("=Qi", on_folders if os.path.isdir(path) else on_files, descriptor)
+            _call(_ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
+            os.close(descriptor)
+    ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    _call(_RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def open_for_writing() -> set[str]:
+    """The files that this process has open for writing."""
+    found = set()
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if link.lstat().st_mode & 0o200 and link.is_file():  # the link's own mode says how it was opened
+                found.add(os.readlink(link))
+    return found
+
+
+def _call(number: int, *arguments: int | bytes | None) -> int:
+    widened = [ctypes.c_long(each) if isinstance(each, int) else each for each in (number, *arguments)]
+    return int(ctypes.CDLL(None).syscall(*widened))

@@ -1,0 +1,43 @@
+"""What the guard has kept the user's code from doing. An error that follows from it says nothing about the run."""
+
+import sys
+import traceback
+from pathlib import PurePath
+from typing import NoReturn
+
+from ..._base.bugs import passes_on
+from ..._base.errors import Refused, frames_of, headline, users_line
+from ..._report.model import Source
+
+_DENIED = ("Permission denied", "readonly database")  # how native code words Landlock's refusal, and sqlite ours
+
+so_far: list[str] = []
+in_imports: list[str] = []  # those after which a module was imported only in part
+
+
+def note(action: str) -> None:
+    so_far.append(f"a replay may not {action}{_at(users_line(traceback.walk_stack(sys._getframe())))}")
+
+
+@passes_on
+def refuse(action: str) -> NoReturn:
+    note(action)
+    raise Refused(so_far[-1])
+
+
+def refusal_behind(error: BaseException) -> str | None:
+    """In words, with the user's line. A library may have raised an error of its own in place of ours."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    for each in chain:
+        if isinstance(each, Refused):
+            return str(each)
+    if any(words in str(each) for each in chain for words in _DENIED):
+        where = _at(users_line(frames_of(error)))
+        return f"a replay may not change your files or reach the network{where}, and it met {headline(error)}"
+    return None
+
+
+def _at(line: Source | None) -> str:
+    return f" ({PurePath(line.file).name}:{line.line})" if line else ""

@@ -1,0 +1,114 @@
+"""Replace a function under every name that it has, also in a module that is imported later."""
+
+import sys
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from ..._base.bugs import passes_on
+from ..._base.patches import Patches, Wrapper
+from .exemptions import this_thread, unguarded
+
+
+class _Replacement:
+    """Like a built-in function, it does not become a method when a class holds it."""
+
+    def __init__(self, call: Wrapper, original: Callable[..., Any]) -> None:
+        update_wrapper(self, original)
+        self._call = call
+        self._original = original
+
+    @passes_on
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._original, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """shutil asks whether a function is in `os.supports_follow_symlinks`."""
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> str:
+        return self._original.__name__
+
+
+class Replacements(Patches):
+    """Owns all that one guard has replaced. It is also an import finder, to learn when a module arrives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_open = True
+        self._by_original: dict[int, _Replacement] = {}
+        self._awaited: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self.callback(setattr, self, "is_open", False)
+        sys.meta_path.insert(0, self)
+        self.callback(sys.meta_path.remove, self)
+
+    def replace(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        """`wrapper` gets the original, then its arguments. A name that this platform or version lacks is left out."""
+        original = getattr(owner, name, None)
+        if original is None:
+            return
+        call = partial(self._call, wrapper)
+        if isinstance(owner, type):
+            self.wrap_all(owner, name, partial(_call_method, call))
+        else:
+            self._by_original[id(original)] = _Replacement(call, original)
+            self.set(owner, name, self._by_original[id(original)])
+
+    def replace_aliases(self) -> None:
+        """A module that ran `from os import remove` holds the original. So does `posix`, where a pickle looks."""
+        for module in list(sys.modules.values()):
+            if issubclass(type(module), ModuleType):
+                variables = object.__getattribute__(module, "__dict__")  # this does not wake a lazy module
+                for name, value in list(variables.items()):
+                    if id(value) in self._by_original:
+                        self.set(module, name, self._by_original[id(value)])
+
+    def when_imported(self, name: str, adapt: Callable[[ModuleType], None]) -> None:
+        if sys.modules.get(name) is None:
+            self._awaited.setdefault(name, []).append(adapt)
+        else:
+            adapt(sys.modules[name])
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._awaited:
+            return None
+        others = [finder for finder in sys.meta_path if finder is not self]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _AdaptingLoader(spec.loader, self._awaited[name])  # type: ignore[assignment]
+        return spec
+
+    @passes_on
+    def _call(self, wrapper: Wrapper, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if this_thread.is_exempt or not self.is_open:
+            return original(*args, **kwargs)
+        if this_thread.is_at_prompt:
+            return unguarded(original, *args, **kwargs)
+        return wrapper(original, *args, **kwargs)
+
+
+@passes_on
+def _call_method(call: Wrapper, method: Callable[..., Any], instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return call(method, *args, **kwargs)
+
+
+class _AdaptingLoader:
+    """Loads a module as its own loader does, and then has it adapted."""
+
+    def __init__(self, loader: Any, adapters: list[Callable[[ModuleType], None]]) -> None:
+        self._loader = loader
+        self._adapters = adapters
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    @passes_on
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        for adapt in self._adapters:
+            adapt(sys.modules.get(module.__name__, module))
