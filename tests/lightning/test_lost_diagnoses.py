@@ -15,6 +15,7 @@ import pytorch_lightning as pl
 import torch
 import torchmetrics
 from support import JOBS, crash, run, trainer
+from support.markers import marker_for_trials
 from support.planted import BAD, BAD_LABEL, CLASSES, Classifier, accused, assert_proves, bundles, labelled, loader
 from support.rig.gpu import trail_by
 from torch import nn
@@ -172,7 +173,7 @@ class StallsOnceItHasFailed(Classifier):
 
     def __init__(self):
         super().__init__()
-        self.process, self.marker = os.getpid(), os.path.abspath("has-failed")
+        self.process, self.marker = os.getpid(), marker_for_trials("has-failed")
 
     def training_step(self, batch, batch_idx):
         if os.path.exists(self.marker):

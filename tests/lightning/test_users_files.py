@@ -34,7 +34,7 @@ def test_every_kind_of_replay_leaves_an_untidy_project_alone(tmp_path, tmp_path_
         Path("port.txt").write_text(str(server.getsockname()[1]))
         model = __import__("untidy").Model()
         server.accept()[0].close()
-        bundle = crash(tmp_path / "outputs", "cpu", model, loader(bad=[BAD]))  # the import clears that folder
+        bundle = crash(tmp_path / "outputs", gpu_or_cpu, model, loader(bad=[BAD]))  # the import clears that folder
         before = users_files()
 
         assert_proves(replay(bundle))

@@ -18,21 +18,21 @@ class _Replacement:
     def __init__(self, call: Wrapper, original: Callable[..., Any]) -> None:
         update_wrapper(self, original)
         self._call = call
-        self._original = original
+        self.original = original
 
     @passes_on
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._original, *args, **kwargs)
+        return self._call(self.original, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
         """shutil asks whether a function is in `os.supports_follow_symlinks`."""
-        return other is self or other is self._original
+        return other is self or other is self.original
 
     def __hash__(self) -> int:
-        return hash(self._original)
+        return hash(self.original)
 
     def __reduce__(self) -> str:
-        return self._original.__name__
+        return self.original.__name__
 
 
 class Replacements(Patches):
@@ -65,8 +65,9 @@ class Replacements(Patches):
             if issubclass(type(module), ModuleType):
                 variables = object.__getattribute__(module, "__dict__")  # this does not wake a lazy module
                 for name, value in list(variables.items()):
-                    if id(value) in self._by_original:
-                        self.set(module, name, self._by_original[id(value)])
+                    original = value.original if type(value) is _Replacement else value  # of an earlier guard
+                    if id(original) in self._by_original:
+                        self.set(module, name, self._by_original[id(original)])
 
     def when_imported(self, name: str, adapt: Callable[[ModuleType], None]) -> None:
         if sys.modules.get(name) is None:

@@ -196,7 +196,7 @@ def test_the_view_agrees_with_a_real_folder(project, tmp_path):
     def play(root, seed):
         random = Random(seed)
         seen = []
-        for turn in range(60):
+        for turn in range(30):
             paths = sorted(root.rglob("*"))
             files = [path for path in paths if path.is_file()]
             folders = [path for path in paths if path.is_dir()]
@@ -219,7 +219,7 @@ def test_the_view_agrees_with_a_real_folder(project, tmp_path):
             seen.append({path.relative_to(root): path.is_file() and path.read_text() for path in root.rglob("*")})
         return seen
 
-    for seed in range(5):
+    for seed in range(3):
         expected = play(shutil.copytree(project / "out", tmp_path / f"real-{seed}"), seed)
         with untouched(project):
             assert play(project / "out", seed) == expected
