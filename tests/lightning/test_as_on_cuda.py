@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import CLASSES, Classifier, Computes, crash, labelled, loader
+from support.markers import marker_for_trials
 from torch import nn
 from torch._higher_order_ops.out_dtype import out_dtype
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -32,6 +33,7 @@ class Observes(Classifier):
     def __init__(self, look, folder, **parts):
         super().__init__()
         self.look, self.folder, self.home = look, folder, os.getpid()
+        marker_for_trials("replay")
         for name, part in parts.items():
             setattr(self, name, part)
 

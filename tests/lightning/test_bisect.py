@@ -23,6 +23,7 @@ from support.bisect_cases import (
     tagged,
 )
 from support.bisect_cases import one_thread as one_thread
+from support.markers import marker_for_trials
 from torch.utils.data import DataLoader
 
 from lightning_cudasafe import BisectError, bisect_epoch, load_bundle, replay
@@ -69,7 +70,7 @@ def test_find_all_lists_7_of_4096_by_failure_in_about_one_pass(gpu, tmp_path):
     words, labels = [0, 1500, 1503, 4095], [700, 1501, 3000]  # one batch holds both kinds
     data = DataLoader(tagged(4096, words, labels), 16)
 
-    result = bisect_epoch(Tagger(str(tmp_path / "tally")), data, trainer_kwargs={"accelerator": gpu}, find_all=True)
+    result = bisect_epoch(Tagger(marker_for_trials("tally")), data, trainer_kwargs={"accelerator": gpu}, find_all=True)
 
     assert result.dataset_indices == result.by_loader["train"] == sorted(words + labels)
     assert {fault.module: fault.dataset_indices for fault in result.faults} == {"words": words, "criterion": labels}
@@ -178,7 +179,7 @@ def test_no_sample_is_accused_when_the_model_fits_none():
 
 
 def test_a_flaky_failure_accuses_nobody(tmp_path):
-    result = bisect_epoch(Fickle(str(tmp_path / "visits")), loader(), trainer_kwargs=CPU)
+    result = bisect_epoch(Fickle(marker_for_trials("visits")), loader(), trainer_kwargs=CPU)
 
     assert result.flaky and not result.minimal
     assert (batch_numbers(result), result.dataset_indices, result.report.culprit) == ([3], [], None)

@@ -21,6 +21,7 @@ from support import (
     only_report,
     run_program,
 )
+from support.markers import marker_for_trials
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -242,8 +243,10 @@ def test_cpu_trials_see_no_gpu_by_any_vendors_variable_and_device_trials_see_the
             return super().loss(batch)
 
     os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    marker_for_trials("cpu.json")
+    on_device = marker_for_trials("cuda.json")
     bundle = crash(tmp_path, gpu, Tells(), loader(bad=[1]))
-    (tmp_path / "cuda.json").unlink()
+    os.remove(on_device)
     assert [replay(bundle, device=place).culprit.samples for place in ("cpu", "cuda")] == [[1], [1]]
     assert [json.loads((tmp_path / f"{place}.json").read_text()) for place in ("cpu", "cuda")] == [
         ["", "", ""],

@@ -38,7 +38,8 @@ def test_every_kind_of_replay_leaves_an_untidy_project_alone(tmp_path, tmp_path_
         before = users_files()
 
         assert_proves(replay(bundle))
-        assert_proves(replay(bundle, model="untidy:build", device={"gpu": "cuda", "cpu": "cpu"}[gpu_or_cpu]))
+        fresh = replay(bundle, model="untidy:build", device="cuda" if gpu_or_cpu == "gpu" else "cpu")
+        assert (fresh.culprit.dataset_indices, fresh.culprit.confirmed) == ([BAD], True)
         assert "out of bounds" in cudasafe("replay", bundle, "--once").stderr
         assert f"dataset index {BAD}" in cudasafe("bisect", bundle, "--dirpath", elsewhere).stdout
         written = cudasafe("checkpoint", bundle, "-o", elsewhere / "last.ckpt")

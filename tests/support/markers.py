@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def marker_for_trials(name):
-    """The path of a file that a trial can touch for real. Until then, `Path(name).exists()` is false."""
+    """The path of a file that a trial can write for real. Until then, `Path(name).exists()` is false."""
     cache = Path("kernels").absolute()
     cache.mkdir(exist_ok=True)
     os.environ["TRITON_CACHE_DIR"] = str(cache)

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..._base import bugs
 from ..._base.patches import Patches
+from ..._bundle.manifest import MANIFEST
 from . import landlock
 from .audit import refuse_the_rest
 from .caches import set_variable, share_caches
@@ -72,7 +73,7 @@ def keep_readable(bundle: Path) -> None:
     """The user's code may clear the output folder that holds it."""
     with exempt():
         for view in _views:
-            view.pin(str(bundle))
+            view.pin(str((bundle / MANIFEST).resolve().parent))  # a bisect works on links to a bundle's files
 
 
 def end_imports() -> None:

@@ -138,10 +138,10 @@ class _Files:
             self._view.remove(name)
 
     def rmtree(self, original: Function, path: str, *args: Any, **kwargs: Any) -> None:
-        name = self._view.locate(path, follows=False).name
+        name, place = self._view.locate(path, follows=False)
         if self._view.is_writable(name):
             original(name, *args, **kwargs)
-        else:
+        elif os.path.isdir(place) and not os.path.islink(place):
             self._view.remove(name)
 
     def chdir(self, original: Function, path: str) -> None:
