@@ -74,6 +74,7 @@ def adapt_libraries(view: View, replacements: Replacements) -> None:
     replace_in("tensorboard.summary.writer.event_file_writer", "_AsyncWriter.write", lambda *_: None)
     # `from_pretrained` then reads its cache at once, where it would first try the network several times.
     replacements.when_imported("huggingface_hub.constants", lambda it: replacements.set(it, "HF_HUB_OFFLINE", True))
+    replacements.when_imported("pyarrow", lambda it: replacements.set(it, "OSFile", _arrow_file(view, it.OSFile)))
     replacements.set(np.memmap, "__new__", staticmethod(partial(_new_memmap, view, np.memmap.__new__)))
 
 
@@ -141,6 +142,19 @@ def _open_lmdb(view: View, open_lmdb: Function, path: Any, *args: Any, **kwargs:
             if os.path.exists(data):
                 shutil.copy(data, place)
     return open_lmdb(place, *args, **kwargs)
+
+
+def _arrow_file(view: View, base: Any) -> type:
+    """pandas writes Parquet through it. It opens its file in `__new__`, and only a subclass can change that."""
+
+    @passes_on
+    def new(kind: type, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if is_path(path):
+            with exempt():
+                path = {"r": _read, "a": _update}.get(mode[0], _write)(view, os.fsdecode(path))
+        return base.__new__(kind, path, mode, *args, **kwargs)
+
+    return type(base.__name__, (base,), {"__new__": new})
 
 
 @passes_on
