@@ -3,10 +3,12 @@
 A wrapper is kept with the object's class. The object itself carries nothing of ours, however it is copied or saved.
 """
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
 from operator import itemgetter
+from types import ModuleType
 from typing import Any
 
 from .bugs import passes_on
@@ -15,11 +17,19 @@ Wrapper = Callable[..., Any]
 
 
 class _Switch:
-    """Owns one method of one class, for as long as any of its instances has a wrapper."""
+    """Owns one method of a class, or one function of a module, for as long as it has a wrapper.
 
-    def __init__(self, kind: type, name: str) -> None:
+    The list of wrappers is replaced and never changed, so a call in another thread needs no lock.
+    """
+
+    def __init__(self, home: type | ModuleType, name: str) -> None:
         self.wrappers: list[tuple[Any, Wrapper]] = []  # each with its instance, or None for all
-        self.patches, own = Patches(), vars(kind).get(name)
+        self.patches = Patches()
+        self.installed = self._method(home, name) if isinstance(home, type) else self._function(home, name)
+        self.patches.set(home, name, self.installed)
+
+    def _method(self, kind: type, name: str) -> Wrapper:
+        own = vars(kind).get(name)
 
         @passes_on
         @wraps(getattr(kind, name))
@@ -32,10 +42,20 @@ class _Switch:
                     call = partial(wrapper, call, instance)
             return call(*args, **kwargs)
 
-        self.patches.set(kind, name, method)
+        return method
+
+    def _function(self, module: ModuleType, name: str) -> Wrapper:
+        return _Wrapped(self._call_function, getattr(module, name))
+
+    @passes_on
+    def _call_function(self, call: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        for _, wrapper in self.wrappers:
+            call = partial(wrapper, call)
+        return call(*args, **kwargs)
 
 
-_switches: dict[tuple[type, str], _Switch] = {}
+_switches: dict[tuple[type | ModuleType, str], _Switch] = {}
+_switching = threading.RLock()  # a garbage collection may close a run while this thread holds it
 
 
 class _Wrapped(partial):
@@ -60,7 +80,9 @@ class Patches(ExitStack):
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """`wrapper` gets the original method, then its arguments."""
-        if name in vars(owner):
+        if isinstance(owner, ModuleType):
+            self._switch(owner, name, (None, wrapper))
+        elif name in vars(owner):
             self.wrap_own(owner, name, wrapper)
         else:
             self._switch(type(owner), name, (owner, wrapper))
@@ -73,14 +95,21 @@ class Patches(ExitStack):
         """`wrapper` gets the original method, the instance, then its arguments."""
         self._switch(kind, name, (None, wrapper))
 
-    def _switch(self, kind: type, name: str, entry: tuple[Any, Wrapper]) -> None:
-        """Runs may overlap, so their wrappers can be undone in any order."""
-        switch = _switches[kind, name] = _switches.get((kind, name)) or _Switch(kind, name)
-        switch.wrappers = [*switch.wrappers, entry]
+    def _switch(self, home: type | ModuleType, name: str, entry: tuple[Any, Wrapper]) -> None:
+        """Runs may overlap, also in several threads, so their wrappers can be undone in any order."""
+        with _switching:
+            switch = _switches.get((home, name))
+            # A module's function may since have been replaced by one that does not call ours.
+            if switch is None or (isinstance(home, ModuleType) and getattr(home, name) is not switch.installed):
+                switch = _switches[home, name] = _Switch(home, name)
+            switch.wrappers = [*switch.wrappers, entry]
 
         def undo() -> None:
-            switch.wrappers = [each for each in switch.wrappers if each is not entry]
-            if not switch.wrappers:
-                _switches.pop((kind, name)).patches.close()
+            with _switching:
+                switch.wrappers = [each for each in switch.wrappers if each is not entry]
+                if not switch.wrappers:
+                    switch.patches.close()
+                    if _switches.get((home, name)) is switch:
+                        del _switches[home, name]
 
         self.callback(undo)

@@ -99,6 +99,7 @@ class Feed:
     datasets: list[str] | None = None  # an expression for each of those, or one for all
     length: int | None = None  # of the loader's dataset
     changed: bool = False  # the loop worked on the batch before it gave it to the step
+    columns: dict[str, str] | None = None  # checksums of a few rows that the dataset stores, for a skip list
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,7 @@ class AnchorRecord:
     frozen: bool = False  # some of its weights are in FROZEN
     outline: bool = False  # it lacks its large tensors, and gives way once a whole anchor has been written
     functions: int = 0  # how many step functions the run had shown by then
+    mid_update: bool = False  # it is from within an accumulation or a batch, so it serves a replay but no checkpoint
 
     @property
     def file(self) -> str:

@@ -41,6 +41,8 @@ def check_resumable(folder: Path, manifest: Manifest) -> list[AnchorRecord]:
         raise CannotResume("it holds only batches, because the model had not been saved")
     if not (trained := [anchor for anchor in manifest.anchors if anchor.step.stage == "train"]):
         raise CannotResume("it holds no state from after the sanity check, so start the run again")
+    if not (trained := [anchor for anchor in trained if not anchor.mid_update]):
+        raise CannotResume("all its weights are from the middle of a batch or of an accumulation of gradients")
     if whole := [anchor for anchor in trained if anchor.contents == "full" and not anchor.outline]:
         return whole
     if trained[-1].outline and trained[-1].contents not in ("sharded", "no_module"):

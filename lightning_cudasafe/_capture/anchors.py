@@ -204,8 +204,9 @@ class Anchors:
         else:
             pieces = self._staging.copy(to_copy)
         record = AnchorRecord(serial, step, self._degrading.contents, True, pickled.placeholders)
+        is_mid_update = getattr(self._loop, "is_mid_update", False)  # only a loop without hooks has to say
         self._pending = _Pending(
-            replace(record, frozen=bool(shared), functions=self._functions),
+            replace(record, frozen=bool(shared), functions=self._functions, mid_update=is_mid_update),
             tensorfile.header(own, pickled.structure),
             {name: pieces[name] for name in own},
             {name: pieces[name] for name in shared},
@@ -304,7 +305,8 @@ class Anchors:
         finite = [record.serial for record, _ in self._held if record.finite] or [newest]  # the keeper's may be gone
         base = max((serial for serial in finite if newest - serial >= _HISTORY), default=finite[0])
         next_base = next((serial for serial in finite if serial > base), base)
-        keep = list(dict.fromkeys([finite[-1], base, newest, next_base]))[:room]
+        resumable = [record.serial for record, _ in self._held if record.finite and not record.mid_update]
+        keep = list(dict.fromkeys([finite[-1], base, newest, *resumable[-1:], next_base]))[:room]
         self._keep(keep)
         self.oldest, self.newest_finite = min(keep), finite[-1]
 

@@ -10,10 +10,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 from .._bundle.containers import stored_attributes
+from .columns import row_of
 from .places import samplers_of
 from .records import locate
 
 _PROBES = 8
+_MOST_COLUMNS = 12
+_UNKNOWN = "-"
 _VALUES_OF_A_ROW = 256
 
 
@@ -39,15 +42,32 @@ def indices_of(loader: DataLoader[Any]) -> Sequence[int]:
 
 
 def mark_of(dataset: Any, indices: Sequence[int] = ()) -> dict[str, Any]:
-    """Its `length`; where `indices` and a few others lead `within` the innermost datasets; and what is stored there."""
+    """Its `length`; where `indices` and a few others lead `within` the innermost datasets; and its `columns` there."""
     length = len(dataset)
-    probes = sorted({length * (2 * step + 1) // (2 * _PROBES) for step in range(_PROBES)}) if length else []
-    places = {index: locate(dataset, index) for index in (*probes, *indices) if index < length}
     return {
         "length": length,
-        "within": {str(index): place[2] for index, place in places.items()},
-        "contents": [zlib.crc32(b"".join(_stored_at(places[index][0], places[index][2]))) for index in probes],
+        "within": {str(index): locate(dataset, index)[2] for index in (*_probes(length), *indices) if index < length},
+        "columns": column_checksums(dataset, length),
     }
+
+
+def column_checksums(dataset: Any, length: int) -> dict[str, str]:
+    """For each stored column, the checksums of a few rows, joined by spaces.
+
+    A column that is the same in all these rows tells nothing, and may be a cache that is yet to be filled.
+    """
+    rows: list[dict[str, bytes]] = []
+    for index in _probes(length):
+        try:
+            rows.append({path: b"".join(_as_bytes(cell)) for path, cell in row_of(dataset, index)})
+        except Exception:  # a table that cannot be read, such as a sparse one, must not stop a run
+            rows.append({})
+    found = {}
+    for path in sorted({path for row in rows for path in row}):
+        sums = [f"{zlib.crc32(row[path]):x}" if row.get(path) else _UNKNOWN for row in rows]
+        if len(set(sums) - {_UNKNOWN}) > 1 and len(found) < _MOST_COLUMNS:
+            found[path] = " ".join(sums)
+    return found
 
 
 def difference(dataset: Any, mark: dict[str, Any]) -> str | None:
@@ -57,10 +77,35 @@ def difference(dataset: Any, mark: dict[str, Any]) -> str | None:
     for index, before in mark.get("within", {}).items():
         if int(index) < length and (now := locate(dataset, int(index))[2]) != before:
             return f"the split differs: index {index} was record {before}, and is now record {now}"
-    theirs, ours = mark.get("contents", []), mark_of(dataset)["contents"]
-    if 2 * sum(one != other for one, other in zip(theirs, ours, strict=False)) > len(ours):
+    changed = _changed_columns(dataset, mark.get("columns", {})) | _changed_contents(dataset, mark.get("contents", []))
+    if 2 * len(changed) > len(_probes(length)):
         return "the records that it stores are others"
     return None
+
+
+def _probes(length: int) -> list[int]:
+    return sorted({length * (2 * step + 1) // (2 * _PROBES) for step in range(_PROBES)}) if length else []
+
+
+def _changed_columns(dataset: Any, theirs: dict[str, str]) -> set[int]:
+    """The numbers of the probes that differ, in a column that both have."""
+    ours = column_checksums(dataset, len(dataset)) if theirs else {}
+    return {
+        number
+        for path in ours.keys() & theirs.keys()
+        for number, pair in enumerate(zip(ours[path].split(), theirs[path].split(), strict=False))
+        if pair[0] != pair[1] and _UNKNOWN not in pair
+    }
+
+
+def _changed_contents(dataset: Any, theirs: list[int]) -> set[int]:
+    """Lists of earlier releases have one checksum for each probe, of the dataset's own attributes alone."""
+    changed = set()
+    for number, (index, checksum) in enumerate(zip(_probes(len(dataset)), theirs, strict=False)):
+        inner, _, at = locate(dataset, index)
+        if zlib.crc32(b"".join(_stored_at(inner, at))) != checksum:
+            changed.add(number)
+    return changed
 
 
 def _stored_at(dataset: Any, index: int) -> Iterator[bytes]:

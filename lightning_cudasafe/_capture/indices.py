@@ -3,6 +3,7 @@
 Loaders, samplers and iterators stay the user's own objects, and nothing of theirs is called.
 """
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
@@ -21,6 +22,7 @@ from .._base.patches import Patches
 from .._base.rng import StateReader
 from .._bundle.containers import ROOT, stored_parts
 from .._bundle.revive import CPU
+from .datasets import column_checksums
 from .lengths import known_length
 from .places import LoaderPlace, Plain
 from .records import is_wrapper, locate
@@ -29,6 +31,7 @@ from .spool.notes import FeedNote
 Indices = list[int] | None
 
 _ITERATES = ("__iter__", "_get_iterator")
+_open: list["LoaderIndices"] = []  # of all runs in this process that watch every loader
 
 
 @dataclass
@@ -39,6 +42,7 @@ class _WatchedLoader:
     has_indices: bool
     is_stock: bool  # each row is the item at the sampler's index, unless the collate function is the user's
     length: int | None  # of its dataset
+    columns: dict[str, str] | None
     has_fed: bool = False
     place: LoaderPlace | None = None  # of its latest iterator
     sought: Plain | None = None  # where its next iterator begins
@@ -58,36 +62,55 @@ class LoaderIndices:
         self._numbers, self._rng = count(), StateReader(CPU)
         self.is_holding = False  # while it is set, iterators draw nothing, so that workers load nothing
         self._iterators: dict[int, tuple[weakref.ref[Any], _WatchedLoader, deque[Indices]]] = {}
+        self._threads = weakref.WeakSet([threading.current_thread()])
+        self._has_own_loader = False
         self._patches = Patches()
+        if watches_all:
+            _open.append(self)
+            self._patches.callback(_open.remove, self)
         self._patches.wrap_all(_BaseDataLoaderIter, "__init__", self._start)
         self._patches.wrap_all(_BaseDataLoaderIter, "_reset", self._restart)  # for persistent workers
         self._patches.wrap_all(_BaseDataLoaderIter, "_next_index", self._draw)
         self._patches.wrap_all(_BaseDataLoaderIter, "__next__", self._fetch)
 
+    def claim_thread(self) -> None:
+        """The run's loop goes on in the calling thread, which need not be the one that began it."""
+        self._threads.add(threading.current_thread())
+
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() in self._threads
+
+    def is_other_runs_thread(self) -> bool:
+        """A thread that no run has claimed may be fetching ahead for this one."""
+        return not self.is_own_thread() and any(each.is_own_thread() for each in tuple(_open))
+
     def watch(self, loader: Any, in_use: Collection[Any]) -> None:
         """Forgets loaders that are no longer `in_use`: a run that reloads them each epoch must not pile them up."""
         for number, watched in list(self._watched.items()):
             if watched.has_fed and not any(watched.loader is used for used in (loader, *in_use)):
-                del self._watched[number]
+                self._watched.pop(number, None)
         if isinstance(loader, DataLoader) and self._find(loader) is None:
             has_indices = not isinstance(loader.dataset, IterableDataset) and vars(loader).get("in_order", True)
             length = known_length(loader.dataset) if has_indices else None
-            self._watched[next(self._numbers)] = _WatchedLoader(loader, has_indices, _is_stock(loader), length)
+            columns = column_checksums(loader.dataset, length) if length else None
+            self._watched[next(self._numbers)] = _WatchedLoader(loader, has_indices, _is_stock(loader), length, columns)
 
     def loaders(self) -> dict[int, DataLoader[Any]]:
-        return {number: watched.loader for number, watched in self._watched.items()}
+        return {number: watched.loader for number, watched in list(self._watched.items())}
 
     def of(self, batch: Any) -> list[FeedNote]:
         """Matched by identity, so that prefetching or combined loaders cannot shift indices to another batch."""
         feeds = []
-        for number, watched in self._watched.items():
+        for number, watched in list(self._watched.items()):
             for position, (given, indices) in enumerate(tuple(watched.given)):  # a thread may be prefetching
                 path = ROOT if given is batch else next((at for at, part in stored_parts(batch) if part is given), None)
                 if path is not None:
                     size = watched.loader.batch_size if indices is None else len(indices)
                     is_stacked = watched.is_stock and watched.loader.collate_fn is default_collate
                     behind = _behind(watched.loader.dataset, indices)
-                    feeds.append((path, number, is_stacked, size, indices, *behind, watched.length, False))
+                    feeds.append(
+                        (path, number, is_stacked, size, indices, *behind, watched.length, False, watched.columns)
+                    )
                     del watched.given[position]
                     break
         return feeds
@@ -100,7 +123,9 @@ class LoaderIndices:
         """This one, and every loader that has no other. No items can be read from those any more."""
         self._iterators.pop(id(iterator), None)
         in_use = [watched for alive, watched, _ in tuple(self._iterators.values()) if alive() is not None]
-        self._watched = {number: each for number, each in self._watched.items() if any(each is it for it in in_use)}
+        self._watched = {
+            number: each for number, each in list(self._watched.items()) if any(each is it for it in in_use)
+        }
         self._latest = None
 
     def place_of(self, loader: Any, *, is_in_hand: bool) -> Plain | None:
@@ -121,6 +146,9 @@ class LoaderIndices:
 
     @passes_on
     def _start(self, start: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        if self._watches_all and self.is_other_runs_thread():
+            start(loader, *args, **kwargs)
+            return
         if self._watches_all:
             in_use = [each.loader for _, each, _ in tuple(self._iterators.values())]
             self.watch(loader, [*in_use, self._latest and self._latest.loader])
@@ -165,7 +193,12 @@ class LoaderIndices:
             watched.given.append((batch, drawn[-1 - ahead] if 0 <= ahead < len(drawn) else None))
             if len(watched.given) > self.ahead:
                 watched.given.popleft()
-            watched.has_fed, self._latest, self.fetches = True, watched, self.fetches + 1
+            watched.has_fed = True
+            # Once the loop fetches for itself, what another thread fetches is no guide to the loop's batches.
+            self._has_own_loader = self._has_own_loader or self.is_own_thread()
+            if self.is_own_thread() or not self._has_own_loader:
+                self._latest = watched
+                self.fetches += 1
         return batch
 
 

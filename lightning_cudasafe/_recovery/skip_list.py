@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,18 @@ class SkipList:
     def count(self) -> int:
         return sum(map(len, self.by_loader.values()))
 
+    @property
+    def names(self) -> list[str]:
+        """Of the loaders that have records to skip."""
+        return [name for name, indices in self.by_loader.items() if indices]
+
     def __str__(self) -> str:
         parts = [f"{name}: {listed(indices)}" for name, indices in self.by_loader.items() if indices]
         return counted(self.count, "record") + (f" ({'; '.join(parts)})" if parts else "")
+
+
+def stage_of(name: str) -> str:
+    return name.partition(" ")[0]
 
 
 def read_skip_list(skip: str | os.PathLike[str] | Mapping[str, Any]) -> SkipList:
@@ -38,21 +48,33 @@ def read_skip_list(skip: str | os.PathLike[str] | Mapping[str, Any]) -> SkipList
         raise TypeError(f"skip must be a JSON file's path, or a mapping such as {_EXAMPLE}, got {type(skip).__name__}")
     path = Path(skip).expanduser()
     try:
-        plain = json.loads(path.read_bytes())
+        plain = json.loads(path.read_bytes(), object_pairs_hook=partial(_without_repeats, path))
     except FileNotFoundError:
         raise FileNotFoundError(
             f"The skip list {path.absolute()} does not exist. `cudasafe scan` and `cudasafe bisect --all` write one."
         ) from None
     except OSError as error:
         raise ValueError(f"The skip list {path} cannot be read ({error.strerror}).") from None
-    except ValueError as error:
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"The skip list {path} is not valid JSON ({error}).") from None
     return _checked(plain, f"The skip list {path}")
+
+
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of them, and the records under the others would not be skipped."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"The skip list {path} has the key {key!r} twice. Join the two entries.")
+        found[key] = value
+    return found
 
 
 def _checked(plain: Any, subject: str) -> SkipList:
     if not isinstance(plain, Mapping) or not isinstance(by_loader := plain.get("by_loader"), Mapping):
         raise ValueError(f'{subject} has no mapping under "by_loader". It should look like {_EXAMPLE}.')
+    if stray := [key for key in plain if isinstance(key, str) and _NAME.fullmatch(key)]:
+        raise ValueError(f'{subject} has {stray[0]!r} beside "by_loader". Move it into that mapping.')
     for name in by_loader:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise ValueError(
@@ -65,19 +87,32 @@ def _checked(plain: Any, subject: str) -> SkipList:
 
 
 def _indices(given: Any, subject: str) -> list[int]:
+    if getattr(given, "ndim", 0) == 2 and given.shape[1] == 1:  # as `nonzero()` gives them
+        given = given.reshape(-1)
     given = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(given, (list, tuple, set, frozenset, range)):
         raise ValueError(f"{subject} has {given!r:.80} where a list of dataset indices should be.")
-    for index in given:
-        if isinstance(index, bool) or not hasattr(index, "__index__") or index < 0:
-            raise ValueError(f"{subject} has {index!r:.80}, and a dataset index is an integer from 0 up.")
-    return sorted(set(map(operator.index, given)))
+    indices = set()
+    for each in given:
+        index = each.tolist() if hasattr(each, "tolist") else each  # a bool tensor would pass for 0 or 1
+        if isinstance(index, list) and len(index) == 1 and hasattr(each, "tolist"):  # a row of `nonzero()`
+            (index,) = index
+        if isinstance(index, bool):
+            raise ValueError(
+                f"{subject} has {each!r:.80}. A dataset index is an integer from 0 up, so give a mask's `nonzero()`."
+            )
+        if not hasattr(index, "__index__") or index < 0:
+            raise ValueError(f"{subject} has {each!r:.80}, and a dataset index is an integer from 0 up.")
+        indices.add(operator.index(index))
+    return sorted(indices)
 
 
 def _are_marks(marks: Any) -> bool:
     return isinstance(marks, dict) and all(
         isinstance(mark, dict)
         and isinstance(mark.get("contents", []), list)
+        and isinstance(columns := mark.get("columns", {}), dict)
+        and all(isinstance(checksums, str) for checksums in columns.values())
         and isinstance(within := mark.get("within", {}), dict)
         and all(str(index).isdecimal() for index in within)
         for mark in marks.values()

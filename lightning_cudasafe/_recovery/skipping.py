@@ -1,63 +1,117 @@
-"""Put another index in the place of each skipped one, between the sampler and the dataset.
+"""Keep skipped records from a loader's dataset, on their way there from the sampler.
 
-Batches keep their sizes and epochs their lengths, on every rank, and the sampler draws what it would have drawn.
+The sampler draws what it would have drawn, once. Torch has no hook there, so this wraps its iterators' private methods.
 """
 
-import math
+import copy
+import sys
 import weakref
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
-import numpy as np
-from torch import Tensor
+import torch.distributed as dist
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .._base.bugs import passes_on
 from .._base.patches import Patches
 from .._capture.datasets import difference, has_indices, indices_of
+from .draws import left_out, left_out_in_step, rebatched, substituted
 from .skip_list import SkipList
 
-_GOLDEN = (math.sqrt(5) - 1) / 2
+_END: Any = object()
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """What to skip in one pass over a loader."""
+
+    indices: Collection[int]
+    is_training: bool
+    limit: int | None = None  # of the batches that the loop takes
+
+
+@dataclass
+class _RankPass:
+    """An evaluation on one of several ranks, which may end before the others' do."""
+
+    drawn: int = 0  # batches, by the sampler
+    given: int = 0
+    collectives: int | None = None  # how many the process had made by the end of the first step
 
 
 class Skipping:
-    """Owns the replacements of each iterator. `skipped_in` gives a loader's indices, when that is about to start."""
+    """Owns the draws of each iterator. `skipped_in` is asked about each loader that is about to start."""
 
-    def __init__(self, patches: Patches, skipped_in: Callable[[Any], Collection[int]]) -> None:
+    def __init__(self, patches: Patches, skipped_in: Callable[[Any], Skipped | None]) -> None:
         self._skipped_in = skipped_in
-        self._replacements = weakref.WeakKeyDictionary[Any, dict[int, int]]()
+        self._draws = weakref.WeakKeyDictionary[Any, Iterator[Any]]()
+        self._rank_passes = weakref.WeakKeyDictionary[Any, _RankPass]()
         patches.wrap_all(_BaseDataLoaderIter, "__init__", self._start)
-        patches.wrap_all(_BaseDataLoaderIter, "_reset", self._start)  # for persistent workers
+        patches.wrap_all(_BaseDataLoaderIter, "_reset", self._start)  # for workers
         patches.wrap_all(_BaseDataLoaderIter, "_next_index", self._draw)
+        patches.wrap_all(_BaseDataLoaderIter, "__next__", self._fetch)
 
     @passes_on
     def _start(self, start: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         skipped = self._skipped_in(loader)
-        self._replacements[iterator] = replacements(skipped, indices_of(loader)) if skipped else {}
+        self._draws.pop(iterator, None)
+        self._rank_passes.pop(iterator, None)
         start(loader, *args, **kwargs)
+        if skipped is None:
+            return
+        indices = frozenset(skipped.indices)
+        if skipped.is_training:
+            self._draws[iterator] = substituted(_draws_of(weakref.proxy(iterator)), indices)
+        elif (prepared := _accelerates_around(loader)) is not None:
+            self._draws[iterator] = _left_out_for_accelerate(weakref.proxy(iterator), prepared, indices)
+        else:
+            self._leave_out(iterator, loader, indices, skipped.limit)
+
+    def _leave_out(self, iterator: Any, loader: Any, skipped: Collection[int], limit: int | None) -> None:
+        sampler = iterator._sampler_iter
+        # In `predict`, Lightning notes the indices for its writers as they pass this wrapper, so we go beneath it.
+        is_noted = type(sampler).__name__ == "_IndexBatchSamplerWrapper"
+        draws: Iterator[Any] = islice(sampler._iterator if is_noted else _draws_of(weakref.proxy(iterator)), limit)
+        has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if has_ranks:
+            self._rank_passes[iterator] = rank_pass = _RankPass()
+            draws = _counted(draws, rank_pass)
+        may_split = has_ranks and loader.batch_size is not None  # a batch sampler's groups may have a meaning
+        draws = left_out_in_step(draws, skipped) if may_split else left_out(draws, skipped)
+        if is_noted:
+            sampler._iterator = draws
+        else:
+            self._draws[iterator] = draws
 
     @passes_on
     def _draw(self, draw: Callable[[], Any], iterator: Any) -> Any:
-        instead = self._replacements.get(iterator)
-        return _replaced(draw(), instead) if instead else draw()
+        draws = self._draws.get(iterator)
+        return draw() if draws is None else next(draws)
 
-
-def replacements(skipped: Collection[int], pool: Sequence[int]) -> dict[int, int]:
-    """Each depends on the rest of the list only where it would land on it, so a list may grow without moving any.
-
-    A long stride keeps a damaged run of neighbours from all landing on one record.
-    """
-    size, listed = len(pool), set(skipped)
-    stride = next(each for each in range(int(size * _GOLDEN) + 1, 2 * size + 2) if math.gcd(each, size) == 1)
-    found = {}
-    for index in skipped:
-        start = bisect_left(pool, index)
-        others = (pool[(start + step * stride) % size] for step in range(1, size + 1))
-        if (other := next((each for each in others if each not in listed), None)) is None:
-            raise ValueError("The skip list holds every record of a loader, so none is left to take their places.")
-        found[index] = other
-    return found
+    @passes_on
+    def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
+        """A rank may end early only if the others will not wait for it in their remaining steps."""
+        if (rank_pass := self._rank_passes.get(iterator)) is None:
+            return fetch()
+        if rank_pass.given == 0:
+            rank_pass.collectives = _count_collectives()
+        try:
+            batch = fetch()
+        except StopIteration:
+            has_communicated = rank_pass.given == 0 or _count_collectives() != rank_pass.collectives
+            if rank_pass.given < rank_pass.drawn and has_communicated:
+                raise ValueError(
+                    f"Without the skipped records, rank {dist.get_rank()} has {rank_pass.given} batches to evaluate "
+                    f"instead of {rank_pass.drawn}, and the other ranks would wait for it in each step. Use a larger "
+                    "batch size, or synchronise only at the end of the pass."
+                ) from None
+            raise
+        if rank_pass.given == 1:  # in its first step alone, DistributedDataParallel sends the buffers
+            rank_pass.collectives = _count_collectives()
+        rank_pass.given += 1
+        return batch
 
 
 def misfit(skips: SkipList, name: str, loader: Any) -> str | None:
@@ -69,21 +123,71 @@ def misfit(skips: SkipList, name: str, loader: Any) -> str | None:
     if (last := max(skips.by_loader[name])) >= (length := len(loader.dataset)):
         return f"the list was made for a different dataset: it has index {last}, and this has {length} records"
     if len(indices := skips.by_loader[name]) >= len(pool := indices_of(loader)) and set(indices).issuperset(pool):
-        return "the list holds every record, so none is left to take their places"
+        return "the list holds every record, so none is left"
     return None
 
 
-def _replaced(drawn: Any, instead: dict[int, int]) -> Any:
-    if isinstance(drawn, (int, np.integer)):
-        return instead.get(int(drawn), drawn)
-    if isinstance(drawn, np.ndarray):
-        return np.array(_replaced(drawn.tolist(), instead), drawn.dtype)
-    if isinstance(drawn, Tensor):
-        return drawn.new_tensor(_replaced(drawn.tolist(), instead))
-    if type(drawn) in (list, tuple, range):
-        if not all(isinstance(each, (int, np.integer, Tensor)) for each in drawn):
-            raise ValueError(
-                f"Records cannot be skipped, because the sampler gives other keys than indices: {drawn!r:.80}"
-            )
-        return (tuple if type(drawn) is tuple else list)(instead.get(int(each), each) for each in drawn)
-    raise ValueError(f"Records cannot be skipped, because the sampler gives other keys than indices: {drawn!r:.80}")
+def refusal(name: str, problem: str) -> str:
+    return f"Records of the loader {name!r} cannot be skipped: {problem}."
+
+
+def _draws_of(iterator: Any) -> Iterator[Any]:
+    """`iterator` is a weak proxy, or it would never be freed, and nor would its workers."""
+    while (drawn := next(iterator._sampler_iter, _END)) is not _END:
+        yield drawn
+
+
+def _counted(draws: Iterator[Any], rank_pass: _RankPass) -> Iterator[Any]:
+    for drawn in draws:
+        rank_pass.drawn += 1
+        yield drawn
+
+
+def _count_collectives() -> int:
+    """Torch numbers each group's collectives, and has no public way to read that."""
+    groups = list(dist.distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def _accelerates_around(loader: Any) -> Any:
+    """The loader of Accelerate's that is starting this one, or None."""
+    if "accelerate.state" not in sys.modules:
+        return None
+    prepared = sys.modules["accelerate.state"].GradientState().active_dataloader
+    return weakref.proxy(prepared) if getattr(prepared, "base_dataloader", None) is loader else None
+
+
+def _left_out_for_accelerate(iterator: Any, prepared: Any, skipped: Collection[int]) -> Iterator[Any]:
+    """`gather_for_metrics` needs full batches on every rank, and cuts the last to the loader's `remainder`.
+
+    So records are left out before the batches are dealt to the ranks, and the remainder is that of the others.
+    """
+    sampler = iterator._index_sampler
+    is_sharded = type(sampler).__name__ == "BatchSamplerShard"
+    size = getattr(sampler, "batch_size", None)
+
+    def others() -> Iterator[Any]:
+        draws = left_out(sampler.batch_sampler if is_sharded else _draws_of(iterator), skipped)
+        count = 0
+        for drawn in rebatched(draws, size) if size else draws:
+            count += len(drawn) if size else 0
+            yield drawn
+        if size and prepared.remainder >= 0:
+            prepared.remainder = count % prepared.total_batch_size
+
+    if not is_sharded:
+        return others()
+    shard = copy.copy(sampler)  # torch has made a generator of the original, which never starts
+    shard.batch_sampler = _Batches(others(), size)
+    return iter(shard)
+
+
+@dataclass
+class _Batches:
+    """As much of a batch sampler as Accelerate's shard of one needs."""
+
+    batches: Iterator[Any]
+    batch_size: int | None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches

@@ -1,7 +1,7 @@
 """`skip=` keeps records out, and refuses a list that is not for this data."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import pytest
 import torch
@@ -40,11 +40,11 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-def test_listed_records_stay_out_of_every_epoch_and_the_same_others_take_their_places(kind, said, tmp_path):
+def test_listed_records_stay_out_of_every_epoch_and_others_take_their_places(kind, said, tmp_path):
     (tmp_path / "bad.json").write_text(json.dumps({"by_loader": {"train": BAD}}))
     seen = fit("bad.json", LOADERS[kind](Records(bad=BAD)), max_epochs=2)
-    assert set(seen[0]) == set(range(SIZE)) - set(BAD)
-    assert (len(seen[0]), Counter(seen[0])) == (SIZE, Counter(seen[1]))
+    for epoch in (0, 1):
+        assert (len(seen[epoch]), set(seen[epoch])) == (SIZE, set(range(SIZE)) - set(BAD))
     assert said() == ["cudasafe: Skipping 3 records (train: 17, 101, 150)."]
 
 

@@ -97,7 +97,8 @@ def test_listed_records_are_skipped_in_their_own_loader():
 
 def test_the_record_that_takes_a_skipped_ones_place_is_named_as_itself():
     substitute = int(drawn({"train": [2]})[2])
-    assert_proves(crash("cpu", loader(bad=[2, substitute]), skip={"train": [2]})[0].report, substitute)
+    culprit = crash("cpu", loader(bad=[2, substitute]), skip={"train": [2]})[0].report.culprit
+    assert (culprit.samples, set(culprit.dataset_indices), culprit.confirmed) == ([substitute, 2], {substitute}, True)
 
 
 def drawn(skip):
@@ -476,4 +477,4 @@ def test_what_a_replay_would_lack_is_said_while_it_can_be_mended(said):
             watched.step(lambda batch: model(batch[0] + noise).sum().backward(), batch)  # noqa: B023
             optimizer.step()
     first, second = said()
-    assert "`noise`" in first and "optimizer steps outside" in second
+    assert "optimizer steps outside" in first and "`noise`" in second

@@ -109,13 +109,15 @@ def _faults(cases: list[Case]) -> list[Fault]:
 
 
 def _marks(manifest: Manifest, samples: list[Sample]) -> dict[str, dict[str, Any]]:
-    """Each dataset's length, and where the accused indices lead in the innermost ones."""
+    """Each dataset's length and columns, and where the accused indices lead in the innermost ones."""
     marks: dict[str, dict[str, Any]] = {}
     feeds = {record.step: record.feeds for record in manifest.steps}
     for sample in samples:
         for feed in feeds[step := sample.step]:
             if feed.indices and sample.loader == loader_name(step.stage, step.dataloader_idx, feed.path):
                 mark = marks.setdefault(sample.loader, {"length": feed.length, "within": {}})
+                if feed.columns:
+                    mark.setdefault("columns", feed.columns)
                 pairs = zip(feed.indices, feed.within or feed.indices, strict=True)
                 mark["within"] |= {str(index): inner for index, inner in pairs if index == sample.dataset_index}
     return marks

@@ -1,24 +1,31 @@
 """What `watch` returns for a Hugging Face Trainer: taps on its methods, which a subclass may have overridden."""
 
 import math
+import re
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from ... import _attach
 from ..._base.bugs import passes_on
 from ..._base.patches import Patches
 from ..._bundle.containers import ROOT
 from ..._bundle.manifest import loader_name
+from ..._capture.lengths import known_length
 from ..._capture.recent import Options
+from ..._recovery.skip_list import SkipList, stage_of
+from ..._recovery.skipping import misfit, refusal
 from ..._report import announce, delivery
 from ..._report.report import Report
-from ..plain.session import Noted, Session, Settings, place_at
+from ..plain.session import Noted, Session, Settings, place_at, warn_of_unused
 from .state import TrainerState
 
 _UNUSED = "Nothing is recorded unless `trainer.train()` is called inside a `with watch(trainer):` block."
+_NAME = re.compile(r"train|(validate|predict)( \d+)?")
 _attached: dict[int, weakref.ref["TrainerRun"]] = {}  # by `cudasafe run`, under their Trainers' ids
 
 
@@ -40,7 +47,12 @@ class TrainerRun:
     """
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
+        for name in settings.skips.names:
+            if not _NAME.fullmatch(name):
+                raise ValueError(refusal(name, "a Trainer's loaders are 'train', 'validate' and 'predict'"))
         self.report: Report | None = None
+        self._passes: set[str] = set()  # the names that loaders have had
+        self._skipped_names: set[str] = set()
         self._trainer: Any = trainer
         self._settings, self._patches = settings, Patches()
         self._session: Session | None = None
@@ -70,6 +82,13 @@ class TrainerRun:
         self._trainer = None  # the script keeps this object, and may want to free its model
         if not self._has_run and error is None:
             announce.insist(_UNUSED)
+        if error is None:
+            # One list may serve several blocks, so a stage that did not run counts only if nothing was skipped.
+            stages = set(map(stage_of, self._passes))
+            unused = [name for name in self._settings.skips.names if name not in self._skipped_names]
+            warn_of_unused(
+                [name for name in unused if stage_of(name) in stages or not self._skipped_names], self._passes
+            )
 
     @passes_on
     def _run(self, stage: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -80,12 +99,16 @@ class TrainerRun:
                 return method(*args, **kwargs)
             finally:
                 self._stage = before
+        if stage == "train":
+            self._check_evaluation_skips()
         delivery.print_waiting()
         _attach.take_over()
         self._has_run, self._stage, self._entry = True, stage, stage
         self._names: dict[int, str] = {}  # of loaders, by their datasets' ids
         self._length: int | None = None
-        self._count = self._in_window = self._evaluations = self._evaluated = 0
+        self._was_last = True
+        self._count = self._in_window = self._evaluation = self._evaluated = 0
+        self._evaluations: dict[str, list[tuple[Any, ...]]] = {}  # by stage, what each has evaluated
         self._session = session = Session(self._settings, self._name_of, partial(setattr, self, "report"))
         session.indices.ahead = self._trainer.args.gradient_accumulation_steps + 2  # it fetches a whole window
         try:
@@ -95,15 +118,26 @@ class TrainerRun:
             raise
         finally:
             self._session = None
+            self._skipped_names |= session.skipped_names
             vars(self).pop("_state", None)
         session.close(None)
         return result
+
+    def _check_evaluation_skips(self) -> None:
+        """Before training, since the first evaluation may come at its end. The Trainer drops columns, so no marks."""
+        given = self._trainer.eval_dataset
+        skips = SkipList(self._settings.skips.by_loader)
+        for number, dataset in enumerate(given.values() if isinstance(given, dict) else [given]):
+            name = loader_name("validate", number, ROOT)
+            if dataset is not None and name in skips.names and (problem := misfit(skips, name, DataLoader(dataset))):
+                raise ValueError(refusal(name, problem))
 
     @passes_on
     def _see_loader(self, get: Callable[[], Any]) -> Any:
         loader = get()
         if self._session:
             self._names[id(getattr(loader, "dataset", None))] = "train"
+            self._passes.add("train")
             with suppress(TypeError):
                 self._length = len(loader)
         return loader
@@ -114,8 +148,15 @@ class TrainerRun:
             return loop(dataloader, *args, **kwargs)
         before, self._evaluated = self._names, 0
         stage = "predict" if self._stage == "predict" else "validate"
-        self._names = {id(getattr(dataloader, "dataset", None)): loader_name(stage, self._evaluations, ROOT)}
-        self._evaluations += 1
+        dataset = getattr(dataloader, "dataset", None)
+        # The Trainer may make a dataset anew for each evaluation, so that is known by its prefix and its length.
+        key = kwargs.get("metric_key_prefix"), known_length(dataset)
+        known = self._evaluations.setdefault(stage, [])
+        if key not in known:
+            known.append(key)
+        self._evaluation = known.index(key)
+        self._names = {id(dataset): loader_name(stage, self._evaluation, ROOT)}
+        self._passes.update(self._names.values())
         try:
             return loop(dataloader, *args, **kwargs)
         finally:
@@ -147,8 +188,9 @@ class TrainerRun:
         }
         epochs, accumulate = state.epoch or 0, trainer.args.gradient_accumulation_steps
         if is_training:
-            self._in_window = 1 if self._count == 1 or self._was_last else self._in_window + 1
-            self._was_last, self._evaluations = trainer.accelerator.sync_gradients, 0
+            self._in_window = 1 if self._was_last else self._in_window + 1
+            self._was_last = trainer.accelerator.sync_gradients
+            self._state.is_mid_update = self._in_window > 1
             epoch = math.floor(epochs) if self._length else 0
             begun = round((epochs - epoch) * self._length) if self._length else state.global_step * accumulate
             place = "train", epoch, begun + self._in_window - 1, 0
@@ -159,8 +201,8 @@ class TrainerRun:
             }
             may_anchor = self._in_window == 1
         else:
-            stage, self._was_last = "predict" if self._stage == "predict" else "validate", True
-            place = stage, max(math.ceil(epochs) - 1, 0), self._evaluated, max(self._evaluations - 1, 0)
+            stage = "predict" if self._stage == "predict" else "validate"
+            place = stage, max(math.ceil(epochs) - 1, 0), self._evaluated, self._evaluation
             self._evaluated += 1
             call |= {"args": args, "kwargs": kwargs}
             may_anchor = self._entry != "train"

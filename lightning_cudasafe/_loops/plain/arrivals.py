@@ -58,7 +58,7 @@ class Arrivals:
         """If `may_guess`, a batch that no loader gave is taken to be made of the oldest one that is left."""
         leaves = tensors_of(batch)
         first, given, on_host = next(iter(leaves.values()), None), batch, None
-        for position, (moved, original, unmoved) in enumerate(self._moves):
+        for position, (moved, original, unmoved) in enumerate(tuple(self._moves)):
             if moved() is first is not None:
                 given, on_host = original, unmoved
                 del self._moves[position]
@@ -73,6 +73,8 @@ class Arrivals:
 
     @passes_on
     def _move(self, move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._indices.is_other_runs_thread():
+            return move(batch, *args, **kwargs)
         unmoved = copy.copy(batch) if isinstance(batch, UserDict) else batch  # a tokenizer's batch moves in place
         moved = move(batch, *args, **kwargs)
         first = next(iter(tensors_of(moved).values()), None)
@@ -105,7 +107,7 @@ def trace_back(
 
 def changed(feeds: list[FeedNote]) -> list[FeedNote]:
     """For a batch that the loop has worked on. Its rows count as records only where their contents show it."""
-    return [(feed[0], feed[1], False, *feed[3:8], True) for feed in feeds]
+    return [(feed[0], feed[1], False, *feed[3:8], True, feed[9]) for feed in feeds]
 
 
 def tensors_of(batch: Any) -> dict[str, Tensor]:

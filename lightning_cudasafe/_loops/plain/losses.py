@@ -16,8 +16,14 @@ class LossTap:
     """Owns the latest loss that a scaler was given. `before` gets each loss unscaled, and `after` follows its pass."""
 
     def __init__(
-        self, patches: Patches, before: Callable[[Tensor], object], after: Callable[[], object] = bool
+        self,
+        patches: Patches,
+        before: Callable[[Tensor], object],
+        after: Callable[[], object] = bool,
+        is_ours: Callable[[], bool] = lambda: True,
     ) -> None:
+        """`is_ours` says whether the calling thread is the run's."""
+        self._is_ours = torch.compiler.disable(is_ours)
         self._before, self._after = torch.compiler.disable(before), after  # the step may be compiled
         self._unscaled: tuple[weakref.ref[Tensor], Tensor] | None = None
         self._is_under_way = False  # a checkpoint may run a pass of its own within it
@@ -27,12 +33,13 @@ class LossTap:
     @passes_on
     def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
         scaled = scale(outputs)
-        self._unscaled = (weakref.ref(scaled), outputs) if isinstance(scaled, Tensor) else None
+        if self._is_ours():
+            self._unscaled = (weakref.ref(scaled), outputs) if isinstance(scaled, Tensor) else None
         return scaled
 
     @passes_on
     def _backward(self, run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_under_way or not kwargs.get("accumulate_grad"):
+        if self._is_under_way or not kwargs.get("accumulate_grad") or not self._is_ours():
             return run(outputs, *args, **kwargs)
         unscaled, self._unscaled, self._is_under_way = self._unscaled, None, True
         try:

@@ -1,20 +1,26 @@
 """What `watch` returns for a loop that the user writes."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
+
 from ... import _attach
 from ..._base.bugs import passes_on
+from ..._recovery.skipping import refusal
 from ..._report import announce, delivery
 from ..._report.report import Report
 from .arrivals import tensors_of, trace_back
 from .calls import Calls
+from .compiled import must_be_one_graph, uncompiled, uncompiled_frame
 from .functions import Functions
 from .parts import Parts
-from .session import Noted, Session, Settings, place_at
+from .proxies import loader_proxy, pass_proxy
+from .session import Noted, Session, Settings, place_at, warn_of_unused
 from .state import PlainState, device_of
-from .streams import STAGES, Batches, Stream, Streams
+from .streams import STAGES, Stream, Streams
 from .updates import Updates
 
 T = TypeVar("T")
@@ -43,13 +49,16 @@ class Run:
             raise RuntimeError(f"Each `with` block needs a call of `watch` of its own:{FORM}")
         delivery.print_waiting()  # from an earlier run of a sweep that caught its exception
         _attach.take_over()
-        self._streams, self._updates = Streams(), Updates(self._parts)
+        self._streams = Streams()
+        self._stepping = threading.Lock()
+        self._latest_batch: tuple[Stream, int] | None = None
         self._functions = Functions(self._parts.optimizers)
         self._calls = Calls(self._functions, self._parts.optimizers)
         self._training_steps = self._batches = 0
         self._modes: list[bool] = []
         self._children: list[int] = []
         self._session = Session(self._settings, self._streams.name_of, partial(setattr, self, "report"))
+        self._updates = Updates(self._parts, self._session)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -63,9 +72,13 @@ class Run:
                 vars(self).pop(name, None)
         if is_unused and isinstance(error, (type(None), RuntimeError, IndexError)):
             announce.insist("Nothing was recorded, because the loop never called `run.step(train_step, batch)`.")
+        if error is None and self.report is None:
+            unused = [name for name in self._settings.skips.names if name not in session.skipped_names]
+            warn_of_unused(unused, self._streams.names)
 
-    def batches(self, loader: Iterable[Any], stage: str | None = None) -> Batches:
-        """The loader's batches, unchanged.
+    @uncompiled
+    def batches(self, loader: Iterable[Any], stage: str | None = None) -> Any:
+        """The loader, with its batches recorded on their way to the loop.
 
         Args:
             loader: A DataLoader, or any iterable around one.
@@ -76,12 +89,11 @@ class Run:
             raise ValueError(f"stage must be one of {', '.join(map(repr, STAGES))}, got {stage!r}")
         if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
             raise TypeError(f"run.batches takes a loader, and got a {type(loader).__name__}. The form is:{FORM}")
-        return Batches(loader, partial(self._iterate, stage))
+        return loader_proxy(loader, partial(self._iterate, stage))
 
     @passes_on
     def step(self, function: Callable[[Any], T], batch: Any = _NOTHING, /, *more: Any, **named: Any) -> T:
         """Call `function(batch)`, and return its result. It is what a replay runs again."""
-        session = self._entered()
         if not callable(function) or batch is _NOTHING:
             raise TypeError(f"run.step takes the step function, not its result, and then the batch:{FORM}")
         if more or named:
@@ -89,57 +101,104 @@ class Run:
                 "run.step gives the function only the batch. Put tensors into that, and bind anything else:\n"
                 "    run.step(lambda batch: train_step(batch, epoch), (x, y))"
             )
-        result = session.step(partial(self._note, session, function, batch), partial(function, batch))
-        if session.recorder and not (session.is_over or session.is_in_step):
-            session.recorder.guarded(self._after)
+        if torch.compiler.is_compiling() and must_be_one_graph():
+            return function(batch)
+        return self._step(function, batch)
+
+    @uncompiled_frame
+    @passes_on
+    def _step(self, function: Callable[[Any], T], batch: Any) -> T:
+        """Under `torch.compile`, the function is compiled as it would have been, and nothing of ours is."""
+        session = self._begin_step(function, batch)
+        if session is None:
+            return function(batch)
+        try:
+            result = function(batch)
+        except BaseException as error:
+            self._end_step(session, error)
+            raise
+        self._end_step(session, None)
         return result
+
+    @uncompiled
+    def _begin_step(self, function: Any, batch: Any) -> Session | None:
+        """None if the step is not recorded. One that begins during another, in any thread, is a part of that."""
+        session = self._entered()
+        if session.is_over or not self._stepping.acquire(blocking=False):
+            return None
+        try:
+            self._check_loop_skips(session)
+            session.begin_step(partial(self._note, session, function, batch))
+        except BaseException:
+            self._stepping.release()
+            raise
+        return session
+
+    @uncompiled
+    def _end_step(self, session: Session, error: BaseException | None) -> None:
+        try:
+            session.end_step(error)
+            if error is None and session.recorder and not session.is_over:
+                session.recorder.guarded(self._after)
+        finally:
+            self._stepping.release()
 
     def _entered(self) -> Session:
         if self._session is None:
             raise RuntimeError(f"`watch` works only inside its `with` block:{FORM}")
         return self._session
 
+    @uncompiled
     @passes_on
-    def _iterate(self, stage: str | None, loader: Iterable[Any]) -> Iterator[Any]:
+    def _iterate(self, stage: str | None, loader: Any, *, is_started: bool = False) -> Any:
         if (session := self._session) is None:
-            return iter(loader)
-        next(batches := self._pass_over(session, stage, loader))  # now, since starting a loader draws its seed
-        return batches
-
-    @passes_on
-    def _pass_over(self, session: Session, stage: str | None, loader: Iterable[Any]) -> Iterator[Any]:
+            return loader if is_started else iter(loader)
+        session.indices.claim_thread()
         streams = self._streams
-        stream, has_fed = streams.begin(stage, loader), False
+        stream = streams.begin(stage, loader)
         try:
-            iterator = streams.within(stream, iter, loader)
-            yield None
-            while True:
-                fetches = session.indices.fetches
-                box = [streams.within(stream, next, iterator, _NOTHING)]
-                if box[0] is _NOTHING:
-                    return
-                if stream.batch_idx < 0:
-                    self._check_skipped(stream)
-                streams.advance(stream)
-                self._batches += 1
-                has_fed = has_fed or session.indices.fetches != fetches
-                if not session.is_over:
-                    try:
-                        stream.arrivals.appendleft(session.arrivals.claim(box[0], may_guess=has_fed))
-                    except Exception as error:
-                        session.give_up(error)
-                yield box.pop()  # a name would keep the batch alive after the loop has let go of it
-        finally:
+            iterator = loader if is_started else streams.within(stream, iter, loader)
+        except BaseException:
             streams.end(stream)
+            raise
+        return pass_proxy(iterator, partial(self._fetch, session, streams, stream), partial(streams.end, stream))
 
-    def _check_skipped(self, stream: Stream) -> None:
-        names = [name for name, indices in self._settings.skips.by_loader.items() if indices]
-        for name in names:
+    @uncompiled
+    @passes_on
+    def _fetch(self, session: Session, streams: Streams, stream: Stream, iterator: Iterator[Any]) -> Any:
+        session.indices.claim_thread()
+        fetches = session.indices.fetches
+        try:
+            batch = streams.within(stream, next, iterator)
+        except StopIteration:
+            streams.end(stream)
+            raise
+        if stream.batch_idx < 0:
+            self._check_pass_skips(stream)
+        streams.advance(stream)
+        self._batches += 1
+        stream.has_fed = stream.has_fed or session.indices.fetches != fetches
+        if not session.is_over:
+            try:
+                stream.arrivals.appendleft(session.arrivals.claim(batch, may_guess=stream.has_fed))
+            except Exception as error:
+                session.give_up(error)
+        return batch
+
+    def _check_pass_skips(self, stream: Stream) -> None:
+        for name in self._settings.skips.names:
             if (name == stream.name and stream.loader is None) or name.startswith(f"{stream.name} batch"):
-                raise ValueError(
-                    f"Records of the loader {name!r} cannot be skipped: `run.batches` needs one DataLoader that is "
-                    "yet to start: not zipped ones, an iterator, or Accelerate's stateful loader."
+                problem = (
+                    "`run.batches` needs one DataLoader that is yet to start: not zipped ones, an iterator, "
+                    "or Accelerate's stateful loader"
                 )
+                raise ValueError(refusal(name, problem))
+
+    def _check_loop_skips(self, session: Session) -> None:
+        """A first step on a made-up batch, to warm up, is no reason to refuse."""
+        name = "train" if torch.is_grad_enabled() else "validate"
+        if name in self._settings.skips.names and not self._streams.names and session.indices.oldest() is not None:
+            raise ValueError(refusal(name, "the loop must take its batches from `run.batches(loader)`"))
 
     def _note(self, session: Session, function: Any, batch: Any) -> Noted:
         leaves, streams = tensors_of(batch), self._streams.in_use
@@ -166,7 +225,10 @@ class Run:
             on_host, feeds = arrival.on_host, arrival.feeds
         position = stream.stage, stream.epoch, stream.batch_idx, stream.number, self._training_steps, self._state.rank
         is_training = stream.stage == "train"
-        may_anchor = self._updates.is_at_boundary and (is_training or not self._training_steps)
+        self._updates.begin_step(begins_batch=(stream, stream.batch_idx) != self._latest_batch)
+        self._latest_batch = stream, stream.batch_idx
+        self._state.is_mid_update = self._updates.is_mid_update
+        may_anchor = self._updates.may_anchor and (is_training or not self._training_steps)
         self._training_steps += is_training
         call["is_moved"] = on_host is not None
         place = place_at(position, call["function"])

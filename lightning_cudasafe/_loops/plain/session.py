@@ -1,7 +1,7 @@
 """Record the steps of a loop that has no hooks, from the start of a block to its end."""
 
 import pickle
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,9 +22,9 @@ from ..._capture.spool.index import CAUGHT, FORWARD
 from ..._capture.spool.notes import FeedNote, Place, Position
 from ..._investigate.aftermath import Aftermath
 from ..._investigate.launch import DEFAULT_TIME_LIMIT
-from ..._recovery.skip_list import SkipList
-from ..._recovery.skipping import Skipping, misfit
-from ..._report import delivery
+from ..._recovery.skip_list import SkipList, stage_of
+from ..._recovery.skipping import Skipped, Skipping, misfit, refusal
+from ..._report import announce, delivery
 from ..._report.report import Report
 from .arrivals import Arrivals
 from .losses import LossTap
@@ -66,16 +66,22 @@ class Session:
     def __init__(self, settings: Settings, name_of: Callable[[Any], str | None], keep: Callable[[Report], Any]) -> None:
         """`name_of` gives a loader's name in skip lists, as it starts. `keep` gets the report."""
         self._settings, self._name_of, self._keep = settings, name_of, keep
-        self._patches, self._running = Patches(), ExitStack()
+        self.patches, self._running = Patches(), ExitStack()
         if settings.skips.count:  # first, so that the recorded indices are those that were loaded
-            Skipping(self._patches, self._skipped_in)
+            Skipping(self.patches, self._skipped_in)
         self.indices = LoaderIndices(watches_all=True)
-        self._patches.callback(self.indices.close)
-        self.arrivals = Arrivals(self.indices, self._patches)
+        self.patches.callback(self.indices.close)
+        self.arrivals = Arrivals(self.indices, self.patches)
         self.recorder: Recorder | None = None
         self.is_over = self.is_in_step = False
         self._marks: dict[str, dict[str, Any]] = {}  # of the dataset that each name has stood for
+        self.on_backward: Callable[[], object] = bool  # also outside a step
         self._raised: int | None = None  # the id of the exception that ended the latest step
+
+    @property
+    def skipped_names(self) -> set[str]:
+        """Those of the list that some pass has had."""
+        return set(self._marks)
 
     def start(self, state: PlainState) -> None:
         """Again, if the loop has moved to another device."""
@@ -90,7 +96,7 @@ class Session:
         self.recorder = Recorder(state, partial(RecentStore, state, options), aftermath, self.indices)
         self._running.enter_context(self.recorder.running())
         if options.has_steps:
-            LossTap(self._patches, self._begin_backward)
+            LossTap(self.patches, self._begin_backward, is_ours=self.indices.is_own_thread)
 
     @passes_on
     def step(self, note: Callable[[], Noted], run: Callable[[], T]) -> T:
@@ -108,6 +114,7 @@ class Session:
 
     def begin_step(self, note: Callable[[], Noted]) -> None:
         """`note` may call `start`. A failure of ours ends the recording, and not the run."""
+        self.indices.claim_thread()
         try:
             noted = note()
             call = pickle.dumps(noted.call)
@@ -150,7 +157,7 @@ class Session:
     def close(self, error: BaseException | None) -> None:
         """With no `error` it waits for the device, and raises what that has died of."""
         self.is_over, self.is_in_step = True, False
-        with self._patches:
+        with self.patches:
             if self.recorder is None:
                 return
             error = _behind(error)
@@ -170,20 +177,29 @@ class Session:
             self.recorder.end_step()
 
     def _begin_backward(self, loss: Any) -> None:
+        self.on_backward()
         if self.is_in_step and self.recorder:
             self.recorder.begin_backward(loss)
 
-    def _skipped_in(self, loader: Any) -> Collection[int]:
-        skips, name = self._settings.skips, self._name_of(loader)
-        if name is None or not skips.by_loader.get(name):
-            return ()
+    def _skipped_in(self, loader: Any) -> Skipped | None:
+        skips = self._settings.skips
+        name = None if self.indices.is_other_runs_thread() else self._name_of(loader)
+        if name is None or name not in skips.names:
+            return None
         if not (problem := misfit(skips, name, loader)):
             mark = self._marks.setdefault(name, mark_of(loader.dataset))
             if difference(loader.dataset, mark):
                 problem = "two datasets go by that name. Give `run.batches` a `stage` for the one that is not meant"
         if problem:
-            raise ValueError(f"Records of the loader {name!r} cannot be skipped: {problem}.")
-        return skips.by_loader[name]
+            raise ValueError(refusal(name, problem))
+        return Skipped(skips.by_loader[name], is_training=stage_of(name) == "train")
+
+
+def warn_of_unused(names: list[str], passes: set[str]) -> None:
+    """At the end of a block. An exception there would keep the script from saving what it has trained."""
+    for name in names:
+        others = f"only {', '.join(map(repr, sorted(passes)))}" if passes else "and none was seen at all"
+        announce.insist(f"The skip list's records of {name!r} were not skipped: no pass had that name, {others}.")
 
 
 def _behind(error: BaseException | None) -> BaseException | None:

@@ -29,6 +29,7 @@ class PlainState:
 
     loop = "plain"
     count = 0  # of the step that is about to run
+    is_mid_update = False
     has_pending_gradients: Callable[[], bool] = bool
 
     def __init__(self, parts: Parts, functions: dict[int, Any], device: torch.device) -> None:

@@ -1,8 +1,9 @@
 """Number the passes that a loop makes over its loaders, and the batches in each."""
 
+import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,6 @@ import torch
 from ..._base.bugs import passes_on
 from ..._bundle.containers import ROOT
 from ..._bundle.manifest import loader_name
-from ..._capture.lengths import known_length
 from .arrivals import Arrival
 
 STAGES = ("train", "validate", "test", "predict")
@@ -28,6 +28,7 @@ class Stream:
     batch_idx: int = -1
     source: int = 0  # the id of what it iterates
     loader: int | None = None  # and of the DataLoader that it has started
+    has_fed: bool = False  # a DataLoader has given a batch while it fetched
     moved_at: int = 0  # when it last gave a batch, counted in the batches of all
     arrivals: deque[Arrival] = field(default_factory=lambda: deque(maxlen=2))  # the loop may fetch one ahead
 
@@ -44,7 +45,8 @@ class Streams:
         self._latest: Stream | None = None
         self._clock = 0
         self._epoch, self._since_training = -1, dict[str, int]()
-        self._fetching: Stream | None = None
+        self._fetching: dict[int, Stream] = {}  # by thread
+        self.names: set[str] = set()  # of all passes so far
         self._numbers: dict[tuple[str, int], tuple[weakref.ref[Any], int]] = {}  # of loaders that do not train
 
     @property
@@ -63,6 +65,7 @@ class Streams:
         else:
             number = self._number_of(stage, source)
         self._open.append(stream := Stream(stage, max(self._epoch, 0), number, source=id(source)))
+        self.names.add(stream.name)
         return stream
 
     def advance(self, stream: Stream) -> None:
@@ -83,16 +86,21 @@ class Streams:
 
     @passes_on
     def within(self, stream: Stream, function: Callable[..., Any], *args: Any) -> Any:
-        """A DataLoader that starts meanwhile is the stream's."""
-        outer, self._fetching = self._fetching, stream
+        """A DataLoader that this thread starts meanwhile is the stream's."""
+        thread = threading.get_ident()
+        outer = self._fetching.get(thread)
+        self._fetching[thread] = stream
         try:
             return function(*args)
         finally:
-            self._fetching = outer
+            if outer is None:
+                del self._fetching[thread]
+            else:
+                self._fetching[thread] = outer
 
     def name_of(self, loader: Any) -> str | None:
         """Of a DataLoader that is starting. Only a pass's first one is its own."""
-        if (stream := self._fetching) is None or stream.loader not in (None, id(loader)):
+        if (stream := self._fetching.get(threading.get_ident())) is None or stream.loader not in (None, id(loader)):
             return None
         stream.loader = id(loader)
         return stream.name
@@ -106,24 +114,3 @@ class Streams:
         with suppress(TypeError):  # a list
             self._numbers[stage, id(source)] = weakref.ref(source), number
         return number
-
-
-class Batches:
-    """What `Run.batches` returns. It can be iterated as often as the loader can, and has its length and attributes."""
-
-    def __init__(self, loader: Iterable[Any], iterate: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
-        self._loader, self._iterate = loader, iterate
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._iterate(self._loader)
-
-    @passes_on
-    def __len__(self) -> int:
-        return len(self._loader)  # type: ignore[arg-type]
-
-    @passes_on
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_loader"), name)
-
-    def __bool__(self) -> bool:
-        return known_length(self._loader) != 0

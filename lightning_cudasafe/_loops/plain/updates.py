@@ -1,67 +1,151 @@
-"""Tell from tensors' version counters when optimizers have stepped and gradients were cleared. No hook is needed."""
+"""Tell when optimizers have stepped and gradients were cleared, in a loop that has no hooks.
 
+An optimizer's `step` is seen as a call, because a fused one changes no version counter. The counters show the rest:
+gradients, a compiled optimizer, and an update that is written by hand.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from ..._report.announce import warn
+from ..._report.announce import insist
 from .parts import Parts
+from .session import Session
 
 _PROBES = 4  # weights of each optimizer; one may be unused
+_OFTEN = 3  # times that weights change outside the step with no optimizer; loading a checkpoint does it once
+_LONG_BATCH = 8  # steps on one batch, after which a replay needs anchors within it
 
 Marks = list[tuple[int, int | None]]
+
+
+@dataclass
+class _Group:
+    """The weights of one optimizer, or the models' if `watch` was given none."""
+
+    weights: list[Tensor]
+    ids: set[int]
+    probes: list[Tensor]
+    marks: Marks
+    was_called: bool = False  # its optimizer, since the marks were read
+    is_pending: bool = False  # its gradients have changed since it stepped
+    has_stepped_in_batch: bool = False
 
 
 class Updates:
     """Owns what a few weights of each optimizer were like at the latest step's start and end."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._probes: list[list[Tensor]] = []
-        self._marks: list[Marks] = []
-        self._is_pending: list[bool] = []
-        self._inside = self._outside = self._stepped_at = 0
+    def __init__(self, parts: Parts, session: Session) -> None:
+        self._parts, self._session = parts, session
+        self._groups: list[_Group] = []
+        self._inside = self._outside = self._stepped_at = self._steps_in_batch = 0
+        self._has_run_backward = False  # since the latest update
+        self._has_warned = False
+        self.is_mid_update = False
+        session.on_backward = self._note_backward
+        # Torch calls this empty method after every optimizer's step. Its public hooks are not safe among threads.
+        session.patches.wrap_all(Optimizer, "_optimizer_step_code", self._note_call)
 
     @property
     def has_pending_gradients(self) -> bool:
-        return any(self._is_pending) or not self._probes
+        return any(group.is_pending for group in self._groups) or self.is_mid_update or not self._parts.optimizers
 
     @property
-    def is_at_boundary(self) -> bool:
-        """An optimizer that writes through `.data` is never seen to step, and must not keep all anchors away."""
-        return not (any(self._is_pending) and self._inside + self._outside)
+    def may_anchor(self) -> bool:
+        """A loop in which no update is ever seen still needs anchors for a replay."""
+        if not self.is_mid_update:
+            return True
+        is_accumulating = any(group.is_pending for group in self._groups) and self._inside + self._outside > 0
+        return not is_accumulating and not 0 < self._steps_in_batch < _LONG_BATCH
 
     def before(self, count: int) -> dict[str, Any]:
         """What the loop has done before the step with this `count`."""
-        for optimizer in self._parts.optimizers[len(self._probes) :]:
-            weights = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
-            self._probes.append(weights[:: -(-len(weights) // _PROBES) or 1] + weights[-1:])
-            self._marks.append(_marks(self._probes[-1]))
-            self._is_pending.append(False)
+        self._groups = self._groups or self._find_groups()
         stepped, touched = self._changes()
-        cleared = sorted(touched)
         self._outside += bool(stepped)
-        if stepped and self._outside == 3 and not self._inside:
-            warn(
+        if self._outside == _OFTEN and not self._inside:
+            self._warn()
+        for at in touched:
+            if not self._has_run_backward:
+                self._groups[at].is_pending = False  # they were cleared
+        self._stepped_at = count if stepped else self._stepped_at
+        return {"stepped_at": self._stepped_at, "cleared": sorted(touched)}
+
+    def begin_step(self, *, begins_batch: bool) -> None:
+        """A checkpoint goes on with a whole batch and without gradients, so only such a step can begin one.
+
+        An optimizer that stepped during the latest batch accumulates nothing, even if a later backward pass of that
+        batch went through its weights, as a generator's does through the discriminator.
+        """
+        self._steps_in_batch = 0 if begins_batch else self._steps_in_batch + 1
+        is_accumulating = any(group.is_pending and not group.has_stepped_in_batch for group in self._groups)
+        has_gradients = self._has_run_backward and any(
+            weight.grad is not None for group in self._groups for weight in group.weights
+        )
+        self.is_mid_update = not begins_batch or is_accumulating or has_gradients
+        for group in self._groups if begins_batch else ():
+            group.has_stepped_in_batch = False
+
+    def after(self) -> None:
+        stepped, _ = self._changes()
+        self._inside += bool(stepped)
+
+    def _find_groups(self) -> list[_Group]:
+        lists = [[each for group in one.param_groups for each in group["params"]] for one in self._parts.optimizers]
+        groups = []
+        for weights in lists or [list(self._parts.root().parameters())]:
+            trained = [each for each in weights if each.requires_grad]
+            probes = trained[:: -(-len(trained) // _PROBES) or 1] + trained[-1:]
+            groups.append(_Group(weights, set(map(id, weights)), probes, _marks(probes)))
+        return groups
+
+    def _changes(self) -> tuple[set[int], set[int]]:
+        """The groups whose weights were updated, and those whose gradients have changed."""
+        stepped, touched = set(), set()
+        for at, group in enumerate(self._groups):
+            pairs = list(zip(group.marks, _marks(group.probes), strict=True))
+            group.marks = [new for _, new in pairs]
+            # An update moves every weight that has a gradient. A forward pass may write to one, as `max_norm` does.
+            moved = [old[0] != new[0] for old, new in pairs]
+            stayed = [old[0] == new[0] and new[1] is not None for old, new in pairs]
+            if any(old[1] != new[1] for old, new in pairs):
+                touched.add(at)
+                group.is_pending = any(new[1] is not None for _, new in pairs)
+            if group.was_called or (any(moved) and not any(stayed)):
+                stepped.add(at)
+                self._has_run_backward = self._has_run_backward and group.was_called  # a call has seen to it
+                group.is_pending = False
+                group.has_stepped_in_batch = True
+            group.was_called = False
+        return stepped, touched
+
+    def _note_backward(self) -> None:
+        self._has_run_backward = True
+
+    def _note_call(self, call: Callable[[], None], optimizer: Optimizer) -> None:
+        """The optimizer may be one that `watch` was not given, or lie within one that it was."""
+        call()
+        if torch.compiler.is_compiling() or not self._session.indices.is_own_thread():
+            return
+        firsts = {id(weight) for group in optimizer.param_groups for weight in group["params"][:1]}
+        for group in self._groups:
+            if not group.ids.isdisjoint(firsts):
+                group.was_called = True
+                self._has_run_backward = False
+                if not (self._session.is_in_step or self._session.is_over):
+                    self._warn()
+
+    def _warn(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            insist(
                 "The optimizer steps outside `run.step`, so a replay would lack its updates, and could not trace "
                 "a NaN through the weights. Move `optimizer.step()` into the step function."
             )
-        for at in (*stepped, *cleared):
-            self._is_pending[at] = False
-        self._stepped_at = count if stepped else self._stepped_at
-        return {"stepped_at": self._stepped_at, "cleared": cleared}
-
-    def after(self) -> None:
-        stepped, touched = self._changes()
-        self._inside += bool(stepped)
-        for at in touched | stepped:
-            self._is_pending[at] = at not in stepped and any(version is not None for _, version in self._marks[at])
-
-    def _changes(self) -> tuple[set[int], set[int]]:
-        """The optimizers whose weights have changed, and those whose gradients have."""
-        before, self._marks = self._marks, list(map(_marks, self._probes))
-        pairs = [(at, *pair) for at, old in enumerate(before) for pair in zip(old, self._marks[at], strict=True)]
-        return {at for at, old, new in pairs if old[0] != new[0]}, {at for at, old, new in pairs if old[1] != new[1]}
 
 
 def _marks(weights: list[Tensor]) -> Marks:

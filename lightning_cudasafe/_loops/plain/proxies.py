@@ -1,0 +1,125 @@
+"""What `run.batches` returns, and its iterators. Each behaves as the object that it stands for."""
+
+import copy
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+from ..._base.bugs import passes_on
+from ..._capture.lengths import known_length
+
+# Python looks these up on the class, so a proxy's class has those that its target's has.
+_SPECIAL = ("__len__", "__length_hint__", "__getitem__", "__setitem__", "__reversed__")
+
+
+class _Proxy:
+    """Attributes are the target's, and so is a pickle: a run does not travel to another process."""
+
+    _cudasafe_target: Any
+    _cudasafe_call: Callable[..., Any]
+
+    def __init__(self, target: Any, call: Callable[[Any], Any]) -> None:
+        object.__setattr__(self, "_cudasafe_target", target)
+        object.__setattr__(self, "_cudasafe_call", call)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._cudasafe_target.__class__  # type: ignore[no-any-return]
+
+    @passes_on
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_cudasafe_target"), name)
+
+    @passes_on
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._cudasafe_target, name, value)
+
+    @passes_on
+    def __delattr__(self, name: str) -> None:
+        delattr(self._cudasafe_target, name)
+
+    def __bool__(self) -> bool:
+        return known_length(self._cudasafe_target) != 0
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.itemgetter(0), ((self._cudasafe_target,),)
+
+    def __copy__(self) -> Any:
+        return type(self)(copy.copy(self._cudasafe_target), self._cudasafe_call)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return type(self)(copy.deepcopy(self._cudasafe_target, memo), self._cudasafe_call)
+
+
+class Batches(_Proxy):
+    """For a loader. It can be iterated as often as that can."""
+
+    @passes_on
+    def __iter__(self) -> Iterator[Any]:
+        return self._cudasafe_call(self._cudasafe_target)  # type: ignore[no-any-return]
+
+
+class Pass(_Proxy):
+    """For an iterator."""
+
+    def __iter__(self) -> "Pass":
+        return self
+
+    @passes_on
+    def __next__(self) -> Any:
+        return self._cudasafe_call(self._cudasafe_target)
+
+    def close(self) -> None:
+        """As a generator has."""
+        getattr(self._cudasafe_target, "close", bool)()
+
+
+class ResettingPass(Pass):
+    """For a loader that is its own iterator. Its `__iter__` may start it again, so each call of that is a new pass."""
+
+    def __init__(self, target: Any, call: Callable[[Any], Any]) -> None:
+        super().__init__(target, call)
+        object.__setattr__(self, "_cudasafe_pass", None)
+
+    @passes_on
+    def __iter__(self) -> Any:
+        object.__setattr__(self, "_cudasafe_pass", self._cudasafe_call(self._cudasafe_target))
+        return self
+
+    @passes_on
+    def __next__(self) -> Any:
+        if self._cudasafe_pass is None:
+            object.__setattr__(self, "_cudasafe_pass", self._cudasafe_call(self._cudasafe_target, is_started=True))
+        return next(self._cudasafe_pass)
+
+
+def loader_proxy(loader: Any, iterate: Callable[..., Iterator[Any]]) -> Any:
+    """`iterate(loader)` begins a pass. With `is_started`, it does not call `iter`."""
+    base = ResettingPass if hasattr(type(loader), "__next__") else Batches
+    return _class_for(base, loader)(loader, iterate)
+
+
+def pass_proxy(iterator: Iterator[Any], fetch: Callable[[Any], Any], end: Callable[[], None]) -> Any:
+    """`end` is called once the loop has let go of it."""
+    proxy = _class_for(Pass, iterator)(iterator, fetch)
+    weakref.finalize(proxy, end).atexit = False
+    return proxy
+
+
+def _class_for(base: type, target: Any) -> type:
+    return _subclass(base, tuple(name for name in _SPECIAL if hasattr(type(target), name)))
+
+
+@cache
+def _subclass(base: type, names: tuple[str, ...]) -> type:
+    return type(base.__name__, (base,), {"__module__": __name__} | {name: _forwarded(name) for name in names})
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    @passes_on
+    def method(proxy: _Proxy, *args: Any) -> Any:
+        return getattr(proxy._cudasafe_target, name)(*args)
+
+    return method
