@@ -62,7 +62,7 @@ def column_checksums(dataset: Any, length: int) -> dict[str, str]:
             rows.append({path: b"".join(_as_bytes(cell)) for path, cell in row_of(dataset, index)})
         except Exception:  # a table that cannot be read, such as a sparse one, must not stop a run
             rows.append({})
-    found = {}
+    found: dict[str, str] = {}
     for path in sorted({path for row in rows for path in row}):
         sums = [f"{zlib.crc32(row[path]):x}" if row.get(path) else _UNKNOWN for row in rows]
         if len(set(sums) - {_UNKNOWN}) > 1 and len(found) < _MOST_COLUMNS:

@@ -11,8 +11,9 @@ import torch
 from pytorch_lightning.callbacks import BasePredictionWriter
 from support import copy_program, run, trainer
 from support.frameworks import hugging_face_trainer
-from support.plain import Net
+from support.plain import Net, crashes
 from support.planted import labelled
+from support.recovery_cases import Model, Records
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sampler, Subset, WeightedRandomSampler
 
 from lightning_cudasafe import CudaSafeCallback, watch
@@ -191,3 +192,16 @@ def test_a_trainer_refuses_before_it_trains_and_keeps_what_it_has_trained(said):
         engine.train()
     (message,) = said()
     assert "'validate 1' were not skipped" in message
+
+
+def test_a_job_that_recovers_from_neighbours_ends_as_one_that_skipped_them_from_the_start():
+    def fit(bad, **options):
+        torch.manual_seed(0)
+        callback = CudaSafeCallback(anchor_every=1, **options)
+        trainer("cpu", callback).fit(model := Model(), DataLoader(Records(16, bad=bad), 1))
+        return [each.tolist() for each in model.parameters()]
+
+    for _ in range(2):
+        with crashes():
+            fit([5, 6], recover=True)
+    assert fit([5, 6], recover=True) == fit([5, 6], skip={"train": [5, 6]})

@@ -24,7 +24,7 @@ class _Proxy:
         object.__setattr__(self, "_cudasafe_target", target)
         object.__setattr__(self, "_cudasafe_call", call)
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:
         return self._cudasafe_target.__class__  # type: ignore[no-any-return]
 
@@ -58,7 +58,7 @@ class Batches(_Proxy):
 
     @passes_on
     def __iter__(self) -> Iterator[Any]:
-        return self._cudasafe_call(self._cudasafe_target)  # type: ignore[no-any-return]
+        return self._cudasafe_call(self._cudasafe_target)
 
 
 class Pass(_Proxy):
