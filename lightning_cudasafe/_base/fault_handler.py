@@ -59,7 +59,7 @@ _output: weakref.ref[_Output] | None = None
 def follow_settings() -> None:
     """The sooner this is called, the fewer settings have to be guessed."""
     faulthandler.enable = _noting_enable
-    faulthandler.disable = _noting_disable
+    faulthandler.disable = _noting_disable  # type: ignore[assignment]  # The stubs omit its result.
     faulthandler.is_enabled = _is_enabled_by_user
 
 
