@@ -16,15 +16,15 @@ from torch.utils.data import DataLoader
 from .._base import rng
 from .._bundle import revive
 from .._bundle.containers import copied
-from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file
+from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file, read_manifest
 from .._bundle.pickling import Pickled, take_apart
 from .._bundle.seal import put_file
-from .census import take_census
+from .census import SAMPLE, WHOLE, Extent, take_census
 from .records import Describe, read_item
 from .state import StatePickler
 
 _READ_TWICE = 4  # steps; a second reading shows what is random in an item
-_WAIT_FOR_THE_CENSUS = 5  # seconds
+_WAIT_FOR_THE_CENSUS = 2.5  # times the seconds for which it reads, since it must be written too
 _STOCK_STEPS = 64  # their rows are their items, so reading them adds only the records' names
 _BEFORE_NONFINITE = 8
 
@@ -56,6 +56,7 @@ class ItemSaver:
         """`steps` has the likeliest first. `keep` is called before the census too, whose records may kill us."""
         saved, lock, deadline = Saved([], [], [], {}), threading.Lock(), time.monotonic() + self.seconds
         given_up = threading.Event()
+        extent = _extent_for(folder)
         travels: dict[int, bool] = {}  # whether a loader's collate function will surely work in a replay
 
         def write(name: str, number: int, pickled: Pickled, listed: list[int]) -> None:
@@ -74,13 +75,13 @@ class ItemSaver:
                     if given_up.is_set():
                         return
                     keep(saved)
-                for file in self._censuses(steps, travels):
+                for file in self._censuses(steps, travels, extent):
                     write(*file, saved.censuses)
 
         states = rng.StateReader(revive.CPU).read()
         thread = threading.Thread(target=write_all, daemon=True)  # a dataset may hang
         thread.start()
-        thread.join(self.seconds + _WAIT_FOR_THE_CENSUS)
+        thread.join(self.seconds + _WAIT_FOR_THE_CENSUS * extent.seconds)
         rng.set_states(states, revive.CPU)
         with lock:
             given_up.set()
@@ -108,10 +109,14 @@ class ItemSaver:
                 with suppress(Exception):
                     yield items_file(step.serial), step.serial, take_apart(found, {})
 
-    def _censuses(self, steps: list[StepRecord], travels: dict[int, bool]) -> Iterator[tuple[str, int, Pickled]]:
+    def _censuses(
+        self, steps: list[StepRecord], travels: dict[int, bool], extent: Extent
+    ) -> Iterator[tuple[str, int, Pickled]]:
+        # A step that followed the fault says nothing of its records, so a whole count needs those too.
+        left_out = [step for step in steps if not step.suspect] if extent is WHOLE else steps
         for loader in {feed.loader for step in steps if step.suspect for feed in step.feeds} & travels.keys():
             with suppress(Exception):
-                census = take_census(self.loaders[loader], _drawn(steps, loader), travels[loader])
+                census = take_census(self.loaders[loader], _drawn(left_out, loader), travels[loader], extent)
                 yield census_file(loader), loader, take_apart(census, {})
 
     def _read(self, feed: Feed, collate_travels: bool, twice: bool) -> dict[str, Any]:
@@ -127,6 +132,11 @@ class ItemSaver:
             with suppress(Exception):
                 found["alone"] = [loader.collate_fn([copied(item)]) for item in items]
         return found
+
+
+def _extent_for(folder: Path) -> Extent:
+    """Only a job that would skip records by itself gets more than a sample of the user's data in its bundle."""
+    return SAMPLE if read_manifest(folder).setup.experiment is None else WHOLE
 
 
 def _drawn(steps: list[StepRecord], loader: int) -> set[int]:

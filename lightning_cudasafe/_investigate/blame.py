@@ -204,7 +204,7 @@ class _Inquiry:
             )
             shape = Finding("shape", explanation, batch if found.is_unusual else None, found.paths)
             if batch.items and not batch.feed.default_collate and (named := self._examination(batch).find()).confirmed:
-                return replace(shape, batch=batch, accused=named.accused, confirmed=True)
+                return replace(shape, batch=batch, accused=named.accused, confirmed=True, count=named.count)
             return shape
         return None
 

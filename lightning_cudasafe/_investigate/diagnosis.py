@@ -118,6 +118,7 @@ def _reproduced(trials: Trials, found: Attempt, finding: Finding) -> Report:
         report_of(trials, "reproduced" if trial.device == "cpu" else "device_only", finding.explanation, failure),
         blame=finding.blame,
         fix=advise_fix(failure, finding),
+        prevalence=finding.count.prevalence if finding.count else None,
         token=failure.token if finding.holds_the_value else None,
         divergence=finding.divergence,
         forward_stack=finding.forward_stack,

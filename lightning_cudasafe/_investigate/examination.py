@@ -21,7 +21,8 @@ from .._trace.provenance import Hit, Trace
 from .batches import LoaderBatch
 from .finding import Accused, Finding
 from .ladder import anchors_before
-from .prevalence import Prevalence, is_near_miss
+from .out_of_range import OutOfRange
+from .prevalence import with_count
 from .proof import Proof, Prover, Shown
 from .samples import Items, Samples, is_same_batch, oddness
 from .trials import Stopped, Trials
@@ -57,15 +58,16 @@ class Examination:
         return finding if finding.blame == "model" or self._trials.is_paused else self._after_the_census(finding)
 
     def _after_the_census(self, finding: Finding) -> Finding:
-        batch = self._batch
-        if not ((self._hits or finding.accused) and is_near_miss(self._failure) and (census := batch.census)):
+        batch, failure = self._batch, self._failure
+        if not (self._hits or finding.accused):
             return finding
         if batch.feed.changed:  # the census is of the values as the dataset has them
             items = batch.items
             if not (items and any(self._has_bad_value(items, item) for item in range(items.size))):
                 return finding
-        fields = {name for hit in self._holders for name in _names_of(hit.path, batch.layout)}
-        return Prevalence(census, len(batch.feed.indices or ()), self._failure, self._run).revised(finding, fields)
+        names = {name for hit in self._holders if hit.copied for name in _names_of(hit.path, batch.layout)}
+        field = OutOfRange(batch, names, failure, failure.size) if names and failure.size else None
+        return with_count(finding, self._trials, batch, failure, field, self._run)
 
     def _items_if_they_fail(self) -> Items | None:
         """Torch's own rows are the items as the run had them, which is better than a second reading."""
@@ -329,9 +331,9 @@ class Examination:
         serial = self._batch.record.serial
         return Prover(self._trials, self._trial, self._failure, serial, samples, self._donors(samples))
 
-    def _run(self, batch: object, purpose: str) -> Outcome:
+    def _run(self, batch: object, purpose: str, share_of_time: float = 1) -> Outcome:
         batches = {**self._trial.batches, self._batch.record.serial: batch}
-        return self._trials.run(replace(self._trial, batches=batches), purpose)
+        return self._trials.run(replace(self._trial, batches=batches), purpose, share_of_time)
 
 
 def _is_most(samples: Sequence[int], size: int) -> bool:

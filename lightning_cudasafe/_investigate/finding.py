@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from .._replay.trial import Outcome, Trial
-from .._report.model import Blame, Divergence, Source
+from .._report.model import Blame, Divergence, Prevalence, Source, Trigger
 from .._trace.provenance import Hit, Trace
 from .batches import LoaderBatch
 
@@ -15,6 +15,16 @@ class Accused:
     position: int  # its row in the batch, or where there are no rows its place in the sampler's list
     item: int | None  # its place in the sampler's list, if the row is shown to be that item
     has_row: bool = True
+
+
+@dataclass(frozen=True)
+class Count:
+    """The records that were found to break the same rule."""
+
+    prevalence: Prevalence
+    triggers: list[Trigger]
+    reach: int | None  # the largest index that a larger table would have to take
+    is_many: bool  # the dataset has more than a job may skip, or probably has
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Finding:
     is_collates_doing: bool = False  # or the loop's: no item is seen to hold the bad value
     is_short_batch: bool = False
     forward_stack: list[Source] = field(default_factory=list)
+    count: Count | None = None
 
     @property
     def serial(self) -> int:

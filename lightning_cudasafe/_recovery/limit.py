@@ -1,18 +1,13 @@
-"""How many records a job may skip by itself. Imports no torch.
-
-No experiment on one record tells a typo from a class that the model lacks, so the limit rests on how many there are.
-"""
+"""Whether a job may skip a crash's records by itself. Imports no torch."""
 
 from collections.abc import Sequence
 
 from .._report.model import Value
 from .._report.report import Report
+from .._report.skip_limit import MOST_WITH_ONE_VALUE, is_too_large, most_skipped
 from .._report.wording import counted, listed
 
-_ALWAYS_ALLOWED = 3  # records
-_ONE_IN = 10_000
-_MOST_WITH_ONE_VALUE = 3
-_RULES_OF_SIZE = ("index_out_of_range", "label_out_of_range")
+_MOST_LISTED = 20
 
 
 def refusal(
@@ -21,20 +16,37 @@ def refusal(
     """Why the job stops, in words that follow "because", or None if it may skip this crash's records.
 
     `skipped` has the value at fault for each record that the job already skips, and this crash adds `new` records.
+    Only records that were seen to fail count, so an estimate never stops a job.
     """
-    found = max(new, report.prevalence.records if report.prevalence else 0)
-    total = len(skipped) + found
-    allowed = max(_ALWAYS_ALLOWED, (length or 0) // _ONE_IN) if max_skipped is None else max_skipped
-    with_value = [each for each in report.triggers if each.value == report.value]
-    alike = skipped.count(report.value) + max(new, len(with_value))
-    is_too_large = report.rule in _RULES_OF_SIZE and isinstance(report.value, int) and report.value >= 0
+    found = report.prevalence.records if report.prevalence else 0
+    total = max(len(skipped) + new, found)  # the count may include skipped records
+    allowed = most_skipped(length, max_skipped)
+    with_value = sum(trigger.value == report.value for trigger in report.triggers)
+    alike = max(skipped.count(report.value) + new, with_value)
+    is_complete = report.prevalence is not None and report.prevalence.complete
+    at_least = "" if is_complete else "at least "
     if total > allowed:
-        reason = f"it would have to skip {counted(total, 'record')}, and its limit is {allowed}"
-    elif max_skipped is None and is_too_large and alike > _MOST_WITH_ONE_VALUE:
-        reason = f"{alike} records have the same value, {report.value}, which may be one that the model should take"
+        already = f" ({len(skipped)} skipped so far)" if skipped else ""
+        reason = f"it would have to skip {at_least}{counted(total, 'record')}{already}, and its limit is {allowed}"
+    elif max_skipped is None and is_too_large(report.rule, report.value) and alike > MOST_WITH_ONE_VALUE:
+        reason = f"{at_least}{alike} records give the same value, {report.value}, so the model may be too small for it"
     else:
         return None
-    known = [each.dataset_index for each in report.triggers] or (report.culprit and report.culprit.dataset_indices)
-    which = f" The dataset indices are {listed(known)}." if known else ""
-    fix = f" {report.fix}" if report.fix else ""
-    return f"{reason}.{which}{fix} To skip them all the same, set max_skipped to {total} or more"
+    enough = str(total) if is_complete else f"{total} or more"
+    sentences = [
+        f"{reason}.",
+        _known_records(report),
+        report.model_fix or "If they are sound, change the model or the step so that it takes them.",
+        f"If they are all wrong, set max_skipped (or --max-skipped) to {enough}",
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _known_records(report: Report) -> str | None:
+    indices = [trigger.dataset_index for trigger in report.triggers]
+    if not indices and report.culprit:
+        indices = report.culprit.dataset_indices or []
+    if not indices:
+        return None
+    noun = "index" if len(indices) == 1 else "indices"
+    return f"This fault was found at dataset {noun} {listed(indices, _MOST_LISTED)}."

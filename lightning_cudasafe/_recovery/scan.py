@@ -42,6 +42,17 @@ class Findings:
     refusal: str | None = None
     is_whole: bool = False  # no loader was left part way
 
+    @property
+    def newly_found(self) -> int:
+        """How many of the listed records the script does not skip yet."""
+        known = {name: indices for name, (indices, _) in self.skipped.items()}
+        return sum(len(set(indices).difference(known.get(name, ()))) for name, indices in self.by_loader.items())
+
+    @property
+    def length(self) -> int:
+        """Of all the listed datasets together."""
+        return sum(mark["length"] for mark in self.datasets.values())
+
 
 def valid_values(report: Report) -> tuple[int, int, int | None]:
     """The lowest and the highest that the op accepts, and one that it ignores."""
@@ -59,8 +70,11 @@ def valid_values(report: Report) -> tuple[int, int, int | None]:
     return int(found[1]), int(found[2]), int(found[3]) if found[3] else None
 
 
-def scan_script(bundle: Path, command: Sequence[str]) -> Findings:
-    """Raises CannotScan, and BundleError for a damaged bundle or a script that does not get as far."""
+def scan_script(bundle: Path, command: Sequence[str]) -> tuple[Report, Findings]:
+    """The crash's report, and what was found.
+
+    Raises CannotScan, and BundleError for a damaged bundle or a script that does not get as far.
+    """
     if leader := read_manifest(bundle).follows:
         bundle = bundle.with_name(leader)
     loop = open_for_replay(bundle, has_model=False)[0].setup.loop
@@ -80,4 +94,4 @@ def scan_script(bundle: Path, command: Sequence[str]) -> Findings:
         raise CannotScan(findings.refusal)
     if status:
         findings.notes.append(f"The script then {describe_exit(status)}, so any later loader was not scanned.")
-    return findings
+    return report, findings

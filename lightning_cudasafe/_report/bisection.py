@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from .model import SCHEMA_VERSION, Source, Step, Verdict
 from .report import Report
+from .skip_limit import disagreement, may_be_a_class
 from .terminal import as_text, identity, place, print_report
 from .wording import counted, position, printable
 
@@ -70,14 +71,31 @@ class Bisection:
 def print_bisection(result: Bisection, console: "Console") -> None:
     from rich.text import Text
 
-    if result.report is not None:
-        print_report(result.report, console)
+    report = result.report
+    if report is not None:
+        if any(_is_of(report, fault) and _is_common(fault, result) for fault in result.faults):
+            report = replace(report, fix=report.model_fix)  # the report knows of the first record only
+        print_report(report, console)
     console.print()
     trials = f" ({counted(result.trials, 'trial')})" if result.trials else ""
     console.print(Text(printable(f"cudasafe: {result.explanation}{trials}"), style="bold"))
     for fault in result.faults:
         for line in _lines(fault):
             console.print(Text(printable(line)))
+        if _is_common(fault, result):
+            fix = report.model_fix if report and _is_of(report, fault) else None
+            console.print(Text(printable(f"    {disagreement(fix)}")))
+
+
+def _is_of(report: Report, fault: Fault) -> bool:
+    return (report.module, report.op, report.rule) == (fault.module, fault.op, fault.rule)
+
+
+def _is_common(fault: Fault, result: Bisection) -> bool:
+    """Whether more records have this fault than a job may skip."""
+    length = sum(mark.get("length") or 0 for mark in result.datasets.values())
+    value = result.report.value if result.report and _is_of(result.report, fault) else None
+    return may_be_a_class(len(fault.dataset_indices or ()), length, fault.rule, value)
 
 
 def _lines(fault: Fault) -> Iterator[str]:

@@ -215,3 +215,4 @@ class Diagnosis:
     resume: Resume | None = None
     prevalence: Prevalence | None = None
     triggers: list[Trigger] = field(default_factory=list)
+    model_fix: str | None = None

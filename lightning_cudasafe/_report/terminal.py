@@ -7,9 +7,9 @@ from itertools import groupby
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from .model import NO_STEP, Culprit, Diagnosis, Lead, Link, Origin, Record, Source, Step
+from .model import NO_STEP, Culprit, Diagnosis, Lead, Link, Origin, Prevalence, Record, Source, Step, Trigger
 from .plot import plot
-from .wording import command, counted, listed, number, position, printable, spread
+from .wording import command, counted, listed, number, position, printable, share, spread
 
 # Importing rich draws from Python's `random`, so it waits until there is something to print.
 if TYPE_CHECKING:
@@ -125,6 +125,8 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
         yield from (("where", row) for row in report.picture.rows)
     if report.explanation:
         yield ("proof" if report.culprit and report.culprit.confirmed else "finding"), report.explanation
+    if report.prevalence:
+        yield "count", _count(report.prevalence, report.triggers if report.culprit else [])
     for pair in report.comparisons[:_MOST_ROWS]:
         yield "ranges", f"{pair.guilty.name}: {spread(pair.guilty)} here, {spread(pair.healthy)} when healthy"
     if report.divergence:
@@ -135,6 +137,11 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
     if resume := report.resume:
         yield "resume", f"from global step {resume.global_step}, with {counted(resume.steps_lost, 'step')} lost"
     yield from (("caveat", caveat.message) for caveat in report.caveats if caveat.matters)
+
+
+def _count(prevalence: Prevalence, triggers: list[Trigger]) -> str:
+    indices = [trigger.dataset_index for trigger in triggers]
+    return share(prevalence) + (f": dataset indices {listed(indices)}" if len(indices) > 1 else "")
 
 
 def _source(source: Source) -> str:

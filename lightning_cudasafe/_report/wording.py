@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Sequence
 
-from .model import Step, TensorSummary, Value
+from .model import Prevalence, Step, TensorSummary, Value
 
 
 def printable(text: str) -> str:
@@ -38,6 +38,12 @@ def number(value: Value | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def share(prevalence: Prevalence) -> str:
+    which = "records" if prevalence.complete else "records that were checked"
+    verb = "breaks" if prevalence.records == 1 else "break"
+    return f"{prevalence.records:,} of {prevalence.of:,} {which} {verb} this rule"
 
 
 def listed(items: Sequence[object], most: int = 8) -> str:

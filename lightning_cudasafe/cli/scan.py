@@ -10,6 +10,7 @@ from .._bundle.bundle import bundle_folder
 from .._bundle.manifest import BundleError
 from .._recovery.scan import CannotScan, scan_script
 from .._recovery.skip_list import SkipList, read_skip_list
+from .._report.skip_limit import disagreement, may_be_a_class
 from .._report.wording import command, printable
 from .common import COULD_NOT_RUN, BundlePath, bundle_errors
 
@@ -39,7 +40,7 @@ def scan(
         if not Path(script[0]).is_file():
             raise BundleError(f"There is no script {script[0]}. Give a bundle, then a script and its arguments.")
         try:
-            found = scan_script(bundle_folder(bundle), script)
+            report, found = scan_script(bundle_folder(bundle), script)
         except CannotScan as refusal:
             instead = command("cudasafe", "bisect", "--all", "--output", str(output), *script)
             raise BundleError(
@@ -56,7 +57,15 @@ def scan(
             output.write_text(json.dumps(vars(skips), indent=2), encoding="utf-8")
         except OSError as error:
             raise BundleError(f"Found {skips}, but {output} cannot be written ({error.strerror}).") from error
-    print(printable(f"Found {skips} in {', '.join(found.by_loader)}. Use CudaSafeCallback(skip={str(output)!r})."))
+    listing = f"Found {skips} in {', '.join(found.by_loader)}."
+    option = f"CudaSafeCallback(skip={str(output)!r})"
+    if may_be_a_class(found.newly_found, found.length, report.rule, report.value):
+        lines = [listing, disagreement(report.model_fix), f"Only if they are all wrong, skip them with {option}."]
+    else:
+        lines = [f"{listing} Use {option}."]
+        if report.model_fix:
+            lines.append(f"Or keep them, and change the model. {report.model_fix}")
+    print(*map(printable, lines), sep="\n")
     raise typer.Exit(0 if found.is_whole else COULD_NOT_RUN)
 
 

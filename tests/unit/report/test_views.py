@@ -55,6 +55,9 @@ FULL = Report(
     divergence=model.Divergence("loss", 38, [37, 38, 39, 40], [1.0, 4.0, 90.0, "inf"], [0.1, 0.1, 0.2, None]),
     forward_stack=[model.Source("/project/model.py", 28, "bins = self.encoder(pitch)")],
     resume=model.Resume(30, 10),
+    prevalence=model.Prevalence(3, 1200, False),
+    triggers=[model.Trigger(index, 6601) for index in (5501, 5506, 5507)],
+    model_fix="Give the table 6601 rows.",
 )
 # The suspects and the batch are printed only when nothing better is known.
 UNSOLVED = Report("not_reproduced", FULL.bundle, FULL.error, suspects=FULL.suspects, batch=FULL.batch)

@@ -1,0 +1,103 @@
+"""The report counts the records that share a fault, and its advice follows the count."""
+
+import json
+from dataclasses import astuple
+from pathlib import Path
+
+import pytest
+import torch
+from support import Computes, cudasafe, trainer
+from support.planted import Classifier, assert_proves, bundles
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_cudasafe import CudaSafeCallback, replay
+from lightning_cudasafe._bundle import revive
+from lightning_cudasafe._recovery.limit import refusal
+
+RARE = list(range(45, 1000, 50))  # 20 of 1,000
+
+
+def diagnosed(model, dataset, **options):
+    with pytest.raises((RuntimeError, IndexError)):
+        trainer("cpu", CudaSafeCallback("bundles", diagnose=False, **options)).fit(model, DataLoader(dataset, 16))
+    (bundle,) = bundles("bundles")
+    return replay(bundle)
+
+
+def why_a_job_stops(report):
+    return refusal(report, skipped=[], new=1, length=1000, max_skipped=None)
+
+
+def with_a_tenth_class(indices):
+    labels = torch.arange(1000) % 9
+    labels[indices] = 9
+    return TensorDataset(torch.zeros(1000, 6), labels)
+
+
+def reader():
+    """Its positions count the tokens, and it can take 12."""
+    return Computes(lambda self, batch: self.positions((batch[0] > 0).cumsum(1)), positions=nn.Embedding(13, 2))
+
+
+def with_long_texts(indices):
+    lengths = 4 + torch.arange(1000) % 9
+    lengths[indices] = 15
+    return TensorDataset((torch.arange(16) < lengths[:, None]).long())
+
+
+def test_a_rare_class_is_counted_in_full_and_neither_the_report_nor_a_scan_offers_it_for_skipping():
+    dataset = with_a_tenth_class(RARE)
+    dataset.tensors[1][RARE[-1]] = 10
+    report = diagnosed(Classifier(classes=9), dataset, recover=True)
+    assert_proves(report, 45)
+    assert astuple(report.prevalence) == (20, 1000, True)
+    assert report.fix.startswith("20 of 1,000 records break this rule")
+    assert "needs 11 outputs" in report.fix and "drop" not in report.fix
+    assert "skip 20 records" in why_a_job_stops(report)
+
+    torch.save(dataset.tensors, "data.pt")
+    Path("train.py").write_text(
+        "import torch\n"
+        "from support import trainer\n"
+        "from support.planted import Classifier\n"
+        "from torch.utils.data import DataLoader, TensorDataset\n"
+        "trainer('cpu').fit(Classifier(classes=9), DataLoader(TensorDataset(*torch.load('data.pt')), 16))\n"
+    )
+    said = cudasafe("scan", report.bundle, "train.py").stdout
+    assert json.loads(Path("bad.json").read_text())["by_loader"] == {"train": RARE}
+    assert said.index("the model and the data disagree") < said.index("skip=")
+
+
+def test_an_ordinary_bundle_holds_a_sample_which_is_enough_for_the_advice():
+    report = diagnosed(Classifier(classes=9), with_a_tenth_class(RARE))
+    (census,) = Path(report.bundle).glob("census-*")
+    assert len(revive.load(census)["indices"]) <= 256
+    assert not report.prevalence.complete and report.prevalence.records < 20
+    assert "that were checked" in report.fix and "drop" not in report.fix
+    assert report.fix.index("needs 10 outputs") < report.fix.index("skip")
+
+
+def test_a_computed_value_is_counted_until_the_limit_is_passed():
+    report = diagnosed(reader(), with_long_texts(RARE), recover=True)
+    assert (report.prevalence.records, report.prevalence.complete) == (4, False)
+    assert "position table to 16 rows" in report.fix
+    assert "at least 4 records" in why_a_job_stops(report)
+
+
+def test_a_job_with_three_bad_records_may_skip_them():
+    report = diagnosed(reader(), with_long_texts([45, 46, 900]), recover=True)
+    assert astuple(report.prevalence) == (3, 1000, True)
+    assert report.fix.index("skip") < report.fix.index("position table")
+    assert why_a_job_stops(report) is None
+
+
+def test_records_whose_value_the_step_masks_are_not_counted():
+    ids = torch.arange(200) % 9
+    ids[100::10] = ids[45] = -1
+    is_known = ids >= 0
+    is_known[45] = True
+    model = Computes(lambda self, batch: self.table(batch[0].masked_fill(~batch[1], 0)), table=nn.Embedding(9, 2))
+    report = diagnosed(model, TensorDataset(ids, is_known), recover=True)
+    assert astuple(report.prevalence) == (1, 200, True)
+    assert report.fix.startswith("Correct or drop this record. ") and "mask" in report.fix
