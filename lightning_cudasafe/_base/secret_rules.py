@@ -38,9 +38,9 @@ _SETTINGS = (
 )
 _PASSES = "forward|backward|first|second|last|single|multi|one|two|low|high|band|render|eval|train"
 _ALWAYS = re.compile(
-    r"(password|passwd|passphrase|apikey|apitoken|secretkey|accesskey|authtoken|accesstoken)s?$|"
+    r"(password|passwd|passphrase|passcode|apikey|apitoken|secretkey|accesskey|authtoken|accesstoken)s?$|"
     rf"(^|_)(secrets?|credentials?|creds|authorization|auth|cookies?|dsn|webhook(_url)?|({_SERVICES})_(key|token)s?)$|"
-    r"_(pwd|pat|pass)$|^pwd$|access_key_id$"
+    r"_(pat|pass)$|(^|_)pwd?$|access_key_id$"
 )
 _NEVER = re.compile(
     rf"(^|_)(({_SETTINGS})_(key|token)|({_PASSES})_pass|file|path|dir|name|env|var|type|sock|column|field)$"
@@ -50,7 +50,9 @@ _LAST_NAME = re.compile(r"([\w -]+)\W*$")
 _LONGEST_NAME = 200
 _NO_VALUE = re.compile(r"(?i)none|null|true|false|[01]|\W*|\$\{.*\}|\$[A-Z_]+|\{[\w.]*\}")
 _FILE = re.compile(r"[\w./~-]+\.(json|ya?ml|toml|txt|pem|env|cfg|ini|csv|png|jpe?g|wav|tar|pt|ckpt|npy|parquet)")
-_READABLE = re.compile(r".{0,4}|[A-Z]{1,15}\d{0,3}|[a-z]{1,15}\d{0,3}|[a-z]{0,15}([A-Z][a-z]{2,15})+\d{0,3}")
+_READABLE = re.compile(
+    r".{0,4}|[a-z]{3,15}2[a-z]{2,15}|[A-Z]{1,15}\d{0,3}|[a-z]{1,15}\d{0,3}|[a-z]{0,15}([A-Z][a-z]{2,15})+\d{0,3}"
+)
 
 _PARAMETERS = (
     "sig|signature|x-amz-signature|x-amz-credential|x-amz-security-token|x-goog-signature|x-goog-credential|"
@@ -119,7 +121,7 @@ def naming_of(name: str) -> Naming:
     if name in ("__key__", "PWD") or len(name) > _LONGEST_NAME or not _TELLING.search(name.lower()):
         return Naming.OTHER
     words = [word.lower() for word in _WORDS.findall(_own_name(name))]
-    joined = "_".join(words)
+    joined = re.sub(r"_(value|str|string|header)$", "", "_".join(words))
     if _NEVER.search(joined):
         return Naming.OTHER
     if _ALWAYS.search(joined):

@@ -41,6 +41,7 @@ class Secrets:
             if is_secret(name, value):
                 self.add(name, value)
             self.learn_shapes(value)
+            self.learn_names(value, is_code=False)
         self._words.clear()  # nothing says that the program has read them
 
     def add(self, name: str, value: str) -> None:
@@ -110,7 +111,7 @@ class Secrets:
 
     def scrub_fields(self, value: T) -> T:
         """A copy of a manifest, a report or another dataclass of plain data. Its paths must still lead to the files."""
-        return self._scrub_part("", value)  # type: ignore[no-any-return]
+        return self._scrub_part("", value)
 
     def _scrub_part(self, name: str, part: Any) -> Any:
         if isinstance(part, str):

@@ -67,7 +67,8 @@ def read_pickles(data: bytes) -> Contents:
             file.seek(run.end())
             continue
         opcode = _OPCODES[file.read(1)[0]]
-        name, argument = opcode.name, opcode.arg and opcode.arg.reader(file)
+        name = opcode.name
+        argument: Any = opcode.arg.reader(file) if opcode.arg else None
         end = file.tell()
         if name in _TEXTS or name in _BYTES:
             kind = "text" if name in _TEXTS else "bytearray" if name == "BYTEARRAY8" else "bytes"

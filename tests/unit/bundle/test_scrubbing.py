@@ -70,6 +70,7 @@ def as_a_default(value):
 UNDER_A_NAME = {
     "key": lambda value: {"apiKey": value},
     "namespace": lambda value: argparse.Namespace(hub_token=value),
+    "suffix": lambda value: {"auth_header": f"Token {value}"},
     "slots": Config,
     "omegaconf": lambda value: OmegaConf.create({"db": {"password": value}}),
     "ordered": lambda value: OrderedDict(secret=value),
@@ -158,6 +159,7 @@ def test_what_is_only_named_like_a_secret_is_kept():
         "cache_key": "9f86d081884c7d65",
         "state_dict_key": "encoder.layer.0.weight",
         "best_key": "val/resnet50_top1",
+        "y_key": "label2idx",
         "forward_pass": "fast",
         "password_file": "vault.txt",
         "credentials": "keys/account.json",
