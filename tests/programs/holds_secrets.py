@@ -2,7 +2,7 @@
 
 import argparse
 import os
-import subprocess
+import socket
 
 import pytorch_lightning as pl
 import torch
@@ -15,6 +15,8 @@ from lightning_cudasafe import CudaSafeCallback
 SERVICE_TOKEN = "made-up-1f1f1f1f"
 os.environ["GITHUB_PAT"] = "made-up-2f2f2f2f"
 ENVIRONMENT = os.environ.copy()
+SERVER = socket.create_server(("127.0.0.1", 0))
+PORT = SERVER.getsockname()[1]
 
 
 class Remote(torch.utils.data.Dataset):
@@ -51,8 +53,10 @@ class Notify(pl.Callback):
         self.webhook_url = "https://chat.invalid/made-up-4f4f4f4f"
 
     def on_train_batch_end(self, *arguments):
-        """It stands for a post to the webhook, which a replay refuses as it does this."""
-        subprocess.run(["true", self.webhook_url.strip()], check=True)
+        """A replay refuses the connection, so this hook is left out, and its read does not count."""
+        message = self.webhook_url.encode()
+        with socket.create_connection(("127.0.0.1", PORT)) as connection:
+            connection.sendall(message)
 
 
 parser = argparse.ArgumentParser()
