@@ -21,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import types
+from collections.abc import Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -30,13 +31,17 @@ _IMPORTS = (
     "pytorch_lightning",
     "lightning",
     "torch._dynamo",
+    "torch._subclasses.schema_check_mode",
     "torch.nn.attention.flex_attention",
+    "torch.utils.serialization",
+    "pytorch_lightning.plugins.environments",
     "typer",
     "pytest",
     "lightning_cudasafe.callback",
     "lightning_cudasafe.cli",
     "lightning_cudasafe._investigate.bisect.result",
     "lightning_cudasafe._investigate.launch",
+    "lightning_cudasafe._investigate.leads",
     "lightning_cudasafe._loops.lightning.runner",
     "lightning_cudasafe._loops.plain.runner",
     "lightning_cudasafe._watch",
@@ -70,6 +75,8 @@ def seed_torch():
 def make_forks_cheap():
     """Call when the imports are done. A diagnosis forks for each trial, so a test makes a dozen forks or more."""
     _check_requirements()
+    _look_up_ops()
+    _fill_abc_caches()
     gc.freeze()  # or each fork's first full collection would copy every page
     _use_huge_pages()
 
@@ -81,6 +88,24 @@ def _check_requirements():
             for value in list(vars(module).values()):
                 if type(value).__name__ == "RequirementCache" and value.module is None:  # else it would be imported
                     bool(value)
+
+
+def _look_up_ops():
+    """Torch makes an op's Python objects when a dispatch mode first sees it, which is in every trial."""
+    torch = importlib.import_module("torch")
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::"):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            with suppress(AttributeError):
+                op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                torch._library.simple_registry.singleton.find(op.__qualname__)
+
+
+def _fill_abc_caches():
+    """The first `isinstance` of a type against one of these goes through all of its subclasses."""
+    for kind in (importlib.import_module("torch").Tensor, bool, int, float, str, list, tuple, dict, type(None)):
+        for base in (Mapping, Sequence):
+            issubclass(kind, base)
 
 
 def _use_huge_pages():
