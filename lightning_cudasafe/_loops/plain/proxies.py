@@ -24,9 +24,9 @@ class _Proxy:
         object.__setattr__(self, "_cudasafe_target", target)
         object.__setattr__(self, "_cudasafe_call", call)
 
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self._cudasafe_target.__class__  # type: ignore[no-any-return]
+        return self._cudasafe_target.__class__
 
     @passes_on
     def __getattr__(self, name: str) -> Any:
