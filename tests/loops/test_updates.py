@@ -144,4 +144,6 @@ def test_a_trainer_that_evaluates_within_a_window():
     trainer.add_callback(Evaluates())
     with crashes(), watch(trainer, **EVERY_STEP):
         trainer.train()
-    assert resumable()[-1] == 2
+    manifest = read_manifest(only_bundle())
+    training = [step.serial for step in manifest.steps if step.step.stage == "train"]
+    assert check_resumable(only_bundle(), manifest)[-1].serial == training[-2]

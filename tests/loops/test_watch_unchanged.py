@@ -34,6 +34,11 @@ def test_wrappers_of_threads_come_and_go_in_any_order():
                 assert Kind().method() == copy.copy(1)
 
     before, interval = (Kind.method, copy.copy), sys.getswitchinterval()
+    runs = [Patches(), Patches()]
+    for patches in runs:
+        patches.wrap(copy, "copy", lambda call, value: call(value))
+    for patches in runs:
+        patches.close()
     sys.setswitchinterval(1e-6)
     try:
         with ThreadPoolExecutor(3) as pool:
