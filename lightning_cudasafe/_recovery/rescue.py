@@ -13,6 +13,7 @@ from .._base.signals import unwinding
 from .._bundle.bundle import is_diagnosed, read_report
 from .._bundle.manifest import AnchorRecord, BundleError, read_manifest
 from .._bundle.resume import KEY, CannotResume, anchor_to_resume, check_resumable, resume_of
+from .._bundle.writers import this_writer
 from .._investigate import launch
 from .._replay import spawn
 from .._report.model import Resume
@@ -52,7 +53,8 @@ def write_checkpoint(bundle: Path, output: Path, time_limit: float = spawn.NO_LI
         raise CannotResume(f"it is from a {manifest.setup.loop!r} loop, which has no checkpoints that we can write")
     report = diagnosed(bundle)  # only the culprit's step says which weights are sound
     anchor, resume = anchor_to_resume(bundle, manifest, report), resume_of(bundle, manifest, report)
-    with unwinding(), tempfile.TemporaryDirectory(prefix=".cudasafe-", dir=output.absolute().parent) as name:
+    prefix = f".cudasafe-{this_writer()}-"  # If we are killed, a later start can then tell that and remove it.
+    with unwinding(), tempfile.TemporaryDirectory(prefix=prefix, dir=output.absolute().parent) as name:
         scratch, setup = Path(name), manifest.setup
         written = scratch / "written.ckpt"
         rescue = Rescue(bundle, anchor, written, spawn.import_path(setup), os.getcwd(), setup.device != "cpu")
