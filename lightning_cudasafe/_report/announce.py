@@ -1,14 +1,13 @@
-"""Speak to the user of a training process: messages, warnings and progress."""
+"""Speak to the user of a training process: messages, warnings and progress.
+
+Importing rich draws from Python's `random`, so only the functions that a healthy run never calls import it.
+"""
 
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.text import Text
 
 from .wording import printable
 
@@ -40,6 +39,9 @@ def warn(message: str) -> None:
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """One changing line on a terminal. In a log, a line for each new kind of trial."""
+    from rich.console import Console
+    from rich.text import Text
+
     console, seen = Console(stderr=True), set()
 
     def log(line: str) -> None:
@@ -57,6 +59,9 @@ def progress() -> Iterator[Callable[[str], None]]:
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """A log gets only its last state. It has no thread, because a loader may fork its workers meanwhile."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
     text = TextColumn("cudasafe: {task.description}", markup=False)
     columns = text, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
     bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False)

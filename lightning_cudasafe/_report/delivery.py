@@ -12,8 +12,6 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from rich.console import Console
-
 from .announce import say
 from .report import Report
 from .terminal import print_report
@@ -63,6 +61,8 @@ def print_waiting() -> None:
     while _waiting:
         report, note, _notes = _waiting.pop(0)
         if not note.was_shown:
+            from rich.console import Console  # Importing it draws from `random`, so a healthy run must not.
+
             print_report(report, Console(stderr=True))
 
 
