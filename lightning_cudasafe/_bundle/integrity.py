@@ -10,18 +10,42 @@ from .manifest import COLLATION, MANIFEST, OPTIONAL, BundleError, Manifest
 
 
 def verify(folder: Path, manifest: Manifest, *, contents: bool = True) -> None:
-    """Without `contents`, only the sizes, which is quick."""
+    """Without `contents`, only the sizes, which is quick. Optional files may be missing or damaged."""
     if not {"python", "torch"} <= manifest.setup.versions.keys():
         raise BundleError(f"{folder / MANIFEST} cannot be read (it lacks the versions). Copy the bundle again.")
+    optional = set(manifest.optional_files)
     for name in manifest.data_files:
-        verify_file(folder, manifest, name, contents=contents)
+        if name in optional and name in manifest.files:
+            _refuse_link(folder / name)
+        else:
+            verify_file(folder, manifest, name, contents=contents)
     read_collation(folder)
 
 
+def lost_files(folder: Path, manifest: Manifest) -> list[str]:
+    """The optional files that are missing or damaged. None of them may be loaded."""
+    lost = []
+    for name in manifest.optional_files:
+        try:
+            if name in manifest.files:  # The epoch that a bisect has just recorded has no checksums.
+                _compare(folder, manifest, name, contents=True)
+        except BundleError:
+            lost.append(name)
+    return lost
+
+
 def verify_file(folder: Path, manifest: Manifest, name: str, *, contents: bool = True) -> None:
-    file = folder / name  # made from a serial number, so a manifest cannot choose the path
+    _refuse_link(folder / name)  # made from a serial number, so a manifest cannot choose the path
+    _compare(folder, manifest, name, contents=contents)
+
+
+def _refuse_link(file: Path) -> None:
     if file.is_symlink():
         raise BundleError(f"{file} is a link, and a bundle may not point outside its folder. Copy the file itself.")
+
+
+def _compare(folder: Path, manifest: Manifest, name: str, *, contents: bool) -> None:
+    file = folder / name
     try:
         size, checksum = manifest.files[name]
         if file.stat().st_size != size:

@@ -237,14 +237,17 @@ class Manifest:
     @property
     def data_files(self) -> list[str]:
         shared = [FROZEN] * any(anchor.frozen for anchor in self.anchors)
-        read_again = [*map(items_file, self.items), *map(collate_file, self.collates)]
-        read_again += map(census_file, self.censuses)
         return [
             *(record.file for record in self.steps),
             *(anchor.file for anchor in self.anchors),
             *shared,
-            *read_again,
+            *self.optional_files,
         ]
+
+    @property
+    def optional_files(self) -> list[str]:
+        """Those that a replay can do without."""
+        return [*map(items_file, self.items), *map(collate_file, self.collates), *map(census_file, self.censuses)]
 
 
 def read_manifest(folder: Path) -> Manifest:

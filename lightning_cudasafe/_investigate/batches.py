@@ -7,8 +7,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import default_collate
+
 from .._bundle import revive
-from .._bundle.integrity import read_collation
+from .._bundle.integrity import lost_files, read_collation
 from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file
 from .._capture.records import OUTERMOST, OWN
 from .._capture.spool.index import CAUGHT
@@ -75,6 +77,9 @@ class LoaderBatch:
         order = self._batches.probed_order(self.record, self.feed)
         return indices.index(order[row]) if order and len(order) == layout.size else None
 
+    def has_lost(self, file: str) -> bool:
+        return file in self._batches.lost
+
     def source_of(self, item: int) -> str:
         return str(sources[item]) if (sources := (self._saved or {}).get("sources")) else OWN
 
@@ -138,6 +143,7 @@ class Batches:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder, self._manifest, self._probes = folder, manifest, read_collation(folder)
         self.steps = manifest.steps
+        self.lost = lost_files(folder, manifest)
         self.unhealthy: set[int] = set()  # steps that passed, though they hold a bad value
         self.cleared: set[int] = set()  # later steps that a bisect has seen pass
         self.axes: dict[int, dict[str, int]] = {
@@ -159,13 +165,13 @@ class Batches:
     def items(self, record: StepRecord) -> dict[int, dict[str, Any]]:
         with suppress(Exception):  # their classes may not import here
             if record.serial in self._manifest.items:
-                return dict(revive.load(self._folder / items_file(record.serial)))
+                return dict(self._load_optional(items_file(record.serial)))
         return {}
 
     def census(self, loader: int) -> dict[str, Any] | None:
         with suppress(Exception):
             if loader in self._manifest.censuses:
-                return dict(revive.load(self._folder / census_file(loader)))
+                return dict(self._load_optional(census_file(loader)))
         return None
 
     def probed_order(self, record: StepRecord, feed: Feed) -> list[int] | None:
@@ -180,9 +186,15 @@ class Batches:
 
         with suppress(Exception):
             if loader in self._manifest.collates:
-                collate = revive.load(self._folder / collate_file(loader))
+                collate = self._load_optional(collate_file(loader))
                 return guarded
-        return None
+        is_torchs = any(feed.loader == loader and feed.default_collate for step in self.steps for feed in step.feeds)
+        return default_collate if is_torchs and collate_file(loader) in self.lost else None
+
+    def _load_optional(self, file: str) -> Any:
+        if file in self.lost:
+            raise FileNotFoundError(file)
+        return revive.load(self._folder / file)
 
 
 def feeds_of(record: StepRecord) -> list[Feed]:

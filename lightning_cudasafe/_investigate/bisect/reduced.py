@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..._bundle.integrity import read_collation
+from ..._bundle.integrity import lost_files, read_collation
 from ..._bundle.manifest import COLLATION, FROZEN, Manifest, StepRecord, census_file, collate_file, items_file
 from ..._bundle.pending import keep_out_of_git
 from ..._bundle.seal import add_file, seal
@@ -43,9 +43,12 @@ def seal_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[S
         follows=None,
         history=[],
     )
-    files |= {items_file(new): _chunks(source / items_file(old)) for old, new in items.items()}
-    files |= {name: _chunks(source / name) for name in map(collate_file, manifest.collates)}
-    files |= {name: _chunks(source / name) for name in map(census_file, manifest.censuses)}
+    optional = {items_file(new): items_file(old) for old, new in items.items()}
+    optional |= {name: name for name in [*map(collate_file, manifest.collates), *map(census_file, manifest.censuses)]}
+    lost = lost_files(source, manifest)
+    files |= {new: _chunks(source / old) for new, old in optional.items() if old not in lost}
+    # What is lost stays listed, so that a replay of the new bundle knows of it too.
+    reduced = replace(reduced, files={new: manifest.files[old] for new, old in optional.items() if old in lost})
     files[anchor.file] = _chunks(source / trial.anchor.file)
     if any(each.frozen for each in anchors):
         files[FROZEN] = _chunks(source / FROZEN)
