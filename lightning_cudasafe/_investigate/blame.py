@@ -15,6 +15,7 @@ from .effort import lacks_weights
 from .examination import UNUSUAL, Examination
 from .finding import Finding
 from .ladder import needs_draw, skipped_steps
+from .lost_evidence import unless_evidence_is_lost
 from .samples import oddness
 from .shape import find_too_long
 from .trials import Stop, Stopped, Trials
@@ -75,7 +76,8 @@ class _Inquiry:
     def find(self) -> Finding:
         origin = self._trace.origin
         stack = self._failure.site.forward_calls or (origin.site.forward_calls if origin else [])
-        return replace(self._if_the_replay_is_the_run(self._find()), trace=self._trace, forward_stack=stack)
+        finding = unless_evidence_is_lost(self._if_the_replay_is_the_run(self._find()), self._failure)
+        return replace(finding, trace=self._trace, forward_stack=stack)
 
     def _find(self) -> Finding:
         trace = self._trace
