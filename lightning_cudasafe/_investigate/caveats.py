@@ -66,6 +66,8 @@ def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Itera
     if setup.world_size > 1:
         others = "without the others' gradients. What it gathers or sums is copies of its own tensors"
         yield "one_rank", f"One rank of {setup.world_size} was replayed, {others}."
+    if trials.batches.lost:
+        yield "lost_files", f"Missing or damaged, and so not used: {listed(trials.batches.lost)}."
     if setup.compiled:
         yield "compiled", "The replay ran without torch.compile, which has its own kernels and random numbers."
     if attempt.is_branch_unchecked or (outcome.asked_for_cuda and attempt.result is not Result.REPRODUCED):
