@@ -19,7 +19,7 @@ from .._base.signals import handling
 from .._bundle.manifest import RANK_VARIABLES, Setup
 from .._report.announce import progress, say
 
-NO_LIMIT = 1e7  # seconds; timers refuse infinity
+NO_LIMIT = min(1e7, threading.TIMEOUT_MAX)  # seconds; timers refuse infinity, and on Windows more than 49 days
 NEEDS_GPUS = 75  # the exit status of a child whose imports fail without them
 
 _VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
