@@ -1,6 +1,5 @@
 """A bundle's batches, split by loader, each with healthy ones beside it that can lend their samples."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -14,7 +13,7 @@ from .._bundle.integrity import lost_files, read_collation
 from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file
 from .._capture.records import OUTERMOST, OWN
 from .._capture.spool.index import CAUGHT
-from .._replay.guard import read_only
+from .._replay.guard import kept_alive
 from .._replay.trial import Trial
 from .._report.model import Record
 from .._trace.layout import Collated, Layout, axes_of, find_layout, leaves_of
@@ -181,7 +180,7 @@ class Batches:
 
     def _load_collate(self, loader: int) -> Callable[[Any], Any] | None:
         def guarded(items: Any) -> Any:
-            with read_only(os.getcwd()):
+            with kept_alive():
                 return collate(items)
 
         with suppress(Exception):
