@@ -7,21 +7,19 @@ from ..._bundle.manifest import Setup
 from ..._bundle.resume import KEY
 from ..._recovery.rescue import Rescue
 from ..._recovery.writer import check_weights, main
-from ..._replay.guard import read_only
 
 
 def dump(rescue: Rescue, setup: Setup, anchor: dict[str, Any], scratch: Path) -> dict[str, Any]:
     check_weights(anchor["module"])
     step = rescue.anchor.step
-    with read_only(str(scratch)):
-        return {
-            "models": {name: model.state_dict() for name, model in anchor["models"].items()},
-            **{key: [each.state_dict() for each in anchor[key]] for key in ("optimizers", "schedulers", "scalers")},
-            "epoch": step.epoch,
-            "batch_idx": step.batch_idx,
-            "global_step": step.global_step,
-            KEY: {},
-        }
+    return {
+        "models": {name: model.state_dict() for name, model in anchor["models"].items()},
+        **{key: [each.state_dict() for each in anchor[key]] for key in ("optimizers", "schedulers", "scalers")},
+        "epoch": step.epoch,
+        "batch_idx": step.batch_idx,
+        "global_step": step.global_step,
+        KEY: {},
+    }
 
 
 if __name__ == "__main__":
