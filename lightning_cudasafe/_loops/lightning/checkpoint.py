@@ -15,7 +15,6 @@ from ..._bundle.resume import KEY, CannotResume
 from ..._recovery import peers
 from ..._recovery.rescue import Rescue
 from ..._recovery.writer import check_weights, main
-from ..._replay.guard import read_only
 from ..._replay.runner import HookLog
 from ..._report.wording import listed
 from .migrate import upgraded_bookmark
@@ -31,8 +30,7 @@ def dump(rescue: Rescue, setup: Setup, anchor: dict[str, Any], scratch: Path) ->
     if lost := anchor["bookmark"].get("changes", {}).get("lost"):
         raise CannotResume(f"its state is not whole: the run had changed {listed(lost, 3)}")
     try:
-        with read_only(str(scratch)):
-            checkpoint = _dump(runner.trainer, anchor["bookmark"])
+        checkpoint = _dump(runner.trainer, anchor["bookmark"])
     except Exception as error:  # the user's hooks have run
         raise CannotResume(f"saving its state raised {headline(error)}") from error
     return checkpoint | {KEY: _beyond_lightning(runner.module, anchor, rescue.bundle, rescue.anchor)}

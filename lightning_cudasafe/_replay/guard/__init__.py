@@ -137,11 +137,6 @@ def at_prompt(folder: str) -> Iterator[None]:
             this_thread.is_at_prompt = False
 
 
-def read_only(scratch: str) -> Any:
-    """The guard is set up for the whole process, so only this is left to do."""
-    return kept_alive()
-
-
 def _log_in(folder: str, logged: Callable[[str, str], str], text: str) -> str:
     """A traceback of ours must outlast the scratch folder."""
     return unguarded(logged, text, folder)
