@@ -15,7 +15,7 @@ from .._report.wording import command
 from .._trace.edits import others_than
 from .._trace.failure import KERNEL_FAULT, Failure
 from .._trace.summary import draw, summarise, summarise_step
-from .advice import DIVERGED, advise_fix
+from .advice import DIVERGED, advise_fix, model_fix
 from .blame import judge
 from .caveats import caveats
 from .divergence import find_divergence, in_words
@@ -118,7 +118,9 @@ def _reproduced(trials: Trials, found: Attempt, finding: Finding) -> Report:
         report_of(trials, "reproduced" if trial.device == "cpu" else "device_only", finding.explanation, failure),
         blame=finding.blame,
         fix=advise_fix(failure, finding),
+        model_fix=model_fix(failure, finding),
         prevalence=finding.count.prevalence if finding.count else None,
+        triggers=finding.count.triggers if finding.count else [],
         token=failure.token if finding.holds_the_value else None,
         divergence=finding.divergence,
         forward_stack=finding.forward_stack,

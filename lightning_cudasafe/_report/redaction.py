@@ -27,5 +27,7 @@ def redacted(report: Report) -> Report:
         batch=[replace(summary, low=None, high=None) for summary in report.batch],
         advice=[],
         token=None,
+        triggers=[],
+        model_fix=None,
         leads=[],
     )

@@ -87,7 +87,7 @@ def test_no_text_in_the_report_can_close_the_fence():
     assert (lines[2], lines[-1]) == ("``````text", "``````")
 
 
-@pytest.mark.parametrize("secret", ["7700", "7701", "7702", "7703", "8801", "8802", "9901", "ada"])
+@pytest.mark.parametrize("secret", ["7700", "7701", "7702", "7703", "8801", "8802", "9901", "5501", "6601", "ada"])
 def test_redaction_drops_values_indices_ids_and_folders(secret):
     assert secret in FULL.to_json()
     assert secret not in redacted(FULL).to_json()
