@@ -19,10 +19,10 @@ def refusal(
     Only records that were seen to fail count, so an estimate never stops a job.
     """
     found = report.prevalence.records if report.prevalence else 0
-    total = max(len(skipped) + new, found)  # the count may include skipped records
+    total = len(skipped) + max(new, found)
     allowed = most_skipped(length, max_skipped)
     with_value = sum(trigger.value == report.value for trigger in report.triggers)
-    alike = max(skipped.count(report.value) + new, with_value)
+    alike = skipped.count(report.value) + max(new, with_value)
     is_complete = report.prevalence is not None and report.prevalence.complete
     at_least = "" if is_complete else "at least "
     if total > allowed:

@@ -16,6 +16,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .._base.bugs import passes_on
 from .._base.patches import Patches
+from .._capture.census import skipped_by_loader
 from .._capture.datasets import difference, has_indices, indices_of
 from .draws import left_out, left_out_in_step, rebatched, substituted
 from .skip_list import SkipList
@@ -45,6 +46,7 @@ class Skipping:
     """Owns the draws of each iterator. `skipped_in` is asked about each loader that is about to start."""
 
     def __init__(self, patches: Patches, skipped_in: Callable[[Any], Skipped | None]) -> None:
+        self._patches = patches
         self._skipped_in = skipped_in
         self._draws = weakref.WeakKeyDictionary[Any, Iterator[Any]]()
         self._rank_passes = weakref.WeakKeyDictionary[Any, _RankPass]()
@@ -58,10 +60,13 @@ class Skipping:
         skipped = self._skipped_in(loader)
         self._draws.pop(iterator, None)
         self._rank_passes.pop(iterator, None)
+        skipped_by_loader.pop(id(loader), None)
         start(loader, *args, **kwargs)
         if skipped is None:
             return
         indices = frozenset(skipped.indices)
+        skipped_by_loader[id(loader)] = indices
+        self._patches.callback(skipped_by_loader.pop, id(loader), None)
         if skipped.is_training:
             self._draws[iterator] = substituted(_draws_of(weakref.proxy(iterator)), indices)
         elif (prepared := _accelerates_around(loader)) is not None:

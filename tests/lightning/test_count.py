@@ -101,3 +101,11 @@ def test_records_whose_value_the_step_masks_are_not_counted():
     report = diagnosed(model, TensorDataset(ids, is_known), recover=True)
     assert astuple(report.prevalence) == (1, 200, True)
     assert report.fix.startswith("Correct or drop this record. ") and "mask" in report.fix
+
+
+def test_records_that_are_skipped_are_not_counted_and_the_others_are_listed():
+    report = diagnosed(Classifier(classes=9), with_a_tenth_class(RARE), recover=True, skip={"train": RARE[2:]})
+    assert astuple(report.prevalence) == (2, 982, True)
+    assert [astuple(trigger) for trigger in report.triggers] == [(45, 9), (95, 9)]
+    assert "needs 10 outputs" in report.model_fix and "record" not in report.model_fix
+    assert why_a_job_stops(report) is None

@@ -60,6 +60,11 @@ def test_it_counts_before_it_skips_and_stops_with_the_list_and_both_fixes():
     assert "drop" not in reason
 
 
+def test_the_count_adds_to_the_records_that_are_skipped():
+    assert ask(counted(9, 9), skipped=[-1]) is None
+    assert "4 records (2 skipped so far)" in ask(counted(9, 9), skipped=[-1, -1])
+
+
 def test_a_share_of_a_sample_stops_nothing():
     assert ask(counted(9, 9, 9, of=20, complete=False)) is None
 
