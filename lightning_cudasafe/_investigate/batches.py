@@ -82,14 +82,6 @@ class LoaderBatch:
     def source_of(self, item: int) -> str:
         return str(sources[item]) if (sources := (self._saved or {}).get("sources")) else OWN
 
-    @cached_property
-    def census(self) -> Items | None:
-        """Some records that no recorded step drew."""
-        saved = self._batches.census(self.feed.loader) if self.feed.indices else None
-        if not (saved and saved["indices"]):
-            return None
-        return Items(saved, self._batches.collate(self.feed.loader), saved["indices"], self.batch, self.root)
-
     def record_of(self, item: int) -> Record:
         if records := (self._saved or {}).get("records"):
             return Record(**records[item])
