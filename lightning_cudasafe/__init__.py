@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from ._bundle.manifest import BundleError
     from ._investigate.launch import replay
     from ._investigate.request import BisectError
+    from ._live.kernels import strict
+    from ._live.strict import OperandError
     from ._loops.lightning.bisect import bisect_epoch
     from ._report.bisection import Bisection
     from ._report.report import Report
@@ -20,10 +22,12 @@ __all__ = [
     "Bisection",
     "BundleError",
     "CudaSafeCallback",
+    "OperandError",
     "Report",
     "bisect_epoch",
     "load_bundle",
     "replay",
+    "strict",
     "watch",
 ]
 
@@ -33,10 +37,12 @@ _HOMES = {
     "Bisection": "._report.bisection",
     "BundleError": "._bundle.manifest",
     "CudaSafeCallback": ".callback",
+    "OperandError": "._live.strict",
     "Report": "._report.report",
     "bisect_epoch": "._loops.lightning.bisect",
     "load_bundle": "._bundle.bundle",
     "replay": "._investigate.launch",
+    "strict": "._live.kernels",
     "watch": "._watch",
 }
 

@@ -39,7 +39,7 @@ def callbacks() -> list[Any]:
 
 
 def await_other_loops() -> None:
-    """As a Python starts. Nothing is imported until the script makes a Hugging Face Trainer or iterates a loader."""
+    """As a Python starts. Nothing is imported until the script starts CUDA, makes a Trainer or iterates a loader."""
     if "notes" in _arguments():
         sys.meta_path.insert(0, _AfterImport())
         fault_handler.follow_settings()
@@ -57,9 +57,9 @@ def when_taken_over(give_way: Callable[[], None]) -> None:
     _giving_way.append(give_way)
 
 
-def dirpath() -> str | None:
-    """The command's --dirpath."""
-    return _arguments().get("dirpath") if "notes" in _arguments() else None
+def option(name: str) -> Any:
+    """One of those that `cudasafe run` was given."""
+    return _arguments().get(name) if "notes" in _arguments() else None
 
 
 def tell_command(folder: Path, url: str | None, bundles_in: Callable[[Path], Iterable[Path]]) -> None:
@@ -90,7 +90,7 @@ def _arguments() -> dict[str, Any]:
 
 
 class _AfterImport:
-    """A finder that finds nothing itself. It changes two modules once they have been run."""
+    """A finder that finds nothing itself. It changes a few modules once they have been run."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in _TAPS:
@@ -102,6 +102,15 @@ class _AfterImport:
             run = spec.loader.exec_module
             spec.loader.exec_module = lambda module: (run(module), _TAPS[name](module))
         return spec
+
+
+def _tap_torch(torch: Any) -> None:
+    def begin() -> None:
+        _begin("script", "begin", os.getpid())
+
+    if option("strict"):  # on the CPU too
+        begin()
+    torch.cuda._lazy_call(begin)  # there is no public way to learn that CUDA is starting
 
 
 def _tap_loaders(module: Any) -> None:
@@ -136,4 +145,4 @@ def _begin(loop: str, name: str, *args: Any) -> None:
         print(f"cudasafe: Recording could not start ({error!r}). Training goes on.", file=sys.stderr)
 
 
-_TAPS = {"torch.utils.data.dataloader": _tap_loaders, "transformers.trainer": _tap_trainers}
+_TAPS = {"torch": _tap_torch, "torch.utils.data.dataloader": _tap_loaders, "transformers.trainer": _tap_trainers}

@@ -31,6 +31,7 @@ def watch(
     on_report: Callable[[Report], Any] | None = None,
     describe: Callable[[Any, int], Any] | None = None,
     skip: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    strict: bool = False,
 ) -> Any:
     """Record a training loop, so that its first device-side assert can be explained.
 
@@ -48,7 +49,11 @@ def watch(
     The other arguments are those of `CudaSafeCallback`.
     """
     limits = time_limit, memory_budget, anchor_every, max_bundles, stop_on_nonfinite
-    options = replace(checked_options(dirpath, *limits, on_report=on_report, describe=describe), describe=describe)
+    options = replace(
+        checked_options(dirpath, *limits, on_report=on_report, describe=describe),
+        describe=describe,
+        strict=bool(strict),
+    )
     settings = Settings(options, diagnose, time_limit, on_report, SkipList() if skip is None else read_skip_list(skip))
     if any(map(is_hugging_faces, parts)):
         if parts[1:]:

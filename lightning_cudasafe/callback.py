@@ -1,5 +1,6 @@
 """The callback: Lightning's hooks on one side, capture and diagnosis on the other."""
 
+import multiprocessing
 import os
 import tempfile
 import time
@@ -48,6 +49,8 @@ class CudaSafeCallback(RecordingCallback):
             It gets the innermost dataset, behind `Subset` and `ConcatDataset`.
         skip: Records to keep out of every epoch: `{"by_loader": {"train": [17, 402]}}`, or a JSON file with that.
         recover: When the job is started again after a crash, go on from the rescued state without the guilty records.
+        strict: Check each index, label and probability before its kernel, and raise `OperandError` at a bad one.
+            The device stays alive. It waits for the device at each such op.
         max_skipped: The most records that recovery may skip. The default is 3, or 1 in 10,000 if that is more.
 
     Attributes:
@@ -74,6 +77,7 @@ class CudaSafeCallback(RecordingCallback):
         describe: Callable[[Any, int], Any] | None = None,
         skip: str | os.PathLike[str] | Mapping[str, Any] | None = None,
         recover: bool = False,
+        strict: bool = False,
         max_skipped: int | None = None,
     ) -> None:
         if max_skipped is not None and max_skipped < 0:
@@ -81,6 +85,7 @@ class CudaSafeCallback(RecordingCallback):
         self._max_skipped = max_skipped
         limits = time_limit, memory_budget, anchor_every, max_bundles, stop_on_nonfinite
         self._options = checked_options(dirpath, *limits, on_report=on_report, describe=describe)
+        self._options = replace(self._options, strict=bool(strict))
         self._diagnose, self._time_limit = diagnose, time_limit
         self._on_report, self._describe = Portable(on_report), Portable(describe)
         self._skips, self._recover = SkipList() if skip is None else read_skip_list(skip), bool(recover)
@@ -150,13 +155,16 @@ class CudaSafeCallback(RecordingCallback):
     def _aftermath(self, trainer: Any, diagnose: bool) -> Aftermath:
         loggers = [partial(log_report, logger, trainer) for logger in trainer.loggers]
         listeners: list[Any] = [partial(setattr, self, "report"), *loggers, *filter(None, [self._on_report.function])]
-        return Aftermath(diagnose, self._time_limit, self._options_for(trainer).url, listeners)
+        is_last_word = diagnose or not (spawns_ranks(trainer) and multiprocessing.parent_process())
+        return Aftermath(diagnose, self._time_limit, self._options_for(trainer).url, listeners, is_last_word)
 
 
 class _AttachedCallback(CudaSafeCallback):
     """What `cudasafe run` adds. If the script has a CudaSafeCallback, it only tells the command where to look."""
 
-    def __init__(self, notes: str, dirpath: str | None, launch: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, notes: str, dirpath: str | None, launch: dict[str, Any] | None = None, **of_the_script: bool
+    ) -> None:
         super().__init__(dirpath)
         self._launch = Launch(**launch) if launch else None
 

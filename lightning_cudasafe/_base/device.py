@@ -66,6 +66,15 @@ def plain_properties(properties: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if isinstance(value, (int, str))}
 
 
+def device_in_use() -> torch.device:
+    """One that has a context already: a script need not make its GPU the current one."""
+    if not torch.cuda.is_initialized():
+        return torch.device("cpu")
+    numbers = [torch.cuda.current_device(), *range(torch.cuda.device_count())]
+    found = next((each for each in numbers if torch._C._cuda_hasPrimaryContext(each)), None)  # type: ignore[attr-defined]
+    return torch.device("cpu") if found is None else torch.device("cuda", found)
+
+
 def devices_of(tensors: Iterable[Tensor]) -> list[Device]:
     """A module may keep a part, such as a teacher, on another GPU."""
     return [Device(place) for place in {tensor.device for tensor in tensors if not tensor.is_cpu}]

@@ -3,6 +3,7 @@
 import ctypes
 import linecache
 import re
+import sys
 import traceback
 from collections.abc import Iterable
 from functools import cache
@@ -88,6 +89,10 @@ def _is_framework(module: str) -> bool:
 def _owner(file: str, module: str) -> str:
     if module == bugs.DEMO:
         return "user"
-    if bugs.is_installed(file):
+    if file.startswith("<eval_with_key>") or "torchinductor_" in file:  # a compiler wrote it
+        return "framework"
+    # A library may write a module of its own to a temporary folder, as PyTorch Geometric does.
+    package = getattr(sys.modules.get(module.partition(".")[0]), "__file__", None) if "." in module else None
+    if bugs.is_installed(file) or bugs.is_installed(package or ""):
         return "library"
     return "user" if bugs.is_users(file) else "framework"

@@ -44,7 +44,7 @@ class Bundle:
     def batch(self) -> Any:
         """The batch of the step whose op failed."""
         suspects, report = self._manifest.suspects, self.report
-        if report and report.step and report.verdict in ("reproduced", "device_only"):
+        if report and report.step and report.verdict in ("reproduced", "device_only", "witnessed"):
             suspects = [record for record in suspects if record.step == report.step]
         if len(suspects) != 1:
             raise BundleError(
@@ -101,7 +101,7 @@ def is_diagnosed(folder: Path) -> bool:
 
 
 def _worth(report: Report) -> tuple[int, bool, int]:
-    found = {"replay_failed": 0, "not_reproduced": 1, "different_failure": 1}.get(report.verdict, 2)
+    found = {"replay_failed": 0, "not_reproduced": 1, "different_failure": 1, "witnessed": 2}.get(report.verdict, 3)
     is_whole = found > 0 and all(each.code not in (TIME_LIMIT, UNFINISHED) for each in report.caveats)
     culprit = report.culprit
     return found, is_whole, bool(report.blame) + bool(culprit and culprit.samples) + bool(culprit and culprit.confirmed)

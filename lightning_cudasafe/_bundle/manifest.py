@@ -10,6 +10,7 @@ from .._report.from_json import from_plain
 from .._report.model import Culprit, Source, Step, Value
 from .._report.wording import first_line
 from .deaths import Death, death_of
+from .witnesses import Testimony
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -20,6 +21,7 @@ FROZEN = "frozen.safetensors"
 STRUCTURE = "__structure__"  # the key of the pickle in a safetensors file
 OPTIONAL = "optional_from_here"  # the name in `revive` that marks the rest of a pickle as dispensable
 BARE = "bare"  # the `loop` of a script whose batches are known, and whose step is not
+NO_STEP = Step("train", 0, 0, 0, 0, 0)  # of a crash outside any loop
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
 
 _ABOUT_A_VALUE = re.compile(  # as a CPU's kernels word the checks that a device's assert
@@ -66,6 +68,7 @@ class Cause:
     error_code: int | None = None  # of that error
     in_loader: bool = False  # it surfaced in the user's dataset or collate function
     assertion: str | None = None  # the condition that a kernel printed as it failed, if that was read
+    testimony: Testimony | None = None  # if the witness was on
 
     @property
     def is_about_a_value(self) -> bool:
@@ -183,6 +186,7 @@ class Setup:
     loop: str = "lightning"  # which folder of `_loops` ran it
     resumable: bool = False  # its anchors hold the loop's progress and the loaders' places
     experiment: str | None = None  # under `recover`: the same for each start of one job
+    script: str | None = None  # as the command line named it
     max_skipped: int | None = None  # under `recover`: the user's limit on skipped records, if they set one
 
     @property

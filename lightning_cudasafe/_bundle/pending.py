@@ -52,6 +52,7 @@ class PendingBundle:
     rank: int
     setup: Setup
     url: str | None = None  # where a copy goes
+    witness_file: int | None = None  # the ring's descriptor, for the sentinel
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started: float = field(default_factory=time.time)
     cause: Cause | None = None

@@ -8,6 +8,7 @@ from .._base import errors
 from .._base.assertions import printed_assertion
 from .._base.secrets import Secrets
 from .._bundle.manifest import Cause
+from .._bundle.witnesses import Testimony
 from .._report.model import Step
 
 _NOT_ABOUT_VALUES = re.compile(
@@ -43,7 +44,9 @@ def is_in_loader(error: BaseException) -> bool:
     return bool(loaders) and any(errors.owner_of(frame) != "framework" for frame in frames[: loaders[-1]])
 
 
-def cause_of(error: Exception, sticky: RuntimeError | None, phase: str, step: Step) -> Cause:
+def cause_of(
+    error: Exception, sticky: RuntimeError | None, phase: str, step: Step, testimony: Testimony | None = None
+) -> Cause:
     """`sticky` is the device's own error, if it has died."""
     kind = "device_fault" if sticky else "nonfinite_loss" if isinstance(error, NonfiniteLoss) else "exception"
     frames = errors.frames_of(error)
@@ -51,4 +54,4 @@ def cause_of(error: Exception, sticky: RuntimeError | None, phase: str, step: St
     device = errors.gist(sticky) if sticky else None, errors.error_code(sticky), is_in_loader(error)
     source, assertion = errors.users_line(frames), printed_assertion() if sticky else None
     message = Secrets().scrub(str(error))  # it is printed before the bundle shows what else is secret
-    return Cause(kind, type(error).__name__, message, phase, step, source, compiled, *device, assertion)
+    return Cause(kind, type(error).__name__, message, phase, step, source, compiled, *device, assertion, testimony)

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from torch import Tensor
 
+from .._base.memfd import close_in_forks
 from .._bundle.extents import parts_of
 from .._bundle.manifest import AnchorRecord, FrozenRecord
 from .frozen import is_worth_sharing
 from .spool.index import INDEX_NAME, Entry, SpoolIndex
 from .spool.loans import Loan
-from .spool.memfd import close_in_forks
 
 LEAST_WEIGHTS = 2**22  # bytes; every rank can afford its own copy of fewer
 

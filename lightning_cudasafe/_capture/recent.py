@@ -16,6 +16,8 @@ from .._bundle.pending import PendingBundle, add_model, add_the_rest
 from .._bundle.seal import extend, holding
 from .._bundle.step_file import Moment
 from .._bundle.upload import upload
+from .._live.kernels import strict, witnessing
+from .._live.witness import Witnessing
 from .._report import announce
 from .._report.model import Step
 from .._report.wording import command
@@ -35,6 +37,7 @@ from .spool.slots import Spool
 from .state import StatePickler
 from .steps import Steps
 from .surroundings import changeable_setup, describe_setup, is_writable
+from .triggers import save_triggers
 
 _WAIT_FOR_SENTINEL = 60  # seconds
 _LONGEST_HEADLINE = 400
@@ -53,6 +56,7 @@ class Options:
     url: str | None = None  # where bundles are uploaded
     describe: Describe | None = None
     has_steps: bool = True  # else only batches are known, and there is nothing to anchor
+    strict: bool = False
 
 
 class RecentStore:
@@ -65,6 +69,7 @@ class RecentStore:
         self._budget = Budget(options.memory_budget, setup.ranks.get("num_devices", 1), self._held)
         self._is_anchoring, self._stage = options.has_steps, ("", 0)
         self._link: SentinelLink | None = None
+        self._witness: Witnessing | None = None
         remove_leftovers(dirpath)
         if not is_writable(dirpath):
             announce.warn(f"{dirpath} cannot be written to, so a bundle would go to the temporary folder.")
@@ -76,6 +81,8 @@ class RecentStore:
             resources.callback(self._steps.close)
             self._anchors = Anchors(loop, self._budget, options.anchor_every, self._spools[1], setup)
             resources.callback(self._anchors.close)
+            if loop.device.type == "cuda" or options.strict or not options.has_steps:  # a CPU raises at the line
+                self._start_witness(resources)
             self._resources = resources.pop_all()
         self.abandon, self.demand_anchor = warn_of_stopping, self._anchors.demand
         self.enter, self.amend, self.note_turn = self._index.enter, self._steps.amend, self._steps.note_turn
@@ -91,6 +98,8 @@ class RecentStore:
 
     def add(self, note: StepNote, batch: Any, moment: Moment, may_anchor: bool, may_defer: bool) -> None:
         serial, position = note[0], note[1][0]
+        if self._witness is not None:
+            self._witness.begin_step(self._pending.run_id, serial)
         should_evict = self._steps.add(note, batch, moment, may_defer)
         if self._is_anchoring and self._anchors.needs_attention(serial, position[0]):
             self._anchor(serial, Step(*position), may_anchor)
@@ -114,6 +123,9 @@ class RecentStore:
         could_assert = cause.phase != PHASES[BETWEEN_STEPS] or (cause.is_about_a_value and not cause.in_loader)
         if cause.kind == "exception" and not (is_bad_value and could_assert):
             return None
+        if self._witness is not None:
+            self._witness.has_saved_a_crash = True
+            cause = replace(cause, testimony=self._witness.testimony(self._pending.run_id))
         pending = self._updated().because(cause, self._index.history())
         pending = replace(pending, setup=replace(pending.setup, compiled_functions=compiled_functions()))
         with suppress(OSError):
@@ -134,6 +146,10 @@ class RecentStore:
             upload(folder, pending.url)  # the machine may go with the job. A later one says how it went
         if has_room:
             add_the_rest(folder, records, announce.say)
+        try:
+            save_triggers(folder, indices.loaders(), self._options.describe)
+        except Exception as failure:  # the report can do without
+            announce.say(f"The batch's records could not be read again ({explained(failure)}).")
         if not self._options.has_steps:
             return folder
 
@@ -154,6 +170,13 @@ class RecentStore:
         if self._device.sticky_error(patience=0):
             leak(held)
 
+    def _start_witness(self, resources: ExitStack) -> None:
+        self._witness = witness = resources.enter_context(witnessing())
+        resources.enter_context(witness.recording(self._pending.run_id, self._loop.module))
+        self._pending = replace(self._pending, witness_file=witness.ring.file)
+        if self._options.strict:
+            resources.enter_context(strict())
+
     def _held(self) -> int:
         return self._spools[0].size + self._anchors.size
 
@@ -168,7 +191,8 @@ class RecentStore:
             if is_first or self._pending != before:
                 self._index.post(self._pending)
             if is_first and self._index.file is not None:  # not sooner: a start hook may set up its own faulthandler
-                self._link = SentinelLink(self._index.file, [spool.fileno() for spool in self._spools])
+                files = [*(spool.fileno() for spool in self._spools), self._pending.witness_file]
+                self._link = SentinelLink(self._index.file, [file for file in files if file is not None])
         except OSError as error:
             announce.warn(f"The sentinel could not be set up ({error}), so an abort may leave no bundle.")
 

@@ -40,6 +40,7 @@ def describe_setup(loop: LoopState, stop_on_nonfinite: bool) -> Setup:
         job=_job() if own["world_size"] > 1 else None,
         variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
         gpu=device.describe(),
+        script=sys.argv[0] if os.path.isfile(sys.argv[0]) else None,
         script_variables=_set_by_the_script(),
     )
 

@@ -17,7 +17,7 @@ from .._report import delivery
 from .._report.announce import say
 from .._report.report import Report
 from .._report.wording import command, printable
-from .launch import replay
+from .launch import replay, witnessed_report
 
 _TIME_FOR_LEADER = 600  # seconds for its weights and its imports, on top of the time limit
 _TIME_TO_PRINT = 3
@@ -31,6 +31,7 @@ class Aftermath:
     time_limit: float
     url: str | None
     listeners: Sequence[Callable[[Report], object]]
+    is_last_word: bool = True  # if not, another process is going to report this crash
 
     def __call__(self, folder: Path, error: BaseException) -> None:
         try:
@@ -38,6 +39,8 @@ class Aftermath:
                 self._follow(folder.with_name(leader))
             elif self.diagnose:
                 self._diagnose(folder, error)
+            elif self.is_last_word and (report := witnessed_report(folder)):
+                self._hand_out(_without_secrets(report, folder), error)
             else:
                 error.add_note(f"To find out why, run: {printable(command('cudasafe', 'replay', str(folder)))}")
             if self.url:

@@ -240,6 +240,8 @@ def matches(cause: Cause, failure: Failure) -> bool:
         return failure.rule == NONFINITE_LOSS
     if cause.device_died:  # an ordinary exception would have been one on the device too
         return bool(failure.deaths) if cause.death is Death.UNKNOWN else cause.death in failure.deaths
+    if cause.type == "OperandError":  # strict mode has raised in the kernel's place
+        return failure.rule not in (EXCEPTION, KERNEL_CHECK)
     if cause.compiled and ABOUT_VALUES.search(cause.message) and failure.rule not in (EXCEPTION, KERNEL_CHECK):
         return True  # the compiler's kernels make the same check in other words
     if failure.error is None or not failure.error.startswith(f"{cause.type}:"):

@@ -42,6 +42,8 @@ def replay(
     manifest, obstacle = open_for_replay(folder, has_model=model is not None)
     report, ending, earlier = None, Ending(0, obstacle), earlier_report(folder)
     if obstacle is None:
+        if model is None:
+            witnessed_report(folder)  # the replay may be killed, and this process with it
         with unwinding(), tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:
             if model is not None:
                 from .._replay import fresh_model
@@ -58,9 +60,29 @@ def replay(
     elif ending.trouble and any(caveat.code == UNFINISHED for caveat in report.caveats):
         report = replace(report, advice=[*report.advice, Advice(f"The diagnosis ended early: {ending.trouble}.")])
     if model is None:  # a trial of a fix says nothing about the crash
+        report = _with_witness(report, folder, manifest)
         report = replace(report, resume=resume_of(folder, manifest, report))
         save_report(folder, report, earlier)
     return report
+
+
+def witnessed_report(folder: Path) -> Report | None:
+    """What the witness saw, if it saw the fault. It is saved, until a replay has more to say."""
+    manifest = read_manifest(folder)
+    if not (manifest.cause.testimony and manifest.cause.testimony.witnesses):
+        return None
+    report = _with_witness(bare_report(folder, manifest, "replay_failed"), folder, manifest)
+    if report.verdict != "witnessed":
+        return None
+    report = replace(report, caveats=[Caveat(UNFINISHED, "No replay has checked this yet.")])
+    save_report(folder, report, earlier_report(folder))
+    return report
+
+
+def _with_witness(report: Report, folder: Path, manifest: Manifest) -> Report:
+    from .witnessed import with_witness
+
+    return with_witness(report, folder, manifest)
 
 
 def out_of_time(doing: str | None) -> Caveat:

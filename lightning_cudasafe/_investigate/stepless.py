@@ -7,9 +7,9 @@ from .._bundle.manifest import Manifest
 from .._report.model import NO_STEP, Advice, Caveat
 from .._report.report import Report
 
-REASON = "the script only iterates a DataLoader, so there is no step to replay"
+REASON = "the script gave no step to replay"
 _ADVICE = Advice(
-    "For the op, the sample and a proof, put the loop's body into a function, and add:",
+    "For a replay, which can prove the record and trace a NaN, put the loop's body into a function, and add:",
     "from lightning_cudasafe import watch\n"
     "with watch(model, optimizer) as run:\n"
     "    for batch in run.batches(loader):\n"
@@ -32,12 +32,13 @@ def explained(report: Report, manifest: Manifest) -> Report:
     cause, order = manifest.cause, [record.step for record in manifest.steps]
     return replace(
         report,
+        surfaced_step=report.surfaced_step if manifest.steps else None,
         suspects=sorted({*report.suspects, *(lead.step for lead in report.leads)}, key=order.index),
         explanation=f"Nobody is accused: {REASON}.",
         problem=cause.assertion and _in_words(cause.assertion),
         source=None if cause.device_died else cause.source,  # a device's error surfaces at an innocent line
         advice=[_ADVICE],
-        caveats=[Caveat(NO_STEP, "Only the batches were recorded.", matters=False)],
+        caveats=[Caveat(NO_STEP, "No step was recorded.", matters=False)],
     )
 
 

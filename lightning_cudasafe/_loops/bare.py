@@ -10,14 +10,13 @@ from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .. import _attach
 from .._base.assertions import listen_for_assertions
 from .._base.bugs import passes_on
-from .._base.device import Device
+from .._base.device import Device, device_in_use
 from .._base.patches import Patches
 from .._bundle.manifest import BARE
 from .._capture.recent import Options
@@ -63,7 +62,7 @@ class BareLoop:
     def _note(self, iterator: Any, batch: Any) -> Noted:
         session = self._session
         is_on_device = session.recorder is not None and self._state.device.type != "cpu"
-        device = self._state.device if is_on_device else _device_in_use()
+        device = self._state.device if is_on_device else device_in_use()
         if session.recorder is None or device != self._state.device:
             self._state = PlainState(Parts({"": nn.Module()}), {}, device)
             self._state.loop = BARE
@@ -95,12 +94,3 @@ class BareLoop:
 
 def _no_name(loader: Any) -> None:
     return None
-
-
-def _device_in_use() -> torch.device:
-    """One that has a context already: a script need not make its GPU the current one."""
-    if not torch.cuda.is_initialized():
-        return torch.device("cpu")
-    numbers = [torch.cuda.current_device(), *range(torch.cuda.device_count())]
-    found = next((each for each in numbers if torch._C._cuda_hasPrimaryContext(each)), None)  # type: ignore[attr-defined]
-    return torch.device("cpu") if found is None else torch.device("cuda", found)

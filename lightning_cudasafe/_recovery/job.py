@@ -222,7 +222,8 @@ class Job:
             values = self.state.values + [None] * (self.skips.count - len(self.state.values))
             new = len(set(indices) - known)
             return limit.refusal(report, skipped=values, new=new, length=length, max_skipped=self.state.max_skipped)
-        if report.verdict == "not_reproduced" and not report.divergence:
+        is_unexplained = report.verdict == "not_reproduced" or (report.verdict == "witnessed" and not report.blame)
+        if is_unexplained and not report.divergence:
             before, now = self.state.transient, manifest.cause.step.global_step
             is_back = before is not None and now - before < _BETWEEN_TRANSIENTS
             return (

@@ -7,8 +7,9 @@ from typing import Literal
 SCHEMA_VERSION = 1
 TIME_LIMIT, UNFINISHED = "time_limit", "unfinished"  # the codes of the caveats of a diagnosis that was cut short
 NO_STEP = "no_step"  # and of a run whose batches alone were recorded
+NOT_WITNESSED = "not_witnessed"  # and of a device that died in no op that the witness saw
 
-Verdict = Literal["reproduced", "device_only", "different_failure", "not_reproduced", "replay_failed"]
+Verdict = Literal["reproduced", "device_only", "witnessed", "different_failure", "not_reproduced", "replay_failed"]
 Blame = Literal["sample", "batch", "shape", "model", "state", "random_draw"]
 Value = int | float | str
 
@@ -216,3 +217,4 @@ class Diagnosis:
     prevalence: Prevalence | None = None
     triggers: list[Trigger] = field(default_factory=list)
     model_fix: str | None = None
+    element: list[int] | None = None

@@ -19,7 +19,7 @@ def redacted(report: Report) -> Report:
         problem=report.problem and "(values left out)",
         fix=None if quotes_value else report.fix,
         explanation=None
-        if report.verdict == "replay_failed" or "dataset ind" in str(report.explanation)
+        if report.verdict in ("replay_failed", "witnessed") or "dataset ind" in str(report.explanation)
         else report.explanation,
         culprit=culprit,
         chain=[replace(link, value=None) for link in report.chain],

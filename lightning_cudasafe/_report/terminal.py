@@ -25,6 +25,7 @@ _ASSERT = "device-side assert"
 _VERDICTS = {
     "reproduced": "reproduced on CPU",
     "device_only": "reproduced on the device",
+    "witnessed": "seen in the run itself",
     "different_failure": "the replay failed in another way",
     "not_reproduced": "not reproduced",
     "replay_failed": "the replay could not run",
@@ -37,7 +38,7 @@ def print_report(report: Diagnosis, console: "Console") -> None:
 
     console.print()
     has_step = all(caveat.code != NO_STEP for caveat in report.caveats)
-    words = _VERDICTS[report.verdict] if has_step else "only batches were recorded"
+    words = _VERDICTS[report.verdict] if has_step or report.verdict == "witnessed" else "no step was recorded"
     verdict = "" if _is_cured(report) else f"  ({words})"
     title = Text(f"cudasafe: {printable(headline(report))}", style="bold green" if _is_cured(report) else "bold red")
     console.print(Text.assemble(title, (verdict, "dim")))
@@ -56,7 +57,7 @@ def print_report(report: Diagnosis, console: "Console") -> None:
     if report.resume and report.resume.global_step:
         console.print(Text("  To rescue the run's state as a checkpoint:"))
         _print_command(command("cudasafe", "checkpoint", report.bundle, "-o", "resume.ckpt"), console)
-    if has_step and not _is_cured(report):
+    if has_step and report.bundle and not _is_cured(report):
         can_debug = report.verdict == "reproduced"
         console.print(Text("  To stop at the failing op in a debugger:" if can_debug else "  To replay it again:"))
         _print_command(command("cudasafe", "replay", report.bundle, *["--pdb"] * can_debug), console)
@@ -102,7 +103,7 @@ def place(module: str | None) -> str:
 
 
 def _rows(report: Diagnosis) -> Iterator[Row]:
-    if report.verdict not in ("reproduced", "device_only") or _ASSERT not in report.error:
+    if report.verdict not in ("reproduced", "device_only", "witnessed") or _ASSERT not in report.error:
         yield "crash", report.error
     if report.device_error and report.device_error not in report.error:
         yield "crash", f"The device itself says: {report.device_error}"
@@ -110,6 +111,8 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
         yield ("op", f"{report.op}: {report.problem}") if report.op else ("problem", report.problem)
     if report.source:
         yield "source", _source(report.source)
+    if report.element is not None:
+        yield "element", f"{report.element} of the operand"
     if report.hook:
         yield "hook", report.hook
     yield from _steps(report)
@@ -187,6 +190,8 @@ def _culprit(culprit: Culprit, report: Diagnosis) -> Iterator[Row]:
         dataset_index = culprit.dataset_indices[index] if culprit.dataset_indices else None
         labels = culprit.labels[index] if culprit.labels else {}
         yield "sample", f"sample {sample}{when}{identity(dataset_index, labels)}"
+    if culprit.dataset_indices and not samples:  # the collate function may have moved their rows
+        yield "sample", f"dataset index {listed(culprit.dataset_indices)}{when}"
     if len(samples) > _MOST_ROWS:
         yield "sample", f"and {len(samples) - _MOST_ROWS} more, in report.json"
 

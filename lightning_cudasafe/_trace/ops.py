@@ -20,6 +20,7 @@ _ALIASES = {
     "native_batch_norm": "batch_norm",
     "cudnn_batch_norm": "batch_norm",
     "native_layer_norm": "layer_norm",
+    "scaled_grouped_mm_v2": "scaled_grouped_mm",
     "to_copy": "to",
 }
 
@@ -37,8 +38,12 @@ def is_view(op: Any) -> bool:
 def short_name(op: Any) -> str:
     if is_higher_order(op):
         return str(op.name())
-    name = op._schema.name.rpartition("::")[2].strip("_")
-    return _ALIASES.get(name, name) if op.namespace == "aten" else name
+    name = op._schema.name.rpartition("::")[2]
+    return rule_name(name) if op.namespace == "aten" else name.strip("_")
+
+
+def rule_name(aten_name: str) -> str:
+    return _ALIASES.get(aten_name.strip("_"), aten_name.strip("_"))
 
 
 @cache

@@ -4,18 +4,11 @@ import typer
 
 from .bisect import BisectCommand, bisect
 from .checkpoint import checkpoint
+from .demo import demo
 from .replay import replay
 from .run import RunCommand, run
 from .scan import ScanCommand, scan
 from .show import show
-
-
-def demo() -> None:
-    """Crash a small model, on CUDA if there is one, and print the report."""
-    from .._demo import run_demo
-
-    run_demo()
-
 
 app = typer.Typer(
     help="Explain a CUDA device-side assert from the bundle that the crash left. "

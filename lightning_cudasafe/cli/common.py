@@ -11,7 +11,14 @@ from .._bundle.manifest import BundleError
 from .._report.announce import say
 
 COULD_NOT_RUN = 2
-EXIT_STATUS = {"not_reproduced": 0, "reproduced": 3, "device_only": 3, "different_failure": 4, "replay_failed": 2}
+EXIT_STATUS = {
+    "not_reproduced": 0,
+    "reproduced": 3,
+    "device_only": 3,
+    "witnessed": 3,
+    "different_failure": 4,
+    "replay_failed": 2,
+}
 
 BundlePath = Annotated[Path, typer.Argument(help="The folder that a crash left.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

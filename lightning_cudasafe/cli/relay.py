@@ -16,7 +16,7 @@ _PR_SET_PDEATHSIG = 1
 
 # A terminal or a scheduler may signal every process of the job, or only us. This one is told apart by never being
 # the target: it says whether it got the signal too.
-_WITNESS = """
+_BYSTANDER = """
 import signal, sys, time
 for number in map(int, sys.stdin):
     time.sleep(0.1)
@@ -28,7 +28,7 @@ def run_script(command: list[str], variables: dict[str, str]) -> tuple[int, set[
     """Its exit status, and the signals that came meanwhile."""
     received: list[int] = []
     with ExitStack() as stack:
-        witness = stack.enter_context(_start_witness()) if os.name == "posix" else None
+        bystander = stack.enter_context(_start_bystander()) if os.name == "posix" else None
         stack.enter_context(handling(_FORWARDED, received.append))
         child = stack.enter_context(_start_script(command, variables))
         handled = 0
@@ -37,7 +37,7 @@ def run_script(command: list[str], variables: dict[str, str]) -> tuple[int, set[
                 child.wait(0.1)
             for number in received[handled:]:
                 handled += 1
-                if witness is not None and not _was_sent_to_all(witness, number):
+                if bystander is not None and not _was_sent_to_all(bystander, number):
                     child.send_signal(number)
     return child.returncode, set(received)
 
@@ -50,17 +50,17 @@ def _start_script(command: list[str], variables: dict[str, str]) -> subprocess.P
     return subprocess.Popen(command, env=os.environ | variables, close_fds=False, preexec_fn=end_with_us)
 
 
-def _start_witness() -> subprocess.Popen[bytes]:
+def _start_bystander() -> subprocess.Popen[bytes]:
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)  # it inherits that
     try:
-        command = [sys.executable, "-IS", "-c", _WITNESS]
+        command = [sys.executable, "-IS", "-c", _BYSTANDER]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _was_sent_to_all(witness: subprocess.Popen[bytes], number: int) -> bool:
-    assert witness.stdin and witness.stdout
+def _was_sent_to_all(bystander: subprocess.Popen[bytes], number: int) -> bool:
+    assert bystander.stdin and bystander.stdout
     with suppress(OSError):
-        witness.stdin.write(b"%d\n" % number)
-    return witness.stdout.readline() == b"1\n"
+        bystander.stdin.write(b"%d\n" % number)
+    return bystander.stdout.readline() == b"1\n"

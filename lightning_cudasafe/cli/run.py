@@ -24,6 +24,11 @@ from .._report.terminal import print_report
 from .common import bundle_errors
 from .relay import run_script
 
+_UNSEEN = (
+    "The script failed before a Trainer, a DataLoader or an op on a GPU was seen, so there is no report. If its error "
+    "is from CUDA, run it again with CUDA_LAUNCH_BLOCKING=1, which gives the line."
+)
+
 
 class RunCommand(TyperCommand):
     """Our options come first. From the first word that is none of them, the line is Python's."""
@@ -47,6 +52,10 @@ def run(
     dirpath: Annotated[
         str | None, typer.Option(help="Where bundles go: a folder or a URL.", show_default=False)
     ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Raise OperandError before a kernel gets a bad value. It is slower.")
+    ] = False,
+    pdb: Annotated[bool, typer.Option("--pdb", help="As --strict, and stop in the debugger at your line.")] = False,
     recover: Annotated[
         bool, typer.Option("--recover", help="After a crash, skip the proven records and resume.")
     ] = False,
@@ -57,7 +66,7 @@ def run(
         int | None, typer.Option(min=0, help="The most records to skip under --recover. Default: 3, or 1 in 10,000.")
     ] = None,
 ) -> None:
-    """Run an unmodified script and record its Trainers, or else its DataLoaders. Exits as the script does.
+    """Run an unmodified script and explain its first device-side assert. Exits as the script does.
 
     After these options, give whatever python takes, such as: -u -m package.train --lr 0.1
     """
@@ -69,7 +78,8 @@ def run(
             "this is one of several tasks, and each would restart alone. Use CudaSafeCallback(recover=True)",
             param_hint="--recover",
         )
-    start = partial(_start, [sys.executable, *script], dirpath and _resolved(dirpath))
+    options = {"dirpath": dirpath and _resolved(dirpath), "strict": strict or pdb, "pdb": pdb}
+    start = partial(_start, [sys.executable, *script], options)
     with bundle_errors():
         if recover:
             status = supervise(start, MAX_RESTARTS if max_restarts is None else max_restarts, max_skipped)
@@ -78,11 +88,11 @@ def run(
     raise typer.Exit(status if status >= 0 else 128 - status)
 
 
-def _start(command: list[str], dirpath: str | None, launch: dict[str, Any] | None) -> Attempt:
+def _start(command: list[str], options: dict[str, Any], launch: dict[str, Any] | None) -> Attempt:
     """Run the script once. If it was told to end, its crashes are left for later."""
     with tempfile.TemporaryDirectory(prefix="cudasafe-") as notes:
         callback = "lightning_cudasafe.callback:_AttachedCallback"
-        variables = _attach.environment(callback, notes=notes, dirpath=dirpath, launch=launch)
+        variables = _attach.environment(callback, notes=notes, launch=launch, **options)
         variables["PYTHONPATH"] = os.pathsep.join([str(_attach.STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])
         status, signals = run_script(command, variables)
         watched = _attach.read_notes(Path(notes))
@@ -95,8 +105,8 @@ def _start(command: list[str], dirpath: str | None, launch: dict[str, Any] | Non
     for number in (signal.SIGTERM, signal.SIGINT):
         if number in signals or status == -number:
             return Attempt(status, [], interrupted_by=number)
-    if not watched:
-        say("The script ran no Trainer and iterated no DataLoader, so nothing was recorded.")
+    if status and not watched:
+        say(_UNSEEN)
     crashes = []
     for folder, (url, before) in watched.items():
         for bundle, manifest in manifests_in(folder):

@@ -14,7 +14,7 @@ from support.rig.our_warnings import relay
 from support.rig.warm import COLD_PYTHON
 
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
-from lightning_cudasafe._capture.spool import memfd
+from lightning_cudasafe._base import memfd
 
 needs_memfd = pytest.mark.skipif(sys.platform != "linux", reason="the sentinel needs memfd")
 

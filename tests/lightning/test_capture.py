@@ -19,7 +19,7 @@ from support.rig.gpu import trail_by
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from lightning_cudasafe import BundleError, CudaSafeCallback, load_bundle
-from lightning_cudasafe._capture.spool import memfd
+from lightning_cudasafe._base import memfd
 
 
 def manifest(bundle):

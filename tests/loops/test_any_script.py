@@ -14,16 +14,22 @@ def script(tmp_path):
 
 @pytest.mark.parametrize(
     ("device", "ending", "status"),
-    [("gpu", "raise", 1), ("gpu", "exit", 3), ("cpu", "raise", 1), ("cpu", "abort", 134)],
+    [("gpu", "raise", 1), ("gpu", "exit", 3), ("gpu", "abort", 134), ("cpu", "raise", 1), ("cpu", "abort", 134)],
     indirect=["device"],
 )
-def test_a_crash_gives_a_lead_and_accuses_nobody(device, ending, status, tmp_path):
+def test_a_crash_gives_the_op_line_value_and_record(device, ending, status, tmp_path):
     done = cudasafe("run", "train.py", device.replace("gpu", "cuda"), ending, cold=True)
     report = only_report(tmp_path)
-    assert (done.returncode, report["culprit"], report["blame"]) == (status, None, None)
-    assert [lead["message"] for lead in report["leads"]] == [LEAD]
-    assert "    with watch(model, optimizer) as run:\n" in done.stderr
-    assert ("not below the number of classes" in (report["problem"] or "")) == (device == "gpu")
+    assert done.returncode == status
+    if ending == "abort" and device == "cpu":  # no kernel was under way, so there are only the batches
+        assert (report["verdict"], report["culprit"], report["op"]) == ("replay_failed", None, None)
+        assert [lead["message"] for lead in report["leads"]] == [LEAD]
+        assert "    with watch(model, optimizer) as run:\n" in done.stderr
+        return
+    assert (report["verdict"], report["op"], report["value"]) == ("witnessed", "nll_loss", 40)
+    assert report["source"]["code"].startswith("F.cross_entropy(")
+    culprit = report["culprit"]
+    assert (culprit["inputs"], culprit["dataset_indices"], culprit["confirmed"]) == (["batch['y']"], [356], None)
     assert cudasafe("show", *bundles(tmp_path)).stdout.count("dataset index 356") == 1
 
 

@@ -10,7 +10,18 @@ import pytest
 from support import TESTS
 
 ROOT = TESTS.parent
-LAYERS = ["_loops", "_recovery", "_investigate", "_replay", "_trace", "_capture", "_bundle", "_base", "_report"]
+LAYERS = [
+    "_loops",
+    "_recovery",
+    "_investigate",
+    "_replay",
+    "_capture",
+    "_live",
+    "_trace",
+    "_bundle",
+    "_base",
+    "_report",
+]
 FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric"}
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in ROOT.glob("lightning_cudasafe/**/*.py")

@@ -18,9 +18,10 @@ from pathlib import Path
 
 from ..._base.bugs import PACKAGE
 from ..._bundle import jobs
-from ..._bundle.manifest import Cause, StepRecord, read_manifest
+from ..._bundle.manifest import NO_STEP, Cause, StepRecord, read_manifest
 from ..._bundle.pending import PendingBundle, Records, TooManyBundles, add_model, add_the_rest
 from ..._bundle.seal import remove_partial
+from ..._live import ring
 from ..._report.wording import command, printable
 from ..spool.index import Entry, SpoolIndex, turns_in
 from ..spool.loans import Loan, settled
@@ -89,12 +90,15 @@ def _seal(index: SpoolIndex, entries: list[Entry], name: str) -> None:
         leader = None if pending.cause else jobs.leader_of(pending.dirpath, pending.setup.job, pending.started)
         if leader:
             jobs.wait_for(leader, _LONGEST_HOLD)
-        if not steps or leader:
+        testimony = None if pending.witness_file is None else ring.read_file(pending.witness_file, pending.run_id)
+        if leader or not (steps or (testimony and testimony.witnesses)):
             return
         who = f"Rank {pending.rank}" if pending.setup.world_size > 1 else "Training"
         if pending.cause is None:  # else the process died while it was sealing, and knew better
             message = "the process died without raising an exception"
-            pending = pending.because(Cause("abort", name, message, index.phase, steps[-1].step, None), index.history())
+            step = steps[-1].step if steps else NO_STEP
+            cause = Cause("abort", name, message, index.phase, step, None, testimony=testimony)
+            pending = pending.because(cause, index.history())
         _seal_in_stages(pending, records, f"{who} died of {name}.")
     except Exception as error:
         _say(f"The process died of {name}, and that could not be captured ({type(error).__name__}: {error}).")

@@ -11,9 +11,9 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
+from ..._base.memfd import memory_file
 from ..._bundle.extents import Extent
 from ..._report.model import Value, as_value
-from .memfd import memory_file
 
 PHASES = ("between steps", "transfer", "forward", "backward", "optimizer")
 BETWEEN_STEPS, TRANSFER, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))

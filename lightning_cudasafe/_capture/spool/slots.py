@@ -10,11 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ..._base.memfd import close_in_forks, give_back, memory_file
 from ..._base.memory import Buffer
 from ..._bundle.extents import Extent
 from ..limits import address_space
 from .index import STAMP, SpoolIndex
-from .memfd import close_in_forks, give_back, memory_file
 
 _MAX_BUFFERS = 1024  # IOV_MAX
 _MADV_POPULATE_WRITE = 23

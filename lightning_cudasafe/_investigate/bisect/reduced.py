@@ -32,7 +32,7 @@ def seal_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[S
     if later := manifest.with_more_functions(trial.anchor):
         anchors.append(replace(later, serial=len(kept)))  # after every step, so no replay starts there
         files[anchors[-1].file] = _chunks(source / later.file)
-    cause = replace(manifest.cause, step=steps[-1].step)
+    cause = replace(manifest.cause, step=steps[-1].step, testimony=None)  # that was of other batches
     reduced = replace(
         manifest,
         run_id=uuid.uuid4().hex,

@@ -87,11 +87,11 @@ class Session:
         """Again, if the loop has moved to another device."""
         self._running.close()
         settings, options = self._settings, self._settings.options
-        if not (options.dirpath or options.url) and (given := _attach.dirpath()):
+        if not (options.dirpath or options.url) and (given := _attach.option("dirpath")):
             options = replace(options, url=given) if "://" in given else replace(options, dirpath=Path(given))
         _attach.tell_command(options.dirpath or state.default_dirpath, options.url, bundles_in)
         listeners = [self._keep, *filter(None, [settings.on_report])]
-        aftermath = Aftermath(settings.diagnose, settings.time_limit, options.url, listeners)
+        aftermath = Aftermath(settings.diagnose, settings.time_limit, options.url, listeners, options.has_steps)
         self._device = Device(state.device)
         self.recorder = Recorder(state, partial(RecentStore, state, options), aftermath, self.indices)
         self._running.enter_context(self.recorder.running())

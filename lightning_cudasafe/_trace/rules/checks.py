@@ -34,6 +34,7 @@ class Violation:
     size: int | None = None  # of what an index or a label picks from
     ignored: int | None = None  # the loss's ignore_index, if it has one
     holds_ignored: bool = False
+    statement: str = ""  # the problem without its count of elements
 
 
 Found = Iterator[Violation]
@@ -54,8 +55,10 @@ def first_violation(
 def _broken(rule: str, operand: Tensor, offending: Tensor, noun: str, valid: str, fix: Fix = None) -> Found:
     if count := int(offending.sum()):
         value = operand[offending][0].item()
-        problem = f"{noun} {number(value)}, valid {valid} ({count} of {operand.numel()} elements)"
-        yield Violation(rule, operand, offending, as_value(value), problem, fix(value) if callable(fix) else fix)
+        statement = f"{noun} {number(value)}, valid {valid}"
+        problem = f"{statement} ({count} of {operand.numel()} elements)"
+        words = fix(value) if callable(fix) else fix
+        yield Violation(rule, operand, offending, as_value(value), problem, words, statement=statement)
 
 
 def _unchecked(found: Found) -> Found:
@@ -230,6 +233,15 @@ def max_unpool(*, wraps: bool = False) -> Callable[[Arguments], Found]:
     return lambda a: _indices(a["indices"], math.prod(a["output_size"]), wraps=wraps, fix=fixes.UNPOOL)
 
 
+def _segment_reduce(a: Arguments) -> Found:
+    """The host checks lengths unless it is told `unsafe`. Nothing checks offsets."""
+    if a["lengths"] is not None:
+        found = _not_negative("negative_count", a["lengths"], "length", fixes.REPEATS)
+        yield from _unchecked(found) if a["unsafe"] else _on_host(found)
+    elif a["offsets"] is not None and a["offsets"].dim() == 1:
+        yield from _unchecked(_offsets(a["offsets"], a["data"].shape[a["axis"]]))
+
+
 def _assert_async(a: Arguments) -> Found:
     if not a["self"]:
         problem = a.get("assert_msg", "the condition is false")
@@ -261,6 +273,7 @@ RULES: dict[str, Callable[[Arguments], Found]] = {
     "repeat_interleave": _repeat_interleave,
     "max_unpool2d": max_unpool(),
     "max_unpool3d": max_unpool(),
+    "segment_reduce": _segment_reduce,
     "grouped_mm": _grouped_mm,
     "scaled_grouped_mm": _grouped_mm,
     "assert_async": _assert_async,

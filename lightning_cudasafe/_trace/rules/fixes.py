@@ -19,6 +19,19 @@ KERNEL = "The kernel trusts its inputs. Check them before the call."
 BCE_INPUT = "The input must be a probability. For logits, use binary_cross_entropy_with_logits."
 PROBABILITY = "Probabilities must lie in 0..1. Check how they are computed; logits need a sigmoid."
 WEIGHT = "Sampling weights cannot be negative. If they are logits, apply softmax first."
+NONFINITE = "A NaN or infinity has reached this op. Look for its origin: the data, a division, a log or an overflow."
+
+
+def out_of_range(value: int, size: int, *, is_label: bool, can_ignore: bool) -> str:
+    """For an index or a label of which only the value is known."""
+    if is_label and value in MARKERS and can_ignore:
+        return f"{value} usually means 'unlabelled'. If so, pass ignore_index={value} to the loss. If not, correct it."
+    if value < 0:
+        return f"If {value} marks padding or a missing value, map it to a valid one and mask the result."
+    needs = f"the model needs {value + 1} outputs" if is_label else f"what it indexes needs {value + 1} rows"
+    return (
+        f"If {value} is a real value, {needs}, and has {size}. If not, correct the data or the code that computes it."
+    )
 
 
 def bce_target(value: float) -> str:

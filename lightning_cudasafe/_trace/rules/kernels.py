@@ -51,13 +51,7 @@ class Kernels:
             is_hollow(each) for each in tensors_in([arguments.get("target"), arguments.get("index")])
         ):
             return arguments
-        if name.startswith("multilabel_margin_loss"):  # any negative label ends its row
-            labels = arguments["target"]
-            return _with(arguments, "target", labels.masked_fill((labels < 0).long().cumsum(-1) > 0, -1))
-        if name in _THROUGH_INDEX_PUT and torch.are_deterministic_algorithms_enabled() and _is_sum_or_copy(arguments):
-            index, size = arguments["index"], arguments["self"].shape[arguments["dim"]]
-            return _with(arguments, "index", index.where((index >= 0) | (index < -size), index + size))
-        return arguments
+        return as_cuda_reads(name, arguments, is_deterministic=torch.are_deterministic_algorithms_enabled())
 
     def call(self, op: Any, name: str, args: Any, kwargs: Arguments, arguments: Arguments) -> Any:
         if not self.imitates_device or op.namespace != "aten":
@@ -78,6 +72,16 @@ class Kernels:
         if self._was_cuda and name in ("to", "copy"):
             _saturate(result, arguments.get("src", arguments["self"]))
         return result
+
+
+def as_cuda_reads(name: str, arguments: Arguments, *, is_deterministic: bool) -> Arguments:
+    if name.startswith("multilabel_margin_loss"):  # any negative label ends its row
+        labels = arguments["target"]
+        return _with(arguments, "target", labels.masked_fill((labels < 0).long().cumsum(-1) > 0, -1))
+    if name in _THROUGH_INDEX_PUT and is_deterministic and _is_sum_or_copy(arguments):
+        index, size = arguments["index"], arguments["self"].shape[arguments["dim"]]
+        return _with(arguments, "index", index.where((index >= 0) | (index < -size), index + size))
+    return arguments
 
 
 def _with(arguments: Arguments, name: str, value: Tensor) -> Arguments:

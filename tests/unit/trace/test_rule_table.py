@@ -5,6 +5,7 @@ import torch
 from support.rule_cases import CASES
 
 from lightning_cudasafe._trace.rules.checks import RULES, first_violation
+from lightning_cudasafe._trace.rules.operands import OPERANDS
 
 
 def test_grouped_mm_offsets():
@@ -35,6 +36,22 @@ def test_grouped_mm_alignment(left, right, is_uneven):
     assert not (check([8, 29]) or check([5, 32], torch.float32))
 
 
+def test_segments():
+    """The CPU's kernel reads out of bounds here, so no run can be made to crash on them."""
+    operands = {"data": torch.zeros(4), "lengths": None, "offsets": None, "axis": 0, "unsafe": True}
+    assert first_violation("segment_reduce", operands | {"offsets": torch.tensor([0, 2, 4])}) is None
+    assert first_violation("segment_reduce", operands | {"offsets": torch.tensor([0, 2, 5])}).value == 5
+    assert first_violation("segment_reduce", operands | {"lengths": torch.tensor([5, -1])}).value == -1
+
+
+def test_the_live_check_knows_the_operands_of_every_rule_that_a_device_checks():
+    assert RULES.keys() - OPERANDS.keys() == {"one_hot", "bincount"}
+    assert OPERANDS.keys() <= RULES.keys()
+
+
 def test_every_rule_is_tried():
     shared = {"index_reduce": "index_add", "max_unpool3d": "max_unpool2d", "scaled_grouped_mm": "grouped_mm"}
-    assert {shared.get(op, op) for op in RULES} == {case.op for case in CASES.values()} | {"grouped_mm"}
+    assert {shared.get(op, op) for op in RULES} == {case.op for case in CASES.values()} | {
+        "grouped_mm",
+        "segment_reduce",
+    }

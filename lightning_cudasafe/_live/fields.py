@@ -1,0 +1,132 @@
+"""Show that a witnessed operand is a field of a batch: the whole operand must match, not only its bad value."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .._bundle import tensorfile
+from .._bundle.containers import ROOT, is_within
+from .._bundle.manifest import BARE, Feed, Manifest, StepRecord
+from .finding import Finding
+from .reduction import reduced
+
+_MOST_DIMS = 4  # that are tried in every order
+_MOST_COLUMNS = 8
+_MOST_WINDOWS = 1024
+_FEWEST_ELEMENTS = 4  # of a slice, which could otherwise match by chance
+
+
+@dataclass(frozen=True)
+class Match:
+    """Where in a step's batch the operand came from."""
+
+    record: StepRecord
+    inputs: list[str]  # each field that matches
+    offending: Tensor  # a mask over the first of them
+    values: Tensor  # the bad elements
+
+    @property
+    def feed(self) -> Feed | None:
+        return next((feed for feed in self.record.feeds if is_within(self.inputs[0], feed.path)), None)
+
+    @property
+    def rows(self) -> list[int] | None:
+        """The samples with a bad element, where the field is known to have a row for each."""
+        feed, mask = self.feed, self.offending
+        if feed and feed.size == 1:
+            return [0]
+        if feed is None or not (feed.default_collate and mask.dim() and len(mask) == feed.size):
+            return None
+        return list(mask.nonzero()[:, 0].unique().tolist())
+
+
+def find_in_batch(finding: Finding, folder: Path, manifest: Manifest) -> Match | None:
+    """Where only fetches are seen, the loop may have fetched ahead, so earlier batches are tried too."""
+    if finding.serial is None or finding.violation.value is None:
+        return None
+    is_bare = manifest.setup.loop == BARE
+    for record in reversed(manifest.steps):
+        if record.serial == finding.serial or (is_bare and record.serial < finding.serial):
+            tensors = tensorfile.read(folder / record.file)[0]
+            masks = {name: offending_in(field, finding) for name, field in tensors.items() if name.startswith(ROOT)}
+            if inputs := [name for name, mask in masks.items() if mask is not None]:
+                mask = masks[inputs[0]]
+                assert mask is not None
+                return Match(record, inputs, mask, tensors[inputs[0]][mask])
+    return None
+
+
+def offending_in(field: Tensor, finding: Finding) -> Tensor | None:
+    """A mask of the bad elements, if the operand is this field up to a cast, reshape, transpose, slice or shift."""
+    violation = finding.violation
+    if field.dtype == torch.bool or field.is_complex():
+        return None
+    values = field.to(violation.operand.dtype).flatten()
+    if not holds(values, violation.operand[violation.offending][:1]):
+        return None
+    places = torch.arange(field.numel()).view(field.shape)
+    found = _by_reduction(values, places, finding) if finding.reduction is not None else _whole(values, places, finding)
+    if found is None:
+        return None
+    return torch.zeros(field.numel(), dtype=torch.bool).index_fill(0, found, True).view(field.shape)
+
+
+def holds(field: Tensor, bad_values: Tensor) -> bool:
+    values, wanted = field.double(), bad_values.double()
+    return bool(torch.isin(values, wanted).any() or (wanted.isnan().any() and values.isnan().any()))
+
+
+def _whole(values: Tensor, places: Tensor, finding: Finding) -> Tensor | None:
+    """The places in the field of the operand's bad elements."""
+    operand, offending = finding.violation.operand, finding.violation.offending
+    once = tuple(slice(1 if stride == 0 else None) for stride in operand.stride())
+    operand, offending = operand[once].flatten(), offending[once].flatten()
+    is_telling = len(operand) >= min(_FEWEST_ELEMENTS, len(places) if places.dim() else 1) and len(operand.unique()) > 1
+    if places.numel() == len(operand) and places.dim() and places.shape[-1] > 1:
+        # A causal loss drops each row's first label, and pads its end.
+        shifted = operand.view(places.shape)[..., :-1].flatten()
+        bad = offending.view(places.shape)[..., :-1].flatten()
+        if is_telling and bad.any() and _equal(values[moved := places[..., 1:].flatten()], shifted):
+            return moved[bad]
+    for part in _parts(places, len(operand)) if is_telling else [places] * (places.numel() == len(operand)):
+        for order in permutations(range(part.dim())) if part.dim() <= _MOST_DIMS else [range(part.dim())]:
+            if _equal(values[flat := part.permute(tuple(order)).flatten()], operand):
+                return flat[offending]
+    return None
+
+
+def _by_reduction(values: Tensor, places: Tensor, finding: Finding) -> Tensor | None:
+    """Integers only: their extremes and their sum are exact."""
+    if values.is_floating_point() or finding.reduction is None:
+        return None
+    shifted = [places[..., 1:]] if places.numel() == finding.size and finding.ignored is not None else []
+    for part in (*_parts(places, finding.size), *shifted):
+        flat = part.flatten()
+        if len(flat) and reduced(values[flat], finding.ignored, by_row=False).equal(finding.reduction):
+            violation = finding.violation
+            return flat[torch.isin(values[flat].long(), violation.operand[violation.offending])]
+    return None
+
+
+def _parts(places: Tensor, size: int, may_pick: bool = True) -> Iterator[Tensor]:
+    """Those with `size` elements: the whole, a slice along one dim, or such a part of one column."""
+    if places.numel() <= size:
+        yield from [places] * (places.numel() == size)
+        return
+    for dim, length in enumerate(places.shape):
+        width = size * length / places.numel()
+        if width == math.floor(width):
+            starts = range(min(length - int(width) + 1, _MOST_WINDOWS))
+            yield from (places.narrow(dim, start, int(width)).squeeze() for start in starts)
+        elif may_pick and dim and length <= _MOST_COLUMNS:
+            for column in places.unbind(dim):
+                yield from _parts(column, size, may_pick=False)
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())

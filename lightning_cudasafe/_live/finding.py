@@ -1,0 +1,143 @@
+"""Apply the rules to a crash's witnesses, and say which one was the fault."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._bundle.deaths import Death
+from .._bundle.manifest import Cause, Setup
+from .._bundle.witnesses import Witness, WitnessedTensor
+from .._report.model import Source
+from .._report.report import Report
+from .._trace.rules import fixes
+from .._trace.rules.checks import Violation, first_violation
+from .._trace.rules.kernels import as_cuda_reads
+from .._trace.summary import draw
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A rule that was broken in the run itself."""
+
+    op: str
+    violation: Violation  # on the host
+    source: Source | None
+    module: str | None
+    backward_of: str | None
+    serial: int | None = None
+    reduction: Tensor | None = None  # what stands in for an operand that was too large to copy
+    size: int = 0  # of that operand
+    ignored: int | None = None
+
+    @classmethod
+    def of(
+        cls, op: str, violation: Violation, source: Source | None, module: str | None, backward_of: str | None
+    ) -> "Finding":
+        on_host = replace(violation, operand=violation.operand.detach().cpu(), offending=violation.offending.cpu())
+        if op == "scatter" and source and "one_hot(" in source.code:  # on a device it leaves its check to that op
+            op = "scatter in one_hot"
+        return cls(op, on_host, source, module, backward_of)
+
+    @property
+    def problem(self) -> str:
+        words = self.violation.problem if self.reduction is None else self.violation.statement
+        return f"in the backward pass, at {self.backward_of}, {words}" if self.backward_of else words
+
+    @property
+    def element(self) -> list[int] | None:
+        """The place of the bad value in the operand."""
+        offending = self.violation.offending
+        if self.reduction is not None or self.violation.value is None or not offending.dim():
+            return None
+        return list(offending.nonzero()[0].tolist())
+
+
+def find_fault(cause: Cause, setup: Setup) -> Finding | None:
+    """None unless a witness breaks a rule in a way that explains how the run ended."""
+    for witness in cause.testimony.witnesses if cause.testimony else ():
+        if (finding := _finding(witness, setup)) is not None and _explains(finding.violation, witness, cause):
+            return finding
+    return None
+
+
+def report_of(finding: Finding, bundle: str, error: str) -> Report:
+    """The facts that need no batch."""
+    violation = finding.violation
+    is_whole = finding.reduction is None
+    return Report(
+        "witnessed",
+        bundle,
+        error,
+        module=finding.module,
+        op=finding.op,
+        rule=violation.rule,
+        value=violation.value,
+        problem=finding.problem,
+        fix=_fix(violation),
+        source=finding.source,
+        picture=draw(f"the operand of {finding.op}", violation.offending) if is_whole else None,
+        element=finding.element,
+    )
+
+
+def _fix(violation: Violation) -> str | None:
+    value = violation.value
+    if isinstance(value, str):
+        return fixes.NONFINITE
+    if violation.size is None or not isinstance(value, int):
+        return violation.fix
+    is_label = violation.rule == "label_out_of_range"
+    return fixes.out_of_range(value, violation.size, is_label=is_label, can_ignore=violation.ignored == -100)
+
+
+def _explains(violation: Violation, witness: Witness, cause: Cause) -> bool:
+    if not cause.device_died:
+        return witness.raised is not None and witness.raised in cause.message
+    if witness.raised is not None:
+        return False
+    if cause.death is Death.UNKNOWN:
+        return violation.asserts and bool(violation.deaths)
+    return cause.death in violation.deaths
+
+
+def _finding(witness: Witness, setup: Setup) -> Finding | None:
+    reductions: dict[int, tuple[Tensor, int]] = {}
+
+    def rebuilt(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(rebuilt, value))
+        if not isinstance(value, dict):
+            return value
+        described = WitnessedTensor(**value)
+        tensor = _tensor(described)
+        if described.is_reduced:
+            extremes = tensor[..., :2]
+            reductions[id(extremes)] = tensor, torch.Size(described.shape).numel()
+            return extremes
+        return tensor
+
+    arguments = {name: rebuilt(value) for name, value in witness.arguments.items()}
+    if setup.device_type == "cuda":
+        is_deterministic = setup.flags.get("deterministic", [False])[0]
+        arguments = as_cuda_reads(witness.op, arguments, is_deterministic=is_deterministic)
+    violation = first_violation(witness.op, arguments | {"capability": setup.gpu.get("major")})
+    if violation is None:
+        return None
+    reduction, size = reductions.get(id(violation.operand), (None, 0))
+    finding = Finding.of(witness.op, violation, witness.source, witness.module, witness.backward_of)
+    return replace(
+        finding, serial=witness.serial, reduction=reduction, size=size, ignored=arguments.get("ignore_index")
+    )
+
+
+def _tensor(described: WitnessedTensor) -> Tensor:
+    dtype = getattr(torch, described.dtype)
+    if described.data is None or described.stored_shape is None:
+        place = "meta" if torch.Size(described.shape).numel() else "cpu"
+        return torch.empty_strided(described.shape, described.stride, dtype=dtype, device=place)
+    if described.is_reduced and not dtype.is_floating_point:
+        dtype = torch.int64
+    stored = torch.frombuffer(bytearray.fromhex(described.data), dtype=dtype).view(described.stored_shape)
+    return stored if described.is_reduced else stored.expand(described.shape)

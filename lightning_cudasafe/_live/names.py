@@ -1,0 +1,73 @@
+"""The name of a module within its model, in a script that has not said what its models are."""
+
+import gc
+import weakref
+from collections.abc import Iterator
+from time import perf_counter
+
+from torch import nn
+
+from .budget import Budget
+
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "OptimizedModule", "_FabricModule", "DeepSpeedEngine"}
+
+
+class Names:
+    """Owns the names by the modules' ids. It keeps no module alive."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[nn.Module], str | None]] = {}
+        self._searched_for: set[object] = set()
+        self._budget = Budget(0.002)
+        self._given: weakref.ref[nn.Module] | None = None  # a recorder's model, whose names its reports use
+
+    def of(self, module: nn.Module, place: object) -> str | None:
+        """None for one that is no part of a model, such as a loss that was made on the spot. It was met at `place`."""
+        known = self._known.get(id(module))
+        if known is not None and known[0]() is module:
+            return known[1]
+        own = vars(module)
+        if not (own.get("_modules") or own.get("_parameters")):  # each step may make another
+            if place in self._searched_for:
+                return None
+            self._searched_for.add(place)
+        if self._budget.has_time(began := perf_counter()):
+            self._search(module)
+            self._budget.spend(perf_counter() - began)
+        known = self._known.get(id(module))
+        return known[1] if known is not None and known[0]() is module else None
+
+    def use(self, model: nn.Module) -> None:
+        self._given = weakref.ref(model)
+        self._known = {}
+        self._searched_for.clear()
+
+    def _search(self, wanted: nn.Module) -> None:
+        """A module does not know its parent, and its model need not be among the callers."""
+        given = self._given and self._given()
+        names = {id(part): (part, name) for name, part in _parts(given)} if given is not None else {}
+        if id(wanted) not in names:
+            modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+            modules = [each for each in modules if type(each).__name__ not in _WRAPPERS]
+            children = {id(child) for each in modules for _, child in _children(each)}
+            models = [list(_parts(each)) for each in modules if id(each) not in children]
+            for parts in sorted(models, key=len, reverse=True):
+                for name, part in parts if len(parts) > 1 else ():
+                    names.setdefault(id(part), (part, name))
+        known: dict[int, tuple[weakref.ref[nn.Module], str | None]] = {id(wanted): (weakref.ref(wanted), None)}
+        self._known = known | {key: (weakref.ref(part), name) for key, (part, name) in names.items()}
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    own = vars(module).get("_modules")
+    return [(name, child) for name, child in own.items() if child is not None] if hasattr(own, "items") else []
+
+
+def _parts(model: nn.Module, name: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, which the user may have overridden."""
+    seen = set() if seen is None else seen
+    if id(model) not in seen:
+        seen.add(id(model))
+        yield name, model
+        for own, child in _children(model):
+            yield from _parts(child, f"{name}.{own}" if name else own, seen)

@@ -1,0 +1,175 @@
+"""The ring buffer that operands are copied into. It is shared memory, so it outlives an abort. Standard library only.
+
+Each copy's place is marked first. A copy that was queued behind the fault never lands, and so its marks remain.
+"""
+
+import linecache
+import mmap
+import os
+import pickle
+import struct
+import threading
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from .._base.memfd import memory_file
+from .._bundle.witnesses import Testimony, Witness, WitnessedTensor
+from .._report.model import Source
+
+ALIGNMENT = 16
+LARGEST_ENTRY = 2**19 + 2**16  # bytes
+PENDING, WITHDRAWN = range(2)
+
+_SEGMENTS = 8
+_SEGMENT = 2**20
+_HEADER = struct.Struct("qq")  # of a segment: its turn, and where its entries end
+_ENTRY = struct.Struct("6i8x")  # its size, its state, its note's start and end, and its last operand's start and end
+_STATE = struct.Struct("i")
+_COUNT = struct.Struct("q")
+_PASSED_OVER = _SEGMENTS * _SEGMENT  # where that count lies
+_SIZE = _PASSED_OVER + mmap.PAGESIZE
+_MARK = bytes.fromhex("f3d9b7e5c1ab9d87")  # no valid operand of two bytes or more begins or ends so
+_MARK_SIZE = len(_MARK)
+
+# A tensor in a note: its shape, strides and dtype, and for an operand its stored shape, is_reduced, start and size.
+Described = tuple[Any, ...]
+
+
+class Note(NamedTuple):
+    """What is known of a call besides its operands' values. It is pickled as a plain tuple, which is quicker."""
+
+    op: str
+    arguments: dict[str, Any]
+    file: str | None
+    line: int
+    module: str | None
+    step: tuple[str, int] | None  # the recorder's run id, and the step's serial
+    queue: tuple[int, int]  # its stream and its thread
+    passed_over: int  # calls before it
+    backward_of: str | None
+    raised: str | None
+
+
+class Ring:
+    """Owns the memory, in segments that are used in turn. It lasts as long as the process, as a copy may land late."""
+
+    def __init__(self) -> None:
+        self.file = memory_file("cudasafe-witness")
+        if self.file is not None:
+            os.ftruncate(self.file, _SIZE)
+        self.memory = mmap.mmap(-1 if self.file is None else self.file, _SIZE)
+        self.passed_over = 0
+        self._lock = threading.Lock()
+        self._turn = 0
+        self._start = 0  # of the segment in use
+        self._end = _HEADER.size
+        self._entries: list[list[int]] = [[] for _ in range(_SEGMENTS)]
+
+    def reserve(self, note: bytes, data_size: int, last_start: int, last_size: int) -> tuple[int, int] | None:
+        """Where the entry and its data begin, or None if the device is too far behind to free a segment."""
+        size = _ENTRY.size + data_size + len(note)
+        size += -size % ALIGNMENT
+        memory = self.memory
+        with self._lock:
+            if self._end + size > self._start + _SEGMENT and not self._take_next_segment():
+                return None
+            entry = self._end
+            data = entry + _ENTRY.size
+            first, last = data + last_start, data + last_start + last_size
+            if last_size < 2 * _MARK_SIZE:
+                memory[first : first + _MARK_SIZE] = _MARK
+            else:
+                memory[first : first + _MARK_SIZE] = memory[last - _MARK_SIZE : last] = _MARK
+            note_start = data + data_size
+            memory[note_start : note_start + len(note)] = note
+            _ENTRY.pack_into(memory, entry, size, PENDING, note_start, note_start + len(note), first, last)
+            self._entries[self._turn % _SEGMENTS].append(entry)
+            self._end += size
+            _HEADER.pack_into(memory, self._start, self._turn, self._end)
+        return entry, data
+
+    def withdraw(self, entry: int) -> None:
+        """For a call whose kernel was never launched."""
+        _STATE.pack_into(self.memory, entry + _STATE.size, WITHDRAWN)
+
+    def pass_over(self) -> None:
+        self.passed_over += 1
+        _COUNT.pack_into(self.memory, _PASSED_OVER, self.passed_over)
+
+    def _take_next_segment(self) -> bool:
+        """Its copies must have landed, and so must a later one. Else one of them could be the fault's."""
+        number = (self._turn + 1) % _SEGMENTS
+        if own := self._entries[number]:
+            later = self._entries[(number + 1) % _SEGMENTS]
+            if not all(_is_over(self.memory, entry) for entry in (*later[-1:], *reversed(own))):
+                return False
+        self._entries[number] = []
+        self._turn += 1
+        self._start = number * _SEGMENT
+        self._end = self._start + _HEADER.size
+        _HEADER.pack_into(self.memory, self._start, self._turn, self._end)
+        return True
+
+
+def read_file(file: int, run_id: str) -> Testimony:
+    """From another process."""
+    return read(os.pread(file, _SIZE, 0), run_id)
+
+
+def read(memory: Any, run_id: str) -> Testimony:
+    """The last copy that landed from each stream and thread. The device survived the ops before those."""
+    latest: dict[tuple[int, int, bool], tuple[int, Note]] = {}
+    seen_up_to = 0
+    for entry in _entries_in(memory):
+        _, state, start, end, first, last = _ENTRY.unpack_from(memory, entry)
+        if state == PENDING and _has_landed(memory, first, last):
+            note = Note(*pickle.loads(memory[start:end]))
+            key = *note.queue, note.raised is None
+            latest.pop(key, None)  # so that they stay in the order of their calls
+            latest[key] = entry, note
+            seen_up_to = note.passed_over
+    witnesses = [_witness(memory, entry, note, run_id) for entry, note in latest.values()]
+    return Testimony(witnesses[-_SEGMENTS:], _COUNT.unpack_from(memory, _PASSED_OVER)[0] - seen_up_to)
+
+
+def _entries_in(memory: Any) -> Iterator[int]:
+    """Oldest first."""
+    starts = range(0, _PASSED_OVER, _SEGMENT)
+    for start in sorted(starts, key=lambda start: _HEADER.unpack_from(memory, start)):
+        entry = start + _HEADER.size
+        while entry < _HEADER.unpack_from(memory, start)[1]:
+            yield entry
+            entry += _ENTRY.unpack_from(memory, entry)[0]
+
+
+def _is_over(memory: Any, entry: int) -> bool:
+    _, state, _, _, first, last = _ENTRY.unpack_from(memory, entry)
+    return state == WITHDRAWN or _has_landed(memory, first, last)
+
+
+def _has_landed(memory: Any, first: int, last: int) -> bool:
+    """Both ends, since a copy on another stream than the fault's can be cut part way."""
+    if _MARK.startswith(memory[first : min(first + _MARK_SIZE, last)]):
+        return False
+    return last - first < 2 * _MARK_SIZE or memory[last - _MARK_SIZE : last] != _MARK
+
+
+def _witness(memory: Any, entry: int, note: Note, run_id: str) -> Witness:
+    def plain(value: Any) -> Any:
+        if type(value) is list:
+            return list(map(plain, value))
+        if type(value) is not tuple:
+            return value
+        shape, stride, dtype, *stored = value
+        if not stored:
+            return asdict(WitnessedTensor(list(shape), list(stride), dtype))
+        stored_shape, is_reduced, start, size = stored
+        start += entry + _ENTRY.size
+        data = memory[start : start + size].hex()
+        return asdict(WitnessedTensor(list(shape), list(stride), dtype, list(stored_shape), is_reduced, data))
+
+    source = Source(note.file, note.line, linecache.getline(note.file, note.line).strip()) if note.file else None
+    serial = note.step[1] if note.step and note.step[0] == run_id else None
+    arguments = {name: plain(value) for name, value in note.arguments.items()}
+    return Witness(note.op, arguments, source, note.module, serial, note.backward_of, note.raised)

@@ -1,0 +1,209 @@
+"""Just before an op's kernel, queue a copy of its operands to the host. Nothing here waits for the device."""
+
+import pickle
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._bundle.witnesses import Testimony
+from .._trace.rules.operands import OPERANDS, Operands
+from . import ring
+from .budget import Budget
+from .callers import Callers
+from .reduction import reduced
+
+Arguments = dict[str, Any]
+
+_LARGEST_OPERAND = 2**18  # bytes. A larger one is reduced
+_BYTES_IN_A_STEP = 3 * 2**20  # after which all but the smallest are reduced
+_SMALLEST_REDUCED = 2**9
+_PORTABLE = 1  # the flag that pins memory for every device
+_MASKS = (torch.bool, torch.uint8)
+_DTYPES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}
+_PLAIN = (int, bool, str, type(None))
+
+
+class _TooLarge(Exception):
+    """An operand can be neither copied nor reduced."""
+
+
+class Witnessing:
+    """Owns the process's ring, its budgets, and the step that each thread is in."""
+
+    def __init__(self) -> None:
+        self.ring = ring.Ring()
+        self.callers = Callers()
+        self._recorders: set[str] = set()
+        self.has_saved_a_crash = False
+        self.on_unrecorded: Callable[[torch.device], None] | None = None  # called once, if an op runs with none
+        self._steps: dict[int, tuple[str, int]] = {}
+        self._latest_step: tuple[str, int] | None = None  # for autograd's threads
+        self._copied = 0  # bytes in this step
+        self._budgets = {True: Budget(0.1), False: Budget(0.01)}  # by whether the op is rare
+        self._views: dict[torch.dtype, Tensor] = {}
+        self._is_pinned: bool | None = None
+
+    def begin_step(self, run_id: str, serial: int) -> None:
+        self._steps[threading.get_ident()] = self._latest_step = run_id, serial
+        self._copied = 0
+
+    @contextmanager
+    def recording(self, run_id: str, model: nn.Module) -> Iterator[None]:
+        """For as long as a recorder follows the steps."""
+        self._recorders.add(run_id)
+        self.callers.names.use(model)
+        try:
+            yield
+        finally:
+            self._recorders.discard(run_id)
+            self._steps = {thread: step for thread, step in dict(self._steps).items() if step[0] != run_id}
+            self._latest_step = next(iter(self._steps.values()), None)
+
+    def testimony(self, run_id: str) -> Testimony:
+        """Makes no device call."""
+        return ring.read(self.ring.memory, run_id)
+
+    def before_kernel(self, op: str, arguments: Arguments, device: torch.device, frame: FrameType | None) -> int | None:
+        """Returns the ring's entry, if the call got one."""
+        began = perf_counter()
+        budget = self._budgets[OPERANDS[op].is_rare]
+        if not (budget.has_time(began) and (self._is_pinned or self._pin(device))):
+            return self.ring.pass_over()
+        if self.on_unrecorded is not None and not self._recorders:
+            start, self.on_unrecorded = self.on_unrecorded, None
+            start(device)
+            began = perf_counter()
+        try:
+            return self._write(op, arguments, device, frame, None)
+        except Exception:  # the device may be dead or full, which the op will say for itself
+            return self.ring.pass_over()
+        finally:
+            budget.spend(perf_counter() - began)
+
+    def after_error(self, op: str, arguments: Arguments, frame: FrameType | None, message: str) -> None:
+        """For a call that the CPU or strict mode has refused. Its operands are on the host."""
+        try:
+            self._write(op, arguments, torch.device("cpu"), frame, message)
+        except _TooLarge:
+            self.ring.pass_over()
+
+    def _write(
+        self, op: str, arguments: Arguments, device: torch.device, frame: FrameType | None, raised: str | None
+    ) -> int | None:
+        copies = _Copies(OPERANDS[op], arguments, device, self._largest())
+        if not copies.tensors:
+            return None
+        caller, module = self.callers.find(frame)
+        file, line = (caller.f_code.co_filename, caller.f_lineno) if caller else (None, 0)
+        thread = threading.get_ident()
+        stream = (
+            0 if raised else torch._C._cuda_getCurrentRawStream(device.index)
+        )  # the public call takes 10 times as long
+        node = torch._C._current_autograd_node()
+        step = self._steps.get(thread) or self._latest_step
+        place = file, line, module, step, (stream, thread), self.ring.passed_over, node and node.name()
+        note = pickle.dumps((op, copies.described, *place, raised))
+        last, last_start = copies.tensors[-1]
+        found = self.ring.reserve(note, copies.size, last_start, last.nbytes)
+        if found is None:
+            return self.ring.pass_over()
+        entry, data = found
+        self._copied += copies.size
+        try:
+            for tensor, start in copies.tensors:
+                view = self._views.get(tensor.dtype)
+                view = self._view(tensor.dtype) if view is None else view
+                target = view.as_strided(tensor.shape, tensor.stride(), (data + start) // tensor.itemsize)
+                target.copy_(tensor, non_blocking=True)
+        except BaseException:
+            self.ring.withdraw(entry)
+            raise
+        return entry
+
+    def _largest(self) -> int:
+        is_spent = self._latest_step is not None and self._copied > _BYTES_IN_A_STEP
+        return _SMALLEST_REDUCED if is_spent else _LARGEST_OPERAND
+
+    def _view(self, dtype: torch.dtype) -> Tensor:
+        with torch.inference_mode(False):  # it is written to outside that mode too
+            self._views[dtype] = torch.frombuffer(self.ring.memory, dtype=dtype)
+        return self._views[dtype]
+
+    def _pin(self, device: torch.device) -> bool:
+        """A copy into memory that is not pinned would wait. Torch's own pinned memory would abort when freed."""
+        if self._is_pinned is None:
+            memory = self._view(torch.uint8)
+            with torch.cuda.device(device):  # or this would make a context on another GPU
+                self._is_pinned = not int(
+                    torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), _PORTABLE)
+                )
+                if not self._is_pinned:
+                    _clear_last_error(device)
+        return self._is_pinned
+
+
+class _Copies:
+    """Owns the dense tensors to copy for one call, each with its start, and the description of all its arguments."""
+
+    __slots__ = ("_device", "_ignored", "_largest", "_operands", "described", "size", "tensors")
+
+    def __init__(self, operands: Operands, arguments: Arguments, device: torch.device, largest: int) -> None:
+        self.tensors: list[tuple[Tensor, int]] = []
+        self.size = 0
+        self._operands = operands
+        self._device = device
+        self._largest = largest
+        self._ignored = arguments.get("ignore_index")
+        names = operands.names if "p" in arguments or operands.names != ("p",) else ("self",)  # as in `bernoulli(x)`
+        self.described = {
+            name: value if type(value) in _PLAIN else self._describe(value, name if name in names else None)
+            for name, value in arguments.items()
+        }
+
+    def _describe(self, value: Any, operand: str | None) -> Any:
+        if isinstance(value, Tensor):
+            layout = tuple(value.shape), value.stride(), _DTYPES[value.dtype]
+            return (*layout, *self._add(value, operand)) if operand and value.numel() else layout
+        if type(value) is not list:
+            return value if type(value) in _PLAIN else None
+        if operand and all(each is None or getattr(each, "dtype", None) in _MASKS for each in value):
+            operand = None  # masks alone cannot be out of range
+        return [self._describe(each, operand) for each in value]
+
+    def _add(self, tensor: Tensor, name: str) -> tuple[tuple[int, ...], bool, int, int]:
+        if not tensor.is_contiguous():
+            tensor = _without_repeats(tensor)
+        is_reduced = tensor.nbytes > self._largest
+        if is_reduced and not (self._operands.by_element or name == "indices"):
+            raise _TooLarge
+        if is_reduced:
+            tensor = reduced(tensor, self._ignored, by_row=self._operands.by_row)
+        if tensor.device != self._device:  # so that its copy lands in the device's order, as an index from the host
+            tensor = tensor.to(self._device, non_blocking=self._device.type != "cpu")
+        tensor = tensor.contiguous()
+        start, size = self.size, tensor.nbytes
+        self.size += size + -size % ring.ALIGNMENT
+        if self.size > ring.LARGEST_ENTRY:
+            raise _TooLarge
+        self.tensors.append((tensor, start))
+        return tuple(tensor.shape), is_reduced, start, size
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """An index is often expanded over the features that it picks."""
+    shape = [min(size, 1) if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(shape, tensor.stride())
+
+
+def _clear_last_error(device: torch.device) -> None:
+    """Or the user's next kernel would report our failure to pin. Torch reads and clears it after each launch."""
+    try:
+        torch.zeros(1, device=device).add_(1)
+    except RuntimeError:
+        return

@@ -1,0 +1,98 @@
+"""Under `cudasafe run`, keep the witness on for the script's whole life, and save a crash that no recorder has seen."""
+
+import sys
+from contextlib import ExitStack, suppress
+from functools import cache
+from multiprocessing.util import Finalize
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from .. import _attach
+from .._base.assertions import listen_for_assertions
+from .._base.device import Device, device_in_use
+from .._base.errors import explained, leak
+from .._bundle import jobs
+from .._bundle.manifest import BARE, NO_STEP
+from .._bundle.pending import PendingBundle, TooManyBundles
+from .._bundle.seal import bundles_in
+from .._capture import crash
+from .._capture.sentinel.link import SentinelLink
+from .._capture.spool.index import SpoolIndex
+from .._capture.surroundings import describe_setup
+from .._live.finding import find_fault
+from .._live.kernels import strict, witnessing
+from .._report import announce
+from .plain.parts import Parts
+from .plain.state import PlainState
+
+_MAX_BUNDLES = 10
+
+
+@cache
+def begin(process: int) -> "WholeScript":
+    """Once in each process, by its id."""
+    return WholeScript()
+
+
+class WholeScript:
+    """Owns the kernels until the process ends, and a sentinel once an op has run on a GPU outside any recorder."""
+
+    def __init__(self) -> None:
+        self._resources = ExitStack()
+        self._witness = self._resources.enter_context(witnessing())
+        self._witness.on_unrecorded = self._watch_for_an_abort
+        self._pending: PendingBundle | None = None
+        if _attach.option("strict"):
+            self._resources.enter_context(strict(pdb=bool(_attach.option("pdb"))))
+        listen_for_assertions()
+        Finalize(None, self._finish, exitpriority=90)  # after a loader's recorder, and in a spawned rank too
+
+    def _prepare(self, device: torch.device) -> PendingBundle:
+        state = PlainState(Parts({"": nn.Module()}), {}, device)
+        state.loop = BARE
+        given = _attach.option("dirpath")
+        url = given if given and "://" in given else None
+        dirpath = Path(given) if given and not url else state.default_dirpath
+        _attach.tell_command(dirpath, url, bundles_in)
+        setup = describe_setup(state, stop_on_nonfinite=False)
+        return PendingBundle(dirpath, _MAX_BUNDLES, state.rank, setup, url, witness_file=self._witness.ring.file)
+
+    def _watch_for_an_abort(self, device: torch.device) -> None:
+        try:
+            self._pending = self._prepare(device)
+            index = SpoolIndex()
+            self._resources.callback(index.close)
+            if index.file is not None and self._pending.witness_file is not None:
+                index.post(self._pending)
+                self._resources.callback(SentinelLink(index.file, [self._pending.witness_file]).close)
+        except Exception as error:
+            announce.warn(f"The sentinel could not be set up ({explained(error)}), so an abort may leave no bundle.")
+
+    def _finish(self) -> None:
+        with self._resources:
+            try:
+                if not self._witness.has_saved_a_crash:
+                    self._save_any_crash()
+            except TooManyBundles as refusal:
+                announce.say(str(refusal))
+            except Exception as error:
+                announce.insist(f"This crash could not be captured ({explained(error)}).")
+
+    def _save_any_crash(self) -> None:
+        """The script may have caught the device's error, and ended as if all were well."""
+        raised = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        device = torch.device(self._pending.setup.device) if self._pending else device_in_use()
+        sticky = Device(device).sticky_error(patience=0)
+        error = raised if isinstance(raised, Exception) else sticky
+        if error is None or not (sticky or isinstance(error, (RuntimeError, IndexError))):
+            return
+        leak(error)  # its frames may hold pinned memory
+        pending = self._pending or self._prepare(device)
+        cause = crash.cause_of(error, sticky, "between steps", NO_STEP, self._witness.testimony(pending.run_id))
+        if sticky or find_fault(cause, pending.setup):
+            folder = pending.because(cause).seal_evidence([], announce.say)
+            announce.say(f"The crash is saved in {folder}")
+            with suppress(OSError):
+                jobs.end_work(folder)

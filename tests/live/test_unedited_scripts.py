@@ -1,0 +1,101 @@
+"""`cudasafe run` on scripts that give no step, and one report from a witness and a replay."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from support import Classifier, copy_program, crash, cudasafe, loader, only_report, trainer
+from support.processes import environment
+from support.rig.warm import COLD_PYTHON
+
+from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
+
+
+@pytest.fixture
+def crashed(gpu, tmp_path):
+    def run(*arguments, options=()):
+        copy_program("unedited", tmp_path)
+        done = cudasafe("run", *options, "train.py", *arguments, cold=True)
+        return only_report(tmp_path), done.stderr
+
+    return run
+
+
+def test_a_record_is_found_behind_a_split_a_sort_and_a_prefetch(crashed):
+    report, _ = crashed("record")
+    assert (report["module"], report["value"], report["culprit"]["dataset_indices"]) == ("words", 25, [9])
+    assert [record["index"] for record in report["culprit"]["records"]] == [11]
+    assert report["culprit"]["samples"] is None  # the collate function has moved its row
+
+
+def test_no_record_is_named_for_the_collate_functions_padding(crashed):
+    report, _ = crashed("padding")
+    assert (report["value"], report["blame"], report["culprit"]["dataset_indices"]) == (-1, "batch", None)
+
+
+def test_no_record_is_named_for_a_position_that_is_also_an_id(crashed):
+    report, printed = crashed("length")
+    assert (report["module"], report["value"], report["culprit"], report["element"]) == ("positions", 8, None, [8])
+    assert "    cudasafe run --pdb train.py\n" in printed
+
+
+@pytest.mark.parametrize("ending", ["raise", "abort"])
+def test_a_script_with_no_loader(ending, crashed):
+    report, _ = crashed("generate", ending)
+    assert (report["verdict"], report["op"], report["module"]) == ("witnessed", "embedding", "positions")
+    assert (report["value"], report["element"], report["step"]) == (8, [8], None)
+    assert report["source"]["code"] == "return self.words(ids) + self.positions(positions)"
+
+
+def test_a_custom_kernels_fault_accuses_nothing_and_says_what_to_run(standin, crashed):
+    report, printed = crashed("kernel")
+    assert (report["op"], report["source"], report["culprit"]) == (None, None, None)
+    assert "    CUDA_LAUNCH_BLOCKING=1 python train.py\n" in printed
+
+
+def test_the_debugger_stops_at_the_line_with_the_device_alive(gpu, tmp_path):
+    copy_program("unedited", tmp_path)
+    command = [COLD_PYTHON, "-m", "lightning_cudasafe", "run", "--pdb", "train.py", "record"]
+    typed = "p ids.is_cuda, ids.max().item()\nc\n"
+    done = subprocess.run(command, input=typed, env=environment(), capture_output=True, text=True, timeout=300)
+    assert "-> return self.words(ids)" in done.stdout and "(True, 25)" in done.stdout
+    assert "OperandError: embedding: id 25" in done.stderr and "device-side assert" not in done.stderr
+    assert (done.returncode, only_report(tmp_path)["culprit"]["dataset_indices"]) == (1, [9])
+
+
+def test_the_witness_reports_when_the_replay_is_switched_off(gpu):
+    callback = CudaSafeCallback(diagnose=False)
+    with pytest.raises(RuntimeError):
+        trainer(gpu, callback).fit(Classifier(), loader(bad=[19]))
+    report, culprit = callback.report, callback.report.culprit
+    assert (report.verdict, report.module, report.step.batch_idx) == ("witnessed", "criterion", 2)
+    assert (culprit.samples, culprit.dataset_indices, culprit.confirmed) == ([3], [19], None)
+    assert replay(report.bundle).culprit.confirmed
+    assert load_bundle(report.bundle).report.verdict == "reproduced"
+
+
+class Unrepeatable(Classifier):
+    """What a replay does with it is up to a file."""
+
+    def loss(self, batch):
+        with open("mode") as file:
+            mode = file.read()
+        if mode == "cannot run":
+            raise OSError
+        if mode == "fails elsewhere":
+            torch.zeros(4, device=self.device)[batch[1]]
+        return super().loss(batch)
+
+
+@pytest.mark.parametrize("mode", ["cannot run", "fails elsewhere"])
+def test_the_witness_stands_against_a_replay_that(mode, gpu, tmp_path):
+    (tmp_path / "mode").write_text("")
+    bundle = crash(tmp_path, gpu, Unrepeatable(), loader(bad=[19]))
+    (tmp_path / "mode").write_text(mode)
+    done = cudasafe("replay", "--json", bundle)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["verdict"], report["op"], report["value"]) == (3, "witnessed", "nll_loss", 4)
+    assert (report["culprit"]["dataset_indices"], report["culprit"]["confirmed"]) == ([19], None)
+    assert ("A replay failed elsewhere" in report["explanation"]) == (mode == "fails elsewhere")
+    assert load_bundle(bundle).report.verdict == "witnessed"

@@ -1,0 +1,66 @@
+"""A script that knows nothing of us: train.py WAY [ENDING]. Each way dies on the GPU."""
+
+import os
+import sys
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Subset
+
+way, ending = (*sys.argv[1:], "raise")[:2]
+torch.manual_seed(0)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.positions = nn.Embedding(20, 2), nn.Embedding(8, 2)
+
+    def forward(self, ids):
+        positions = torch.arange(ids.shape[1], device=ids.device)
+        return self.words(ids) + self.positions(positions)
+
+
+def train(texts, padding=0):
+    def collate(items):
+        return pad_sequence(sorted(items, key=len), batch_first=True, padding_value=padding)
+
+    batches = iter(DataLoader(Subset(texts, range(2, 18)), 4, collate_fn=collate))
+    ahead = next(batches)
+    for following in batches:  # it fetches one batch ahead
+        model(ahead.cuda()).sum().item()
+        ahead = following
+
+
+def generate():
+    ids = torch.zeros(2, 3, dtype=torch.long, device="cuda")
+    while True:
+        ids = torch.cat([ids, model(ids)[:, -1].argmax(-1, keepdim=True)], 1)
+
+
+def custom_kernel():
+    import standin
+
+    model(torch.zeros(1, 1, dtype=torch.long, device="cuda"))
+    standin.launch_fatal_kernel(standin.DEVICE_ASSERT)
+    torch.cuda.synchronize()
+
+
+model = Model().cuda()
+texts = [torch.randint(1, 20, (4 if number < 8 else 2 + number % 4,)) for number in range(18)]
+try:
+    if way == "record":
+        texts[11][0] = 25
+        train(texts)
+    elif way == "padding":
+        train(texts, padding=-1)
+    elif way == "length":
+        texts[11] = torch.full((9,), 8)  # its ids are the bad position too
+        train(texts)
+    else:
+        {"generate": generate, "kernel": custom_kernel}[way]()
+except RuntimeError:
+    if ending == "abort":
+        os.abort()
+    raise
