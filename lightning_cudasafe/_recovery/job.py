@@ -245,7 +245,7 @@ class Job:
         state.listing = state.listing or f"skipped-{manifest.run_id[:6]}.json"
         with suppress(OSError):
             put_file(self.dirpath, state.listing, [json.dumps(vars(self.skips), indent=2).encode()])
-        for index, record in zip_longest(indices, report.culprit.records):
+        for index, record in dict(zip_longest(indices, report.culprit.records)).items():  # a substitute repeats
             fields = "".join(f", {key}={value!r}" for key, value in record.fields.items()) if record else ""
             which = f" (index {record.index} of {record.dataset}{fields})" if record else ""
             why = f"{report.op}: {report.problem}, in {position(report.culprit.step)}"

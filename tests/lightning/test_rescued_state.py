@@ -31,6 +31,15 @@ class Average:
 
 
 class Teacher(pl.Callback):
+    def __init__(self):
+        self.api_key = "made-up-3f9a7c1e"
+
+    def state_dict(self):
+        return {"api_key": self.api_key}
+
+    def load_state_dict(self, state):
+        self.api_key = state["api_key"]
+
     def on_fit_start(self, trainer, module):
         self.first_head = deepcopy(module.head)
 
@@ -73,6 +82,7 @@ def results(device, **options):
         "a copy from the start": teacher.first_head.weight.tolist(),
         "numpy": (model.counts.tolist(), model.temperature),
         "annealed": model.hparams.beta,
+        "a secret": teacher.api_key,
         "best": Path(best.best_model_path).name,
     }
 

@@ -13,7 +13,7 @@ from ..._report import delivery
 from .bookmark import Bookmarks
 from .loaders import TrainerSkips
 from .recovery import Recovery
-from .resume import Resumption, keep_best_checkpoints
+from .resume import Resumption, keep_best_checkpoints, keep_live_secrets
 from .state import TrainerState
 
 _BETWEEN_SHARED_STEPS = 50  # batches
@@ -44,7 +44,10 @@ class Continuation:
 
         connector = trainer._checkpoint_connector
 
-        def restore_callbacks(restore: Callable[[], None]) -> None:
+        def restore_model(restore: Callable[[], None]) -> None:
+            """It is the first to be restored."""
+            if KEY in connector._loaded_checkpoint:
+                keep_live_secrets(trainer, connector._loaded_checkpoint)
             if KEY in connector._loaded_checkpoint or (recovery and recovery.has_crashed):
                 keep_best_checkpoints(trainer, connector._loaded_checkpoint)
             restore()
@@ -60,7 +63,7 @@ class Continuation:
             if recovery and trainer.world_size > 1:
                 loop.bookmarks.share(anchor_every or _BETWEEN_SHARED_STEPS, recovery.keep)
             loop.job = recovery and recovery.describe_job
-            recorder.taps.wrap(connector, "restore_callbacks", restore_callbacks)
+            recorder.taps.wrap(connector, "restore_model", restore_model)
             recorder.taps.wrap(connector, "restore_training_state", restore_training_state)
 
     def after_crash(self, diagnose: Callable[[Path, Exception], None], bundle: Path, error: Exception) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..._base import rng
 from ..._base.patches import Patches
+from ..._base.secrets import is_withheld
 from ..._bundle.resume import KEY
 from ..._bundle.revive import CPU
 from ..._capture.apply_changes import apply_changes
@@ -188,6 +189,27 @@ def keep_best_checkpoints(trainer: Any, checkpoint: dict[str, Any]) -> None:
     for callback in trainer.checkpoint_callbacks:
         if "dirpath" in states.get(callback.state_key, ()):
             states[callback.state_key]["dirpath"] = callback.dirpath
+
+
+def keep_live_secrets(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """A rescued state has placeholders for secrets, which must not replace those of the job that loads it."""
+
+    def with_live(saved: Any, live: Any) -> Any:
+        if type(saved) is dict and isinstance(live, dict):
+            return {key: with_live(part, live[key]) if key in live else part for key, part in saved.items()}
+        return live if _has_placeholder(saved) else saved
+
+    owners = [(checkpoint.get("callbacks", {}), each.state_key, each) for each in trainer.callbacks]
+    owners.append((checkpoint, type(trainer.datamodule).__qualname__, trainer.datamodule))
+    for states, key, owner in owners:
+        if _has_placeholder(states.get(key)):
+            states[key] = with_live(states[key], owner.state_dict())
+
+
+def _has_placeholder(state: Any) -> bool:
+    if type(state) in (dict, list, tuple):
+        return any(map(_has_placeholder, state.values() if type(state) is dict else state))
+    return is_withheld(state)
 
 
 def _unless_epoch_start(call: Callable[..., Any], trainer: Any, hook: str, *args: Any, **kwargs: Any) -> Any:

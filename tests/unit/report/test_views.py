@@ -58,6 +58,7 @@ FULL = Report(
     prevalence=model.Prevalence(3, 1200, False),
     triggers=[model.Trigger(index, 6601) for index in (5501, 5506, 5507)],
     model_fix="Give the table 6601 rows.",
+    element=[1, 2],
 )
 # The suspects and the batch are printed only when nothing better is known.
 UNSOLVED = Report("not_reproduced", FULL.bundle, FULL.error, suspects=FULL.suspects, batch=FULL.batch)
