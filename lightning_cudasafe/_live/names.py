@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Iterator
 from time import perf_counter
+from typing import Any
 
 from torch import nn
 
@@ -44,7 +45,7 @@ class Names:
 
     def _search(self, wanted: nn.Module) -> None:
         """A module does not know its parent, and its model need not be among the callers."""
-        given = self._given and self._given()
+        given = self._given() if self._given else None
         names = {id(part): (part, name) for name, part in _parts(given)} if given is not None else {}
         if id(wanted) not in names:
             modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
@@ -59,7 +60,7 @@ class Names:
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    own = vars(module).get("_modules")
+    own: Any = vars(module).get("_modules")
     return [(name, child) for name, child in own.items() if child is not None] if hasattr(own, "items") else []
 
 

@@ -40,7 +40,7 @@ def check(op: str, arguments: dict[str, Any], device: torch.device, frame: Frame
             return
         caller, module = _callers.find(frame)
         node = torch._C._current_autograd_node()
-        finding = Finding.of(op, violation, _source(caller), module, node and node.name())
+        finding = Finding.of(op, violation, _source(caller), module, node.name() if node else None)
     error = OperandError(f"{finding.op}: {finding.problem}" + (f", in {place(module)}" if module else ""))
     error.report = report_of(finding, "", f"OperandError: {error}")
     if stops and caller is not None:

@@ -74,7 +74,8 @@ class Witnessing:
         began = perf_counter()
         budget = self._budgets[OPERANDS[op].is_rare]
         if not (budget.has_time(began) and (self._is_pinned or self._pin(device))):
-            return self.ring.pass_over()
+            self.ring.pass_over()
+            return None
         if self.on_unrecorded is not None and not self._recorders:
             start, self.on_unrecorded = self.on_unrecorded, None
             start(device)
@@ -82,7 +83,8 @@ class Witnessing:
         try:
             return self._write(op, arguments, device, frame, None)
         except Exception:  # the device may be dead or full, which the op will say for itself
-            return self.ring.pass_over()
+            self.ring.pass_over()
+            return None
         finally:
             budget.spend(perf_counter() - began)
 
@@ -112,7 +114,8 @@ class Witnessing:
         last, last_start = copies.tensors[-1]
         found = self.ring.reserve(note, copies.size, last_start, last.nbytes)
         if found is None:
-            return self.ring.pass_over()
+            self.ring.pass_over()
+            return None
         entry, data = found
         self._copied += copies.size
         try:

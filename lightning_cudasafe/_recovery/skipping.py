@@ -150,7 +150,7 @@ def _counted(draws: Iterator[Any], rank_pass: _RankPass) -> Iterator[Any]:
 
 def _count_collectives() -> int:
     """Torch numbers each group's collectives, and has no public way to read that."""
-    groups = list(dist.distributed_c10d._world.pg_map)
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 

@@ -25,7 +25,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = Segmenter().to(device)
     optimizer = torch.optim.Adam(model.parameters())
-    for batch in DataLoader(photos, batch_size=8, shuffle=True):  # type: ignore[arg-type, var-annotated]
+    for batch in DataLoader(photos, batch_size=8, shuffle=True):  # type: ignore[arg-type]
         optimizer.zero_grad()
         model(batch["image"].to(device), batch["mask"].to(device)).backward()
         optimizer.step()

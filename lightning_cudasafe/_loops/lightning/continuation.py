@@ -62,7 +62,7 @@ class Continuation:
             loop.bookmarks = Bookmarks(trainer, recorder, is_recovering=recovery is not None)
             if recovery and trainer.world_size > 1:
                 loop.bookmarks.share(anchor_every or _BETWEEN_SHARED_STEPS, recovery.keep)
-            loop.job = recovery and recovery.describe_job
+            loop.job = recovery.describe_job if recovery else None
             recorder.taps.wrap(connector, "restore_model", restore_model)
             recorder.taps.wrap(connector, "restore_training_state", restore_training_state)
 

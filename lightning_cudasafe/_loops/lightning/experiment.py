@@ -48,7 +48,9 @@ class Experiment:
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         kinds = [type(each).__name__ for each in (*trainer.optimizers, *schedulers)]
-        facts.fixed["the optimizers"] = short(kinds, [_numbers(each) for each in (*groups, *map(vars, schedulers))])
+        facts.fixed["the optimizers"] = short(
+            kinds, [_numbers(dict(each)) for each in (*groups, *map(vars, schedulers))]
+        )
         functions = [value for each in schedulers for name, value in vars(each).items() if name != "optimizer"]
         facts.settings["the schedulers"] = short(self._digester.of(functions))
         self._add_code(facts)

@@ -16,7 +16,8 @@ _BASES = ("LightningModule", "LightningDataModule")
 
 
 def is_machinery(value: Any) -> bool:
-    return _is_machinery(type(value))
+    kind: type = type(value)
+    return _is_machinery(kind)
 
 
 @cache
@@ -53,7 +54,8 @@ def owners_of_state(trainer: Any) -> Owners:
 
 def bookkeeping_of(owner: Any) -> frozenset[str]:
     """The attributes that Lightning gives each module, datamodule and callback for its own use."""
-    return _bookkeeping(type(owner))
+    kind: type = type(owner)
+    return _bookkeeping(kind)
 
 
 @cache

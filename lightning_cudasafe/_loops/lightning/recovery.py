@@ -149,7 +149,8 @@ class Recovery:
     def _make_loaders(self, stages: list[str]) -> dict[str, Any]:
         """Ahead of Lightning, and only after a crash. Every rank makes them, since the hook may hold a barrier."""
         connector = import_module(f"{lightning_package(self._trainer)}.trainer.connectors.data_connector")
-        device, loaders = self._trainer.strategy.root_device, {}
+        device = self._trainer.strategy.root_device
+        loaders: dict[str, Any] = {}
         for stage in stages:
             states = rng.StateReader(device).read()
             with suppress(Exception):  # the hook may need what a later one sets up
