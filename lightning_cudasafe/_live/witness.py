@@ -41,6 +41,7 @@ class Witnessing:
         self.callers = Callers()
         self._recorders: set[str] = set()
         self.has_saved_a_crash = False
+        self.has_refusal_in_step = False
         self.on_unrecorded: Callable[[torch.device], None] | None = None  # called once, if an op runs with none
         self._steps: dict[int, tuple[str, int]] = {}
         self._latest_step: tuple[str, int] | None = None  # for autograd's threads
@@ -52,6 +53,7 @@ class Witnessing:
     def begin_step(self, run_id: str, serial: int) -> None:
         self._steps[threading.get_ident()] = self._latest_step = run_id, serial
         self._copied = 0
+        self.has_refusal_in_step = False
 
     @contextmanager
     def recording(self, run_id: str, model: nn.Module) -> Iterator[None]:
@@ -90,6 +92,7 @@ class Witnessing:
 
     def after_error(self, op: str, arguments: Arguments, frame: FrameType | None, message: str) -> None:
         """For a call that the CPU or strict mode has refused. Its operands are on the host."""
+        self.has_refusal_in_step = True
         try:
             self._write(op, arguments, torch.device("cpu"), frame, message)
         except _TooLarge:

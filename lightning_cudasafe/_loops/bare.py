@@ -20,6 +20,7 @@ from .._base.device import Device, device_in_use
 from .._base.patches import Patches
 from .._bundle.manifest import BARE
 from .._capture.recent import Options
+from .._live.kernels import witnessing
 from .plain.parts import Parts
 from .plain.session import Noted, Session, Settings, place_at
 from .plain.state import PlainState
@@ -77,8 +78,19 @@ class BareLoop:
         return Noted(batch, session.indices.of(batch), place_at(position), {})
 
     def _abandon(self, stream: Stream) -> None:
+        """An error that leaves a `for` loop frees its iterator too, and then the records must still be readable."""
         self._streams.end(stream)
-        self._session.indices.forget()
+        if not self._has_failed():
+            self._session.indices.forget()
+
+    def _has_failed(self) -> bool:
+        if os.getpid() != self._process or self._session.is_over:
+            return False
+        with witnessing() as witness:
+            if witness.has_refusal_in_step:
+                return True
+        device = Device(self._state.device)
+        return not device.is_capturing() and device.sticky_error(patience=0) is not None
 
     def _give_way(self) -> None:
         self._patches.close()

@@ -3,13 +3,14 @@
     python tests/benchmarks/witness.py [MODEL ...]
 
 The models have their usual layers, and are narrowed where two cores could not run them. ResNet-50 and Mask R-CNN need
-torchvision. The stand-in runs kernels on the host, so a step's time there says nothing of a real one. Host time is
-therefore that spent in our kernels, outside the op itself, and is also given against 8 µs for each launch of the step.
+torchvision. The stand-in runs kernels on the host, so a step's time there says nothing of a real one, and each
+kernel leaves the caches cold. So host time is given twice: as measured in place, and as an estimate that sets the
+cost of one witness in a loop against 8 µs for each launch of the step.
 """
 
 import argparse
 import json
-import os
+import statistics
 import subprocess
 import sys
 import time
@@ -19,8 +20,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import standin
 
-SECONDS_PER_LAUNCH = 8e-6  # a usual cost of eager dispatch
-STEPS = 3
+MICROSECONDS_PER_LAUNCH = 8  # a usual cost of eager dispatch
 
 
 def language_model(model, tokens):
@@ -98,18 +98,18 @@ def measure(name, mode):
     torch.manual_seed(0)
     model, loss = MODELS[name]()
     totals = timed_kernels()
-    with {"witness": witnessing, "strict": strict}.get(mode, nullcontext)():
+    with {"witness": witnessing, "strict": strict}.get(mode, nullcontext)() as witness:
+        if witness:
+            witness.ring.memory[:] = witness.ring.memory[:]  # a real driver maps these pages when it pins them
         loss().backward()
         torch.cuda.synchronize()
         totals.update(witnesses=0, seconds=0.0)
         before = standin.counters()
-        for _ in range(STEPS):
-            model.zero_grad()
-            loss().backward()
+        model.zero_grad()
+        loss().backward()
         used = standin.counters() - before
     waits = used.syncs + used.launches * (mode == "blocking")  # each launch waits, which the stand-in does not count
-    found = {"launches": used.launches, "syncs": waits, "bytes": used.bytes_to_host, **totals}
-    return {key: value / STEPS for key, value in found.items()}
+    return {"launches": used.launches, "syncs": waits, "bytes": used.bytes_to_host, **totals}
 
 
 def measure_one_call():
@@ -123,42 +123,49 @@ def measure_one_call():
     model = torch.nn.Sequential(torch.nn.Embedding(10, 1)).cuda().requires_grad_(False)
     ids, process = torch.zeros(8, 64, dtype=torch.long, device="cuda"), psutil.Process()
 
-    def quickest(blocks):
-        times = []
-        for _ in range(blocks):
-            began = time.thread_time()
-            for _ in range(200):
-                model(ids)
-            times.append((time.thread_time() - began) / 200 * 1e6)
-        return min(times)
+    def block():
+        began = time.thread_time()
+        for _ in range(200):
+            model(ids)
+        return (time.thread_time() - began) / 200 * 1e6
 
-    plain = quickest(20)
+    def turn():
+        plain = block()
+        with witnessing():
+            block()  # the dispatcher's caches are warm again
+            return block() - plain
+
+    added = statistics.median(turn() for _ in range(30))
     with witnessing():
-        quickest(20)  # the ring has gone round
         before = process.memory_info().rss
-        return {"microseconds": quickest(100) - plain, "growth": process.memory_info().rss - before}
+        for _ in range(100):
+            block()
+        growth = process.memory_info().rss - before
+    budget._RESERVE = 0.0  # so that every call is passed over
+    return {"microseconds": added, "growth": growth, "passed_over": statistics.median(turn() for _ in range(30))}
 
 
 def in_a_process(*arguments, blocking=False):
-    variables = os.environ | standin.environment() | {"CUDA_LAUNCH_BLOCKING": str(int(blocking))}
     command = [sys.executable, __file__, "--measure", *arguments]
-    return json.loads(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout)
+    with standin.environment(CUDA_LAUNCH_BLOCKING=str(int(blocking))) as variables:
+        return json.loads(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def main(names):
     one = in_a_process("one_call", "witness")
-    print(f"One witness: {one['microseconds']:.0f} µs. Over 20,000 more, memory grew by {one['growth'] >> 10} KiB.\n")
-    print(
-        "| model | launches | waits | added by: blocking, waits | strict, waits | witness: calls | launches |", end=""
-    )
-    print(" waits | KiB | host µs | of dispatch |\n" + "|---" * 11 + "|")
+    print(f"One witness: {one['microseconds']:.0f} µs. A call that is passed over: {one['passed_over']:.0f} µs.")
+    print(f"Over 20,000 more, memory grew by {one['growth'] >> 10} KiB.\n")
+    columns = ["model", "launches", "waits", "added waits: blocking", "strict", "witness", "witnesses"]
+    columns += ["added launches", "KiB", "host µs in place", "estimated share"]
+    print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
     for name in names:
         plain, witness, strict = (in_a_process(name, mode) for mode in ("plain", "witness", "strict"))
         blocking = in_a_process(name, "blocking", blocking=True)
-        share = witness["seconds"] / (plain["launches"] * SECONDS_PER_LAUNCH)
-        waits = [each["syncs"] - plain["syncs"] for each in (blocking, strict)]
-        added = [witness[key] - plain[key] for key in ("witnesses", "launches", "syncs", "bytes", "seconds")]
-        cells = [plain["launches"], plain["syncs"], *waits, *added[:3], added[3] / 1024, added[4] * 1e6]
+        waits = [each["syncs"] - plain["syncs"] for each in (blocking, strict, witness)]
+        added = {key: witness[key] - plain[key] for key in plain}
+        cells = [plain["launches"], plain["syncs"], *waits, added["witnesses"], added["launches"]]
+        cells += [added["bytes"] / 1024, added["seconds"] * 1e6]
+        share = added["witnesses"] * one["microseconds"] / (plain["launches"] * MICROSECONDS_PER_LAUNCH)
         print(f"| {name} | {' | '.join(f'{cell:,.0f}' for cell in cells)} | {share:.1%} |", flush=True)
 
 

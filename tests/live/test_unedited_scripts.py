@@ -29,6 +29,10 @@ def test_a_record_is_found_behind_a_split_a_sort_and_a_prefetch(crashed):
     assert report["culprit"]["samples"] is None  # the collate function has moved its row
 
 
+def test_a_record_is_found_though_the_error_has_freed_the_loaders_iterator(crashed):
+    assert crashed("for")[0]["culprit"]["dataset_indices"] == [11]
+
+
 def test_no_record_is_named_for_the_collate_functions_padding(crashed):
     report, _ = crashed("padding")
     assert (report["value"], report["blame"], report["culprit"]["dataset_indices"]) == (-1, "batch", None)

@@ -33,6 +33,11 @@ def train(texts, padding=0):
         ahead = following
 
 
+def train_in_a_for_loop(texts):
+    for batch in DataLoader(texts, 4, collate_fn=lambda items: pad_sequence(items[::-1], batch_first=True)):
+        model(batch.cuda()).sum().item()
+
+
 def generate():
     ids = torch.zeros(2, 3, dtype=torch.long, device="cuda")
     while True:
@@ -53,6 +58,9 @@ try:
     if way == "record":
         texts[11][0] = 25
         train(texts)
+    elif way == "for":
+        texts[11][0] = 25
+        train_in_a_for_loop(texts)
     elif way == "padding":
         train(texts, padding=-1)
     elif way == "length":
