@@ -68,11 +68,15 @@ def plain_properties(properties: Any) -> dict[str, Any]:
 
 def device_in_use() -> torch.device:
     """One that has a context already: a script need not make its GPU the current one."""
+    return next(iter(gpus_in_use()), torch.device("cpu"))
+
+
+def gpus_in_use() -> list[torch.device]:
     if not torch.cuda.is_initialized():
-        return torch.device("cpu")
-    numbers = [torch.cuda.current_device(), *range(torch.cuda.device_count())]
-    found = next((each for each in numbers if torch._C._cuda_hasPrimaryContext(each)), None)  # type: ignore[attr-defined]
-    return torch.device("cpu") if found is None else torch.device("cuda", found)
+        return []
+    numbers = dict.fromkeys([torch.cuda.current_device(), *range(torch.cuda.device_count())])
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    return [torch.device("cuda", each) for each in numbers if has_context(each)]
 
 
 def devices_of(tensors: Iterable[Tensor]) -> list[Device]:

@@ -23,7 +23,7 @@ from .._base.errors import headline
 from .._base.memory import is_dense
 from .._bundle.containers import stored_attributes
 from .._bundle.twins import is_proxy
-from .contents import checksum_of, is_resource
+from .contents import OF_ANY_MODULE, checksum_of, is_resource
 from .places import read_generator
 
 Step = tuple[bool, Any]  # whether it is an attribute, and its name, key or place
@@ -42,7 +42,6 @@ _MOST_PARTS = 200_000  # of long collections, in one reading
 _CHECKED_BYTES = 2**22  # of an array. A larger one is compared by a sample
 _DEEPEST = 48
 _IS_PYTHONS_CLASS = 1 << 9
-_OF_ANY_MODULE = set(vars(nn.Module())) - {"_modules", "_parameters", "_buffers", "training"}
 _MISSING: Any = object()
 
 
@@ -80,8 +79,15 @@ def variables_of(kinds: Iterable[type]) -> dict[str, tuple[dict[str, Any], str]]
                 if key not in found:
                     found[key] = namespace, name
                     members.append(namespace[name])
-    # Code appends its results to a global list, which belongs to this process as a log does.
-    return {key: (names, name) for key, (names, name) in found.items() if type(names[name]) not in (list, set)}
+    return {key: (names, name) for key, (names, name) in found.items() if not _is_a_log(names[name])}
+
+
+def _is_a_log(value: Any) -> bool:
+    """Code appends its results to a global list, which belongs to this process. One of arrays may be an average."""
+    if type(value) not in (list, set):
+        return False
+    first = next(iter(value), None)
+    return not (isinstance(first, (Tensor, np.ndarray)) and first.ndim)
 
 
 def parts_of(value: Any) -> dict[Step, Any]:
@@ -251,8 +257,11 @@ class _Reading:
         return False
 
     def _dataset(self, dataset: Any, path: Path) -> Node | None:
-        """Only its fractions, such as a rate of noise. Its counters may describe a cache, which is not carried."""
-        numbers = {(True, name): part for name, part in stored_attributes(dataset).items() if isinstance(part, float)}
+        """Only its numbers. Once its data has changed, an integer may describe a shard, which is not carried."""
+        attributes = stored_attributes(dataset)
+        data = [_likeness(part) for part in attributes.values() if type(part) not in (bool, int, float)]
+        kinds = (float,) if self._has_changed(path, data) else (float, int)
+        numbers = {(True, name): part for name, part in attributes.items() if isinstance(part, kinds)}
         nodes = self._nodes(numbers, path, is_whole=False)
         return _object_node(dataset, nodes, []) if nodes else None
 
@@ -294,7 +303,7 @@ class _Reading:
 
     def _state_of(self, value: Any, path: Path) -> dict[Step, Any]:
         """Without the framework's own attributes. A key that is an object, as in an optimizer, becomes its path."""
-        omitted = {*_OF_ANY_MODULE} if issubclass(type(value), nn.Module) else set()
+        omitted = {*OF_ANY_MODULE} if issubclass(type(value), nn.Module) else set()
         omitted.update(self._changes.bookkeeping_of(value))
         found: dict[Step, Any] = {}
         for (is_attribute, key), part in parts_of(value).items():

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base.memory import host_bytes
 from .._bundle.handles import reduce_handle
+
+OF_ANY_MODULE = set(vars(nn.Module())) - {"_modules", "_parameters", "_buffers", "training"}
 
 _REPORTERS = (
     *("logging", "tqdm", "rich", "tensorboardX", "wandb", "mlflow", "comet_ml", "neptune", "clearml"),

@@ -146,20 +146,21 @@ class RecentStore:
             upload(folder, pending.url)  # the machine may go with the job. A later one says how it went
         if has_room:
             add_the_rest(folder, records, announce.say)
+        if self._options.has_steps:  # first, since a replay needs them and the rank may soon be killed
+            self._save_items(folder, indices)
         try:
             save_triggers(folder, indices.loaders(), self._options.describe)
         except Exception as failure:  # the report can do without
             announce.say(f"The batch's records could not be read again ({explained(failure)}).")
-        if not self._options.has_steps:
-            return folder
+        return folder
 
+    def _save_items(self, folder: Path, indices: LoaderIndices) -> None:
         def keep(saved: Saved) -> None:
             with suppress(OSError), holding(folder) as manifest:
                 extend(folder, replace(saved.listed_in(manifest), files=manifest.files | saved.files), {})
 
         saver = ItemSaver(indices.loaders(), StatePickler(self._loop), self._options.describe)
         saver.save(folder, likeliest_first(read_manifest(folder).steps), keep)
-        return folder
 
     def close(self) -> None:
         if self._link is not None:

@@ -11,10 +11,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .._base import rng, secrets
-from .._bundle.containers import copied
+from .._bundle.containers import copied, walk
 from .._bundle.manifest import read_manifest
 from .._bundle.revive import CPU
 from .._bundle.seal import add_file
@@ -64,21 +67,41 @@ def saved_triggers(folder: Path) -> dict[int, Record] | None:
 def _triggers(loader: DataLoader[Any], match: Match, describe: Describe | None) -> dict[int, Record]:
     assert match.feed and match.feed.indices
     indices, rows = match.feed.indices, match.rows
-    found = {}
+    found, in_items = {}, set()
     for index in indices if rows is None else [indices[row] for row in rows]:
         for _ in range(1 if rows is None else _READINGS):
             item, record, source = read_item(loader.dataset, index, describe)
-            if source != ANOTHERS and _holds_the_value(loader.collate_fn([copied(item)]), match):
+            fields = _fields_with_the_value(loader.collate_fn([copied(item)]), match)
+            if source == ANOTHERS or not fields:
+                continue
+            if _is_in_item(item, match):
+                in_items.add(index)
+            if index in in_items or not any(_may_be_padding(field, match) for field in fields):
                 found[index] = record
                 break
-    return found
+    is_added_to_all = len(found) == len(set(indices)) > 1 and not in_items  # as a separator is
+    return {} if is_added_to_all else found
 
 
-def _holds_the_value(alone: Any, match: Match) -> bool:
+def _fields_with_the_value(alone: Any, match: Match) -> list[Tensor]:
     assert match.feed
     wanted = _field(match.inputs[0], match.feed)
     fields = [part for path, part in leaves_of(alone, match.feed.path).items() if _field(path, match.feed) == wanted]
-    return any(holds(field.cpu(), match.values) for field in fields)
+    return [field.cpu() for field in fields if holds(field.cpu(), match.values)]
+
+
+def _is_in_item(item: Any, match: Match) -> bool:
+    """If not, the collate function has made the value: from the record, as a tokenizer does, or by itself."""
+    numbers = [part for _, part in walk(item) if isinstance(part, (int, float, np.number))]
+    arrays = [part for _, part in walk(item) if isinstance(part, np.ndarray) and part.dtype.kind in "iuf"]
+    tensors = [part.cpu() for _, part in walk(item) if isinstance(part, Tensor)]
+    tensors += [torch.from_numpy(np.array(each, float)) for each in (numbers, *arrays)]
+    return any(holds(each, match.values) for each in tensors)
+
+
+def _may_be_padding(field: Tensor, match: Match) -> bool:
+    values = field.flatten()
+    return len(values) > 1 and holds(values[[0, -1]], match.values)
 
 
 def _field(path: str, feed: Any) -> str:

@@ -13,6 +13,7 @@ from .._report.wording import command, counted
 from .._trace.summary import draw
 
 _FOUND = ("reproduced", "device_only")
+_FEWEST_OF_A_MAJORITY = 3
 _SEEN = "The op was given this value in the run itself."
 
 
@@ -87,6 +88,9 @@ def _with_batch(report: Report, match: Match, triggers: dict[int, Record] | None
             explanation += " Read again, the record holds the value." if len(named) == 1 else " So do the records."
         elif triggers is not None:
             explanation += " Read again, none of its records holds the value: it may be padding, or drawn at random."
+    if len(set(named)) >= _FEWEST_OF_A_MAJORITY and len(set(named)) > len(set(indices)) / 2:
+        explanation = f"{_SEEN} Its operand is {name}. Most of the batch's records hold it, so none is singled out."
+        named, records = [], []
     return replace(
         report,
         blame="sample" if named else "batch",

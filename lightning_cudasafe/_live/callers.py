@@ -30,6 +30,7 @@ class _Code:
     owner: str
     is_ours: bool
     may_be_a_modules: bool
+    variables: tuple[str, ...]
 
 
 class Callers:
@@ -61,7 +62,8 @@ class Callers:
         owner = variables.get("self")
         # Before Python 3.13 the frame keeps this copy, and with it tensors that the function has let go of.
         if type(variables) is dict and sys.getrefcount(variables) <= 3 and sys.gettrace() is None:
-            variables.clear()
+            for name in code.variables:  # any others were put there by the user, as `exec` does
+                variables.pop(name, None)
         if not issubclass(type(owner), nn.Module):
             code.may_be_a_modules = False
             return None
@@ -73,5 +75,6 @@ class Callers:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         is_method = code.co_argcount > 0 and code.co_varnames[0] == "self" and not module.startswith(_IN_BETWEEN)
         is_ours = module.startswith(f"{PACKAGE}.")
-        self._codes[id(code)] = learnt = _Code(code, owner_of(frame), is_ours, is_method and not is_ours)
+        variables = code.co_varnames + code.co_cellvars + code.co_freevars
+        self._codes[id(code)] = learnt = _Code(code, owner_of(frame), is_ours, is_method and not is_ours, variables)
         return learnt

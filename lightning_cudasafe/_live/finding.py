@@ -119,6 +119,8 @@ def _finding(witness: Witness, setup: Setup) -> Finding | None:
         return tensor
 
     arguments = {name: rebuilt(value) for name, value in witness.arguments.items()}
+    if witness.op == "embedding_bag" and reductions:  # its offsets are places in the whole operand
+        arguments["offsets"] = arguments["offsets"][:0]
     if setup.device_type == "cuda":
         is_deterministic = setup.flags.get("deterministic", [False])[0]
         arguments = as_cuda_reads(witness.op, arguments, is_deterministic=is_deterministic)

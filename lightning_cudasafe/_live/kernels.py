@@ -28,7 +28,7 @@ from .witness import Witnessing
 _KEY = "BackendSelect"
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _CUDA = torch._C.DispatchKey.CUDA
-_OF_THE_DEVICE = re.compile(r"(CUDA|HIP|cuDNN) error")
+_OF_THE_DEVICE = re.compile(r"(CUDA|HIP|cuDNN|driver) error|cudaError|_STATUS_")
 
 
 class _Thread(threading.local):

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Iterator
+from itertools import chain, compress, starmap, tee
 from time import perf_counter
 from typing import Any
 
@@ -48,8 +49,7 @@ class Names:
         given = self._given() if self._given else None
         names = {id(part): (part, name) for name, part in _parts(given)} if given is not None else {}
         if id(wanted) not in names:
-            modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-            modules = [each for each in modules if type(each).__name__ not in _WRAPPERS]
+            modules = [each for each in _all_modules() if type(each).__name__ not in _WRAPPERS]
             children = {id(child) for each in modules for _, child in _children(each)}
             models = [list(_parts(each)) for each in modules if id(each) not in children]
             for parts in sorted(models, key=len, reverse=True):
@@ -57,6 +57,12 @@ class Names:
                     names.setdefault(id(part), (part, name))
         known: dict[int, tuple[weakref.ref[nn.Module], str | None]] = {id(wanted): (weakref.ref(wanted), None)}
         self._known = known | {key: (weakref.ref(part), name) for key, (part, name) in names.items()}
+
+
+def _all_modules() -> list[nn.Module]:
+    """In one call into C. A thread that ran while we held all objects could not finish a tuple that it was building."""
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(objects, map(nn.Module.__subclasscheck__, map(type, again))))
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -23,6 +23,7 @@ PENDING, WITHDRAWN = range(2)
 
 _SEGMENTS = 8
 _SEGMENT = 2**20
+_MOST_QUEUES = 32
 _HEADER = struct.Struct("qq")  # of a segment: its turn, and where its entries end
 _ENTRY = struct.Struct("6i8x")  # its size, its state, its note's start and end, and its last operand's start and end
 _STATE = struct.Struct("i")
@@ -45,7 +46,7 @@ class Note(NamedTuple):
     line: int
     module: str | None
     step: tuple[str, int] | None  # the recorder's run id, and the step's serial
-    queue: tuple[int, int]  # its stream and its thread
+    queue: tuple[int | None, int, int]  # its device, its stream and its thread
     passed_over: int  # calls before it
     backward_of: str | None
     raised: str | None
@@ -118,8 +119,8 @@ def read_file(file: int, run_id: str) -> Testimony:
 
 
 def read(memory: Any, run_id: str) -> Testimony:
-    """The last copy that landed from each stream and thread. The device survived the ops before those."""
-    latest: dict[tuple[int, int, bool], tuple[int, Note]] = {}
+    """The last copy that landed from each device, stream and thread. The device survived the ops before those."""
+    latest: dict[object, tuple[int, Note]] = {}
     seen_up_to = 0
     for entry in _entries_in(memory):
         _, state, start, end, first, last = _ENTRY.unpack_from(memory, entry)
@@ -130,7 +131,7 @@ def read(memory: Any, run_id: str) -> Testimony:
             latest[key] = entry, note
             seen_up_to = note.passed_over
     witnesses = [_witness(memory, entry, note, run_id) for entry, note in latest.values()]
-    return Testimony(witnesses[-_SEGMENTS:], _COUNT.unpack_from(memory, _PASSED_OVER)[0] - seen_up_to)
+    return Testimony(witnesses[-_MOST_QUEUES:], _COUNT.unpack_from(memory, _PASSED_OVER)[0] - seen_up_to)
 
 
 def _entries_in(memory: Any) -> Iterator[int]:

@@ -35,6 +35,7 @@ def check(op: str, arguments: dict[str, Any], device: torch.device, frame: Frame
     with waits_allowed():
         if device.type == "cuda":
             arguments = as_cuda_reads(op, arguments, is_deterministic=torch.are_deterministic_algorithms_enabled())
+            arguments = arguments | {"capability": torch.cuda.get_device_capability(device)[0]}
         violation = first_violation(op, arguments)
         if violation is None:
             return

@@ -1,5 +1,6 @@
 """Just before an op's kernel, queue a copy of its operands to the host. Nothing here waits for the device."""
 
+import math
 import pickle
 import threading
 from collections.abc import Callable, Iterator
@@ -23,6 +24,8 @@ Arguments = dict[str, Any]
 _LARGEST_OPERAND = 2**18  # bytes. A larger one is reduced
 _BYTES_IN_A_STEP = 3 * 2**20  # after which all but the smallest are reduced
 _SMALLEST_REDUCED = 2**9
+_LONGEST_CALL = 1e-3  # seconds. Any more was a wait for a full queue, which the op would have had too
+_LONGEST_STEP = 30  # seconds. After that the script may have left its loop, and the step's bytes no longer count
 _PORTABLE = 1  # the flag that pins memory for every device
 _MASKS = (torch.bool, torch.uint8)
 _DTYPES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}
@@ -46,6 +49,7 @@ class Witnessing:
         self._steps: dict[int, tuple[str, int]] = {}
         self._latest_step: tuple[str, int] | None = None  # for autograd's threads
         self._copied = 0  # bytes in this step
+        self._step_began = -math.inf
         self._budgets = {True: Budget(0.1), False: Budget(0.01)}  # by whether the op is rare
         self._views: dict[torch.dtype, Tensor] = {}
         self._is_pinned: bool | None = None
@@ -53,6 +57,7 @@ class Witnessing:
     def begin_step(self, run_id: str, serial: int) -> None:
         self._steps[threading.get_ident()] = self._latest_step = run_id, serial
         self._copied = 0
+        self._step_began = perf_counter()
         self.has_refusal_in_step = False
 
     @contextmanager
@@ -88,7 +93,7 @@ class Witnessing:
             self.ring.pass_over()
             return None
         finally:
-            budget.spend(perf_counter() - began)
+            budget.spend(min(perf_counter() - began, _LONGEST_CALL))
 
     def after_error(self, op: str, arguments: Arguments, frame: FrameType | None, message: str) -> None:
         """For a call that the CPU or strict mode has refused. Its operands are on the host."""
@@ -107,12 +112,11 @@ class Witnessing:
         caller, module = self.callers.find(frame)
         file, line = (caller.f_code.co_filename, caller.f_lineno) if caller else (None, 0)
         thread = threading.get_ident()
-        stream = (
-            0 if raised else torch._C._cuda_getCurrentRawStream(device.index)
-        )  # the public call takes 10 times as long
+        # The public call for the stream takes 10 times as long. Every device's default stream is 0.
+        queue = device.index, 0 if raised else torch._C._cuda_getCurrentRawStream(device.index), thread
         node = torch._C._current_autograd_node()
         step = self._steps.get(thread) or self._latest_step
-        place = file, line, module, step, (stream, thread), self.ring.passed_over, node and node.name()
+        place = file, line, module, step, queue, self.ring.passed_over, node and node.name()
         note = pickle.dumps((op, copies.described, *place, raised))
         last, last_start = copies.tensors[-1]
         found = self.ring.reserve(note, copies.size, last_start, last.nbytes)
@@ -133,7 +137,7 @@ class Witnessing:
         return entry
 
     def _largest(self) -> int:
-        is_spent = self._latest_step is not None and self._copied > _BYTES_IN_A_STEP
+        is_spent = self._copied > _BYTES_IN_A_STEP and perf_counter() - self._step_began < _LONGEST_STEP
         return _SMALLEST_REDUCED if is_spent else _LARGEST_OPERAND
 
     def _view(self, dtype: torch.dtype) -> Tensor:
@@ -186,11 +190,13 @@ class _Copies:
         if not tensor.is_contiguous():
             tensor = _without_repeats(tensor)
         is_reduced = tensor.nbytes > self._largest
-        if is_reduced and not (self._operands.by_element or name == "indices"):
+        if is_reduced and (tensor.dtype in _MASKS if name == "indices" else not self._operands.by_element):
             raise _TooLarge
         if is_reduced:
             tensor = reduced(tensor, self._ignored, by_row=self._operands.by_row)
         if tensor.device != self._device:  # so that its copy lands in the device's order, as an index from the host
+            if tensor.is_cpu:  # an upload would tie the user's pinned block to a stream, and freeing it could abort
+                tensor = tensor.clone()
             tensor = tensor.to(self._device, non_blocking=self._device.type != "cpu")
         tensor = tensor.contiguous()
         start, size = self.size, tensor.nbytes

@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import _attach
 from .._base.assertions import listen_for_assertions
-from .._base.device import Device, device_in_use
+from .._base.device import Device, device_in_use, gpus_in_use
 from .._base.errors import explained, leak
 from .._bundle import jobs
 from .._bundle.manifest import BARE, NO_STEP
@@ -84,7 +84,7 @@ class WholeScript:
         """The script may have caught the device's error, and ended as if all were well."""
         raised = sys.exc_info()[1] or getattr(sys, "last_value", None)
         device = torch.device(self._pending.setup.device) if self._pending else device_in_use()
-        sticky = Device(device).sticky_error(patience=0)
+        sticky = next(filter(None, (Device(each).sticky_error(patience=0) for each in gpus_in_use())), None)
         error = raised if isinstance(raised, Exception) else sticky
         if error is None or not (sticky or isinstance(error, (RuntimeError, IndexError))):
             return

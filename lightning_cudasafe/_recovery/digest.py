@@ -25,14 +25,13 @@ from .._base.code import functions_in, is_users_function, users_bases, variables
 from .._base.memory import is_dense
 from .._bundle.containers import stored_attributes
 from .._bundle.twins import is_proxy, reduce_quietly
-from .._capture.contents import checksum_of, is_resource
+from .._capture.contents import OF_ANY_MODULE, checksum_of, is_resource
 
 _LARGEST_ARRAY = 2**30  # bytes
 _MOST_OBJECTS = 100_000  # of one collection. Plain data is quick, and is always read whole
 _DEEPEST = 48
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _OF_A_LOADER = ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "collate_fn", "generator")
-_OF_ANY_MODULE = set(vars(nn.Module())) - {"_modules", "_parameters", "_buffers", "training"}
 
 _accumulators: dict[int, tuple[Any, str]] = {}  # by id, each with its digest when this process first met it
 
@@ -48,11 +47,13 @@ class Digester:
     Attributes:
         code: The digest of each function of the user's that it has met, by name.
         variables: The digest of each global or class attribute that those name.
+        values: Their values.
     """
 
     def __init__(self, is_ignored: Callable[[Any], bool]) -> None:
         self.code: dict[str, str] = {}
         self.variables: dict[str, str] = {}
+        self.values: dict[str, Any] = {}
         self._is_ignored = is_ignored
         self._met: dict[int, Any] = {}
         self._named: deque[tuple[str, Any]] = deque()  # variables that are still to be digested
@@ -90,6 +91,7 @@ class Digester:
             name, value = self._named.popleft()
             if name not in self.variables:
                 self.variables[name] = self._of_variable(value)
+                self.values[name] = value
 
     def _of_variable(self, value: Any) -> str:
         """Code appends its results to such a list, and a second `fit` in this process is no other job for that."""
@@ -185,7 +187,7 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
     """Its attributes, without torch's bookkeeping. Hooks are stored under numbers that count through the process."""
     attributes = stored_attributes(module)
     hooks = [hook for name in ("_forward_pre_hooks", "_forward_hooks") for hook in attributes.get(name, {}).values()]
-    return {name: part for name, part in attributes.items() if name not in _OF_ANY_MODULE} | {"hooks": tuple(hooks)}
+    return {name: part for name, part in attributes.items() if name not in OF_ANY_MODULE} | {"hooks": tuple(hooks)}
 
 
 def _instructions(code: CodeType) -> object:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 LAUNCH_VARIABLE = "CUDASAFE_LAUNCH"
 RESUME_VARIABLE = "CUDASAFE_RESUME"
 
+_SLURM = "slurm "
 _STARTED = time.time_ns()
 
 
@@ -31,6 +32,7 @@ class Facts:
 
     fixed: dict[str, str] = field(default_factory=dict)  # these must be the same in any case
     settings: dict[str, str] = field(default_factory=dict)
+    numbers: dict[str, str] = field(default_factory=dict)  # those in the settings, but for seeds and times
 
     def differences(self, other: "Facts", *, is_restart: bool) -> list[str]:
         settings = [] if is_restart else _differing(self.settings, other.settings)
@@ -47,15 +49,22 @@ class Identity:
     data: Facts | None = None  # once the loaders have been made
 
     def is_restart_of(self, earlier: "Identity") -> bool:
-        is_later = any(count > earlier.launches.get(name, count) for name, count in self.launches.items())
-        return is_later and self.fit == earlier.fit
+        return bool(self._restarted_by(earlier)) and self.fit == earlier.fit
+
+    def other_numbers(self, earlier: "Identity") -> list[str]:
+        """Slurm restarts a whole batch script, which may hold several runs. The others restart one command."""
+        is_same_command = any(not name.startswith(_SLURM) for name in self._restarted_by(earlier))
+        return [] if is_same_command else _differing(self.script.numbers, earlier.script.numbers)
+
+    def _restarted_by(self, earlier: "Identity") -> list[str]:
+        return [name for name, count in self.launches.items() if count > earlier.launches.get(name, count)]
 
 
 def launches(supervisor: Launch | None) -> dict[str, int]:
     """Launchers may be nested, as torchrun is in a Slurm job."""
     found = {supervisor.name: supervisor.restarts} if supervisor else {}
     if job := os.environ.get("SLURM_JOB_ID"):
-        found[f"slurm {job}"] = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        found[f"{_SLURM}{job}"] = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     if count := os.environ.get("TORCHELASTIC_RESTART_COUNT"):
         # Each machine's agent has a count of its own, and the run's id is "none" by default. So the agent is named.
         found[f"torchrun {platform.node()} {os.getppid()} {os.environ.get('TORCHELASTIC_RUN_ID')}"] = int(count)

@@ -253,7 +253,7 @@ class Job:
 
     def _retry(self, bundle: Path, manifest: Manifest) -> None:
         self.state.transient = manifest.cause.step.global_step
-        self.tell(f"The fault in {bundle} does not reproduce, so it is retried once, and nothing is skipped for it.")
+        self.tell(f"The fault in {bundle} was not reproduced, so it is retried once, and nothing is skipped for it.")
 
     def _rescue(self, bundle: Path, manifest: Manifest, report: Report) -> None:
         state, first = self.state, first_spoiled(manifest, report)

@@ -67,7 +67,8 @@ class Matching:
         if earlier is None:
             return Candidate(job, False, ["the release of lightning_cudasafe"])
         is_restart = self._identity.is_restart_of(earlier)
-        return Candidate(job, is_restart, self._script_for(job).differences(earlier.script, is_restart=is_restart))
+        differences = self._script_for(job).differences(earlier.script, is_restart=is_restart)
+        return Candidate(job, is_restart, differences or self._identity.other_numbers(earlier))
 
     def _script_for(self, job: Job) -> Facts:
         """A script may resume from a checkpoint that this very job wrote."""

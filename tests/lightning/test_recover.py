@@ -253,12 +253,14 @@ class Named(Model):
     def __init__(self):
         super().__init__()
         self.run_name, self.began = uuid.uuid4().hex, time.time()
+        self.config = {"weight": float(os.environ.get("WEIGHT", 1)), "seed": len(STARTS)}
 
 
 @pytest.mark.parametrize(
     ("first", "second", "step"),
     [
         ({"SLURM_JOB_ID": "7"}, {"SLURM_RESTART_COUNT": "1"}, 10),
+        ({"SLURM_JOB_ID": "7"}, {"SLURM_RESTART_COUNT": "1", "WEIGHT": "2"}, 0),  # the first run of a requeued sweep
         ({"SLURM_JOB_ID": "7"}, {}, 0),  # the next run of a batch script's sweep
         ({"SLURM_JOB_ID": "7"}, {"SLURM_JOB_ID": "8", "SLURM_RESTART_COUNT": "1"}, 0),
     ],

@@ -33,9 +33,10 @@ def test_a_record_is_found_though_the_error_has_freed_the_loaders_iterator(crash
     assert crashed("for")[0]["culprit"]["dataset_indices"] == [11]
 
 
-def test_no_record_is_named_for_the_collate_functions_padding(crashed):
-    report, _ = crashed("padding")
-    assert (report["value"], report["blame"], report["culprit"]["dataset_indices"]) == (-1, "batch", None)
+@pytest.mark.parametrize(("way", "value"), [("padding", -1), ("fixed padding", 20)])
+def test_no_record_is_named_for_the_collate_functions_padding(way, value, crashed):
+    report, _ = crashed(way)
+    assert (report["value"], report["blame"], report["culprit"]["dataset_indices"]) == (value, "batch", None)
 
 
 def test_no_record_is_named_for_a_position_that_is_also_an_id(crashed):

@@ -17,9 +17,10 @@ from torch import nn
 
 from lightning_cudasafe._bundle.manifest import NO_STEP
 from lightning_cudasafe._capture.crash import cause_of
-from lightning_cudasafe._live import budget
+from lightning_cudasafe._live import budget, reduction
 from lightning_cudasafe._live.finding import find_fault
 from lightning_cudasafe._live.kernels import witnessing
+from lightning_cudasafe._live.names import Names
 
 SETUP = SimpleNamespace(device_type="cuda", flags={}, gpu={})
 
@@ -139,7 +140,20 @@ def wrapped_in_deterministic_mode():
     torch.zeros(3, device="cuda")[cuda([0])]
 
 
-@pytest.mark.parametrize("before", [lambda: None, refused_on_the_host, wrapped_in_deterministic_mode])
+def large_bags():
+    F.embedding_bag(cuda([1] * 40_000), torch.zeros(2, 1, device="cuda"), cuda([0, 100]))
+
+
+def a_large_mask_beside_an_index():
+    mask = torch.zeros(2**17 + 1, 3, dtype=torch.bool, device="cuda")
+    mask[:1, :1] = True
+    torch.zeros(1, device="cuda").expand(*mask.shape, 8)[mask, cuda([5])]
+
+
+@pytest.mark.parametrize(
+    "before",
+    [lambda: None, refused_on_the_host, wrapped_in_deterministic_mode, large_bags, a_large_mask_beside_an_index],
+)
 def test_a_fault_in_a_kernel_with_no_rule_accuses_no_op(before, standin):
     table, good, bad = torch.zeros(5, device="cuda"), cuda([1]), cuda([9])
 
@@ -257,6 +271,43 @@ def test_kernels_can_come_and_go_while_another_thread_is_in_them():
     done.set()
     [thread.join() for thread in threads]
     assert results == {1}
+
+
+def test_variables_that_a_method_makes_with_exec_stay(gpu):
+    class Executes(Model):
+        def forward(self, ids):
+            exec("made = 3")
+            torch.zeros(5, device="cuda")[ids]
+            return eval("made")
+
+    with witnessing():
+        assert Executes()(cuda([1])) == 3
+
+
+def test_the_search_for_modules_lets_other_threads_build_tuples():
+    done, errors = threading.Event(), []
+
+    def build():
+        try:
+            while not done.is_set():
+                tuple(number for number in range(1000))
+        except SystemError as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=build)
+    thread.start()
+    models = [Model() for _ in range(3)]
+    found = [Names().of(model.head, None) for model in models]
+    done.set()
+    thread.join()
+    assert (found, errors) == (["head"] * 3, [])
+
+
+def test_labels_are_reduced_a_slab_at_a_time(monkeypatch):
+    labels = torch.tensor([[3, 255, 1], [0, 9, 255]])
+    whole = reduction.reduced(labels, 255, by_row=False)
+    monkeypatch.setattr(reduction, "_SLAB", 4)
+    assert whole.tolist() == reduction.reduced(labels, 255, by_row=False).tolist() == [0, 9, 13]
 
 
 def test_it_keeps_no_tensor_or_module_alive(gpu):

@@ -33,8 +33,11 @@ def train(texts, padding=0):
         ahead = following
 
 
-def train_in_a_for_loop(texts):
-    for batch in DataLoader(texts, 4, collate_fn=lambda items: pad_sequence(items[::-1], batch_first=True)):
+def train_in_a_for_loop(texts, padding=0):
+    def collate(items):
+        return torch.stack([nn.functional.pad(item, (0, 4 - len(item)), value=padding) for item in items[::-1]])
+
+    for batch in DataLoader([text[:4] for text in texts], 4, collate_fn=collate):
         model(batch.cuda()).sum().item()
 
 
@@ -61,6 +64,8 @@ try:
     elif way == "for":
         texts[11][0] = 25
         train_in_a_for_loop(texts)
+    elif way == "fixed padding":
+        train_in_a_for_loop(texts, padding=20)
     elif way == "padding":
         train(texts, padding=-1)
     elif way == "length":

@@ -3,12 +3,16 @@
 import os
 import re
 import sys
+from argparse import Namespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
+from ..._base.code import users_bases
 from ..._bundle.containers import stored_attributes
 from ..._capture.datasets import has_indices, indices_of, mark_of
 from ..._recovery.digest import Digester, settings_of, short
@@ -22,6 +26,10 @@ _TRAINER = (
     *("val_check_interval", "check_val_every_n_epoch", "reload_dataloaders_every_n_epochs"),
 )
 _DATED = re.compile(r"\d{4}-?\d\d-?\d\d|\d{9}")
+_OF_ONE_START = re.compile(r"(?i)(\b|_)(seed|pid|port|id|workers|restarts?|attempts?|start(ed)?|time|t0)(\b|_)")
+_LARGEST_SETTING = 10**9  # a larger number is a time or a drawn id
+_DEEPEST_NUMBER = 4
+_MOST_SETTINGS = 512  # in one collection. More are data
 _BYTES_OF_A_WEIGHT = 2**18  # weights that differ do so nearly everywhere
 _LARGEST_SEED = 2**32  # torch's own, in a script that sets none, is 64 random bits
 
@@ -103,12 +111,41 @@ class Experiment:
         self._digester.pass_over(owner)
         for name, value in own.items():
             self._facts.settings[f"{owner_name}'s {name}"] = short(self._digester.of(value))
+            _add_numbers(self._facts, f"{owner_name}'s {name}", value)
 
     def _add_code(self, facts: Facts) -> None:
         self._digester.digest_variables()
         facts.fixed |= {f"the code of {name}": digest for name, digest in self._digester.code.items()}
         for name, digest in self._digester.variables.items():
             facts.settings[name.removeprefix("__main__.")] = short(digest)
+            if type(value := self._digester.values[name]) is not list:  # which may be a log
+                _add_numbers(facts, name.removeprefix("__main__."), value)
+
+
+def _add_numbers(facts: Facts, name: str, value: Any) -> None:
+    if numbers := _numbers_in(name, value, _DEEPEST_NUMBER):
+        facts.numbers[name] = short(numbers)
+
+
+def _numbers_in(name: str, value: Any, depth: int) -> list[float]:
+    """Of a setting or a configuration, but for those that each start may draw or be given anew."""
+    kind = type(value)
+    if _OF_ONE_START.search(name):
+        return []
+    if kind in (bool, int, float):
+        return [value] if abs(value) < _LARGEST_SETTING else []
+    if not depth or is_machinery(value) or issubclass(kind, (nn.Module, Dataset, DataLoader, type)):
+        return []
+    if kind in (list, tuple):
+        parts = dict(enumerate(value))
+    elif issubclass(kind, dict):
+        parts = dict(dict.items(value))
+    else:
+        is_configuration = issubclass(kind, (Namespace, SimpleNamespace)) or users_bases(kind)
+        parts = stored_attributes(value) if is_configuration else {}
+    if len(parts) > _MOST_SETTINGS:
+        return []
+    return [number for key, part in parts.items() for number in _numbers_in(str(key), part, depth - 1)]
 
 
 def _own(owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import getpass
 import os
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 from ..._base.patches import Patches
 
@@ -33,7 +34,8 @@ def set_variable(name: str, value: str, patches: Patches) -> None:
 
 def _holds_more(folder: str) -> bool:
     """A variable may name a folder that also holds the user's own files."""
-    return folder in map(os.path.realpath, (os.path.expanduser("~"), tempfile.gettempdir(), os.curdir, os.sep))
+    places = Path(os.path.expanduser("~")), Path(tempfile.gettempdir()), Path.cwd()
+    return any(place.resolve().is_relative_to(folder) for place in places)
 
 
 def _defaults() -> dict[str, str]:

@@ -22,6 +22,9 @@ from lightning_cudasafe._capture.changes import MODEL, Changes, Owners, variable
 STEPS = 0
 
 
+AVERAGES = [torch.zeros(2)]
+
+
 class Phase(enum.Enum):
     WARM = 1
     MAIN = 2
@@ -35,7 +38,7 @@ class Average:
 
 class Noisy(Dataset):
     def __init__(self):
-        self.noise, self.shard = 1.0, 0
+        self.noise, self.shard, self.rows, self.length = 1.0, 0, [0], 8
 
 
 class Model(nn.Module):
@@ -49,6 +52,7 @@ class Model(nn.Module):
     def count(self):
         global STEPS
         STEPS += 1
+        return AVERAGES
 
 
 def owners(model):
@@ -128,6 +132,7 @@ def test_changes_in_place_come_back_and_a_setting_that_the_user_has_edited_stays
     def change(model):
         model.shadow["599"].data += 1
         model.settings.beta, model.data.noise, model.data.shard = 0.5, 0.25, 3
+        model.data.rows = [3]
         model.layer.requires_grad_(False).eval()
         model.count()
         del model.value
@@ -138,6 +143,16 @@ def test_changes_in_place_come_back_and_a_setting_that_the_user_has_edited_stays
     assert (fresh.shadow["599"], vars(fresh.settings), STEPS) == (1, {"rate": 0.7, "beta": 0.5}, 1)
     assert (fresh.layer.weight.requires_grad, fresh.layer.training, hasattr(fresh, "value")) == (False, False, False)
     assert (fresh.data.noise, fresh.data.shard) == (0.25, 0)  # the shard's data is not loaded there
+
+
+def test_a_datasets_curriculum_and_a_global_list_of_averages_come_back():
+    def change(model):
+        model.data.length += 8
+        AVERAGES[0] += 1
+
+    _, saved = changed(change)
+    AVERAGES[0].zero_()
+    assert (resumed(saved, Model()).data.length, AVERAGES[0].tolist()) == (16, [1, 1])
 
 
 def test_what_a_start_hook_set_and_the_run_set_back_is_set_back():

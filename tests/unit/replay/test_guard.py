@@ -23,8 +23,9 @@ import pytest
 import torch
 
 from lightning_cudasafe._base.errors import Refused
+from lightning_cudasafe._base.patches import Patches
 from lightning_cudasafe._replay import guard
-from lightning_cudasafe._replay.guard import commands, landlock, refusals, view
+from lightning_cudasafe._replay.guard import caches, commands, landlock, refusals, view
 from lightning_cudasafe._replay.isolation import isolated
 
 needs_landlock = pytest.mark.skipif(landlock.version() < 6, reason="it needs Landlock, as of Linux 6.12")
@@ -352,3 +353,9 @@ def test_an_import_goes_on_after_a_refusal_and_not_after_its_own_error(project):
         with pytest.raises(ZeroDivisionError):
             __import__("broken")
     assert refusals.in_imports == ["a replay may not reach the network (registers.py:2)"]
+
+
+def test_a_cache_that_holds_the_runs_folder_is_not_shared(project, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(project.parent))
+    with Patches() as patches:
+        assert str(project.parent) not in caches.share_caches(str(project.parent / "scratch"), patches)
