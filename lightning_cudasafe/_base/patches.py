@@ -22,10 +22,12 @@ class _Switch:
     The list of wrappers is replaced and never changed, so a call in another thread needs no lock.
     """
 
-    def __init__(self, home: type | ModuleType, name: str) -> None:
+    def __init__(self, home: type | ModuleType, name: str, decorator: Wrapper | None) -> None:
         self.wrappers: list[tuple[Any, Wrapper]] = []  # each with its instance, or None for all
         self.patches = Patches()
         self.installed = self._method(home, name) if isinstance(home, type) else self._function(home, name)
+        if decorator is not None:
+            self.installed = decorator(self.installed)
         self.patches.set(home, name, self.installed)
 
     def _method(self, kind: type, name: str) -> Wrapper:
@@ -91,17 +93,19 @@ class Patches(ExitStack):
         """On the object, for one whose class may be a script's, and so be pickled with all its methods."""
         self.set(owner, name, _Wrapped(wrapper, getattr(owner, name)))
 
-    def wrap_all(self, kind: type, name: str, wrapper: Wrapper) -> None:
-        """`wrapper` gets the original method, the instance, then its arguments."""
-        self._switch(kind, name, (None, wrapper))
+    def wrap_all(self, kind: type, name: str, wrapper: Wrapper, decorator: Wrapper | None = None) -> None:
+        """`wrapper` gets the original method, the instance, then its arguments. `decorator` is for the new method."""
+        self._switch(kind, name, (None, wrapper), decorator)
 
-    def _switch(self, home: type | ModuleType, name: str, entry: tuple[Any, Wrapper]) -> None:
+    def _switch(
+        self, home: type | ModuleType, name: str, entry: tuple[Any, Wrapper], decorator: Wrapper | None = None
+    ) -> None:
         """Runs may overlap, also in several threads, so their wrappers can be undone in any order."""
         with _switching:
             switch = _switches.get((home, name))
             # A module's function may since have been replaced by one that does not call ours.
             if switch is None or (isinstance(home, ModuleType) and getattr(home, name) is not switch.installed):
-                switch = _switches[home, name] = _Switch(home, name)
+                switch = _switches[home, name] = _Switch(home, name, decorator)
             switch.wrappers = [*switch.wrappers, entry]
 
         def undo() -> None:

@@ -104,7 +104,7 @@ class PendingBundle:
             raise TooManyBundles(
                 f"This crash was not saved: {dirpath} already holds {counted(held, 'bundle')}, "
                 f"and max_bundles={self.max_bundles} keeps a restart loop from filling the disk. "
-                "Delete some, or raise `max_bundles`."
+                "Delete some, give another `dirpath`, or raise `max_bundles`."
             )
 
 

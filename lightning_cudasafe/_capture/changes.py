@@ -138,6 +138,14 @@ class Changes:
         return {"nodes": nodes, "tensors": reading.tensors, "lost": lost}
 
 
+def leave_out(saved: Saved, attributes: Collection[str]) -> None:
+    """Those of the model that an anchor has no room for."""
+    paths = [path for path in saved["tensors"] if path[0] == MODEL and path[1][1] in attributes]
+    saved["lost"] += [f"{name}, which is too large" for name in {_in_words(path[:2]) for path in paths}]
+    for path in paths:
+        del saved["tensors"][path]
+
+
 class _Reading:
     """One walk over the owners. The first only notes what each part is like."""
 

@@ -20,6 +20,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from .._base.bugs import passes_on
 from .._base.patches import Patches
 from .._base.rng import StateReader
+from .._base.uncompiled import hidden_from_dynamo
 from .._bundle.containers import ROOT, stored_parts
 from .._bundle.revive import CPU
 from .datasets import column_checksums
@@ -68,10 +69,12 @@ class LoaderIndices:
         if watches_all:
             _open.append(self)
             self._patches.callback(_open.remove, self)
-        self._patches.wrap_all(_BaseDataLoaderIter, "__init__", self._start)
-        self._patches.wrap_all(_BaseDataLoaderIter, "_reset", self._restart)  # for persistent workers
-        self._patches.wrap_all(_BaseDataLoaderIter, "_next_index", self._draw)
-        self._patches.wrap_all(_BaseDataLoaderIter, "__next__", self._fetch)
+        self._patches.wrap_all(_BaseDataLoaderIter, "__init__", self._start, hidden_from_dynamo)
+        self._patches.wrap_all(
+            _BaseDataLoaderIter, "_reset", self._restart, hidden_from_dynamo
+        )  # for persistent workers
+        self._patches.wrap_all(_BaseDataLoaderIter, "_next_index", self._draw, hidden_from_dynamo)
+        self._patches.wrap_all(_BaseDataLoaderIter, "__next__", self._fetch, hidden_from_dynamo)
 
     def claim_thread(self) -> None:
         """The run's loop goes on in the calling thread, which need not be the one that began it."""

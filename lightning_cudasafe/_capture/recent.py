@@ -12,10 +12,11 @@ from .._base.errors import explained, leak
 from .._base.signals import deferring
 from .._bundle.cleanup import remove_leftovers
 from .._bundle.manifest import Cause, read_manifest
-from .._bundle.pending import PendingBundle, add_model, add_the_rest
+from .._bundle.pending import PendingBundle, TooManyBundles, add_model, add_the_rest
 from .._bundle.seal import extend, holding
 from .._bundle.step_file import Moment
 from .._bundle.upload import upload
+from .._live.finding import print_unsaved
 from .._live.kernels import strict, witnessing
 from .._live.witness import Witnessing
 from .._report import announce
@@ -137,7 +138,11 @@ class RecentStore:
                 self._loop.close_progress_bar()
             announce.say(f"The run has failed with {cause.headline[:_LONGEST_HEADLINE]}")
             records = [*self._steps.contents(cause), *self._anchors.contents()]
-            folder = pending.seal_evidence(records, announce.say)
+            try:
+                folder = pending.seal_evidence(records, announce.say)
+            except TooManyBundles:
+                print_unsaved(cause, pending.setup)
+                raise
             announce.say(f"The crash is saved in {folder}")
             if pending.setup.world_size > 1:  # a watchdog or the launcher may end this rank at any moment
                 announce.say(f"If no report follows, run: {command('cudasafe', 'replay', str(folder))}")

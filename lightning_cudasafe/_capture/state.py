@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from .._bundle import process_state
 from .._bundle.pickling import Pickled, is_larger_than, take_apart
 from .._bundle.revive import DataPlaceholder, Muted, Placeholder
+from . import changes
 from .lengths import known_length
 from .loop import LoopState
 from .sharding import Unsharder
@@ -74,8 +75,11 @@ class StatePickler:
         self._of_model = {*names, *map(id, module.modules()), *map(id, self.loop.optimizers)}
         kinds = {kind for part in module.modules() for kind in type(part).__mro__}
         process = process_state.save({kind.__module__ for kind in kinds} | {*self.loop.homes})
+        snapshot = self.loop.snapshot(lighten, is_full=contents == "full")
+        if bookmark := snapshot.get("bookmark"):
+            changes.leave_out(bookmark["changes"], self._bulky)
         pickled = take_apart(
-            {"module": module, **self.loop.snapshot(lighten, is_full=contents == "full"), "process": process},
+            {"module": module, **snapshot, "process": process},
             names,
             leave_out=self._leave_out,
             reducer=None if sharded is None else Unsharder(sharded),

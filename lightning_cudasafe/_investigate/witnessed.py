@@ -93,6 +93,7 @@ def _with_batch(report: Report, match: Match, triggers: dict[int, Record] | None
         named, records = [], []
     return replace(
         report,
+        step=match.record.step,  # a prefetcher may have loaded a later one by then
         blame="sample" if named else "batch",
         culprit=Culprit(match.record.step, match.inputs, rows, named or None, None, [], records),
         chain=[Link(f"{name}[{place}]" if place else name, report.value)],

@@ -1,5 +1,7 @@
 """Apply the rules to a crash's witnesses, and say which one was the fault."""
 
+import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,6 +82,13 @@ def report_of(finding: Finding, bundle: str, error: str) -> Report:
         picture=draw(f"the operand of {finding.op}", violation.offending) if is_whole else None,
         element=finding.element,
     )
+
+
+def print_unsaved(cause: Cause, setup: Setup) -> None:
+    """For a crash that gets no bundle, and so no other report."""
+    if finding := find_fault(cause, setup):
+        with suppress(OSError, ValueError):
+            print(report_of(finding, "", cause.headline), file=sys.stderr, flush=True)
 
 
 def _fix(violation: Violation) -> str | None:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from .._base.bugs import passes_on
 from .._base.errors import gist
+from .._base.uncompiled import hidden_from_dynamo
 from .._trace.ops import bind, rule_name
 from .._trace.rules.operands import OPERANDS
 from .strict import OperandError, check
@@ -130,7 +131,7 @@ def _kernels() -> dict[str, tuple[Any, Callable[..., Any]]]:
             is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
             has_no_operand = any(each.name == "p" and str(each.type) == "float" for each in op._schema.arguments)
             if not (is_composite or has_no_operand):
-                found[name] = op, _hidden_from_dynamo(_kernel(op, rule))
+                found[name] = op, hidden_from_dynamo(_kernel(op, rule))
     return found
 
 
@@ -185,16 +186,6 @@ def _device_of(arguments: dict[str, Any]) -> torch.device | None:
     if type(first).__torch_dispatch__ is not Tensor.__torch_dispatch__ or first.layout is not torch.strided:
         return None
     return None if first.is_meta or first.is_nested else first.device
-
-
-def _hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Or it would be compiled, when an op runs eagerly after a graph break. The public way imports all of Dynamo."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "set_code_exec_strategy"):  # torch 2.6
-        return torch.compiler.disable(kernel)
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
-    return kernel
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections.abc import Iterator
-from itertools import chain, compress, starmap, tee
+from itertools import chain, starmap
 from time import perf_counter
 from typing import Any
 
@@ -60,9 +60,9 @@ class Names:
 
 
 def _all_modules() -> list[nn.Module]:
-    """In one call into C. A thread that ran while we held all objects could not finish a tuple that it was building."""
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(nn.Module.__subclasscheck__, map(type, again))))
+    """The first line is one call into C: a thread that ran while we held its unfinished tuple would fail."""
+    callables = list(filter(callable, chain.from_iterable(starmap(gc.get_objects, [()]))))
+    return [each for each in callables if issubclass(type(each), nn.Module)]
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:

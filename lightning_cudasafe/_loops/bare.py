@@ -18,6 +18,7 @@ from .._base.assertions import listen_for_assertions
 from .._base.bugs import passes_on
 from .._base.device import Device, device_in_use
 from .._base.patches import Patches
+from .._base.uncompiled import hidden_from_dynamo
 from .._bundle.manifest import BARE
 from .._capture.recent import Options
 from .._live.kernels import witnessing
@@ -37,7 +38,7 @@ class BareLoop:
         self._passes = weakref.WeakKeyDictionary[Any, Stream]()
         self._steps, self._is_fetching = 0, False
         self._session = Session(Settings(Options(None, None, None, has_steps=False), diagnose=False), _no_name, bool)
-        self._patches.wrap_all(_BaseDataLoaderIter, "__next__", self._fetch)
+        self._patches.wrap_all(_BaseDataLoaderIter, "__next__", self._fetch, hidden_from_dynamo)
         _attach.when_taken_over(self._give_way)
         Finalize(None, self._finish, exitpriority=100)  # unlike `atexit`, it also runs in a spawned rank
 

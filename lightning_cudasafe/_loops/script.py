@@ -21,7 +21,7 @@ from .._capture import crash
 from .._capture.sentinel.link import SentinelLink
 from .._capture.spool.index import SpoolIndex
 from .._capture.surroundings import describe_setup
-from .._live.finding import find_fault
+from .._live.finding import find_fault, print_unsaved
 from .._live.kernels import strict, witnessing
 from .._report import announce
 from .plain.parts import Parts
@@ -75,8 +75,6 @@ class WholeScript:
             try:
                 if not self._witness.has_saved_a_crash:
                     self._save_any_crash()
-            except TooManyBundles as refusal:
-                announce.say(str(refusal))
             except Exception as error:
                 announce.insist(f"This crash could not be captured ({explained(error)}).")
 
@@ -92,7 +90,12 @@ class WholeScript:
         pending = self._pending or self._prepare(device)
         cause = crash.cause_of(error, sticky, "between steps", NO_STEP, self._witness.testimony(pending.run_id))
         if sticky or find_fault(cause, pending.setup):
-            folder = pending.because(cause).seal_evidence([], announce.say)
+            try:
+                folder = pending.because(cause).seal_evidence([], announce.say)
+            except TooManyBundles as refusal:
+                print_unsaved(cause, pending.setup)
+                announce.say(str(refusal))
+                return
             announce.say(f"The crash is saved in {folder}")
             with suppress(OSError):
                 jobs.end_work(folder)

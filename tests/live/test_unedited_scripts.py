@@ -45,6 +45,24 @@ def test_no_record_is_named_for_a_position_that_is_also_an_id(crashed):
     assert "    cudasafe run --pdb train.py\n" in printed
 
 
+def test_no_record_is_named_for_one_number_that_matches_by_chance(crashed):
+    report, _ = crashed("coincide")
+    assert (report["module"], report["value"], report["culprit"]) == ("positions", 8, None)
+
+
+def test_a_compiled_function_may_iterate_a_loader(gpu, tmp_path):
+    copy_program("unedited", tmp_path)
+    done = cudasafe("run", "train.py", "compiled", cold=True)
+    assert (done.returncode, done.stdout, "lightning_cudasafe" in done.stderr) == (0, "28.0\n", False)
+
+
+def test_a_crash_past_max_bundles_is_still_explained(capfd):
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            trainer("cpu", CudaSafeCallback(diagnose=False, max_bundles=1)).fit(Classifier(), loader(bad=[19]))
+    assert "nll_loss: label 4" in capfd.readouterr().err.partition("is saved in")[2].partition("was not saved")[0]
+
+
 @pytest.mark.parametrize("ending", ["raise", "abort"])
 def test_a_script_with_no_loader(ending, crashed):
     report, _ = crashed("generate", ending)

@@ -41,6 +41,20 @@ def train_in_a_for_loop(texts, padding=0):
         model(batch.cuda()).sum().item()
 
 
+def coincide():
+    """The table is indexed by a counter. At 8 it equals the record's own number, as earlier ones exceeded it."""
+    for step, number in enumerate(DataLoader([torch.tensor(16 - step) for step in range(12)])):
+        (model.positions(torch.tensor([step], device="cuda")) * number.cuda()).sum().item()
+
+
+def compiled_epoch():
+    @torch.compile(backend="eager")
+    def epoch(loader):
+        return sum([batch.sum() for batch in loader])
+
+    print(epoch(DataLoader(torch.arange(8.0), 4)).item())
+
+
 def generate():
     ids = torch.zeros(2, 3, dtype=torch.long, device="cuda")
     while True:
@@ -72,7 +86,7 @@ try:
         texts[11] = torch.full((9,), 8)  # its ids are the bad position too
         train(texts)
     else:
-        {"generate": generate, "kernel": custom_kernel}[way]()
+        {"generate": generate, "kernel": custom_kernel, "coincide": coincide, "compiled": compiled_epoch}[way]()
 except RuntimeError:
     if ending == "abort":
         os.abort()
