@@ -8,7 +8,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from support import Classifier, Computes, crash, cudasafe, loader
+from support import Classifier, Computes, crash, cudasafe, loader, unwitnessed
 from support.planted import BAD, assert_proves
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -124,7 +124,7 @@ def overwrites_the_labels(self, batch):
     ],
 )
 def test_it_says_what_it_lacks_and_accuses_nobody(model, why, gpu, tmp_path):
-    report = replay(crash(tmp_path, "gpu", model(), tokens(bad_label=True)), device="meta")
+    report = replay(unwitnessed(crash(tmp_path, "gpu", model(), tokens(bad_label=True))), device="meta")
     assert (report.verdict, report.culprit, report.blame) == ("replay_failed", None, None)
     assert re.search(why, report.explanation), report.explanation
 
@@ -174,7 +174,8 @@ def registered():
 
 def test_state_that_a_shortened_step_did_not_update_accuses_nobody(gpu, tmp_path):
     bundle = crash(tmp_path, "gpu", Registers(unused=2**20), registered(), capture={"anchor_every": 1000})
-    assert replay(bundle, device="meta").culprit is None
+    assert replay(bundle, device="meta").culprit.dataset_indices == [14]  # from the witness
+    assert replay(unwitnessed(bundle), device="meta").culprit is None
     assert_proves(replay(bundle), 14)
 
 
@@ -211,7 +212,7 @@ class ReadsThenIndexes(pl.Callback):
 def test_a_callback_that_could_not_finish_has_not_passed(gpu, tmp_path):
     model = Computes(lambda self, batch: self.table(batch[0]).sum(), table=nn.Embedding(WORDS, 2))
     bundle = crash(tmp_path, "gpu", model, tokens(bad_label=True), callbacks=[ReadsThenIndexes()])
-    report = replay(bundle, device="meta")
+    report = replay(unwitnessed(bundle), device="meta")
     assert (report.verdict, report.culprit) == ("replay_failed", None)
     assert "ReadsThenIndexes.on_train_batch_end" in report.explanation
 
@@ -286,7 +287,7 @@ def test_what_comes_before_a_kernel_with_no_shape_function_is_found(kernels, gpu
 def test_what_a_kernel_was_given_is_no_longer_known(kernels, gpu, tmp_path):
     """It may have written to it. Here the replay's zeros would pass, where the run's ids did not."""
     model = Computes(lambda self, batch: self.table(kernels.double(batch[0])), table=nn.Embedding(2 * WORDS, 2))
-    report = replay(crash(tmp_path, "gpu", model, tokens(bad_id=True)), device="meta")
+    report = replay(unwitnessed(crash(tmp_path, "gpu", model, tokens(bad_id=True))), device="meta")
     assert (report.verdict, report.culprit) == ("replay_failed", None)
     assert "embedding in table depends on" in report.explanation
 

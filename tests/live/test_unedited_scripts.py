@@ -59,7 +59,9 @@ def test_a_compiled_function_may_iterate_a_loader(gpu, tmp_path):
 def test_a_crash_past_max_bundles_is_still_explained(capfd):
     for _ in range(2):
         with pytest.raises(IndexError):
-            trainer("cpu", CudaSafeCallback(diagnose=False, max_bundles=1)).fit(Classifier(), loader(bad=[19]))
+            trainer("cpu", CudaSafeCallback(diagnose=False, max_bundles=1, strict=True)).fit(
+                Classifier(), loader(bad=[19])
+            )
     assert "nll_loss: label 4" in capfd.readouterr().err.partition("is saved in")[2].partition("was not saved")[0]
 
 

@@ -13,7 +13,7 @@ JOBS = TESTS / "support" / "jobs.py"
 
 _HOMES = {
     **dict.fromkeys(("CLASSES", "QUIET", "Classifier", "Computes", "torchscript"), ".training"),
-    **dict.fromkeys(("crash", "labelled", "loader", "trainer"), ".training"),
+    **dict.fromkeys(("crash", "labelled", "loader", "trainer", "unwitnessed"), ".training"),
     **dict.fromkeys(("copy_program", "cudasafe", "only_report", "run", "run_program", "run_script"), ".processes"),
 }
 

@@ -1,5 +1,7 @@
 """What most tests need: a tiny model, data with a planted fault, and ways to crash a real Trainer."""
 
+import json
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -62,6 +64,14 @@ def crash(folder, device, model, *loaders, entry="fit", callbacks=(), capture=No
     with pytest.raises((RuntimeError, IndexError)):
         getattr(trainer(device, *callbacks, callback, **options), entry)(model, *loaders)
     (bundle,) = (folder / "bundles").iterdir()
+    return bundle
+
+
+def unwitnessed(bundle):
+    """As if the op had been in compiled code, so that a report says only what the replay finds."""
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    manifest["cause"]["testimony"] = None
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
     return bundle
 
 
