@@ -38,8 +38,8 @@ _SETTINGS = (
 )
 _PASSES = "forward|backward|first|second|last|single|multi|one|two|low|high|band|render|eval|train"
 _ALWAYS = re.compile(
-    r"(password|passwd|passphrase|passcode|apikey|apitoken|secretkey|accesskey|authtoken|accesstoken)s?$|"
-    rf"(^|_)(secrets?|credentials?|creds|authorization|auth|cookies?|dsn|webhook(_url)?|({_SERVICES})_(key|token)s?)$|"
+    r"(password|passwd|passphrase|passcode|apikey|apitoken|secretkey|accesskey|authtoken|accesstoken)(s|_?\d+)?$|"
+    rf"(^|_)(secrets?|credentials?|creds|authorization|auth|bearer|cookies?|dsn|webhook(_url)?|({_SERVICES})_(key|token)s?)$|"
     r"_(pat|pass)$|(^|_)pwd?$|access_key_id$"
 )
 _NEVER = re.compile(
@@ -56,7 +56,7 @@ _READABLE = re.compile(
 
 _PARAMETERS = (
     "sig|signature|x-amz-signature|x-amz-credential|x-amz-security-token|x-goog-signature|x-goog-credential|"
-    "awsaccesskeyid|token|access_token|auth_token|private_token|api_?key|api-key|password|pwd|secret|client_secret"
+    "awsaccesskeyid|token|access_token|auth_token|private_token|api_?key|api-key|password|pwd|secret|client_secret|hmac"
 )
 _PREFIXED = (
     r"hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|"
@@ -67,7 +67,13 @@ _IN_URL = r"""[^\s"'<>&#\\\0]"""
 _SHAPES = [
     (("://",), r"""://([^\s/"'<>{}:@\0]*:[^\s/"'{}\0]+|[\w-]{20,})@""", "login"),
     (("://",), r"""://([\w.%+-]*:(?!\d+/)[^\s"'<>{}@\0]+)@""", "login"),  # a password with a slash, and no port
-    (("?",), rf"(?i)[?&](?:{_PARAMETERS})=(?!\{{)({_IN_URL}+)", "signature"),
+    (("%3D", "%3d"), rf"(?i)(?:%3F|%26)(?:{_PARAMETERS})%3D((?:(?!%26){_IN_URL})+)", "signature"),  # a URL in a URL
+    (
+        ("telegram", "webhookb2"),
+        r"(?:api\.telegram\.org/bot|webhook\.office\.com/webhookb2/)([\w:@/-]{20,})",
+        "webhook",
+    ),
+    (("?",), rf"(?i)[?&;~](?:{_PARAMETERS})=(?!\{{)({_IN_URL}+)", "signature"),
     (("?",), r"[?&](?:key|code|auth)=([\w%=-]{20,})", "signature"),
     (("hooks",), r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]+)", "webhook"),
     (("earer ", "Basic "), r"\b(?:[Bb]earer|Basic) ((?=[\w.~+/=-]*[\d=])[\w.~+/=-]{8,})", "authorization"),
@@ -93,7 +99,7 @@ _IN_TEXT = [
     re.compile(r"""(?<!\S)(?P<name>--[\w-]{1,80}) (?P<value>[^\s"'-]\S*)"""),
     re.compile(rf"""(?m)^[ \t]*{_NAME}: (?P<value>[^\s"']+)$"""),
 ]
-_TELLING = re.compile("key|token|pass|pwd|secret|cred|auth|cookie|dsn|webhook|pat")
+_TELLING = re.compile("key|token|pass|pw|bearer|login|secret|cred|auth|cookie|dsn|webhook|pat")
 
 
 def placeholder(name: str) -> str:
@@ -126,7 +132,7 @@ def naming_of(name: str) -> Naming:
         return Naming.OTHER
     if _ALWAYS.search(joined):
         return Naming.SECRET
-    if {"token", "secret", "password", "auth", "webhook", "pass", "pat"}.intersection(words):
+    if {"token", "secret", "password", "auth", "webhook", "pass", "pat", "login"}.intersection(words):
         return Naming.TOKEN
     return Naming.KEY if "key" in words else Naming.OTHER
 

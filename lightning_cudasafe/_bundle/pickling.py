@@ -1,5 +1,6 @@
 """Take a batch or a module apart into a pickle and its tensors, without reading the device."""
 
+import copyreg
 import io
 import linecache
 import marshal
@@ -22,6 +23,7 @@ from torch.optim import Optimizer
 from .._base.device import plain_properties
 from .._base.errors import headline
 from .._base.memory import Buffer, host_bytes, is_dense
+from .._base.secret_rules import Naming, naming_of
 from . import compiled, revive
 from .handles import reduce_handle
 from .identities import places_of_addresses
@@ -198,6 +200,8 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
     def _reduce(self, value: Any) -> Any:
+        if isinstance(value, tuple) and _names_a_secret(type(value)):  # a tuple's pickle would not show the names
+            return copyreg.__newobj_ex__, (type(value), (), value._asdict())  # type: ignore[attr-defined]
         if isinstance(value, Tensor) and is_dense(value):
             return self._tensor(value, type(value))
         if isinstance(value, Tensor) and _is_wrapper(value):  # its inner tensors come by here in their turn
@@ -268,6 +272,11 @@ def _with_others(function: FunctionType, reduced: Any, instead: Mapping[str, Any
     slots["__globals__"] = {name: instead.get(name, value) for name, value in slots["__globals__"].items()}
     slots["__closure__"] = tuple(CellType(instead[name]) if name in instead else cell for name, cell in cells) or None
     return *reduced[:2], (state, slots), *reduced[3:]
+
+
+def _names_a_secret(kind: type) -> bool:
+    """Whether it is a named tuple with a field that may hold one."""
+    return any(naming_of(name) is not Naming.OTHER for name in vars(kind).get("_fields", ()))
 
 
 def _is_wrapper(tensor: Tensor) -> bool:

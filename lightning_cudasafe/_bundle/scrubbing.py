@@ -24,7 +24,7 @@ from .pickle_reader import Node, Use, read_pickles
 
 _STRINGS = ("text", "bytes")
 _HOLDERS = ("_val", "_secret_value")  # where OmegaConf's nodes and Pydantic's secrets keep their values
-_DEEPEST = 4
+_DEEPEST = 8  # as far as the value in a jar of cookies
 _LONGEST_SECRET = 2**14
 _COMPRESSED = b"\x78\x01"  # as `process_state` leaves a variable
 _HARMLESS_VALUE = re.compile(r"(?i)[\d.,-]{0,5}|true|false")  # in a copy of the environment
@@ -94,6 +94,9 @@ class _Pickle:
         named = [(_as_name(key.node), value) for key, value in pairs if value.node.kind != "other"]
         for name, value in named:
             self._hold(name, value)
+        entry = dict(named)
+        if "name" in entry and "value" in entry and entry["name"].node.kind == "text":  # as a pod lists its variables
+            self._hold(entry["name"].node.value, entry["value"])
         if len(named) > 2 and _is_environment({name for name, _ in named}):
             for name, value in named:
                 if value.node.kind in _STRINGS and not _HARMLESS_VALUE.fullmatch(_as_text(value.node)):
@@ -108,7 +111,7 @@ class _Pickle:
                 self._variables[second.node] = name
             elif name.startswith("-") and "=" not in name and not _as_text(second.node).startswith("--"):
                 self._hold(name, second)  # an option and its value
-            elif len(parts) == 2 and naming_of(name) is not Naming.OTHER and not _as_text(second.node).isidentifier():
+            elif len(parts) == 2 and naming_of(name) is not Naming.OTHER and not _is_a_word(_as_text(second.node)):
                 self._hold(name, second)  # an item of a mapping, and not two columns or two pieces of a word
 
     def _look_at_code(self, arguments: list[Use]) -> None:
@@ -222,6 +225,10 @@ class _Pickle:
         else:
             new = secrets.scrub(node.value, in_data=self._in_data or node in self._keys)
         return None if new == node.value else write(new)
+
+
+def _is_a_word(text: str) -> bool:
+    return text.isidentifier() and not looks_random(text)
 
 
 def _is_environment(names: set[str]) -> bool:

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from itertools import islice
+from itertools import count, islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -41,6 +41,7 @@ _LONG_OF_TENSORS = 2**14  # as an average of the weights is, whose tensors chang
 _MOST_PARTS = 200_000  # of long collections, in one reading
 _CHECKED_BYTES = 2**22  # of an array. A larger one is compared by a sample
 _DEEPEST = 48
+_MOST_TRANSFORMS = 64
 _IS_PYTHONS_CLASS = 1 << 9
 _MISSING: Any = object()
 
@@ -64,14 +65,15 @@ class Owners:
     """Where a run keeps its state."""
 
     objects: dict[str, Any]  # by name, the model first
-    variables: dict[str, tuple[dict[str, Any], str]]  # the globals that their code names
+    variables: dict[str, tuple[Any, str]]  # the globals that their code names, and the attributes of their classes
     managed: dict[str, Any]  # what the framework restores by itself, and the others may refer to
 
 
-def variables_of(kinds: Iterable[type]) -> dict[str, tuple[dict[str, Any], str]]:
-    """The globals that the methods of these classes name, and in turn the user's functions among those."""
-    members = [member for kind in kinds for base in users_bases(kind) for member in vars(base).values()]
-    found = {}
+def variables_of(kinds: Iterable[type]) -> dict[str, tuple[Any, str]]:
+    """The attributes of these classes, the globals that their methods name, and so on through the user's functions."""
+    classes = list(dict.fromkeys(base for kind in kinds for base in users_bases(kind)))
+    members = [member for base in classes for member in vars(base).values()]
+    found: dict[str, tuple[Any, str]] = {}
     for member in members:  # it grows
         for function in filter(is_users_function, functions_in(member)):
             for namespace, name in variables_named_by(function):
@@ -79,7 +81,26 @@ def variables_of(kinds: Iterable[type]) -> dict[str, tuple[dict[str, Any], str]]
                 if key not in found:
                     found[key] = namespace, name
                     members.append(namespace[name])
+    classes += [member for member in members if type(member) is type and users_bases(member)]
+    for kind in classes:
+        for name, member in vars(kind).items():
+            if not name.startswith(("__", "_abc_")) and not (callable(member) or hasattr(type(member), "__get__")):
+                key = f"{kind.__module__}.{kind.__qualname__}.{name}".replace("__mp_main__", "__main__")
+                found[key] = _ClassAttributes(kind), name
     return {key: (names, name) for key, (names, name) in found.items() if not _is_a_log(names[name])}
+
+
+@dataclass(frozen=True)
+class _ClassAttributes:
+    """They are read and set as globals are."""
+
+    kind: type
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self.kind).get(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        type.__setattr__(self.kind, name, value)
 
 
 def _is_a_log(value: Any) -> bool:
@@ -165,7 +186,7 @@ class _Reading:
     def read(self, owners: Owners) -> dict[Path, Node]:
         self._paths = {id(owner): (name,) for name, owner in (owners.managed | owners.objects).items()}
         self._note_weights(owners.objects[MODEL], (MODEL,))
-        values = owners.objects | {key: names.get(name) for key, (names, name) in owners.variables.items()}
+        values = owners.objects | {key: names[name] for key, (names, name) in owners.variables.items()}
         nodes = {(name,): self._node(value, (name,), is_whole=False) for name, value in values.items()}
         return {path: node for path, node in nodes.items() if node is not None}
 
@@ -226,7 +247,9 @@ class _Reading:
 
     def _note_unsaved(self, value: Any, path: Path, is_whole: bool) -> Node | None:
         function = value.__func__ if type(value) is MethodType else value
-        likeness = function.__code__ if type(function) is FunctionType else id(value)
+        likeness: object = function.__code__ if type(function) is FunctionType else id(value)
+        if type(value) is count:
+            likeness = repr(value)
         if self._has_changed(path, likeness) or is_whole:
             self.unsaved[path] = likeness
         return None
@@ -271,7 +294,24 @@ class _Reading:
         kinds = (float,) if self._has_changed(path, data) else (float, int)
         numbers = {(True, name): part for name, part in attributes.items() if isinstance(part, kinds)}
         nodes = self._nodes(numbers, path, is_whole=False)
+        for name, part in attributes.items():
+            if node := self._transforms(part, (*path, (True, name))):
+                nodes[True, name] = node
         return _object_node(dataset, nodes, []) if nodes else None
+
+    def _transforms(self, part: Any, path: Path) -> Node | None:
+        """The numbers in an inner dataset, a transform, or a short list of transforms."""
+        kind = type(part)
+        if kind is list and len(part) <= _MOST_TRANSFORMS:
+            found = {
+                (False, at): self._transforms(each, (*path, (False, at)))
+                for at, each in enumerate(part)
+                if callable(each)
+            }
+            nodes = {step: node for step, node in found.items() if node}
+            return _object_node(part, nodes, []) if nodes else None
+        is_holder = issubclass(kind, Dataset) or (callable(part) and can_be_rebuilt(kind) and not is_proxy(kind))
+        return self._dataset(part, path) if is_holder and self._paths.setdefault(id(part), path) == path else None
 
     def _object(self, value: Any, path: Path, is_whole: bool) -> Node | None:
         kind = type(value)
@@ -315,7 +355,7 @@ class _Reading:
         omitted.update(self._changes.bookkeeping_of(value))
         found: dict[Step, Any] = {}
         for (is_attribute, key), part in parts_of(value).items():
-            if not (is_attribute and key in omitted):
+            if not (is_attribute and (key in omitted or _is_own_method(value, key, part))):
                 found[is_attribute, self._key(key, path)] = part
         return found
 
@@ -341,6 +381,11 @@ def can_be_rebuilt(kind: type) -> bool:
 def _has_storage(base: type) -> bool:
     """A class that an extension makes has neither."""
     return bool(base.__dictoffset__) or "__slots__" in vars(base)
+
+
+def _is_own_method(owner: Any, name: str, part: Any) -> bool:
+    """A wrapper leaves one behind when it puts the original back, as DDP's does for `forward`."""
+    return type(part) is MethodType and part.__self__ is owner and part.__func__ is getattr(type(owner), name, None)
 
 
 def _is_handle(part: Any) -> bool:

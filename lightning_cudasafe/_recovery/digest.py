@@ -166,6 +166,8 @@ class Digester:
         self.code[name] = short(self.code.get(name), _instructions(function.__code__))  # lambdas share their name
         for namespace, variable in variables_named_by(function):
             self._named.append((f"{namespace['__name__']}.{variable}", namespace[variable]))
+        for variable in _environment_read_by(function.__code__):
+            self._named.append((f"the variable {variable}", os.environ[variable]))
         closure = []
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # it is empty
@@ -188,6 +190,15 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
     attributes = stored_attributes(module)
     hooks = [hook for name in ("_forward_pre_hooks", "_forward_hooks") for hook in attributes.get(name, {}).values()]
     return {name: part for name, part in attributes.items() if name not in OF_ANY_MODULE} | {"hooks": tuple(hooks)}
+
+
+def _environment_read_by(code: CodeType) -> Iterator[str]:
+    is_reader = not {"environ", "getenv"}.isdisjoint(code.co_names)
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _environment_read_by(constant)
+        elif is_reader and type(constant) is str and constant.isidentifier() and constant in os.environ:
+            yield constant
 
 
 def _instructions(code: CodeType) -> object:

@@ -30,10 +30,11 @@ Readings = dict[str, Reading]  # by dataset index, as JSON has it
 _FILE = "readings.json"
 _SECONDS = 10
 _BESIDE_THE_CULPRIT = 8
+_SPREAD = 32  # more records, evenly spaced
 
 
 def save_readings(bundle: Path, loaders: Mapping[str, Any]) -> None:
-    """Of the culprit and a few others. Before a diagnosis, any record of the suspect steps may be the culprit."""
+    """Of the culprit and some others. Before a diagnosis, any record of the suspect steps may be the culprit."""
     report, wanted = earlier_report(bundle), dict[str, list[int]]()
     culprit = report.culprit if report else None
     for record in read_manifest(bundle).steps:
@@ -43,6 +44,8 @@ def save_readings(bundle: Path, loaders: Mapping[str, Any]) -> None:
                 if culprit:
                     accused = [index for index in culprit.dataset_indices or () if index in indices]
                     indices = [*accused, *indices[:_BESIDE_THE_CULPRIT]]
+                if feed.indices and feed.length:
+                    indices = [*indices, *range(0, feed.length, feed.length // _SPREAD + 1)]
                 name = loader_name(record.step.stage, record.step.dataloader_idx, feed.path)
                 wanted.setdefault(name, []).extend(indices)
     found = {name: read(loaders[name], indices) for name, indices in wanted.items() if name in loaders}

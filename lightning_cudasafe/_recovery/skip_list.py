@@ -104,6 +104,8 @@ def _indices(given: Any, subject: str) -> list[int]:
         if not hasattr(index, "__index__") or index < 0:
             raise ValueError(f"{subject} has {each!r:.80}, and a dataset index is an integer from 0 up.")
         indices.add(operator.index(index))
+    if len(given) > 2 and indices <= {0, 1}:
+        raise ValueError(f"{subject} has only 0s and 1s, as a mask does. Give its `nonzero()`.")
     return sorted(indices)
 
 

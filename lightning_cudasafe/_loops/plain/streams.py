@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from ..._base.bugs import passes_on
 from ..._bundle.containers import ROOT
@@ -106,7 +107,9 @@ class Streams:
         return stream.name
 
     def _number_of(self, stage: str, source: Any) -> int:
-        """By its turn since the latest training batch. The same loader keeps its number."""
+        """By its turn since the latest training batch. The same loader keeps its number, and so does one made again."""
+        if isinstance(source, DataLoader) and type(source.sampler) in (SequentialSampler, RandomSampler):
+            source = source.dataset if hasattr(source.dataset, "__weakref__") else source
         self._numbers = {key: each for key, each in self._numbers.items() if each[0]() is not None}
         last = self._since_training.get(stage, -1)
         number = self._numbers.get((stage, id(source)), (None, last + 1))[1]

@@ -11,7 +11,7 @@ import pickle
 import pickletools
 import random
 import zlib
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 from functools import partial
 from pathlib import Path
 
@@ -59,6 +59,9 @@ class Config:
     db_password: str
 
 
+Account = namedtuple("Account", ["user", "password"])
+
+
 def in_a_closure(password):
     return lambda: password
 
@@ -72,6 +75,12 @@ UNDER_A_NAME = {
     "namespace": lambda value: argparse.Namespace(hub_token=value),
     "suffix": lambda value: {"auth_header": f"Token {value}"},
     "slots": Config,
+    "named_tuple": lambda value: Account("me", value),
+    "numbered": lambda value: {"password2": value},
+    "short": lambda value: {"pw": value},
+    "name_and_value": lambda value: [{"name": "DB_PASSWORD", "value": value}],
+    "escaped_signature": lambda value: f"https://store.invalid/a.tar?v=1&amp;sig={value}",
+    "nested_signature": lambda value: f"https://proxy.invalid/?u=a.tar%3Fv%3D1%26X-Amz-Signature%3D{value}",
     "omegaconf": lambda value: OmegaConf.create({"db": {"password": value}}),
     "ordered": lambda value: OrderedDict(secret=value),
     "closure": in_a_closure,

@@ -2,6 +2,7 @@
 
 import enum
 import io
+import itertools
 import math
 import random
 import re
@@ -36,12 +37,23 @@ class Average:
         self.shadow = [each.detach().clone() for each in self.weights]
 
 
+class Noise:
+    def __init__(self):
+        self.scale = 1.0
+
+    def __call__(self, item):
+        return item * self.scale
+
+
 class Noisy(Dataset):
     def __init__(self):
         self.noise, self.shard, self.rows, self.length = 1.0, 0, [0], 8
+        self.transforms = [abs, Noise()]
 
 
 class Model(nn.Module):
+    calls = 0
+
     def __init__(self, rate=0.1):
         super().__init__()
         self.layer, self.value = nn.Linear(2, 2), None
@@ -153,6 +165,26 @@ def test_a_datasets_curriculum_and_a_global_list_of_averages_come_back():
     _, saved = changed(change)
     AVERAGES[0].zero_()
     assert (resumed(saved, Model()).data.length, AVERAGES[0].tolist()) == (16, [1, 1])
+
+
+def test_a_transforms_setting_and_a_class_attribute_come_back():
+    def change(model):
+        model.data.transforms[1].scale = 3.0
+        Model.calls += 2
+
+    _, saved = changed(change)
+    Model.calls = 0
+    first, second = resumed(saved, Model()).data.transforms
+    assert (first, second.scale, Model.calls) == (abs, 3.0, 2)
+
+
+def test_a_counter_that_has_moved_is_listed_as_lost():
+    _, saved = changed(lambda model: next(model.value), hook=lambda model: setattr(model, "value", itertools.count()))
+    assert saved["lost"] == ["model.value, which cannot be saved"]
+
+
+def test_a_method_that_a_wrapper_has_put_back_is_no_change():
+    assert changed(lambda model: setattr(model, "count", model.count))[1]["lost"] == []
 
 
 def test_what_a_start_hook_set_and_the_run_set_back_is_set_back():

@@ -115,3 +115,12 @@ def test_a_restart_is_a_later_start_of_the_same_launch_at_the_same_fit(monkeypat
     assert not start(fit=1, TORCHELASTIC_RESTART_COUNT="2").is_restart_of(crashed)
     assert not start(TORCHELASTIC_RESTART_COUNT="2", TORCHELASTIC_RUN_ID="another").is_restart_of(crashed)
     assert not start().is_restart_of(start())
+
+
+def test_a_variable_that_the_code_reads_from_the_environment_counts(monkeypatch):
+    function = defined("import os\ndef f():\n    return float(os.environ.get('SMOOTHING', 0))")
+    unset = digest(function)
+    monkeypatch.setenv("UNREAD", "1")
+    assert digest(function) == unset
+    monkeypatch.setenv("SMOOTHING", "0.2")
+    assert digest(function) != unset
