@@ -56,7 +56,8 @@ def _agrees(report: Report, finding: Finding, step: Step | None) -> bool:
     """A computed value may differ, since a replay can have older weights and other draws."""
     if None not in (report.step, step) and report.step != step:
         return False
-    is_same_op = report.op in finding.op.split()
+    is_compiled = any(caveat.code == "compiled" for caveat in report.caveats)  # a compiler puts other ops in its place
+    is_same_op = report.op in finding.op.split() or (is_compiled and report.value == finding.violation.value)
     is_same_line = None in (report.source, finding.source) or report.source == finding.source
     is_same_module = finding.module is not None and report.module == finding.module
     if is_same_op + is_same_line + is_same_module < 2:

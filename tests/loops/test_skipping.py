@@ -205,3 +205,10 @@ def test_a_job_that_recovers_from_neighbours_ends_as_one_that_skipped_them_from_
         with crashes():
             fit([5, 6], recover=True)
     assert fit([5, 6], recover=True) == fit([5, 6], skip={"train": [5, 6]})
+
+
+def test_a_validation_loader_that_is_made_again_keeps_its_list():
+    data = Subset(RECORDS, RECORDS)
+    with watch(Net(), skip={"validate": SKIPPED}) as watched:
+        for _ in range(2):
+            assert torch.cat(list(watched.batches(DataLoader(data, 4), stage="validate"))).tolist() == OTHERS

@@ -73,7 +73,9 @@ def test_a_draw_keeps_its_form(form):
 MASK = torch.tensor([False, True, False])
 
 
-@pytest.mark.parametrize("given", [MASK, list(MASK), MASK.numpy(), list(MASK.numpy()), MASK[:, None], [MASK[1:2]], MASK.byte()])
+@pytest.mark.parametrize(
+    "given", [MASK, list(MASK), MASK.numpy(), list(MASK.numpy()), MASK[:, None], [MASK[1:2]], MASK.byte()]
+)
 def test_a_mask_is_not_read_as_the_indices_0_and_1(given):
     with pytest.raises(ValueError, match="mask"):
         read_skip_list({"train": given})
