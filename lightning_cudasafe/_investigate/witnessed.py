@@ -60,6 +60,8 @@ def _agrees(report: Report, finding: Finding, step: Step | None) -> bool:
     is_same_op = report.op in finding.op.split() or (is_compiled and report.value == finding.violation.value)
     is_same_line = None in (report.source, finding.source) or report.source == finding.source
     is_same_module = finding.module is not None and report.module == finding.module
+    if finding.backward_of:  # a replay gives the forward pass's line and module, which the witness does not know
+        is_same_line = "backward" in (report.problem or "")
     if is_same_op + is_same_line + is_same_module < 2:
         return False
     is_copied = len(report.chain) == 1 and isinstance(report.value, int) and report.chain[0].value == report.value
@@ -130,6 +132,6 @@ def _unwitnessed(report: Report, manifest: Manifest) -> Report:
         blocking = f"CUDA_LAUNCH_BLOCKING=1 {command('python', script)}"
         advice = Advice("To find that kernel's line, run this with your arguments:", blocking)
     caveat = Caveat(NOT_WITNESSED, f"No op was seen to get a bad index, label or probability. {message}")
-    has_next_step = manifest.setup.loop != BARE and any(each.command for each in report.advice)
+    has_next_step = manifest.setup.loop != BARE and report.advice and not passed_over
     advices = report.advice if has_next_step else [advice, *report.advice]
     return replace(report, caveats=[*report.caveats, caveat], advice=advices)

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CLASSES, Classifier, Computes, crash, labelled, loader
+from support import CLASSES, Classifier, Computes, crash, labelled, loader, unwitnessed
 from support.markers import marker_for_trials
 from torch import nn
 from torch._higher_order_ops.out_dtype import out_dtype
@@ -192,7 +192,8 @@ def test_uneven_groups_are_a_fault_only_on_gpus_whose_kernel_asserts(major, op, 
             return super().loss(batch)
 
     os.environ["STANDIN_MAJOR"] = str(major)
-    assert without_a_gpu(crash(tmp_path, "gpu", Experts(), loader(bad=[43]))).op == op
+    bundle = crash(tmp_path, "gpu", Experts(), loader(bad=[43]))
+    assert without_a_gpu(unwitnessed(bundle)).op == op  # the stand-in's own kernel asserts on neither
 
 
 def flags(self, batch):

@@ -140,7 +140,7 @@ def test_the_loss_is_not_copied_into_a_graph_that_is_being_captured(standin):
     copied, model = [], Captures()
     model.automatic_optimization = False
     trainer("gpu", CudaSafeCallback()).fit(model, loader(16))
-    assert copied == [4, 0]
+    assert copied == [4 + 8 * 8, 0]  # the loss, and the labels for the witness
 
 
 def test_where_pinning_gives_device_memory_copies_block_instead(gpu, tmp_path):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import crash, cudasafe, only_report, run_program
+from support import crash, cudasafe, only_report, run_program, unwitnessed
 from support.planted import BAD, Classifier, assert_proves, bundles, loader
 from support.processes import copy_program
 
@@ -123,4 +123,4 @@ class FailsPastTheKernel(Classifier):
 def test_steps_that_the_cpu_could_not_finish_are_not_said_to_pass(tmp_path, gpu, monkeypatch):
     bundle = crash(tmp_path, gpu, FailsPastTheKernel(), loader(bad=[BAD]))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert replay(bundle).verdict == "replay_failed"
+    assert replay(unwitnessed(bundle)).verdict == "replay_failed"

@@ -211,4 +211,5 @@ def test_a_validation_loader_that_is_made_again_keeps_its_list():
     data = Subset(RECORDS, RECORDS)
     with watch(Net(), skip={"validate": SKIPPED}) as watched:
         for _ in range(2):
-            assert torch.cat(list(watched.batches(DataLoader(data, 4), stage="validate"))).tolist() == OTHERS
+            batches = watched.batches(DataLoader(data, 4), stage="validate")
+            assert torch.cat([watched.step(torch.clone, batch) for batch in batches]).tolist() == OTHERS
