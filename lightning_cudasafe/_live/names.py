@@ -61,7 +61,7 @@ class Names:
 
 def _all_modules() -> list[nn.Module]:
     """The first line is one call into C: a thread that ran while we held its unfinished tuple would fail."""
-    callables = list(filter(callable, chain.from_iterable(starmap(gc.get_objects, [()]))))
+    callables: list[Any] = list(filter(callable, chain.from_iterable(starmap(gc.get_objects, [()]))))
     return [each for each in callables if issubclass(type(each), nn.Module)]
 
 

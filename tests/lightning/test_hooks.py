@@ -193,5 +193,5 @@ def test_a_fault_in_the_loaders_own_device_work_is_said_to_be_there(tmp_path, gp
 
     trail_by(5)
     report = replay(crash(tmp_path, gpu, Classifier(), loader(bad=[BAD], collate_fn=collate)))
-    assert (report.verdict, report.op, report.value, report.culprit) == ("witnessed", "index", CLASSES, None)
+    assert (report.verdict, report.op, report.value, report.culprit) == ("witnessed", "index", 99, None)
     assert "loader" in report.explanation and "collate" in report.explanation

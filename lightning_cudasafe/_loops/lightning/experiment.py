@@ -137,7 +137,7 @@ def _numbers_in(name: str, value: Any, depth: int) -> list[float]:
     if not depth or is_machinery(value) or issubclass(kind, (nn.Module, Dataset, DataLoader, type)):
         return []
     if kind in (list, tuple):
-        parts = dict(enumerate(value))
+        parts: dict[Any, Any] = dict(enumerate(value))
     elif issubclass(kind, dict):
         parts = dict(dict.items(value))
     else:
