@@ -291,12 +291,12 @@ class Files(Dataset):
 
 class Loads(Model):
     def train_dataloader(self):
-        return shuffled(Files(os.environ["DATA"]), shuffle=False)
+        return shuffled(Files(Path("data.txt").read_text()), shuffle=False)
 
 
-def test_data_that_a_hook_loads_from_files_is_compared_too(said, monkeypatch):
+def test_data_that_a_hook_loads_from_files_is_compared_too(said):
     def fit(folder):
-        monkeypatch.setenv("DATA", folder)
+        Path("data.txt").write_text(folder)
         pl.seed_everything(0, verbose=False)
         STARTS.append(None)
         with suppress(IndexError):
