@@ -92,9 +92,10 @@ def _fields_with_the_value(alone: Any, match: Match) -> list[Tensor]:
 
 def _is_in_item(item: Any, match: Match) -> bool:
     """If not, the collate function has made the value: from the record, as a tokenizer does, or by itself."""
-    numbers = [part for _, part in walk(item) if isinstance(part, (int, float, np.number))]
-    arrays = [part for _, part in walk(item) if isinstance(part, np.ndarray) and part.dtype.kind in "iuf"]
-    tensors = [part.cpu() for _, part in walk(item) if isinstance(part, Tensor)]
+    parts = [part for _, part in walk(item)]
+    numbers = [part for part in parts if isinstance(part, (int, float, np.number))]
+    arrays = [part for part in parts if isinstance(part, np.ndarray) and part.dtype.kind in "iuf"]
+    tensors = [part.cpu() for part in parts if isinstance(part, Tensor)]
     tensors += [torch.from_numpy(np.array(each, float)) for each in (numbers, *arrays)]
     return any(holds(each, match.values) for each in tensors)
 
