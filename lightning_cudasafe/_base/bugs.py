@@ -1,12 +1,12 @@
 """Tell our own bugs from the user's errors, and keep their tracebacks. Standard library only."""
 
+import os
 import sys
 import sysconfig
 import tempfile
 import traceback
 from collections.abc import Callable
 from functools import cache
-from pathlib import PurePath
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -42,7 +42,7 @@ def is_our_bug(error: BaseException) -> bool:
 
 
 def is_installed(path: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path).parts)
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.replace(os.sep, "/").split("/"))
 
 
 @cache

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ..._base.bugs import passes_on
+from ..._base.bugs import is_installed, passes_on
 from ..._base.patches import Patches, Wrapper
 from .exemptions import this_thread, unguarded
 
@@ -42,6 +42,7 @@ class Replacements(Patches):
         super().__init__()
         self.is_open = True
         self._by_original: dict[int, _Replacement] = {}
+        self._names: set[str] = set()
         self._awaited: dict[str, list[Callable[[ModuleType], None]]] = {}
         self.callback(setattr, self, "is_open", False)
         sys.meta_path.insert(0, self)
@@ -57,14 +58,21 @@ class Replacements(Patches):
             self.wrap_all(owner, name, partial(_call_method, call))
         else:
             self._by_original[id(original)] = _Replacement(call, original)
+            self._names.add(name)
             self.set(owner, name, self._by_original[id(original)])
 
     def replace_aliases(self) -> None:
-        """A module that ran `from os import remove` holds the original. So does `posix`, where a pickle looks."""
+        """A module that ran `from os import remove` holds the original. So does `posix`, where a pickle looks.
+
+        Installed packages have most of a process's variables, so they are searched only under the functions' own names.
+        The audit hook refuses a call that comes by another.
+        """
         for module in list(sys.modules.values()):
             if issubclass(type(module), ModuleType):
                 variables = object.__getattribute__(module, "__dict__")  # this does not wake a lazy module
-                for name, value in list(variables.items()):
+                is_library = is_installed(str(variables.get("__file__")))
+                for name in variables.keys() & self._names if is_library else list(variables):
+                    value = variables.get(name)
                     original = value.original if type(value) is _Replacement else value  # of an earlier guard
                     if id(original) in self._by_original:
                         self.set(module, name, self._by_original[id(original)])
