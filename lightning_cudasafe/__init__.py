@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._bundle.bundle import load_bundle
     from ._bundle.manifest import BundleError
-    from ._investigate.launch import replay
-    from ._investigate.request import BisectError
+    from ._diagnose.options import BisectError
+    from ._launch.replay import replay
     from ._live.kernels import strict
     from ._live.strict import OperandError
     from ._loops.lightning.bisect import bisect_epoch
@@ -33,7 +33,7 @@ __all__ = [
 
 # Lazy, so that `cudasafe show` does not wait for torch.
 _HOMES = {
-    "BisectError": "._investigate.request",
+    "BisectError": "._diagnose.options",
     "Bisection": "._report.bisection",
     "BundleError": "._bundle.manifest",
     "CudaSafeCallback": ".callback",
@@ -41,7 +41,7 @@ _HOMES = {
     "Report": "._report.report",
     "bisect_epoch": "._loops.lightning.bisect",
     "load_bundle": "._bundle.bundle",
-    "replay": "._investigate.launch",
+    "replay": "._launch.replay",
     "strict": "._live.kernels",
     "watch": "._watch",
 }

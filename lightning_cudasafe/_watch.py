@@ -9,7 +9,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from ._investigate.launch import DEFAULT_TIME_LIMIT
+from ._diagnose.options import DEFAULT_TIME_LIMIT
 from ._loops.huggingface.run import TrainerRun, is_hugging_faces
 from ._loops.options import checked_options
 from ._loops.plain.parts import parts_of

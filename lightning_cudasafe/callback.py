@@ -17,8 +17,8 @@ from ._bundle.jobs import manifests_in
 from ._bundle.seal import bundles_in
 from ._capture.recent import Options, RecentStore
 from ._capture.recorder import Recorder
-from ._investigate.aftermath import Aftermath
-from ._investigate.launch import DEFAULT_TIME_LIMIT
+from ._diagnose.options import DEFAULT_TIME_LIMIT
+from ._launch.after_crash import Aftermath
 from ._loops.lightning.continuation import Continuation
 from ._loops.lightning.hooks import RecordingCallback
 from ._loops.lightning.loggers import log_report
@@ -107,6 +107,7 @@ class CudaSafeCallback(RecordingCallback):
                 recovered = sum(bool(each.setup.experiment) for _, each in manifests_in(self._dirpath(trainer)))
                 options = replace(options, max_bundles=options.max_bundles + recovered)
             aftermath = self._aftermath(trainer, diagnose=self._diagnose and not spawns_ranks(trainer))
+            options = replace(options, counts_here=aftermath.diagnose)
             recorder = Recorder(loop, lambda: RecentStore(loop, options), partial(run.after_crash, aftermath))
             self._open(trainer, recorder)
             run.connect(loop, recorder, options.anchor_every)
@@ -138,7 +139,7 @@ class CudaSafeCallback(RecordingCallback):
             for dirpath in (self._dirpath(trainer), Path(tempfile.gettempdir())):
                 for folder, manifest in manifests_in(dirpath, self._since):
                     if manifest.setup.launcher == os.getpid() and not manifest.follows:
-                        return self._aftermath(trainer, self._diagnose)(folder, exception)
+                        return self._aftermath(trainer, self._diagnose)(folder, exception, {})
         except Exception as error:
             announce.say(f"The crash is saved, but it could not be diagnosed ({explained(error)}).")
         finally:

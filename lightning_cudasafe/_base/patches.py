@@ -25,13 +25,14 @@ class _Switch:
     def __init__(self, home: type | ModuleType, name: str, decorator: Wrapper | None) -> None:
         self.wrappers: list[tuple[Any, Wrapper]] = []  # each with its instance, or None for all
         self.patches = Patches()
+        self.original = vars(home).get(name)  # None if a class inherits it
         self.installed = self._method(home, name) if isinstance(home, type) else self._function(home, name)
         if decorator is not None:
             self.installed = decorator(self.installed)
         self.patches.set(home, name, self.installed)
 
     def _method(self, kind: type, name: str) -> Wrapper:
-        own = vars(kind).get(name)
+        own = self.original
 
         @passes_on
         @wraps(getattr(kind, name))
@@ -58,6 +59,13 @@ class _Switch:
 
 _switches: dict[tuple[type | ModuleType, str], _Switch] = {}
 _switching = threading.RLock()  # a garbage collection may close a run while this thread holds it
+
+
+def without_wrappers(kind: type, attributes: dict[str, Any]) -> dict[str, Any]:
+    """A class's attributes as written. A script's class is pickled with its methods, and ours cannot be."""
+    originals = {name: switch.original for (home, name), switch in list(_switches.items()) if home is kind}
+    own = {name: value for name, value in attributes.items() if name not in originals}
+    return own | {name: method for name, method in originals.items() if method is not None}
 
 
 class _Wrapped(partial):

@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 from .._base.device import plain_properties
 from .._base.errors import headline
 from .._base.memory import Buffer, host_bytes, is_dense
+from .._base.patches import without_wrappers
 from .._base.secret_rules import Naming, naming_of
 from . import compiled, revive
 from .handles import reduce_handle
@@ -175,8 +176,10 @@ class _Pickler(cloudpickle.Pickler):
             return as_stored(value, object)
         if isinstance(value, (type, FunctionType)):
             by_value = super().reducer_override(value)
-            if by_value is NotImplemented or isinstance(value, type):
+            if by_value is NotImplemented:
                 return by_value
+            if isinstance(value, type):
+                return _as_written(value, by_value)
             return compiled.reduce_function(value) or _with_others(value, by_value, self._replacements.get(id(value)))
         if isinstance(value, CodeType):  # cloudpickle would drop the file name
             return revive.code, (marshal.dumps(value), linecache.getlines(value.co_filename))
@@ -261,6 +264,14 @@ class _Pickler(cloudpickle.Pickler):
             self._name_by_memory[memory] = name
             self.tensors[name] = tensor
         return self._name_by_memory[memory]
+
+
+def _as_written(kind: type, reduced: Any) -> Any:
+    """`reduced` is cloudpickle's, which has no state for a built-in class."""
+    if len(reduced) < 3:
+        return reduced
+    attributes, slots = reduced[2]
+    return *reduced[:2], (without_wrappers(kind, attributes), slots), *reduced[3:]
 
 
 def _with_others(function: FunctionType, reduced: Any, instead: Mapping[str, Any] | None) -> Any:

@@ -1,11 +1,12 @@
-"""After a crash, read other records of the dataset, so that a replay can count those that have the same fault."""
+"""After a crash, read other records of the dataset, so that those with the same fault can be counted."""
 
-import random
+import math
 import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -15,6 +16,7 @@ from .._bundle.pickling import take_apart
 from .datasets import indices_of
 
 _ROOM = 128 * 2**20
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -32,38 +34,36 @@ WHOLE = Extent(records=2**15, seconds=3)  # for a job that would skip records by
 skipped_by_loader: dict[int, Collection[int]] = {}
 
 
-def take_census(
-    loader: DataLoader[Any], left_out: Collection[int], collate_travels: bool, extent: Extent
-) -> dict[str, Any]:
-    """The items, or each as a batch of its own if a replay could not collate them.
+def records_of(loader: DataLoader[Any], left_out: Collection[int]) -> tuple[Iterator[int], int]:
+    """The indices that the loader can give, apart from `left_out`, and how many there are with those.
 
-    Its `total` is the number of records that the loader can give.
+    Any first part of their order is spread over the whole dataset, which may be sorted. The order takes no memory.
     """
-    deadline = time.monotonic() + extent.seconds
     pool = indices_of(loader)
     listed = skipped_by_loader.get(id(loader), ())
     skipped = {index for index in listed if bisect_left(pool, index) < bisect_right(pool, index)}
+    stride = round(len(pool) * _GOLDEN_RATIO)
+    while math.gcd(stride, len(pool)) > 1:  # or some places would never be reached
+        stride += 1
+    spread = (pool[at * stride % len(pool)] for at in range(len(pool)))
+    return (index for index in spread if index not in left_out and index not in skipped), len(pool) - len(skipped)
+
+
+def read_items(
+    loader: DataLoader[Any], indices: Iterable[int], collate_travels: bool, extent: Extent
+) -> dict[str, Any]:
+    """The items, or each as a batch of its own if a replay could not collate them."""
+    deadline = time.monotonic() + extent.seconds
     read = {}
     room = _ROOM
-    for index in _spread(pool, extent.records):
+    for index in islice(indices, extent.records):
         if time.monotonic() > deadline or room <= 0:
             break
-        if index not in left_out and index not in skipped:
-            with suppress(Exception):
-                item = _item(loader, index, collate_travels)
-                room -= take_apart(item, {}).nbytes
-                read[index] = item
-    form = "items" if collate_travels else "alone"
-    return {"indices": list(read), form: list(read.values()), "total": len(pool) - len(skipped)}
-
-
-def _spread(pool: Sequence[int], most: int) -> list[int]:
-    """Any first part of this order covers the whole dataset, which may be sorted."""
-    stride = -(-len(pool) // most)
-    draw = random.Random(0)  # an even stride would miss classes that take turns
-    chosen = [draw.choice(pool[at : at + stride]) for at in range(0, len(pool), stride)]
-    digits = len(chosen).bit_length()
-    return [chosen[at] for at in sorted(range(len(chosen)), key=lambda at: f"{at:0{digits}b}"[::-1])]
+        with suppress(Exception):
+            item = _item(loader, index, collate_travels)
+            room -= take_apart(item, {}).nbytes
+            read[index] = item
+    return {"indices": list(read), "items" if collate_travels else "alone": list(read.values())}
 
 
 def _item(loader: DataLoader[Any], index: int, collate_travels: bool) -> Any:

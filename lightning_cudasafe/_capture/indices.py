@@ -30,6 +30,7 @@ from .records import is_wrapper, locate
 from .spool.notes import FeedNote
 
 Indices = list[int] | None
+Loaders = dict[int, DataLoader[Any]]  # by the number that a Feed gives each
 
 _ITERATES = ("__iter__", "_get_iterator")
 _open: list["LoaderIndices"] = []  # of all runs in this process that watch every loader
@@ -98,7 +99,7 @@ class LoaderIndices:
             columns = column_checksums(loader.dataset, length) if length else None
             self._watched[next(self._numbers)] = _WatchedLoader(loader, has_indices, _is_stock(loader), length, columns)
 
-    def loaders(self) -> dict[int, DataLoader[Any]]:
+    def loaders(self) -> Loaders:
         return {number: watched.loader for number, watched in list(self._watched.items())}
 
     def of(self, batch: Any) -> list[FeedNote]:

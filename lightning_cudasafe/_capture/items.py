@@ -19,11 +19,14 @@ from .._bundle.containers import copied
 from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file, read_manifest
 from .._bundle.pickling import Pickled, take_apart
 from .._bundle.seal import put_file
-from .census import SAMPLE, WHOLE, Extent, take_census
-from .records import Describe, read_item
+from .._trace.layout import is_same_batch
+from .census import SAMPLE, WHOLE, Extent, read_items, records_of
+from .records import READINGS, Describe, read_item
 from .state import StatePickler
 
-_READ_TWICE = 4  # steps; a second reading shows what is random in an item
+_READ_AGAIN = 4  # steps; further readings show what is random in an item
+_ROOM_FOR_READINGS = 32 * 2**20  # of one step
+_TIME_FOR_READINGS = 1  # seconds, for one step
 _WAIT_FOR_THE_CENSUS = 2.5  # times the seconds for which it reads, since it must be written too
 _STOCK_STEPS = 64  # their rows are their items, so reading them adds only the records' names
 _BEFORE_NONFINITE = 8
@@ -49,6 +52,7 @@ class ItemSaver:
     loaders: Mapping[int, DataLoader[Any]]
     pickler: StatePickler
     describe: Describe | None
+    takes_census: bool = True
     seconds: float = 10
     room: int = 256 * 2**20
 
@@ -75,7 +79,7 @@ class ItemSaver:
                     if given_up.is_set():
                         return
                     keep(saved)
-                for file in self._censuses(steps, travels, extent):
+                for file in self._censuses(steps, travels, extent) if self.takes_census else ():
                     write(*file, saved.censuses)
 
         states = rng.StateReader(revive.CPU).read()
@@ -104,7 +108,7 @@ class ItemSaver:
                             collate = self.pickler.pickle_function(loader.collate_fn)
                             travels[feed.loader] = not set(collate.placeholders) - {"Trainer"}
                             yield collate_file(feed.loader), feed.loader, collate
-                    found[feed.loader] = self._read(feed, travels[feed.loader], twice=rank < _READ_TWICE)
+                    found[feed.loader] = self._read(feed, travels[feed.loader], again=rank < _READ_AGAIN)
             if found:
                 with suppress(Exception):
                     yield items_file(step.serial), step.serial, take_apart(found, {})
@@ -112,26 +116,46 @@ class ItemSaver:
     def _censuses(
         self, steps: list[StepRecord], travels: dict[int, bool], extent: Extent
     ) -> Iterator[tuple[str, int, Pickled]]:
-        # A step that followed the fault says nothing of its records, so a whole count needs those too.
-        left_out = [step for step in steps if not step.suspect] if extent is WHOLE else steps
-        for loader in {feed.loader for step in steps if step.suspect for feed in step.feeds} & travels.keys():
+        passed = [step for step in steps if not step.suspect]
+        for number in {feed.loader for step in steps if step.suspect for feed in step.feeds} & travels.keys():
             with suppress(Exception):
-                census = take_census(self.loaders[loader], _drawn(left_out, loader), travels[loader], extent)
-                yield census_file(loader), loader, take_apart(census, {})
+                order, total = records_of(self.loaders[number], left_out=_drawn(passed, number))
+                census = read_items(self.loaders[number], order, travels[number], extent) | {"total": total}
+                yield census_file(number), number, take_apart(census, {})
 
-    def _read(self, feed: Feed, collate_travels: bool, twice: bool) -> dict[str, Any]:
+    def _read(self, feed: Feed, collate_travels: bool, again: bool) -> dict[str, Any]:
         loader, indices = self.loaders[feed.loader], feed.indices or []
         dataset: Any = loader.dataset
         if loader.batch_sampler is None:  # the sampler gives lists, and the dataset does the collating
             return {"alone": [loader.collate_fn(dataset[[index]]) for index in indices]}
+        began = time.monotonic()
         items, records, sources = zip(*(read_item(dataset, index, self.describe) for index in indices), strict=True)
         found = {"items": list(items), "records": list(map(asdict, records)), "sources": list(sources)}
-        if twice and not feed.default_collate:
-            found["again"] = [dataset[index] for index in indices]
+        if again:
+            affordable = min(
+                _TIME_FOR_READINGS / max(time.monotonic() - began, 1e-9),
+                _ROOM_FOR_READINGS / take_apart(items, {}).nbytes,
+            )
+            # Items that are collated again take the place of the run's, which only a second reading can justify.
+            most = max(min(int(affordable), READINGS - 1), not feed.default_collate)
+            with suppress(Exception):
+                found |= _further_readings(dataset, indices, found["items"], most)
         if not collate_travels:
             with suppress(Exception):
                 found["alone"] = [loader.collate_fn([copied(item)]) for item in items]
         return found
+
+
+def _further_readings(dataset: Any, indices: list[int], first: list[Any], most: int) -> dict[str, Any]:
+    """One is enough for a dataset that gives the same items each time."""
+    if not most:
+        return {}
+    second = [dataset[index] for index in indices]
+    is_steady = all(map(is_same_batch, first, second))
+    return {
+        "again": second,
+        "more": [[dataset[index] for index in indices] for _ in range(0 if is_steady else most - 1)],
+    }
 
 
 def _extent_for(folder: Path) -> Extent:

@@ -58,6 +58,7 @@ class Options:
     describe: Describe | None = None
     has_steps: bool = True  # else only batches are known, and there is nothing to anchor
     strict: bool = False
+    counts_here: bool = False  # this process will count the records at fault, so the bundle needs no sample of them
 
 
 class RecentStore:
@@ -164,7 +165,9 @@ class RecentStore:
             with suppress(OSError), holding(folder) as manifest:
                 extend(folder, replace(saved.listed_in(manifest), files=manifest.files | saved.files), {})
 
-        saver = ItemSaver(indices.loaders(), StatePickler(self._loop), self._options.describe)
+        # One of several ranks may be killed before it has counted.
+        takes_census = not self._options.counts_here or self._pending.setup.world_size > 1
+        saver = ItemSaver(indices.loaders(), StatePickler(self._loop), self._options.describe, takes_census)
         saver.save(folder, likeliest_first(read_manifest(folder).steps), keep)
 
     def close(self) -> None:

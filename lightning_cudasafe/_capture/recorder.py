@@ -23,7 +23,7 @@ from .._report import announce, delivery
 from .._report.model import Step
 from . import crash
 from .attributes import AttributeWatch
-from .indices import LoaderIndices
+from .indices import LoaderIndices, Loaders
 from .loop import LoopState
 from .spool.index import BACKWARD, FORWARD, TRANSFER
 from .spool.notes import FeedNote, Place, StepNote, as_part
@@ -78,7 +78,7 @@ class Recorder:
         self,
         loop: LoopState,
         open_store: Callable[[], Store],
-        on_bundle: Callable[[Path, Exception], None],
+        on_bundle: Callable[[Path, Exception, Loaders], None],
         indices: LoaderIndices | None = None,
     ) -> None:
         self.taps = Patches()  # undone on closing
@@ -268,8 +268,9 @@ class Recorder:
             if self._folder:
                 if _RESTART in getattr(error, "__notes__", ()):  # for a cell that catches it
                     announce.say(_RESTART)
+                loaders = self.indices.loaders()
                 self.close()  # the replay needs the memory
-                self._on_bundle(self._folder, error)
+                self._on_bundle(self._folder, error, loaders)
 
 
 def warn_of_stopping(reason: str) -> None:

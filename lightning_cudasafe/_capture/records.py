@@ -3,7 +3,7 @@
 import re
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from types import FrameType
 from typing import Any
@@ -18,6 +18,8 @@ from .._report.wording import first_line
 
 OUTERMOST = "loader.dataset"
 OWN, SEVERAL, ANOTHERS = "own", "several", "another's"  # whose data an item holds: a dataset may mix records, or retry
+
+READINGS = 6  # of an item that differs each time
 
 Describe = Callable[[Any, int], Any]
 Place = tuple[Any, str, int]  # a dataset, the expression that reaches it, and an index into it
@@ -88,6 +90,15 @@ def read_item(dataset: Any, index: int, describe: Describe | None) -> tuple[Any,
         own = next((key for owner, key in calls if owner is inner), at)  # a selection takes its own indices
         fields = _described(describe, inner, own if _is_hugging_faces(inner) else at) | fields
     return item, Record(at, path, dict(list(fields.items())[:_MOST_FIELDS])), _source(calls, failed)
+
+
+def is_the_records(readings: Sequence[bool], have_others_failed: Callable[[], bool]) -> bool:
+    """Whether a fault belongs to a dataset index, from whether each new reading of that index has it.
+
+    A random crop may miss a record's bad pixel. But a dataset that draws its records at random gives a bad one for any
+    index now and then, so a fault that comes and goes must come again, and for no other index.
+    """
+    return all(readings) or (sum(readings) >= 2 and not have_others_failed())
 
 
 def _source(calls: list[tuple[Any, Any]], failed: list[Any]) -> str:

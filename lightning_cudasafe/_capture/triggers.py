@@ -7,7 +7,8 @@ import json
 import re
 import threading
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,66 +20,84 @@ from torch.utils.data import DataLoader
 from .._base import rng, secrets
 from .._bundle.containers import copied, walk
 from .._bundle.manifest import read_manifest
-from .._bundle.revive import CPU
+from .._bundle.revive import CPU, load_step
 from .._bundle.seal import add_file
 from .._live.fields import Match, find_in_batch, holds
 from .._live.finding import find_fault
 from .._report.from_json import from_plain
 from .._report.model import Record
-from .._trace.layout import leaves_of
-from .records import ANOTHERS, Describe, read_item
+from .._trace.layout import Collated, find_layout, leaves_of
+from .indices import Loaders
+from .records import ANOTHERS, READINGS, Describe, is_the_records, read_item
 
 _FILE = "triggers.json"
 _SECONDS = 10
-_READINGS = 4  # of a record whose row was bad: a random crop may miss the pixel
 
 
-def save_triggers(folder: Path, loaders: dict[int, DataLoader[Any]], describe: Describe | None) -> None:
+@dataclass(frozen=True)
+class Triggers:
+    """What the crashed process knew of the rows that hold the bad value."""
+
+    records: dict[int, Record] | None  # by dataset index. None if they could not be read again
+    labels: dict[int, dict[str, str]]  # by row
+
+
+def save_triggers(folder: Path, loaders: Loaders, describe: Describe | None) -> None:
     manifest = read_manifest(folder)
     finding = find_fault(manifest.cause, manifest.setup)
     match = finding and find_in_batch(finding, folder, manifest)
-    if not (match and match.feed and match.feed.indices and match.feed.loader in loaders):
+    if not (match and match.feed) or match.may_be_chance:
         return
-    loader, found = loaders[match.feed.loader], []
+    feed, found = match.feed, []
 
     def read() -> None:
         with suppress(Exception):  # the dataset may not work outside its workers
-            found.append(_triggers(loader, match, describe))
+            found.append(_records(loaders[feed.loader], match, describe))
 
-    states = rng.StateReader(CPU).read()
-    thread = threading.Thread(target=read, daemon=True)  # or it may hang
-    thread.start()
-    thread.join(_SECONDS)
-    rng.set_states(states, CPU)
-    if found:
-        records = {index: asdict(secrets.known().scrub_fields(record)) for index, record in found[0].items()}
-        add_file(folder, _FILE, json.dumps(records))
+    if feed.indices:
+        states = rng.StateReader(CPU).read()
+        thread = threading.Thread(target=read, daemon=True)  # or it may hang
+        thread.start()
+        thread.join(_SECONDS)
+        rng.set_states(states, CPU)
+    records = found[0] if found else None
+    batch = load_step(folder / match.record.file)["batch"]
+    layout = find_layout(Collated(batch, feed.path, feed.size, feed.default_collate), [])
+    labels = {row: layout.labels(row, match.inputs, not records) for row in match.rows or () if layout}
+    add_file(folder, _FILE, json.dumps(asdict(secrets.known().scrub_fields(Triggers(records, labels)))))
 
 
-def saved_triggers(folder: Path) -> dict[int, Record] | None:
-    """By dataset index. None if the records could not be read."""
-    with suppress(OSError, ValueError, TypeError):
-        return {
-            int(index): from_plain(Record, each) for index, each in json.loads((folder / _FILE).read_bytes()).items()
-        }
+def saved_triggers(folder: Path) -> Triggers | None:
+    """None after an abort."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        saved = json.loads((folder / _FILE).read_bytes())
+        records = saved["records"] and {int(at): from_plain(Record, each) for at, each in saved["records"].items()}
+        return Triggers(records, {int(row): labels for row, labels in saved["labels"].items()})
     return None
 
 
-def _triggers(loader: DataLoader[Any], match: Match, describe: Describe | None) -> dict[int, Record]:
+def _records(loader: DataLoader[Any], match: Match, describe: Describe | None) -> dict[int, Record]:
     assert match.feed and match.feed.indices
     indices, rows = match.feed.indices, match.rows
-    found, in_items = {}, set()
-    for index in indices if rows is None else [indices[row] for row in rows]:
-        for _ in range(1 if rows is None else _READINGS):
-            item, record, source = read_item(loader.dataset, index, describe)
-            fields = _fields_with_the_value(loader.collate_fn([copied(item)]), match)
-            if source == ANOTHERS or not fields:
-                continue
-            if _is_in_item(item, match):
-                in_items.add(index)
-            if index in in_items or not any(_may_be_padding(field, match) for field in fields):
-                found[index] = record
-                break
+    records, in_items = {}, set()
+
+    def holds_the_value(index: int) -> bool:
+        item, record, source = read_item(loader.dataset, index, describe)
+        fields = _fields_with_the_value(loader.collate_fn([copied(item)]), match)
+        if source == ANOTHERS or not fields:
+            return False
+        if _is_in_item(item, match):
+            in_items.add(index)
+        records[index] = record
+        return index in in_items or not any(_may_be_padding(field, match) for field in fields)
+
+    @cache
+    def have_others_failed() -> bool:
+        return any(holds_the_value(index) for index in indices if index not in likely for _ in range(READINGS))
+
+    likely = list(filter(holds_the_value, indices)) if rows is None else [indices[row] for row in rows]
+    own = {index: [holds_the_value(index) for _ in range(READINGS)] for index in likely}
+    found = {index: records[index] for index in likely if is_the_records(own[index], have_others_failed)}
     is_added_to_all = len(found) == len(set(indices)) > 1 and not in_items  # as a separator is
     return {} if is_added_to_all else found
 

@@ -17,7 +17,6 @@ from .reduction import reduced
 
 _MOST_DIMS = 4  # that are tried in every order
 _MOST_COLUMNS = 8
-_MOST_EARLIER = 64  # steps
 _MOST_WINDOWS = 1024
 _FEWEST_ELEMENTS = 4  # of a slice, which could otherwise match by chance
 
@@ -30,6 +29,7 @@ class Match:
     inputs: list[str]  # each field that matches
     offending: Tensor  # a mask over the first of them
     values: Tensor  # the bad elements
+    may_be_chance: bool  # the operand is one number, which a counter or a position may share with the field
 
     @property
     def feed(self) -> Feed | None:
@@ -56,31 +56,17 @@ def find_in_batch(finding: Finding, folder: Path, manifest: Manifest) -> Match |
             tensors = tensorfile.read(folder / record.file)[0]
             masks = {name: offending_in(field, finding) for name, field in tensors.items() if name.startswith(ROOT)}
             inputs = [name for name, mask in masks.items() if mask is not None]
-            if inputs and len(finding.violation.operand.unique()) == 1:  # such an operand may match by chance
-                inputs = _never_bad_before(inputs, finding, record, folder, manifest)
             if inputs:
                 mask = masks[inputs[0]]
                 assert mask is not None
-                return Match(record, inputs, mask, tensors[inputs[0]][mask])
+                return Match(record, inputs, mask, tensors[inputs[0]][mask], _may_be_chance(finding))
     return None
 
 
-def _never_bad_before(
-    inputs: list[str], finding: Finding, record: StepRecord, folder: Path, manifest: Manifest
-) -> list[str]:
-    """A field that held the bad value in an earlier step, and did no harm there, is not what the op is given."""
-    bad = finding.violation.operand[finding.violation.offending][:1]
-    earlier = [each for each in manifest.steps if each.serial < record.serial and each.step.stage == record.step.stage]
-    for each in earlier[-_MOST_EARLIER:]:
-        tensors = tensorfile.read(folder / each.file)[0]
-        inputs = [name for name in inputs if not (name in tensors and _reaches(tensors[name], bad, finding.ignored))]
-    return inputs
-
-
-def _reaches(field: Tensor, bad: Tensor, ignored: int | None) -> bool:
-    """Whether it holds that value, or one further from zero on the same side."""
-    values = field.double() if ignored is None else field.double()[field.double() != ignored]
-    return bool((values >= bad).any() if bad.item() > 0 else (values <= bad).any())
+def _may_be_chance(finding: Finding) -> bool:
+    """A loss's label comes from the batch, however few its values. Any other operand may come from anywhere."""
+    is_label = finding.violation.rule == "label_out_of_range" and finding.op != "one_hot"
+    return not is_label and finding.reduction is None and len(finding.violation.operand.unique()) == 1
 
 
 def offending_in(field: Tensor, finding: Finding) -> Tensor | None:

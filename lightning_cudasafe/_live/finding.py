@@ -81,6 +81,8 @@ def report_of(finding: Finding, bundle: str, error: str) -> Report:
         source=finding.source,
         picture=draw(f"the operand of {finding.op}", violation.offending) if is_whole else None,
         element=finding.element,
+        valid=violation.valid,
+        in_backward=finding.backward_of is not None,
     )
 
 

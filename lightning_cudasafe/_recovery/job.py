@@ -36,6 +36,7 @@ _TIME_TO_SEAL = 600  # seconds
 _TIME_TO_RESCUE = 900  # the user's hooks run, and the other ranks are waiting
 _NOT_A_RECORDS = {
     "model": "the fault is the model's",
+    "mismatch": "the model and the data disagree",
     "state": "the fault lies in the model's state",
     "shape": "the fault is a shape's",
     "random_draw": "the fault is a random draw's",
@@ -231,9 +232,9 @@ class Job:
                 if is_back
                 else None
             )
-        if report.blame == "sample" and report.culprit:
-            is_sure = report.culprit.confirmed
-            return "the guilty sample has no dataset index" if is_sure else "the accusation is not confirmed"
+        if report.blame in ("sample", "mismatch") and report.culprit and report.culprit.samples:
+            has_index = report.culprit.dataset_indices
+            return "the accusation is not confirmed" if has_index else "the guilty sample has no dataset index"
         return _NOT_A_RECORDS.get(report.blame or ("model" if report.divergence else ""), "the cause is not known")
 
     def _skip(self, bundle: Path, manifest: Manifest, report: Report) -> None:
@@ -272,7 +273,9 @@ class Job:
 
 def _is_proven(report: Report) -> bool:
     culprit = report.culprit
-    return report.blame == "sample" and bool(culprit and culprit.confirmed is True and culprit.dataset_indices)
+    return report.blame in ("sample", "mismatch") and bool(
+        culprit and culprit.confirmed is True and culprit.dataset_indices
+    )
 
 
 def _accused(manifest: Manifest, report: Report) -> tuple[str, list[int], int | None]:

@@ -14,7 +14,7 @@ from .._bundle.bundle import is_diagnosed, read_report
 from .._bundle.manifest import AnchorRecord, BundleError, read_manifest
 from .._bundle.resume import KEY, CannotResume, anchor_to_resume, check_resumable, resume_of
 from .._bundle.writers import this_writer
-from .._investigate import launch
+from .._launch.replay import open_for_replay, replay
 from .._replay import spawn
 from .._report.model import Resume
 from .._report.report import Report
@@ -42,13 +42,13 @@ class Rescue:
 
 def diagnosed(bundle: Path) -> Report:
     """Its report, made now if the process died before it could be."""
-    return (is_diagnosed(bundle) and read_report(bundle)) or launch.replay(bundle)
+    return (is_diagnosed(bundle) and read_report(bundle)) or replay(bundle)
 
 
 def write_checkpoint(bundle: Path, output: Path, time_limit: float = spawn.NO_LIMIT) -> Resume:
     """The file appears whole or not at all. Raises CannotResume, and BundleError for a damaged bundle."""
     check_resumable(bundle, read_manifest(bundle))
-    manifest, _ = launch.open_for_replay(bundle, has_model=False)
+    manifest, _ = open_for_replay(bundle, has_model=False)
     if manifest.setup.loop not in _WRITERS:
         raise CannotResume(f"it is from a {manifest.setup.loop!r} loop, which has no checkpoints that we can write")
     report = diagnosed(bundle)  # only the culprit's step says which weights are sound

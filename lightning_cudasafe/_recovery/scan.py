@@ -1,7 +1,6 @@
 """`cudasafe scan`, from the caller's process: whether a crash allows one, and what the script's process found."""
 
 import json
-import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -13,8 +12,9 @@ from .. import _attach
 from .._base.bugs import PACKAGE
 from .._base.signals import unwinding
 from .._bundle.manifest import BundleError, read_manifest
-from .._investigate.bisect.launch import run_script
-from .._investigate.launch import open_for_replay
+from .._data.refusal import CannotScan
+from .._launch.bisect import run_script
+from .._launch.replay import open_for_replay, replay
 from .._replay.spawn import describe_exit
 from .._report.from_json import from_plain
 from .._report.report import Report
@@ -23,11 +23,6 @@ from .rescue import diagnosed
 FINDINGS = "findings.json"
 
 _SCANNERS = {"lightning": "_loops.lightning.scan:attach"}  # by the manifest's `loop`
-_RANGE = re.compile(r", valid (-?\d+)\.\.(\d+)(?: or (-?\d+))?(?: along dim \d+)? \(")  # as the rules word it
-
-
-class CannotScan(Exception):
-    """No check of one field would tell the bad records from the good."""
 
 
 @dataclass
@@ -54,20 +49,18 @@ class Findings:
         return sum(mark["length"] for mark in self.datasets.values())
 
 
-def valid_values(report: Report) -> tuple[int, int, int | None]:
-    """The lowest and the highest that the op accepts, and one that it ignores."""
+def _check_scannable(report: Report) -> None:
     culprit = report.culprit
-    if not (report.blame == "sample" and culprit and culprit.samples):
+    if not (culprit and culprit.samples):
         raise CannotScan("no sample is to blame for this crash")
-    if len(report.chain) != 1 or report.chain[0].value != report.value or not culprit.inputs:
+    if not (report.is_copied and culprit.inputs):
         raise CannotScan("the bad value was computed, and not copied from a field of the batch")
-    if not (found := _RANGE.search(report.problem or "")):
+    if report.valid is None:
         raise CannotScan(f"what {report.op} accepts is not a range of values")
-    if not culprit.confirmed:
-        raise CannotScan("the accusation is not confirmed")
     if not culprit.dataset_indices:
         raise CannotScan("the guilty sample has no dataset index")
-    return int(found[1]), int(found[2]), int(found[3]) if found[3] else None
+    if not culprit.confirmed:
+        raise CannotScan("the accusation is not confirmed")
 
 
 def scan_script(bundle: Path, command: Sequence[str]) -> tuple[Report, Findings]:
@@ -80,7 +73,10 @@ def scan_script(bundle: Path, command: Sequence[str]) -> tuple[Report, Findings]
     loop = open_for_replay(bundle, has_model=False)[0].setup.loop
     if loop not in _SCANNERS:
         raise CannotScan(f"the crash was in a {loop!r} loop, whose loaders cannot be found")
-    valid_values(report := diagnosed(bundle))
+    report = diagnosed(bundle)
+    if report.is_copied and report.valid is None:  # the reports of earlier releases lack the range
+        report = replay(bundle)
+    _check_scannable(report)
     with unwinding(), tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:
         arguments = {"bundle": str(bundle), "report": str(Path(scratch, "report.json")), "scratch": scratch}
         Path(arguments["report"]).write_text(report.to_json(), encoding="utf-8")  # the bundle may be read-only

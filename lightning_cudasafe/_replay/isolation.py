@@ -37,7 +37,6 @@ def isolated(function: Callable[[], T], timeout: float = NO_LIMIT) -> T | Troubl
 
 
 def _in_a_fork(function: Callable[[], T], timeout: float) -> T | Trouble:
-    gc.freeze()  # or the fork's first full collection would copy every page
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
         _serve(function, writing)
@@ -57,6 +56,7 @@ def _in_a_fork(function: Callable[[], T], timeout: float) -> T | Trouble:
 
 def _serve(function: Callable[[], object], descriptor: int) -> NoReturn:
     try:
+        gc.freeze()  # or the first full collection would copy every page
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         torch.set_num_threads(_THREADS)
         try:

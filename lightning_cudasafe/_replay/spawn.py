@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -87,7 +88,13 @@ def tell(line: str) -> None:
 
 
 def run_child(
-    module: str, scratch: Path, time_limit: float, *, gpus: bool = False, is_interruptible: bool = False
+    module: str,
+    scratch: Path,
+    time_limit: float,
+    *,
+    gpus: bool = False,
+    is_interruptible: bool = False,
+    on_line: Callable[[str], object] = bool,
 ) -> Ending:
     """Run `python -m module` in `scratch`, and show its progress. An interruptible one is sent the first Ctrl-C."""
     log, deadline = scratch / "output.log", time.monotonic() + time_limit
@@ -105,11 +112,14 @@ def run_child(
             if number == 0 and is_interruptible:  # it has set up its handler by now
                 undo.enter_context(handling([signal.SIGINT], partial(_pass_on_interrupt, child, [])))
             show(line.strip())
+            on_line(line.strip())
         status = child.wait()
     if status and time.monotonic() >= deadline:
         return Ending(status, f"it did not finish in {time_limit:.0f} s", is_late=True)
     if status == NEEDS_GPUS and not gpus:
-        return run_child(module, scratch, deadline - time.monotonic(), gpus=True, is_interruptible=is_interruptible)
+        return run_child(
+            module, scratch, deadline - time.monotonic(), gpus=True, is_interruptible=is_interruptible, on_line=on_line
+        )
     text = log.read_text(errors="replace").strip()
     ending = f"its process {describe_exit(status)}: {text.rpartition(chr(10))[2]}".removesuffix(": ")
     return Ending(status, (f"{ending}; {logged(text)}" if "Traceback" in text else ending) if status else None)

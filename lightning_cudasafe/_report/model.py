@@ -10,7 +10,7 @@ NO_STEP = "no_step"  # and of a run whose batches alone were recorded
 NOT_WITNESSED = "not_witnessed"  # and of a device that died in no op that the witness saw
 
 Verdict = Literal["reproduced", "device_only", "witnessed", "different_failure", "not_reproduced", "replay_failed"]
-Blame = Literal["sample", "batch", "shape", "model", "state", "random_draw"]
+Blame = Literal["sample", "mismatch", "batch", "shape", "model", "state", "random_draw"]
 Value = int | float | str
 
 
@@ -52,6 +52,19 @@ class Origin:
     step: Step
     source: Source | None
     backward: bool
+    given: str | None = None  # what the op was given, in words
+
+
+@dataclass(frozen=True)
+class ValidRange:
+    """The values that an op accepts. Both ends are included."""
+
+    low: int
+    high: int
+    ignored: int | None = None  # one more, outside the range
+
+    def __str__(self) -> str:
+        return f"{self.low}..{self.high}" + ("" if self.ignored is None else f" or {self.ignored}")
 
 
 @dataclass(frozen=True)
@@ -87,14 +100,14 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Culprit:
-    """The batch, and if they are known the samples, at fault."""
+    """The batch, and if they are known the samples, that trigger the fault. They may well be sound."""
 
     step: Step
     inputs: list[str]
     samples: list[int] | None = None
     dataset_indices: list[int] | None = None
     confirmed: bool | None = None
-    labels: list[dict[str, str]] = field(default_factory=list)  # each accused sample's own string fields
+    labels: list[dict[str, str]] = field(default_factory=list)  # each sample's own strings and ids
     records: list[Record] = field(default_factory=list)  # one for each of `dataset_indices`
 
 
@@ -218,3 +231,6 @@ class Diagnosis:
     triggers: list[Trigger] = field(default_factory=list)
     model_fix: str | None = None
     element: list[int] | None = None
+    valid: ValidRange | None = None
+    needed_size: int | None = None
+    in_backward: bool = False

@@ -14,6 +14,11 @@ from .wording import printable
 class Report(Diagnosis):
     """The diagnosis of one bundle. docs/report.md describes each field."""
 
+    @property
+    def is_copied(self) -> bool:
+        """Whether the op got the bad value as the batch has it."""
+        return len(self.chain) == 1 and self.chain[0].value == self.value
+
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2, allow_nan=False)
 

@@ -129,7 +129,7 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
     if report.explanation:
         yield ("proof" if report.culprit and report.culprit.confirmed else "finding"), report.explanation
     if report.prevalence:
-        yield "count", _count(report.prevalence, report.triggers if report.culprit else [])
+        yield "count", _count(report.prevalence, report.triggers)
     for pair in report.comparisons[:_MOST_ROWS]:
         yield "ranges", f"{pair.guilty.name}: {spread(pair.guilty)} here, {spread(pair.healthy)} when healthy"
     if report.divergence:
@@ -171,7 +171,8 @@ def _origin(origin: Origin, failing: Step | None) -> Iterator[Row]:
     op = "a cast" if origin.op == "to" else origin.op
     op = f"the backward pass of {op}" if origin.backward else op
     when = "" if origin.step == failing else f", earlier, in {_relative(origin.step, failing)}"
-    yield "origin", f"first non-finite in {op}, in {place(origin.module)}{when}"
+    given = f": {origin.given}" if origin.given else ""
+    yield "origin", f"first non-finite in {op}, in {place(origin.module)}{when}{given}"
     if origin.source:
         yield "origin", _source(origin.source)
 

@@ -33,6 +33,14 @@ def substitute(layout: Layout, seats: Mapping[int, tuple[Layout, int]], only: st
     return replace_parts(batch, parts)
 
 
+def by_itself(layout: Layout, sample: int) -> Any:
+    """A batch of this one sample."""
+    batch = copied(layout.batch)
+    everything = dict(walk(batch))
+    parts = {path: layout.leaves[path].narrow(axis, sample, 1).clone() for path, axis in layout.rows.items()}
+    return replace_parts(batch, parts | {name: everything[name][sample : sample + 1] for name in layout.lists})
+
+
 def cropped(layout: Layout, axes: Mapping[str, int], width: int) -> Any:
     parts = {path: layout.leaves[path].narrow(axis, 0, width).clone() for path, axis in axes.items()}
     return replace_parts(copied(layout.batch), parts)

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from .._bundle.deaths import Death
-from .._report.model import Picture, TensorSummary, Value
+from .._report.model import Picture, TensorSummary, ValidRange, Value
+from .rules.checks import Violation
 from .sites import Site
 
 KERNEL_FAULT = "kernel_fault"  # the device died in a kernel that has no rule
@@ -31,11 +32,17 @@ class Failure:
     error: str | None = None  # the headline of the exception, if there was one
     operands: list[TensorSummary] = field(default_factory=list)
     deaths: tuple[Death, ...] = ()  # how it could kill a device
-    size: int | None = None  # this and the next two are as in Violation
+    size: int | None = None  # this and the next three are as in Violation
     ignored: int | None = None
     holds_ignored: bool = False
+    valid: ValidRange | None = None
     is_token_table: bool = False
     token: str | None = None  # the value, as the module's tokenizer reads it
+
+    @classmethod
+    def of(cls, violation: Violation, serial: int, site: Site) -> "Failure":
+        shared = ("rule", "problem", "value", "fix", "excess", "deaths", "size", "ignored", "holds_ignored", "valid")
+        return cls(serial, site, **{name: getattr(violation, name) for name in shared})
 
     @property
     def is_nonfinite(self) -> bool:

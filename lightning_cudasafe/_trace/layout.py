@@ -1,6 +1,7 @@
 """Which rows of a batch are one sample's, where it has a row for each. Dimension 0 is not always the answer."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor
 from .._base.memory import is_dense
 from .._bundle.containers import is_within, walk
 
+_LOCATES = re.compile("id|index|offset|pos|start|row|line|shard", re.IGNORECASE)  # such fields are shown first
+
 
 def leaves_of(batch: Any, root: str = "batch") -> dict[str, Tensor]:
     """Every tensor under `root`, by its path. Numeric arrays appear as tensors over the same memory."""
@@ -22,6 +25,23 @@ def leaves_of(batch: Any, root: str = "batch") -> dict[str, Tensor]:
         if isinstance(part, Tensor) and is_dense(part) and is_within(path, root):
             leaves[path] = part.detach()
     return leaves
+
+
+def is_same_batch(first: Any, second: Any) -> bool:
+    ours, theirs = (
+        {path: part for path, part in walk(batch) if isinstance(part, (int, float, str))} | leaves_of(batch)
+        for batch in (first, second)
+    )
+    return ours.keys() == theirs.keys() and all(is_equal(part, theirs[path]) for path, part in ours.items())
+
+
+def is_equal(first: Any, second: Any) -> bool:
+    """NaN equals NaN."""
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return type(first) is type(second) and bool(first == second or (first != first and second != second))
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.equal(first, second) or bool(((first == second) | (first != first) & (second != second)).all())
 
 
 @dataclass(frozen=True)
@@ -80,10 +100,14 @@ class Layout:
                     found[path] = self.leaves.get(path, part)
         return found
 
-    def labels(self, sample: int) -> dict[str, str]:
-        """The sample's own strings, such as an id or a path."""
-        strings = {path: part for path, part in self.parts(sample).items() if isinstance(part, (str, PurePath))}
-        return {_field_name(path.removesuffix(f"[{sample}]")): str(part) for path, part in strings.items()}
+    def labels(self, sample: int, at_fault: Collection[str] = (), with_integers: bool = False) -> dict[str, str]:
+        """The sample's own strings, such as a path. Where it has no dataset index, an id or an offset helps too."""
+        found = {}
+        for path, part in self.parts(sample).items():
+            part = part.item() if isinstance(part, (Tensor, np.number)) and np.prod(part.shape) == 1 else part
+            if isinstance(part, (str, PurePath)) or (with_integers and type(part) is int and path not in at_fault):
+                found[_field_name(path if path in self.rows else path.removesuffix(f"[{sample}]"))] = str(part)
+        return dict(sorted(found.items(), key=lambda field: with_integers and not _LOCATES.search(field[0])))
 
     def of_one(self, batch: Any) -> "Layout":
         """For a batch that the same collate function made of a single item."""

@@ -2,13 +2,17 @@
 
 import math
 
+import torch
 from torch import Tensor
 
+from .._report.wording import number
 from .flow import Flow, Part
 from .tape import Entry
 
 _SUMS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "sum"}  # these make NaN only from two overflows
 _POLES = ("log", "atanh", "erfinv", "lgamma", "digamma")
+_ROLES = {"div": ("the dividend", "the divisor"), "pow": ("the base", "the exponent")}
+_OPERANDS = ("self", "tensor1", "tensor2", "other", "exponent")
 
 
 def sources(entry: Entry, found: Flow, values: Tensor) -> list[Part]:
@@ -41,6 +45,35 @@ def is_overflow(entry: Entry, found: Flow, values: Tensor) -> bool:
         (t[mask] == 0).any() for t, mask in found.values
     )
     return bool(values.isinf().any() or entry.name in _SUMS) and not singular and not entry.name.startswith(_POLES)
+
+
+def given(entry: Entry, found: Flow, mask: Tensor, values: Tensor) -> str | None:
+    """What the op was given for the first of these output values that is not finite. `mask` says where they lie."""
+    if entry.op.namespace == "aten" and torch.Tag.pointwise in entry.op.tags:
+        place = tuple(mask.nonzero()[int((~values.isfinite()).nonzero()[0])].tolist())
+        operands = [entry.arguments[name] for name in _OPERANDS if name in entry.arguments]
+        there = [each.expand(mask.shape)[place].item() if isinstance(each, Tensor) else each for each in operands]
+        return _pointwise(entry.name, there)
+    if entry.name.startswith("nll_loss") and (entry.arguments["target"] == entry.arguments["ignore_index"]).all():
+        return "every label was ignored, so it took the mean of nothing"
+    inputs = [operand[used] for operand, used in found.values if operand.is_floating_point()]
+    if not inputs:
+        return None
+    if not any(len(each) for each in inputs):
+        return "it was given no elements"
+    if "softmax" in entry.name and inputs[0].isneginf().all():
+        return "a whole row was -inf"
+    if entry.name.startswith(("std", "var")) and len(inputs[0]) <= len(values):
+        return "it was given a single element"
+    return f"its largest input was {number(max(each.abs().max().item() for each in inputs if len(each)))}"
+
+
+def _pointwise(name: str, operands: list[float]) -> str | None:
+    if name == "div" and operands[1] == 0:
+        return "the divisor was 0" + (", and so was the dividend" if operands[0] == 0 else "")
+    if name in _ROLES:
+        return " and ".join(f"{role} was {number(each)}" for role, each in zip(_ROLES[name], operands, strict=False))
+    return f"it was given {' and '.join(map(number, operands))}" if operands else None
 
 
 def _is_deliberate(entry: Entry) -> bool:

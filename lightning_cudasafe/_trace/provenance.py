@@ -36,6 +36,7 @@ class Start:
     serial: int
     site: Site
     is_overflow: bool
+    given: str | None  # what the op was given, in words
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,9 @@ class _Slice:
         chasing = bool(values)
         if output.path.nonfinite and nonfinite.starts_at(entry, output.values, values):
             # The walk goes backwards, so the earliest one stays.
-            self.origin = Start(serial, entry.site, nonfinite.is_overflow(entry, found, output.values))
+            is_overflow = nonfinite.is_overflow(entry, found, output.values)
+            given = nonfinite.given(entry, found, output.mask, output.values)
+            self.origin = Start(serial, entry.site, is_overflow, given)
         # Every batch has shaped the weights a little, so only what is non-finite is followed into them.
         values = values or [(t, mask) for t, mask in found.values if mask.any() and key(t) not in self.weights]
         unchanged = entry.name in _COPYING and not _rounds(entry, values, output.values)

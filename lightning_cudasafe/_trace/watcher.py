@@ -276,12 +276,11 @@ class Watcher:
         return self._catch(replace(failure, deaths=deaths), seeds)
 
     def _from_violation(self, violation: Violation, site: Site) -> Caught:
-        v, offending = violation, violation.offending.cpu()
+        offending = violation.offending.cpu()
         picture = draw(f"the operand of {site.op}", offending)
-        deaths = (*v.deaths, Death.STRAY_KERNEL) if in_fused_kernel.get() else v.deaths
-        failure = Failure(self._serial, site, v.rule, v.problem, v.value, v.fix, v.excess, picture, deaths=deaths)
-        failure = replace(failure, size=v.size, ignored=v.ignored, holds_ignored=v.holds_ignored)
-        return self._catch(failure, [(self._tape.host(v.operand), offending)] if self._tape else [])
+        deaths = (*violation.deaths, Death.STRAY_KERNEL) if in_fused_kernel.get() else violation.deaths
+        failure = replace(Failure.of(violation, self._serial, site), picture=picture, deaths=deaths)
+        return self._catch(failure, [(self._tape.host(violation.operand), offending)] if self._tape else [])
 
     def _catch(self, failure: Failure, seeds: list[Part]) -> Caught:
         return Caught(failure, seeds, len(self._tape.steps[-1].entries) if self._tape else 0)

@@ -8,8 +8,8 @@ from typer.core import TyperCommand
 
 from .._bundle.bundle import bundle_folder
 from .._bundle.manifest import BISECT
-from .._investigate.bisect import launch
-from .._investigate.request import BISECT_DISK_LIMIT, BISECT_TIME_LIMIT, BisectError, BisectOptions
+from .._diagnose.options import BISECT_DISK_LIMIT, BISECT_TIME_LIMIT, BisectError, BisectOptions
+from .._launch import bisect as launch
 from .._report.announce import say
 from .._report.bisection import Bisection, print_bisection
 from .._report.wording import printable

@@ -5,7 +5,7 @@ from rich.console import Console
 
 from .._bundle.bundle import bundle_folder
 from .._bundle.cleanup import remove_leftovers
-from .._investigate import launch
+from .._launch import replay as launch
 from .._report.terminal import print_report
 from .common import EXIT_STATUS, AsJson, BundlePath, bundle_errors
 
@@ -34,7 +34,7 @@ def replay(
     with bundle_errors():
         folder = bundle_folder(bundle)
         if pdb or once:
-            from .._investigate.debugger import debug, run_once
+            from .._launch.debugger import debug, run_once
 
             if once:
                 return run_once(folder, device, model)

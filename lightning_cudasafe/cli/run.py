@@ -16,7 +16,7 @@ from .._bundle.cleanup import remove_leftovers
 from .._bundle.jobs import manifests_in
 from .._bundle.manifest import BundleError
 from .._bundle.upload import check_url, upload
-from .._investigate import launch
+from .._launch import replay as launch
 from .._recovery.job import MAX_RESTARTS
 from .._recovery.supervise import Attempt, supervise
 from .._report.announce import say

@@ -8,7 +8,8 @@ from typer.core import TyperCommand
 
 from .._bundle.bundle import bundle_folder
 from .._bundle.manifest import BundleError
-from .._recovery.scan import CannotScan, scan_script
+from .._data.refusal import CannotScan
+from .._recovery.scan import scan_script
 from .._recovery.skip_list import SkipList, read_skip_list
 from .._report.skip_limit import disagreement, may_be_a_class
 from .._report.wording import command, printable

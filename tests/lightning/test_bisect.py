@@ -175,7 +175,7 @@ def test_find_all_names_overlong_sentences_in_neighbouring_batches():
 def test_no_sample_is_accused_when_the_model_fits_none():
     result = bisect_epoch(Classifier(), loader(16, bad=range(16)), trainer_kwargs=CPU, find_all=True)
 
-    assert (batch_numbers(result), result.dataset_indices, result.report.blame) == ([0, 1], [], "model")
+    assert (batch_numbers(result), result.dataset_indices, result.report.blame) == ([0, 1], [], "mismatch")
 
 
 def test_a_flaky_failure_accuses_nobody(tmp_path):

@@ -1,9 +1,10 @@
-"""A fault that many records cause is the model's. Records that only look like the bad one do not clear it."""
+"""A fault that many records share is a mismatch. Records that only look like the bad one are not counted."""
 
 import json
 import os
 import threading
 import time
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -47,9 +48,16 @@ def table_per_column(self, rows):
     return sum(table(rows[:, column]) for column, table in enumerate(self.tables))
 
 
-def assert_blames_the_model(report):
-    assert (report.blame, accused(report)) == ("model", None), str(report)
-    assert "records that the run had not reached" in report.explanation
+def assert_alone(report, index):
+    assert_proves(report, index)
+    assert (report.blame, astuple(report.prevalence)[::2]) == ("sample", (1, True)), str(report)
+
+
+def assert_mismatch(report, first, others=range(40, 96, 5)):
+    assert_proves(report, first)
+    assert (report.blame, report.prevalence.complete) == ("mismatch", True), str(report)
+    assert [trigger.dataset_index for trigger in report.triggers] == [first, *others]
+    assert report.fix.index("needs") < report.fix.index("skip")
 
 
 @first_or_later
@@ -58,33 +66,35 @@ def test_a_record_is_named_when_its_value_is_scaled_and_others_hold_one_as_large
     points = integers(16, width, rows=(5,))
     points[:27, :, 1].clamp_(max=width - 2)
     points[first_bad, 2] = torch.tensor([16, x])
-    assert_proves(report_of(tmp_path, points, cell, 16 * 64), first_bad)
+    assert_alone(report_of(tmp_path, points, cell, 16 * 64), first_bad)
 
 
 @first_or_later
 def test_a_record_is_named_when_its_value_is_sound_in_another_column(tmp_path, first_bad):
     rows = integers(14, 10)
     rows[first_bad, 1] = 10
-    assert_proves(report_of(tmp_path, rows, table_per_column, 14, 10), first_bad)
+    assert_alone(report_of(tmp_path, rows, table_per_column, 14, 10), first_bad)
 
 
 @first_or_later
 @pytest.mark.parametrize(
     ("step", "sizes"), [(table_per_column, (64, 10)), (lambda self, rows: cell(self, rows.flip(-1)), (10 * 64,))]
 )
-def test_nobody_is_named_when_one_column_outgrows_its_table(tmp_path, first_bad, step, sizes):
+def test_it_is_a_mismatch_when_one_column_outgrows_its_table(tmp_path, first_bad, step, sizes):
     rows = integers(64, 10)
     rows[first_bad, 1] = rows[40::5, 1] = 10
-    assert_blames_the_model(report_of(tmp_path, rows, step, *sizes))
+    assert_mismatch(report_of(tmp_path, rows, step, *sizes), first_bad)
 
 
 @first_or_later
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1, 2), (3, 1)])
-def test_nobody_is_named_when_the_last_classes_are_missing(tmp_path, first_bad, scale, offset):
+def test_it_is_a_mismatch_when_the_last_classes_are_missing(tmp_path, first_bad, scale, offset):
     labels = integers(10)[:, 0]
     labels[40::5], labels[first_bad] = 10, 11
     size = 10 * scale + offset
-    assert_blames_the_model(report_of(tmp_path, labels, lambda self, y: self.tables[0](y * scale + offset), size))
+    report = report_of(tmp_path, labels, lambda self, y: self.tables[0](y * scale + offset), size)
+    assert_mismatch(report, first_bad)
+    assert report.needed_size == 11 * scale + offset + 1
 
 
 def in_a_sequence(value):
@@ -112,15 +122,17 @@ FORMS = {
 def test_one_record_is_told_from_many_whatever_form_the_index_has(tmp_path, form):
     step, sound, over = FORMS[form]
     one, many = ([over if at in where else sound for at in range(64)] for where in ([11], [11, *range(20, 64, 6)]))
-    assert_proves(report_of(tmp_path / "one", one, step, 10), 11)
-    assert_blames_the_model(report_of(tmp_path / "many", many, step, 10))
+    assert_alone(report_of(tmp_path / "one", one, step, 10), 11)
+    assert_mismatch(report_of(tmp_path / "many", many, step, 10), 11, range(20, 64, 6))
 
 
 @pytest.mark.parametrize("offset", [0, 1])
-def test_junk_in_other_records_does_not_clear_a_sample(tmp_path, offset):
+def test_no_table_is_sized_for_the_markers_of_other_records(tmp_path, offset):
     labels = integers(9)[:, 0]
-    labels[40::5], labels[27] = 255, 10
-    assert_proves(report_of(tmp_path, labels, lambda self, y: self.tables[0](y + offset if offset else y), 10), 27)
+    labels[40::5], labels[27] = 255 - offset, 10
+    report = report_of(tmp_path, labels, lambda self, y: self.tables[0](y + offset if offset else y), 10)
+    assert_mismatch(report, 27)
+    assert report.needed_size == 11 + offset
 
 
 def hangs_on_the_census(self, labels):
@@ -129,23 +141,22 @@ def hangs_on_the_census(self, labels):
     return self.tables[0](labels)
 
 
-def test_a_common_value_accuses_nobody_when_time_runs_out(tmp_path):
+def test_records_with_the_value_are_counted_though_time_runs_out_in_their_trials(tmp_path):
     report = report_of(tmp_path, with_a_common_tenth_class(), hangs_on_the_census, 10, time_limit=10)
-    assert (report.blame, accused(report)) == (None, None), str(report)
-    assert "12 of 64 records that the run had not reached hold an index of 10 or more" in report.explanation
+    assert_mismatch(report, 27)
 
 
 def test_the_census_is_run_where_the_trace_is_blind(tmp_path):
     def through_python(self, labels):
         return self.tables[0](torch.tensor([int(label) for label in labels.tolist()]))
 
-    assert_blames_the_model(report_of(tmp_path, with_a_common_tenth_class(), through_python, 10))
+    assert_mismatch(report_of(tmp_path, with_a_common_tenth_class(), through_python, 10), 27)
 
 
-def test_a_record_of_a_common_class_is_not_named_for_standing_out_in_its_batch(tmp_path):
+def test_a_class_is_counted_though_its_first_record_stands_out_in_its_batch(tmp_path):
     labels = with_a_common_tenth_class()
     records = zip(torch.rand(96, 3) + 100 * (labels == 10)[:, None], labels, strict=True)
-    assert_blames_the_model(report_of(tmp_path, records, lambda self, b: self.tables[0](b[1]) + b[0].sum(), 10))
+    assert_mismatch(report_of(tmp_path, records, lambda self, b: self.tables[0](b[1]) + b[0].sum(), 10), 27)
 
 
 def in_pairs(items):
@@ -155,7 +166,7 @@ def in_pairs(items):
 
 def test_a_collate_function_may_refuse_a_single_item(tmp_path):
     loader = DataLoader(list(with_a_common_tenth_class()), batch_size=8, collate_fn=in_pairs)
-    assert_blames_the_model(report_of(tmp_path, loader, look_up, 10))
+    assert_mismatch(report_of(tmp_path, loader, look_up, 10), 27)
 
 
 def test_items_may_hold_handles_that_the_collate_function_drops(tmp_path):
@@ -166,24 +177,29 @@ def test_items_may_hold_handles_that_the_collate_function_drops(tmp_path):
     one = integers(10)[:, 0]
     one[27] = 10
     with open(__file__, "rb") as file:
-        assert_proves(report_of(tmp_path / "one", loader_of(one), look_up, 10), 27)
-        assert_blames_the_model(report_of(tmp_path / "many", loader_of(with_a_common_tenth_class()), look_up, 10))
+        assert_alone(report_of(tmp_path / "one", loader_of(one), look_up, 10), 27)
+        assert_mismatch(report_of(tmp_path / "many", loader_of(with_a_common_tenth_class()), look_up, 10), 27)
 
 
 def test_classes_that_take_turns_are_all_counted(tmp_path):
-    assert_blames_the_model(report_of(tmp_path, DataLoader(list(torch.arange(2560) % 10), batch_size=4), look_up, 9))
+    report = report_of(tmp_path, DataLoader(list(torch.arange(2560) % 10), batch_size=4), look_up, 9)
+    assert (report.blame, report.prevalence.complete) == ("mismatch", False)
+    assert report.prevalence.records / report.prevalence.of == pytest.approx(0.1, abs=0.02)
 
 
 @pytest.mark.parametrize("offset", [0, 1], ids=["copied", "computed"])
-def test_records_that_cannot_be_tried_prove_nothing(tmp_path, offset):
+def test_records_that_cannot_be_tried_count_only_if_they_hold_the_value(tmp_path, offset):
     def step(self, batch):  # the census of such a loader has batches of one, which BatchNorm refuses
         return self.norm(batch[0]) + self.tables[0](batch[1] + offset if offset else batch[1])
 
     dataset = TensorDataset(torch.rand(96, 2), with_a_common_tenth_class())
     loader = DataLoader(dataset, batch_size=None, sampler=BatchSampler(range(96), 8, drop_last=False))
     report = report_of(tmp_path, loader, step, 10 + offset)
-    assert report.blame != "model" and not (report.culprit and report.culprit.confirmed), str(report)
-    assert "the model may" in report.explanation.lower()
+    assert_proves(report, 27)
+    assert (report.blame, report.prevalence and report.prevalence.records) == [("mismatch", 13), ("sample", None)][
+        offset
+    ]
+    assert "needs" in report.fix
 
 
 class WithADeadlyRecord(Dataset):

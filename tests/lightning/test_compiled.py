@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_cudasafe import replay
 from lightning_cudasafe._bundle.manifest import read_manifest
-from lightning_cudasafe._investigate.leads import find_leads
+from lightning_cudasafe._diagnose.leads import find_leads
 
 INDUCTORS_OPS = "aot_eager_decomp_partition"  # This backend has Inductor's decompositions, and needs no C++ compiler.
 

@@ -1,6 +1,6 @@
 """Random dataset wrappers, samplers, collate functions and models, with one bad record or a faulty model.
 
-COMPOSED_SEEDS=500 runs that many seeds, and with -rP prints how each came out.
+COMPOSED_SEEDS=500 runs that many seeds.
 """
 
 import os
@@ -170,18 +170,19 @@ def test_the_planted_record_is_named_and_no_other(seed, tmp_path):
     plant(made[int(part)].rows[int(inner)])
     report = replay(crash(tmp_path, "cpu", Model(norm), loader))
     named = report.culprit.dataset_indices if report.culprit else None
-    print("planted:", "named" if named == [index] else "WRONG" if named else "nobody")
-    assert named == [index] or (named is None and seed >= 24), str(report)  # the usual seeds are solved, and stay so
-    for record in report.culprit.records if named else ():
+    assert (named, report.blame) == ([index], "sample"), str(report)
+    for record in report.culprit.records:
         assert eval(record.dataset, {"loader": loader})[record.index]["name"] == record.fields["name"] == names[index]
         assert record.index == int(inner) and report.culprit.confirmed
 
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS[::2], 54, 56}))  # in those two, no earlier batch has the value
-def test_nobody_is_named_when_the_model_is_at_fault(seed, tmp_path):
+def test_no_record_is_blamed_when_the_model_is_at_fault(seed, tmp_path):
     loader, _, norm = compose(seed)
     model = Model(norm, random.choice(["offset", "small_head", "store", "diverges"]), late=random.randint(3, 6))
     report = replay(crash(tmp_path, "cpu", model, loader, max_epochs=9))
-    print("faulty model:", "WRONG" if report.culprit and report.culprit.samples else "nobody")
     assert report.verdict == "reproduced"
-    assert not (report.culprit and report.culprit.samples), str(report)
+    if (
+        report.culprit and report.culprit.samples
+    ):  # no earlier batch had such a value, so the model was never shown to change
+        assert (model.fault in ("offset", "small_head"), report.blame) == (True, "mismatch"), str(report)

@@ -78,11 +78,11 @@ def test_an_ordinary_bundle_holds_a_sample_which_is_enough_for_the_advice():
     assert report.fix.index("needs 10 outputs") < report.fix.index("skip")
 
 
-def test_a_computed_value_is_counted_until_the_limit_is_passed():
-    report = diagnosed(reader(), with_long_texts(RARE), recover=True)
-    assert (report.prevalence.records, report.prevalence.complete) == (4, False)
+def test_a_computed_value_is_counted_by_trials():
+    report = diagnosed(reader(), with_long_texts(RARE[::4]), recover=True)
+    assert (report.blame, astuple(report.prevalence)) == ("mismatch", (5, 1000, True))
     assert "position table to 16 rows" in report.fix
-    assert "at least 4 records" in why_a_job_stops(report)
+    assert "skip 5 records" in why_a_job_stops(report)
 
 
 def test_a_job_with_three_bad_records_may_skip_them():
@@ -100,7 +100,7 @@ def test_records_whose_value_the_step_masks_are_not_counted():
     model = Computes(lambda self, batch: self.table(batch[0].masked_fill(~batch[1], 0)), table=nn.Embedding(9, 2))
     report = diagnosed(model, TensorDataset(ids, is_known), recover=True)
     assert astuple(report.prevalence) == (1, 200, True)
-    assert report.fix.startswith("Correct or drop this record. ") and "mask" in report.fix
+    assert report.fix.startswith("If this record is wrong, correct or skip it. ") and "mask" in report.fix
 
 
 def test_records_that_are_skipped_are_not_counted_and_the_others_are_listed():

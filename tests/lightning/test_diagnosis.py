@@ -57,10 +57,14 @@ def test_an_index_fault_needs_no_weights(tmp_path):
     assert "caveat" not in str(report)
 
 
-def test_when_most_rows_break_the_rule_the_model_is_at_fault(device, tmp_path):
+def test_when_most_rows_break_the_rule_it_is_a_mismatch(device, tmp_path):
     report = replay(crash(tmp_path, device, Classifier(), loader(bad=[0, 1, 2, 4, 5, 7])))
-    assert (report.verdict, report.blame, report.culprit) == ("reproduced", "model", None)
-    assert "6 of 8 samples" in report.explanation
+    assert (report.verdict, report.blame, report.culprit.dataset_indices) == (
+        "reproduced",
+        "mismatch",
+        [0, 1, 2, 4, 5, 7],
+    )
+    assert report.fix.startswith("6 of 64 records break this rule") and "needs 5 outputs" in report.fix
 
 
 def test_a_bad_shard_after_healthy_batches_is_the_datas_fault(tmp_path):
@@ -201,14 +205,13 @@ def test_a_fault_in_the_backward_pass_names_its_forward_module(gpu, tmp_path):
     assert "backward" in report.problem
 
 
-def test_two_samples_that_fail_only_together_are_both_named(tmp_path):
+def test_two_samples_that_fail_only_together_are_not_accused(tmp_path):
     ids = torch.zeros(48, dtype=torch.long)
     ids[[26, 29]] = 3
     model = Computes(lambda self, batch: self.table(batch.sum(0, keepdim=True)), table=nn.Embedding(5, 2))
-    assert replay(crash(tmp_path, "cpu", model, DataLoader(ids, batch_size=8))).culprit.dataset_indices == [
-        26,
-        29,
-    ]
+    report = replay(crash(tmp_path, "cpu", model, DataLoader(ids, batch_size=8)))
+    assert (report.blame, report.culprit.samples, report.culprit.confirmed) == ("batch", None, None)
+    assert "fail together" in report.explanation and "need 7 rows" in report.fix
 
 
 def test_a_per_sample_loop_names_every_bad_sample_not_just_the_first(tmp_path):
@@ -227,7 +230,7 @@ def test_a_collate_function_that_drops_samples_gives_no_wrong_index(tmp_path):
 
     report = replay(crash(tmp_path, "cpu", Classifier(), loader(bad=[47], collate_fn=collate)))
     assert report.culprit.inputs == ["batch[1]"]
-    assert report.culprit.dataset_indices in (None, [47])
+    assert report.culprit.dataset_indices == [47]
 
 
 def test_combined_loaders_each_keep_their_own_indices(tmp_path):

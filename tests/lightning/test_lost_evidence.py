@@ -34,11 +34,12 @@ def lost_in(report):
     return caveat.message
 
 
-def test_without_its_census_a_common_value_is_not_confirmed(tmp_path):
+def test_without_its_census_nothing_is_counted_and_both_fixes_are_given(tmp_path):
     bundle = bundle_of(tmp_path, [27, *range(40, 96, 5)], 10)
     (bundle / "census-0.safetensors").unlink()
     report = replay(bundle)
-    assert (report.verdict, report.op, report.culprit.confirmed) == ("reproduced", "embedding", None)
+    assert (report.verdict, report.op, report.prevalence) == ("reproduced", "embedding", None)
+    assert "needs 11 rows" in report.fix and report.fix.startswith("If this record is wrong")
     assert "census-0.safetensors" in lost_in(report)
     assert CliRunner().invoke(app, ["show", str(bundle)]).exit_code == 0
 

@@ -79,7 +79,7 @@ def test_the_token_is_decoded_and_a_plain_table_is_not_told_to_resize(tmp_path):
     model.tokenizer = Tokenizer()
     report = replay(crash(tmp_path, "cpu", model, DataLoader(ids, 8)))
     assert report.token == "<image>" and "'<image>'" in str(report)
-    assert report.fix.startswith("Correct or drop this record.") and "needs 11 rows" in report.fix
+    assert report.fix.startswith("If this record is wrong, correct or skip it.") and "needs 11 rows" in report.fix
     assert not re.search("resize_token|clamp", report.fix, re.IGNORECASE)
     assert report.caveats == []
 

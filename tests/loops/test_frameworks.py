@@ -99,7 +99,7 @@ def test_with_a_loader_that_dispatches(fault):
         for batch in watched.batches(batches):
             watched.step(lambda batch: F.cross_entropy(model(batch[0]), batch[1]), batch)
     culprit = watched.report.culprit
-    expected = {"record": ([5], [BAD], True), "streamed record": ([5], None, True), "model": None}
+    expected = {"record": ([5], [BAD], True), "streamed record": ([5], None, True), "model": ([5], [BAD], True)}
     assert (culprit and (culprit.samples, culprit.dataset_indices, culprit.confirmed)) == expected[fault]
 
 

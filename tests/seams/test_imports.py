@@ -13,7 +13,9 @@ ROOT = TESTS.parent
 LAYERS = [
     "_loops",
     "_recovery",
-    "_investigate",
+    "_launch",
+    "_diagnose",
+    "_data",
     "_replay",
     "_capture",
     "_live",

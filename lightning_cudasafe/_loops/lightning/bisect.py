@@ -15,8 +15,8 @@ from ..._base.errors import headline
 from ..._base.patches import Patches
 from ..._bundle import revive
 from ..._bundle.pickling import take_apart
-from ..._investigate.bisect.launch import RECORDING, scratch_folder, search_recording
-from ..._investigate.request import BISECT_DISK_LIMIT, BISECT_TIME_LIMIT, BisectError, BisectOptions
+from ..._diagnose.options import BISECT_DISK_LIMIT, BISECT_TIME_LIMIT, BisectError, BisectOptions
+from ..._launch.bisect import RECORDING, scratch_folder, search_recording
 from ..._replay import spawn
 from ..._replay.trouble import Trouble
 from ..._report.bisection import Bisection

@@ -66,8 +66,8 @@ class Continuation:
             recorder.taps.wrap(connector, "restore_model", restore_model)
             recorder.taps.wrap(connector, "restore_training_state", restore_training_state)
 
-    def after_crash(self, diagnose: Callable[[Path, Exception], None], bundle: Path, error: Exception) -> None:
-        diagnose(bundle, error)
+    def after_crash(self, diagnose: Callable[..., None], bundle: Path, *crash: Any) -> None:
+        diagnose(bundle, *crash)
         if self.recovery:
             self.recovery.after_crash(bundle)
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from ..._base.errors import frames_of
 from ..._capture.recorder import Recorder
-from ..._investigate.bisect.epoch_store import EpochStore, Upcoming, has_ended
+from ..._launch.epoch_store import EpochStore, Upcoming, has_ended
 from ..._report.model import Step
 from .hooks import RecordingCallback
 from .state import TrainerState

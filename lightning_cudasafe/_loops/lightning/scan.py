@@ -21,11 +21,12 @@ from ..._bundle.containers import ROOT
 from ..._bundle.manifest import read_manifest
 from ..._bundle.seal import put_file
 from ..._capture.datasets import has_indices, indices_of, mark_of
-from ..._recovery.field_check import field_check
-from ..._recovery.scan import FINDINGS, CannotScan, Findings
+from ..._data.field_check import field_check
+from ..._data.refusal import CannotScan
+from ..._data.sweep import every_record, sweep
+from ..._recovery.scan import FINDINGS, Findings
 from ..._recovery.skip_list import SkipList
 from ..._recovery.skipping import misfit
-from ..._recovery.sweep import sweep
 from ..._replay.guard import guarded, kept_alive
 from ..._replay.ranks import join_group
 from ..._report import announce
@@ -100,7 +101,7 @@ class _Scanner:
         was_whole, findings.is_whole = findings.is_whole, False
         self._save()  # the process may be killed
         with announce.progress_bar(f"scanning {name}", len(indices_of(loader))) as advance:
-            swept = sweep(loader, self._check, advance)
+            swept = sweep(loader, self._check, every_record(loader), advance)
         findings.is_whole = was_whole and not swept.error
         if swept.error:
             findings.notes.append(f"{name} was scanned only in part: it raised {swept.error}")
@@ -112,10 +113,11 @@ class _Scanner:
         if 2 * len(swept.bad) > swept.records and not swept.error:
             text = f"most of its records fail ({len(swept.bad)}), so it has other labels, or the model is at fault"
             return findings.notes.append(f"{name} is not listed: {text}.")
+        bad = set(swept.bad)
         for skips in lists:  # what the script skips already may be for another fault
             if skips.by_loader.get(name) and not misfit(skips, name, loader):
-                swept.bad.update(skips.by_loader[name])
-        findings.by_loader[name] = sorted(swept.bad)
+                bad.update(skips.by_loader[name])
+        findings.by_loader[name] = sorted(bad)
         findings.datasets[name] = mark_of(loader.dataset, findings.by_loader[name][:64])
 
     def _save(self) -> None:

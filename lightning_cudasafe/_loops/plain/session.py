@@ -20,8 +20,8 @@ from ..._capture.recent import Options, RecentStore
 from ..._capture.recorder import Recorder, warn_of_stopping
 from ..._capture.spool.index import CAUGHT, FORWARD
 from ..._capture.spool.notes import FeedNote, Place, Position
-from ..._investigate.aftermath import Aftermath
-from ..._investigate.launch import DEFAULT_TIME_LIMIT
+from ..._diagnose.options import DEFAULT_TIME_LIMIT
+from ..._launch.after_crash import Aftermath
 from ..._recovery.skip_list import SkipList, stage_of
 from ..._recovery.skipping import Skipped, Skipping, misfit, refusal
 from ..._report import announce, delivery
@@ -92,6 +92,7 @@ class Session:
         _attach.tell_command(options.dirpath or state.default_dirpath, options.url, bundles_in)
         listeners = [self._keep, *filter(None, [settings.on_report])]
         aftermath = Aftermath(settings.diagnose, settings.time_limit, options.url, listeners, options.has_steps)
+        options = replace(options, counts_here=settings.diagnose)
         self._device = Device(state.device)
         self.recorder = Recorder(state, partial(RecentStore, state, options), aftermath, self.indices)
         self._running.enter_context(self.recorder.running())

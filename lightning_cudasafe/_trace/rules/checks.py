@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._base.hollow import is_hollow
 from ..._bundle.deaths import Death
-from ..._report.model import Value, as_value
+from ..._report.model import ValidRange, Value, as_value
 from ..._report.wording import number
 from . import fixes
 
@@ -34,6 +34,7 @@ class Violation:
     size: int | None = None  # of what an index or a label picks from
     ignored: int | None = None  # the loss's ignore_index, if it has one
     holds_ignored: bool = False
+    valid: ValidRange | None = None
     statement: str = ""  # the problem without its count of elements
 
 
@@ -52,13 +53,16 @@ def first_violation(
         return None
 
 
-def _broken(rule: str, operand: Tensor, offending: Tensor, noun: str, valid: str, fix: Fix = None) -> Found:
+def _broken(
+    rule: str, operand: Tensor, offending: Tensor, noun: str, valid: ValidRange | str, fix: Fix = None, where: str = ""
+) -> Found:
     if count := int(offending.sum()):
         value = operand[offending][0].item()
-        statement = f"{noun} {number(value)}, valid {valid}"
+        statement = f"{noun} {number(value)}, valid {valid}{where}"
         problem = f"{statement} ({count} of {operand.numel()} elements)"
         words = fix(value) if callable(fix) else fix
-        yield Violation(rule, operand, offending, as_value(value), problem, words, statement=statement)
+        as_range = valid if isinstance(valid, ValidRange) else None
+        yield Violation(rule, operand, offending, as_value(value), problem, words, valid=as_range, statement=statement)
 
 
 def _unchecked(found: Found) -> Found:
@@ -77,8 +81,7 @@ def _indices(
         return
     low = -size if wraps else 0
     offending = (index < low) | (index >= size)
-    valid = f"{low}..{size - 1}{where}"
-    for violation in _broken("index_out_of_range", index, offending, noun, valid, fix):
+    for violation in _broken("index_out_of_range", index, offending, noun, ValidRange(low, size - 1), fix, where):
         yield replace(violation, excess=max(int(index.max()) - size + 1, 0) or None, size=None if fix else size)
 
 
@@ -145,10 +148,9 @@ def _grouped_mm(a: Arguments) -> Found:
 
 def _labels(target: Tensor, classes: int, *, ignored: int | None = None, is_settable: bool = False) -> Found:
     offending = (target.long() < 0) | (target.long() >= classes)
-    valid = f"0..{classes - 1}"
     if ignored is not None:
-        offending, valid = offending & (target.long() != ignored), f"{valid} or {ignored}"
-    for found in _broken("label_out_of_range", target, offending, "label", valid):
+        offending = offending & (target.long() != ignored)
+    for found in _broken("label_out_of_range", target, offending, "label", ValidRange(0, classes - 1, ignored)):
         holds_ignored = is_settable and ignored in target.long()
         yield replace(found, size=classes, ignored=ignored if is_settable else None, holds_ignored=holds_ignored)
 
@@ -173,12 +175,12 @@ def _ctc_loss(a: Arguments) -> Found:
     positions = torch.arange(targets.shape[-1], device=targets.device)
     used = positions < (lengths[:, None] if targets.dim() == 2 else lengths.sum())
     offending = used & ((targets < 0) | (targets >= classes))
-    valid = f"0..{classes - 1}"
+    valid = ValidRange(0, classes - 1)
     return _unchecked(_broken("label_out_of_range", targets, offending, "label", valid, fixes.CTC))
 
 
 def _probabilities(values: Tensor, noun: str, fix: Fix) -> Found:
-    return _broken("not_a_probability", values, ~((values >= 0) & (values <= 1)), noun, "0..1", fix)
+    return _broken("not_a_probability", values, ~((values >= 0) & (values <= 1)), noun, ValidRange(0, 1), fix)
 
 
 def _binary_cross_entropy(a: Arguments) -> Found:

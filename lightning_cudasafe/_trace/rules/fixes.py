@@ -21,6 +21,23 @@ PROBABILITY = "Probabilities must lie in 0..1. Check how they are computed; logi
 WEIGHT = "Sampling weights cannot be negative. If they are logits, apply softmax first."
 NONFINITE = "A NaN or infinity has reached this op. Look for its origin: the data, a division, a log or an overflow."
 
+_DIVISION = "Keep the divisor away from 0: clamp it or add a small epsilon, or leave out the elements where it is 0."
+_LOGARITHM = "A logarithm needs a positive input. Clamp it to a small minimum, or use log_softmax or logsigmoid."
+_ROOT = "A root needs an input that is not negative. Clamp it to a small positive minimum."
+_ARC = "The input must lie in -1..1, and rounding can take it outside. Clamp it to just within that range."
+_MASKED_ROW = "Leave at least one position of each row unmasked, or mask with a large finite number in place of -inf."
+_TOO_FEW = "There were too few elements to average. Skip this term for such a batch, or divide a sum by at least 1."
+
+# By the op in which a NaN or an infinity arose without an overflow.
+UNDEFINED = {
+    **dict.fromkeys(("div", "reciprocal"), _DIVISION),
+    **dict.fromkeys(("log", "log2", "log10"), _LOGARITHM),
+    **dict.fromkeys(("sqrt", "rsqrt"), _ROOT),
+    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), _ARC),
+    **dict.fromkeys(("softmax", "log_softmax"), _MASKED_ROW),
+    **dict.fromkeys(("mean", "std", "var", "nll_loss"), _TOO_FEW),
+}
+
 
 def out_of_range(value: int, size: int, *, is_label: bool, can_ignore: bool) -> str:
     """For an index or a label of which only the value is known."""

@@ -1,0 +1,1 @@
+"""One pass over a dataset, for the records that break a rule. The count and `scan` share it."""

@@ -1,0 +1,178 @@
+"""The failed op's precondition as a check of one field of a batch, narrowed until it passes every healthy step.
+
+A step may mask some values or use one column, so being out of range is not enough to make a record bad.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._bundle import revive
+from .._bundle.containers import children, is_within, walk
+from .._bundle.manifest import Feed, Manifest, StepRecord
+from .._report.model import ValidRange, Value, as_value
+from .._report.report import Report
+from .._report.wording import listed
+from .._trace.edits import others_than
+from .._trace.layout import leaves_of
+from .refusal import CannotScan
+
+Route = tuple[str | None, ...]  # the suffixes of an expression, with None for each sample's place in a list
+
+_HEALTHY_STEPS = 200
+_MOST_MARKERS = 2  # values out of range that a step may be taken to mask
+
+
+@dataclass(frozen=True)
+class FieldCheck:
+    """`root` is the part of a step's batch that one loader gives, and `route` leads from there to the field."""
+
+    root: str
+    route: Route
+    valid: ValidRange | None  # None if any finite value will do
+    takes_integers: bool
+    allowed: tuple[float, ...] = ()
+    column: int | None = None
+    bounds: tuple[tuple[Route, int], ...] = ()  # the dims of the batch that may be what the field indexes
+
+    def __str__(self) -> str:
+        path = self.root + "".join(suffix or "[*]" for suffix in self.route)
+        column = "" if self.column is None else f"[..., {self.column}]"
+        others = f" or {listed([f'{each:g}' for each in self.allowed])}" if self.allowed else ""
+        return f"{path}{column} is {self.valid or 'finite'}{others}"
+
+    def fields(self, batch: Any) -> list[Tensor]:
+        """Empty if the batch has no such field."""
+        found = _tensors_at(batch, self.route)
+        if self.column is None:
+            return found
+        return [each[..., self.column] for each in found if each.dim() and each.shape[-1] > self.column]
+
+    def offending(self, field: Tensor) -> Tensor | None:
+        """A mask, or None if all is well."""
+        if not field.numel():
+            return None
+        field = field if field.is_floating_point() or field.dtype == torch.int64 else field.long()
+        if self.valid is None:
+            values, valid = field, field.isfinite()
+        else:
+            low, high = field.aminmax()
+            if self.valid.low <= low.item() and high.item() <= self.valid.high:
+                return None
+            values = field.trunc() if self.takes_integers and field.is_floating_point() else field
+            valid = (values >= self.valid.low) & (values <= self.valid.high)
+        for value in self.allowed:
+            valid |= values == value
+        return None if valid.all() else ~valid
+
+    def fails(self, fields: list[Tensor]) -> bool:
+        return any(self.offending(each) is not None for each in fields)
+
+    def bad_values(self, fields: list[Tensor]) -> list[Value]:
+        """A few of them, with the smallest and the largest."""
+        found = [each[mask].unique() for each in fields if (mask := self.offending(each)) is not None]
+        return [as_value(value) for each in found for value in each[: _MOST_MARKERS + 1].tolist() + each[-1:].tolist()]
+
+    def require_same_range(self, batch: Any) -> None:
+        for route, dim in self.bounds:
+            if self.valid and any(
+                each.dim() > dim and each.shape[dim] != self.valid.high + 1 for each in _tensors_at(batch, route)
+            ):
+                raise CannotScan("the valid range may be a size of the batch, which differs from one to the next")
+
+
+def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
+    """It unpickles the bundle's batches."""
+    culprit, valid = report.culprit, report.valid
+    is_nan = bool(report.chain) and isinstance(report.chain[0].value, str)
+    if not (culprit and culprit.inputs and (is_nan or (report.is_copied and valid))):
+        raise CannotScan("the bad value is not a field of the batch that has left a range")
+    feed = manifest.feed_of(culprit)
+    record = next(each for each in manifest.steps if each.step == culprit.step)
+    whole = revive.load_step(bundle / record.file)["batch"]
+    batch, route = dict(walk(whole))[feed.path], _route(whole, feed, culprit.inputs[0])
+    check = FieldCheck(feed.path, route, None, takes_integers=report.rule != "not_a_probability")
+    if valid and not is_nan:
+        has_table = report.rule != "index_out_of_range" or str(report.op).startswith("embedding")
+        bounds = () if has_table else tuple(_dims_of(valid.high + 1, whole, feed))
+        allowed = () if valid.ignored is None else (valid.ignored,)
+        check = replace(check, valid=replace(valid, ignored=None), allowed=allowed, bounds=bounds)
+    if not check.fails(guilty := check.fields(batch)):
+        raise CannotScan(f"{culprit.inputs[0]} does not hold the bad value as the loader gives it")
+    healthy = [
+        each[others_than(culprit.samples, len(each))] for each in guilty if culprit.samples and _has_rows(each, feed)
+    ]
+    for earlier in _healthy_batches(bundle, manifest, record, feed):
+        check.require_same_range(earlier)
+        healthy += check.fields(earlier)
+    for narrowed in _narrowed(check, guilty, healthy):
+        if narrowed.fails(narrowed.fields(batch)):
+            return narrowed
+    raise CannotScan(f"healthy samples have values out of range in {culprit.inputs[0]} too, so it tells nothing")
+
+
+def _narrowed(check: FieldCheck, guilty: list[Tensor], healthy: list[Tensor]) -> Iterator[FieldCheck]:
+    """Each passes all of `healthy`."""
+    if not (markers := set(check.bad_values(healthy))):
+        yield check
+        return
+    widths = {each.shape[-1] if each.dim() > 1 else None for each in (*guilty, *healthy)}
+    # Another column's ids would lie past the end.
+    padding = sorted(each for each in markers if not isinstance(each, str) and (each < 0 or each == 255))
+    if len(padding) == len(markers) <= _MOST_MARKERS:
+        yield replace(check, allowed=(*check.allowed, *padding))
+    elif len(widths) == 1 and None not in widths:
+        masks = [mask.flatten(0, -2).any(0) for each in guilty if (mask := check.offending(each)) is not None]
+        columns = torch.stack(masks).any(0).nonzero().flatten().tolist()
+        clean = [column for column in columns if not check.fails([each[..., column] for each in healthy])]
+        if len(clean) == 1:
+            yield replace(check, column=clean[0])
+
+
+def _healthy_batches(bundle: Path, manifest: Manifest, culprit: StepRecord, feed: Feed) -> Iterator[Any]:
+    for record in [each for each in manifest.steps if each.serial < culprit.serial][-_HEALTHY_STEPS:]:
+        if any(each.path == feed.path for each in record.feeds):
+            yield dict(walk(revive.load_step(bundle / record.file)["batch"])).get(feed.path)
+
+
+def _route(whole: Any, feed: Feed, target: str) -> Route:
+    node, path, route = dict(walk(whole))[feed.path], feed.path, list[str | None]()
+    while found := next((each for each in children(node) if is_within(target, path + each[0])), None):
+        route.append(None if _is_of_samples(node, feed) else found[0])
+        node, path = found[2], path + found[0]
+    return tuple(route)
+
+
+def _is_of_samples(node: Any, feed: Feed) -> bool:
+    """As the targets of a detector are. A pair of inputs and labels in a batch of two is not."""
+    if feed.default_collate or type(node) not in (list, tuple) or len(node) != feed.size:
+        return False
+    kinds = {tuple((path, each.dtype, each.dim()) for path, each in leaves_of(part).items()) for part in node}
+    return len(kinds) == 1
+
+
+def _dims_of(size: int, whole: Any, feed: Feed) -> Iterator[tuple[Route, int]]:
+    for path, leaf in leaves_of(whole, feed.path).items():
+        for dim, length in enumerate(leaf.shape):
+            if length == size and (dim or length != feed.size):
+                yield _route(whole, feed, path), dim
+
+
+def _tensors_at(batch: Any, route: Route) -> list[Tensor]:
+    nodes = [batch]
+    for wanted in route:
+        nodes = [child for node in nodes for suffix, _, child in children(node) if wanted in (None, suffix)]
+    arrays = [
+        torch.tensor(each.copy()) if isinstance(each, np.ndarray) and each.dtype.kind in "biuf" else each
+        for each in nodes
+    ]
+    return [each for each in arrays if isinstance(each, Tensor)]
+
+
+def _has_rows(field: Tensor, feed: Feed) -> bool:
+    return feed.default_collate and field.dim() > 0 and len(field) == feed.size

@@ -1,0 +1,5 @@
+"""Apart from the checks, so that a command can refuse without importing torch."""
+
+
+class CannotScan(Exception):
+    """No check of one field would tell the bad records from the good."""

@@ -1,0 +1,117 @@
+"""Narrow a loader's records down to those that may break a crash's rule, within a time limit and bounded memory."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, cycle, islice
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from .._bundle.manifest import Feed, Manifest, read_manifest
+from .._capture.census import WHOLE, Extent, read_items, records_of
+from .._capture.spool.index import CAUGHT
+from .._report.model import Culprit, Value
+from .._report.report import Report
+from .field_check import field_check
+from .refusal import CannotScan
+from .sweep import is_batched, sweep
+
+_MOST_AT_ONCE = 2**16  # records in one sweep
+_GROWTH = 4  # from one sweep to the next, while the time allows
+_SHARE_FOR_READING = 0.7  # of the time. The rest is for trials
+
+
+@dataclass(frozen=True)
+class Question:
+    """Asks the process that has the dataset for the records that may share this report's fault."""
+
+    report: Report
+    seconds: float
+    collate_travels: bool | None = None  # None if there will be no trials, and so no items are needed
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """What reading the records has shown, and what it leaves for trials."""
+
+    total: int | None  # records that the loader can give
+    passed_in_the_run: int
+    cleared: int = 0  # other records, whose field holds no bad value
+    values: dict[int, list[Value]] | None = None  # the bad ones, by dataset index. None if no field could be checked
+    items: dict[str, Any] = field(default_factory=dict)  # of as many suspects as there was room for, as in a census
+
+
+def in_dataset(loader: DataLoader[Any], folder: Path, question: Question) -> Suspects:
+    culprit, _, passed = _known(read_manifest(folder), question.report)
+    began, own = time.monotonic(), list(dict.fromkeys(culprit.dataset_indices or ()))
+    order, total = records_of(loader, left_out={*passed, *own})
+    suspects = _by_field(loader, chain(own, order), folder, question, Suspects(total, len(passed)))
+    if question.collate_travels is None:
+        return suspects
+    wanted = records_of(loader, left_out={*passed, *own})[0] if suspects.values is None else iter(suspects.values)
+    seconds = question.seconds / 2 if suspects.values is None else (question.seconds - time.monotonic() + began) / 2
+    items = read_items(loader, wanted, question.collate_travels, Extent(WHOLE.records, seconds))
+    return replace(suspects, items=items)
+
+
+def in_census(
+    census: dict[str, Any], collate: Callable[[Any], Any] | None, folder: Path, question: Question
+) -> Suspects:
+    """For a replay away from the run, which has only the records that the bundle holds."""
+    _, feed, passed = _known(read_manifest(folder), question.report)
+    indices = [index for index in census["indices"] if index not in passed]
+    records: Any = dict(zip(census["indices"], census.get("items") or census.get("alone", ()), strict=True))
+    if "items" in census:
+        loader = DataLoader(records, feed.size, sampler=indices, collate_fn=collate)
+    else:
+        loader = DataLoader(records, None, sampler=indices, collate_fn=lambda batch: batch)
+    unchecked = Suspects(census.get("total", feed.length), len(passed))  # older bundles have no total
+    suspects = _by_field(loader, iter(indices), folder, question, unchecked)
+    form = "items" if "items" in census else "alone"
+    return replace(suspects, items={"indices": indices, form: [records[index] for index in indices]})
+
+
+def _known(manifest: Manifest, report: Report) -> tuple[Culprit, Feed, set[int]]:
+    """The culprit, what its loader gave, and that loader's records which had passed before it."""
+    culprit = report.culprit
+    assert culprit is not None
+    feed, passed = manifest.feed_of(culprit), set[int]()
+    for record in manifest.steps:
+        if record.step == culprit.step:
+            break
+        if not record.suspect and CAUGHT not in record.then:
+            passed.update(index for each in record.feeds if each.loader == feed.loader for index in each.indices or ())
+    return culprit, feed, passed.difference(culprit.dataset_indices or ())
+
+
+def _by_field(
+    loader: DataLoader[Any], order: Iterator[int], folder: Path, question: Question, unchecked: Suspects
+) -> Suspects:
+    """Returns `unchecked` if the bad value was computed, so that no field shows it."""
+    deadline = time.monotonic() + question.seconds * _SHARE_FOR_READING
+    manifest = read_manifest(folder)
+    values, checked = dict[int, list[Value]](), 0
+    with suppress(CannotScan):
+        check = field_check(folder, manifest, question.report)
+        size = count = _known(manifest, question.report)[1].size or 1
+        while len(values) < WHOLE.records and (indices := list(islice(order, count))):
+            began = time.monotonic()
+            swept = sweep(loader, check, _draws(indices, size) if is_batched(loader) else indices)
+            values |= swept.bad
+            checked += min(swept.records, len(indices))
+            now = time.monotonic()
+            if swept.error or not swept.records or now > deadline:
+                break
+            affordable = count * (deadline - now) / (now - began + 1e-9) / 2
+            count = max(int(min(affordable, count * _GROWTH, _MOST_AT_ONCE)) // size, 1) * size
+        return replace(unchecked, cleared=checked - len(values), values=values) if checked else unchecked
+    return unchecked
+
+
+def _draws(indices: list[int], size: int) -> Iterator[list[int]]:
+    """Each is filled up, since a collate function may rely on the size."""
+    for start in range(0, len(indices), size):
+        yield list(islice(cycle(indices[start : start + size]), size))

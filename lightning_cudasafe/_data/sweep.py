@@ -1,0 +1,117 @@
+"""One pass over some records of a loader, for those that fail a check. Only their indices and bad values are kept."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, default_collate
+
+from .._base.errors import headline
+from .._capture.datasets import indices_of
+from .._report.model import Value
+from .field_check import FieldCheck
+from .refusal import CannotScan
+
+_READINGS = 4  # of a suspect on its own: a random crop may miss the bad pixel
+
+
+@dataclass
+class Swept:
+    """What one pass found."""
+
+    bad: dict[int, list[Value]] = field(default_factory=dict)
+    records: int = 0  # that had the field
+    unexplained: int = 0  # batches that failed, though none of their records does
+    error: str | None = None  # which ended it early
+
+
+def sweep(
+    loader: DataLoader[Any], check: FieldCheck, draws: Iterable[Any], advance: Callable[[int], object] = bool
+) -> Swept:
+    """A record is listed only if it fails on its own, because a collate function may sort, pad or mix."""
+    swept, suspects = Swept(), list[list[int]]()
+    try:
+        for indices, batch in _batches(loader, draws):
+            advance(len(indices))
+            if not (fields := check.fields(batch)):
+                if swept.records:
+                    continue
+                break
+            swept.records += len(indices)
+            check.require_same_range(batch)
+            masks = [mask for each in fields if (mask := check.offending(each)) is not None]
+            if masks and loader.collate_fn is default_collate and masks[0].shape[:1] == (len(indices),):
+                rows = masks[0].reshape(len(indices), -1).any(1).nonzero().flatten().tolist()
+                suspects += [[indices[row]] for row in rows]
+            elif masks:
+                suspects.append(indices)
+    except CannotScan:
+        raise
+    except Exception as error:  # the dataset's, and what has been found still counts
+        swept.error = headline(error)
+    try:
+        for _ in range(_READINGS):
+            for indices, batch in _batches(loader, _alone(loader, suspects)) if suspects else ():
+                if values := check.bad_values(check.fields(batch)):
+                    swept.bad[indices[0]] = values
+            suspects = [each for each in suspects if swept.bad.keys().isdisjoint(each)]
+    except Exception as error:
+        swept.error = headline(error)
+    swept.unexplained = len(suspects)
+    return swept
+
+
+def every_record(loader: DataLoader[Any]) -> Iterator[Any]:
+    """The loader's own draws, which its collate function may rely on, and then whatever those have left out."""
+    dataset: Any = loader.dataset
+    seen, drawn, size = np.zeros(len(dataset), np.bool_), 0, None
+    for keys in loader._index_sampler:
+        indices = _as_list(keys)
+        seen[indices], drawn = True, drawn + len(indices)
+        size = (loader.batch_size or 1) if type(keys) is list or np.ndim(keys) else None
+        yield keys
+        if drawn >= len(seen):  # a sampler may never end
+            break
+    left = (index for index in indices_of(loader) if not seen[index])
+    while keys := list(islice(left, size or 1)):
+        yield keys if size or loader.batch_sampler is not None else keys[0]
+
+
+def _alone(loader: DataLoader[Any], suspects: list[list[int]]) -> Iterator[Any]:
+    """Twice in its batch, since a collate function may need a pair."""
+    is_list = is_batched(loader)
+    return ([index, index] if is_list else index for index in sorted(set().union(*suspects)))
+
+
+def is_batched(loader: DataLoader[Any]) -> bool:
+    """Whether it draws lists of indices."""
+    return loader.batch_sampler is not None or bool(np.ndim(next(iter(loader.sampler))))
+
+
+def _batches(loader: DataLoader[Any], draws: Iterable[Any]) -> Iterator[tuple[list[int], Any]]:
+    """From a copy of the loader, with its workers and its collate function."""
+    drawn = deque[list[int]]()
+
+    class Noting:
+        """An iterator with workers starts its sampler twice."""
+
+        def __iter__(self) -> Iterator[Any]:
+            for keys in draws:
+                drawn.append(_as_list(keys))
+                yield keys
+
+    twin = copy.copy(loader)
+    vars(twin).update(pin_memory=False, persistent_workers=False, in_order=True, _iterator=None)
+    vars(twin)["sampler" if loader.batch_sampler is None else "batch_sampler"] = Noting()
+    for batch in twin:
+        yield drawn.popleft(), batch
+
+
+def _as_list(keys: Any) -> list[int]:
+    if type(keys) is list and keys and type(keys[0]) is int:
+        return keys
+    return [int(each) for each in keys] if np.ndim(keys) else [int(keys)]

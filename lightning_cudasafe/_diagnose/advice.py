@@ -1,0 +1,160 @@
+"""The fix, chosen by the evidence: who is to blame, where the value came from, and how many records share it."""
+
+import re
+
+from .._report.wording import number, share
+from .._trace.failure import KERNEL_FAULT, Failure
+from .._trace.layout import leaves_of
+from .._trace.provenance import Hit, Start
+from .._trace.rules.fixes import MARKERS, UNDEFINED
+from .checks.batch import each_fails_by_itself, value_is_the_datasets
+from .conclusion import Status
+from .count import needed_size
+from .finding import Finding
+
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "neg"}
+_ROUNDING = {"round", "ceil", "floor", "bucketize", "searchsorted", "int64", "int32", "div", "floor_divide"}
+_POSITIONS = re.compile(r"position|wpe|pos_?(emb|enc|table|$)", re.IGNORECASE)
+_ADDED_TOKENS = 1000  # an id further past the table than this is no added token
+_HEALTHY_STEPS = 16
+
+
+def advise_fix(failure: Failure, finding: Finding) -> str | None:
+    """None when the cause is not known. A named sample gets both fixes, the one that the count favours first."""
+    fix, culprit, count = model_fix(failure, finding), finding.culprit, finding.count
+    if culprit is None or not finding.names_samples or _has_not_passed(finding, value_is_the_datasets.__name__):
+        return fix
+    fix = fix or f"If the data is sound, change the step so that {failure.site.op or 'it'} can take it."
+    if count and count.is_common:
+        many = f"{share(count.prevalence)}, so the model and the data disagree."
+        return f"{many} {fix} Correct or skip those records only if they are wrong."
+    named = len(culprit.dataset_indices or culprit.samples or ())
+    if count and count.prevalence.records > named:
+        return f"{share(count.prevalence)}. If they are wrong, correct or skip them. {fix}"
+    if not culprit.dataset_indices:
+        return f"If the data of {'this sample' if named == 1 else 'these samples'} is wrong, correct it. {fix}"
+    if named == 1:
+        return f"If this record is wrong, correct or skip it. {fix}"
+    return f"If these records are wrong, correct or skip them. {fix}"
+
+
+def size_for(failure: Failure, finding: Finding) -> int | None:
+    """Of a table or a head that would take every value that was seen."""
+    return (finding.count and finding.count.needed_size) or needed_size(failure)
+
+
+def model_fix(failure: Failure, finding: Finding) -> str | None:
+    """The change to the model or the step, which keeps every record."""
+    blame, trace, lead = finding.conclusion.blame, finding.trace, finding.lead
+    if blame is None or finding.conclusion.fix:
+        return blame and finding.conclusion.fix
+    if lead and lead.nonfinite:
+        return f"{lead.path} already holds {lead.chain[0].value} on loading. If gaps are normal, impute them."
+    if trace and trace.origin:
+        return _for_a_nan(trace.origin)
+    if blame == "state" or failure.is_nonfinite:
+        return None
+    if failure.size is None or not isinstance(failure.value, int):
+        return failure.fix if blame != "batch" or finding.holds_the_value or failure.rule == KERNEL_FAULT else None
+    if blame == "random_draw":
+        return (
+            f"The draw can give {failure.value}. Keep it within 0..{failure.size - 1}: check its bounds and rounding."
+        )
+    is_marker = failure.value in MARKERS and not (lead and _ARITHMETIC & {link.name for link in lead.chain[1:]})
+    if failure.rule == "label_out_of_range" and (is_marker or finding.holds_the_value):
+        return _for_a_label(failure, finding, failure.value, failure.size)
+    lead = lead or (trace.hits[0] if trace and trace.hits else None)
+    return _for_an_index(failure, finding, lead, failure.value, failure.size)
+
+
+def _has_not_passed(finding: Finding, check: str) -> bool:
+    return any(result.check == check and result.status is not Status.PASSED for result in finding.results)
+
+
+def _needed(failure: Failure, finding: Finding, unit: str) -> str:
+    """Records that the count did not reach may need more."""
+    is_partial = finding.count is not None and not finding.count.prevalence.complete
+    return f"{size_for(failure, finding)} {unit}" + (" or more" if is_partial else "")
+
+
+def _for_a_nan(origin: Start) -> str:
+    site = origin.site
+    op = f"the gradient of {site.forward_op}" if site.backward else site.op
+    if origin.is_overflow:
+        return f"The values are too large for {op}. Scale the inputs, or compute that part in a wider dtype."
+    if site.backward:
+        return f"At this input {op} is not finite. Keep the input away from there with a small epsilon or a clamp."
+    general = f"Keep {op} away from where it is undefined: add a small epsilon, or leave those elements out before it."
+    return UNDEFINED.get(op or "", general)
+
+
+def _for_a_label(failure: Failure, finding: Finding, value: int, classes: int) -> str:
+    if value not in MARKERS:
+        if (size := size_for(failure, finding)) is None:
+            return f"If {value} is a real class, map the labels to 0..{classes - 1}, and give each class an output."
+        other = "number the classes from 0" if size == classes + 1 else f"map the labels to 0..{classes - 1}"
+        return (
+            f"Labels reach {size - 1}, so if that is a real class, the head needs "
+            f"{_needed(failure, finding, 'outputs')} and has {classes}. Enlarge it, or {other}."
+        )
+    if failure.ignored is None:
+        return (
+            f"{failure.site.op} has no ignore_index. If {value} means 'unlabelled', leave those elements out before it."
+        )
+    if failure.ignored != -100 or _is_ignored_label_in_use(failure, finding):
+        return (
+            f"The labels already mark 'unlabelled' with {failure.ignored}. "
+            f"If {value} means that too, replace it by {failure.ignored}."
+        )
+    return f"{value} usually means 'unlabelled'. If so, pass ignore_index={value} to the loss."
+
+
+def _is_ignored_label_in_use(failure: Failure, finding: Finding) -> bool:
+    """Here or in a healthy batch."""
+    if failure.holds_ignored or not (finding.suspect and finding.lead):
+        return failure.holds_ignored
+    leaves = (leaves_of(peer.batch).get(finding.lead.path) for peer in finding.suspect.batch.healthy[:_HEALTHY_STEPS])
+    return any(leaf is not None and failure.ignored in leaf.long() for leaf in leaves)
+
+
+def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: int, size: int) -> str | None:
+    ops = {link.name for link in lead.chain[1:]} if lead else set()
+    is_copied = lead is not None and lead.copied
+    rows = _needed(failure, finding, "rows")
+    if _has_not_passed(finding, each_fails_by_itself.__name__) and value >= size:
+        return (
+            f"Together they need {rows}, and there are {size}. Raise that limit, or make batches that stay within it."
+        )
+    is_shape = any(result.blame == "shape" for result in finding.results)
+    counts_tokens = "cumsum" in ops and finding.names_samples
+    table = (failure.site.module or "").rpartition(".")[2]
+    if value >= size and not is_copied and (is_shape or counts_tokens or _POSITIONS.search(table)):
+        return (
+            f"The sequence is too long for a table of {size} positions. Truncate it, allowing for "
+            f"any offset and for tokens that are generated, or enlarge the position table to {rows}."
+        )
+    if is_copied and failure.is_token_table and 0 <= value - size < _ADDED_TOKENS:
+        return (
+            f"Id {value} is past the model's vocabulary of {size}. If tokens were added to the tokenizer, call "
+            f"model.resize_token_embeddings(len(tokenizer)): the table needs {rows}."
+        )
+    if _has_not_passed(finding, value_is_the_datasets.__name__) and is_copied:
+        return (
+            f"No item holds {value}: the collate function or the loop writes it, probably as padding. "
+            "Pad with a valid value, and mask it."
+        )
+    if is_copied and value < 0:
+        return f"If {value} marks padding or a missing value, map it to a valid one and mask the result."
+    if is_copied:
+        return f"If such values are real, what they index needs {rows}, and has {size}."
+    if finding.conclusion.blame == "batch":
+        return None
+    larger = f" If the value is right, what it indexes needs {rows}." if value >= size else ""
+    if value == size and ops & _ROUNDING and lead:
+        return (
+            f"{number(lead.chain[0].value)} gives an index one past the end. "
+            f"Look for rounding up or an inclusive bound.{larger}"
+        )
+    computed = f"from {lead.path}" if lead else "in the step"
+    check = "Check that computation against the size."
+    return f"The value is computed {computed}, and must lie in 0..{size - 1}. {check}{larger}"

@@ -1,0 +1,194 @@
+"""A bundle's batches, split by loader, each with healthy ones beside it that can lend their samples."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from .._bundle import revive
+from .._bundle.integrity import lost_files, read_collation
+from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file
+from .._capture.records import OUTERMOST, OWN
+from .._capture.spool.index import CAUGHT
+from .._replay.guard import kept_alive
+from .._replay.trial import Trial
+from .._report.model import Record
+from .._trace.layout import Collated, Layout, axes_of, find_layout, is_equal, leaves_of
+from .matching import Matcher
+from .samples import Items, Rows
+
+_PEERS = 4
+_STEPS_IN_MEMORY = 8  # a step and its peers, and some to spare; an epoch would not fit
+
+
+class LoaderBatch:
+    """The samples that one loader put into one step. Everything is loaded when it is first asked for."""
+
+    def __init__(self, batches: "Batches", record: StepRecord, feed: Feed, healthy_before: int, altered: Any) -> None:
+        self.record, self.feed, self.root = record, feed, feed.path
+        self._batches, self._healthy_before, self._altered = batches, healthy_before, altered
+
+    @property
+    def batch(self) -> Any:
+        return self._batches.load(self.record.file)["batch"] if self._altered is None else self._altered
+
+    @cached_property
+    def healthy(self) -> list["LoaderBatch"]:
+        """The same loader's batches in steps that passed: the earlier ones first, and of those the nearest."""
+        passed = [other for other in self._alike if self._batches.has_passed(other.record, self._healthy_before)]
+        return sorted(passed, key=lambda other: other.record.serial > self.record.serial)
+
+    @cached_property
+    def layout(self) -> Layout | None:
+        return find_layout(self._collated, [peer._collated for peer in (self.healthy or self._alike)[:_PEERS]])
+
+    @cached_property
+    def rows(self) -> Rows | None:
+        """Their indices only keep a record from being its own donor. `item_in` has those that are shown."""
+        return Rows(self.layout, self.feed.indices, self.root == "batch") if self.layout else None
+
+    @cached_property
+    def items(self) -> Items | None:
+        saved, indices = self._saved, self.feed.indices
+        if not (saved and indices) or self._altered is not None:
+            return None
+        return Items(saved, self._batches.collate(self.feed.loader), indices, self.batch, self.root)
+
+    @cached_property
+    def matcher(self) -> Matcher | None:
+        return Matcher(self.layout, self.items) if self.layout and self.items else None
+
+    def item_in(self, row: int) -> int | None:
+        """The place in the sampler's list of the item that this row is shown to be."""
+        indices, layout = self.feed.indices, self.layout
+        if not (indices and layout):
+            return None
+        if self.feed.changed and layout.size == 1:  # no other rows show which fields tell items apart
+            return 0 if len(indices) == 1 and self.matcher and self.matcher.is_whole(0, 0) else None
+        if self.feed.default_collate or len(indices) == layout.size == 1:
+            is_whole = len(indices) == layout.size
+            return row if is_whole and not (self.matcher and self.matcher.is_refuted(row)) else None
+        if self.matcher:
+            return self.matcher.item_in(row)
+        order = self._batches.probed_order(self.record, self.feed)
+        return indices.index(order[row]) if order and len(order) == layout.size else None
+
+    def source_of(self, item: int) -> str:
+        return str(sources[item]) if (sources := (self._saved or {}).get("sources")) else OWN
+
+    def record_of(self, item: int) -> Record:
+        if records := (self._saved or {}).get("records"):
+            return Record(**records[item])
+        datasets = self.feed.datasets or [OUTERMOST]
+        return Record((self.feed.within or self.feed.indices or [])[item], datasets[item % len(datasets)], {})
+
+    @cached_property
+    def _saved(self) -> dict[str, Any] | None:
+        return self._batches.items(self.record).get(self.feed.loader)
+
+    @cached_property
+    def _alike(self) -> list["LoaderBatch"]:
+        nearest = sorted(self._batches.steps, key=lambda other: abs(other.serial - self.record.serial))
+        return [
+            LoaderBatch(self._batches, other, feed, self._healthy_before, None)
+            for other in nearest
+            for feed in feeds_of(other)
+            if other.serial != self.record.serial and source(self.record, self.feed) == source(other, feed)
+        ]
+
+    @cached_property
+    def _collated(self) -> Collated:
+        feed, known = self.feed, self._batches.axes
+        if feed.changed:
+            return Collated(self.batch, feed.path, feed.size, False, self._axes_shown_by_contents())
+        if feed.loader not in known and not feed.default_collate and (items := self.items) and items.size > 1:
+            known.update({feed.loader: axes_of(self.batch, self._alone, self.root)} if self._alone else {})
+        return Collated(self.batch, feed.path, feed.size, feed.default_collate, known.get(feed.loader))
+
+    @cached_property
+    def _alone(self) -> list[Any]:
+        return [batch for batch in self.items.alone if batch is not None] if self.items else []
+
+    def _axes_shown_by_contents(self) -> dict[str, int] | None:
+        """The loop may have transposed the batch, or added to it. None unless every tensor has the items' rows."""
+        axes = axes_of(self.batch, self._alone, self.root) if self._alone else {}
+        items = list(map(leaves_of, self._alone))
+        for path, leaf in leaves_of(self.batch, self.root).items():
+            if leaf.dim() and path not in axes:
+                return None
+            is_ambiguous = leaf.dim() and leaf.shape.count(leaf.shape[axes[path]]) > 1
+            if is_ambiguous and not any(is_equal(leaf.narrow(axes[path], 0, 1), item.get(path)) for item in items):
+                return None
+        return axes or None
+
+
+class Batches:
+    """Owns the few steps that are loaded, and the knowledge of which steps may not lend their samples."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest, self._probes = folder, manifest, read_collation(folder)
+        self.steps = manifest.steps
+        self.lost = lost_files(folder, manifest)
+        self.unhealthy: set[int] = set()  # steps that passed, though they hold a bad value
+        self.cleared: set[int] = set()  # later steps that a bisect has seen pass
+        self.axes: dict[int, dict[str, int]] = {
+            probe["loader"]: probe["axes"] for probe in self._probes if probe["axes"]
+        }
+        self.load = lru_cache(_STEPS_IN_MEMORY)(lambda file: revive.load_step(folder / file))
+        self.collate = lru_cache(self._load_collate)
+
+    def of(self, trial: Trial, record: StepRecord, healthy_before: int) -> list[LoaderBatch]:
+        """As `trial` has them. Steps before `healthy_before` may lend their samples."""
+        altered = trial.batches.get(record.serial)
+        return [LoaderBatch(self, record, feed, healthy_before, altered) for feed in feeds_of(record)]
+
+    def has_passed(self, record: StepRecord, before: int) -> bool:
+        if CAUGHT in record.then:
+            return False
+        return record.serial in self.cleared or (record.serial < before and record.serial not in self.unhealthy)
+
+    def items(self, record: StepRecord) -> dict[int, dict[str, Any]]:
+        with suppress(Exception):  # their classes may not import here
+            if record.serial in self.manifest.items:
+                return dict(self._load_optional(items_file(record.serial)))
+        return {}
+
+    def census(self, loader: int) -> dict[str, Any] | None:
+        with suppress(Exception):
+            if loader in self.manifest.censuses:
+                return dict(self._load_optional(census_file(loader)))
+        return None
+
+    def probed_order(self, record: StepRecord, feed: Feed) -> list[int] | None:
+        """Bundles from before items were saved have the order that a probe found."""
+        probes = (probe for probe in self._probes if (probe["serial"], probe["loader"]) == (record.serial, feed.loader))
+        return next((probe["indices"] for probe in probes), None)
+
+    def _load_collate(self, loader: int) -> Callable[[Any], Any] | None:
+        def guarded(items: Any) -> Any:
+            with kept_alive():
+                return collate(items)
+
+        with suppress(Exception):
+            if loader in self.manifest.collates:
+                collate = self._load_optional(collate_file(loader))
+                return guarded
+        is_torchs = any(feed.loader == loader and feed.default_collate for step in self.steps for feed in step.feeds)
+        return default_collate if is_torchs and collate_file(loader) in self.lost else None
+
+    def _load_optional(self, file: str) -> Any:
+        if file in self.lost:
+            raise FileNotFoundError(file)
+        return revive.load(self.folder / file)
+
+
+def feeds_of(record: StepRecord) -> list[Feed]:
+    """A batch that came from something other than a DataLoader counts as one loader's, of which nothing is known."""
+    return record.feeds or [Feed("batch", -1, False, None, None)]
+
+
+def source(record: StepRecord, feed: Feed) -> tuple[str, int, int, str]:
+    return *record.loop, feed.path

@@ -1,0 +1,139 @@
+"""A whole bisect: the search, then its result, with a bundle and the usual report for the first case."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..._base import secrets
+from ..._bundle.manifest import REPORT, Manifest, loader_name, read_manifest
+from ..._bundle.seal import add_file
+from ..._replay import guard
+from ..._report.bisection import Bisection, Fault, Sample
+from ..._report.model import Verdict
+from ..._report.report import Report
+from ..._report.wording import counted, position
+from ..._trace.failure import Failure
+from ..batches import Batches
+from ..diagnosis import diagnose, report_of
+from ..options import DEFAULT_TIME_LIMIT, BisectOptions
+from ..trials import Stopped, Trials
+from .reduced import seal_reduced
+from .steps import REPEATS, Case, StepSearch
+
+
+def bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection:
+    return secrets.known().scrub_fields(_bisect(trials, options, is_fresh))
+
+
+def _bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection:
+    search, manifest = StepSearch(trials, options), trials.manifest
+    with suppress(Stopped):
+        search.run()
+    stopped = trials.stop.value if trials.stop else search.gave_up
+    if not search.cases:
+        return replace(_without_cases(manifest, search, stopped, is_fresh), trials=trials.count)
+    first = search.cases[0]
+    healthy = [r for r in manifest.steps if r.serial < first.failure.serial or r.serial in trials.batches.cleared]
+    marked = replace(manifest, is_reduced=not (first.flaky or trials.stop))
+    bundle = guard.unguarded(seal_reduced, trials.folder, marked, first.trial, healthy, Path(options.dirpath))
+    guard.keep_readable(bundle)
+    reduced = Trials(Batches(bundle, read_manifest(bundle)), trials.runner, DEFAULT_TIME_LIMIT)
+    report = _report(reduced, first, options, bool(trials.stop))
+    faults = _faults(search.cases)
+    samples = [sample for fault in faults for sample in fault.samples]
+    needed = {record.serial for case in search.cases for record in case.trial.steps}
+    steps = [record.step for record in manifest.steps if record.serial in needed]
+    by_loader = {name: _indices([s for s in samples if s.loader == name]) for name in {s.loader for s in samples}}
+    return Bisection(
+        verdict="reproduced",
+        explanation=_explanation(search.cases, len(steps), stopped, options.find_all),
+        steps=steps,
+        dataset_indices=_indices(samples),
+        by_loader={name: indices for name, indices in sorted(by_loader.items()) if indices is not None},
+        faults=faults,
+        minimal=stopped is None and not any(fault.flaky for fault in faults),
+        flaky=any(fault.flaky for fault in faults),
+        trials=trials.count,
+        bundle=str(bundle),
+        report=report,
+        datasets=_marks(manifest, samples),
+    )
+
+
+def _without_cases(manifest: Manifest, search: StepSearch, stopped: str | None, is_fresh: bool) -> Bisection:
+    crash = f"{position(manifest.cause.step)}: {manifest.cause.headline}"
+    if stopped is not None:
+        steps = [record.step for record in search.whole.steps if not record.suspect] + [manifest.cause.step]
+        text = f"Not minimal: {stopped} during the first pass. The run failed in {crash}"
+        return Bisection("replay_failed", text, steps, minimal=False)
+    if (other := search.other_failure) is not None:
+        text = f"The trials fail in another way ({other.problem}), so nobody is accused. The run: {crash}"
+        return Bisection("different_failure", text, minimal=False)
+    if not is_fresh:
+        return Bisection("not_reproduced", f"The recorded steps passed {REPEATS} times on {search.whole.device}.")
+    text = f"Flaky: the run failed, but its steps then passed {REPEATS} times, so nobody is accused. The run: {crash}"
+    return Bisection("reproduced", text, [manifest.cause.step], minimal=False, flaky=True)
+
+
+def _report(reduced: Trials, case: Case, options: BisectOptions, was_stopped: bool) -> Report:
+    if not (case.flaky or was_stopped):
+        report = diagnose(reduced, options.device or "cpu")
+        if not reduced.stop:
+            named = report.culprit.samples or [] if report.culprit else []
+            if report.verdict != "replay_failed" and not any(sample.position in named for _, sample in case.samples):
+                case.samples = []  # on another device, or among other donors, the judge does not name them
+            guard.unguarded(add_file, reduced.folder, REPORT, report.to_json())
+            return report
+    why = "The failure comes and goes" if case.flaky else "The search was stopped"
+    verdict: Verdict = "reproduced" if case.trial.device == "cpu" else "device_only"
+    failure = replace(case.failure, serial=reduced.manifest.steps[-1].serial)
+    return report_of(reduced, verdict, f"{why}, so there was no diagnosis.", failure)  # not saved: a replay's can be
+
+
+def _faults(cases: list[Case]) -> list[Fault]:
+    faults: list[tuple[Failure, Fault]] = []
+    for case in cases:
+        for failure, samples in [(failure, [sample]) for failure, sample in case.samples] or [(case.failure, [])]:
+            fault = next((fault for like, fault in faults if like.is_same(failure) and fault.flaky == case.flaky), None)
+            if fault is None:
+                at = failure.site
+                fault = Fault(at.module, at.op, failure.rule, failure.problem, at.source, [], [], None, case.flaky)
+                faults.append((failure, fault))
+            fault.steps.extend(record.step for record in case.trial.steps if record.step not in fault.steps)
+            fault.samples.extend(samples)
+    return [replace(fault, dataset_indices=_indices(fault.samples)) for _, fault in faults]
+
+
+def _marks(manifest: Manifest, samples: list[Sample]) -> dict[str, dict[str, Any]]:
+    """Each dataset's length and columns, and where the accused indices lead in the innermost ones."""
+    marks: dict[str, dict[str, Any]] = {}
+    feeds = {record.step: record.feeds for record in manifest.steps}
+    for sample in samples:
+        for feed in feeds[step := sample.step]:
+            if feed.indices and sample.loader == loader_name(step.stage, step.dataloader_idx, feed.path):
+                mark = marks.setdefault(sample.loader, {"length": feed.length, "within": {}})
+                if feed.columns:
+                    mark.setdefault("columns", feed.columns)
+                pairs = zip(feed.indices, feed.within or feed.indices, strict=True)
+                mark["within"] |= {str(index): inner for index, inner in pairs if index == sample.dataset_index}
+    return marks
+
+
+def _indices(samples: list[Sample]) -> list[int] | None:
+    known = {sample.dataset_index for sample in samples if sample.dataset_index is not None}
+    return sorted(known) if known or not samples else None
+
+
+def _explanation(cases: list[Case], steps: int, stopped: str | None, find_all: bool) -> str:
+    samples = sum(len(case.samples) for case in cases)
+    found = (f"{counted(samples, 'sample')} in " if samples else "") + counted(steps, "step")
+    if stopped is not None:
+        return f"{'Incomplete' if find_all else 'Not minimal'}, because {stopped}. So far: {found}."
+    if all(case.flaky for case in cases):
+        return "Flaky: the same steps, from the same state, both fail and pass, so nobody is accused."
+    text = f"Found {found}." if find_all else f"Reduced to {found}."
+    if not samples:
+        return f"{text} No sample could be shown to be the cause."
+    unexplained = sum(not case.samples for case in cases)
+    return f"{text} For {counted(unexplained, 'fault')}, no sample could be blamed." if unexplained else text

@@ -1,0 +1,179 @@
+"""Checks of one batch and the samples that were isolated in it. They end at the first that fails."""
+
+from dataclasses import replace
+
+from ..._capture.records import ANOTHERS, is_the_records
+from ..._report.wording import listed, position
+from ..._trace.edits import others_than
+from ..._trace.layout import is_same_batch, leaves_of
+from ..conclusion import PASSED, CheckResult, failed, passed, unknown
+from ..divergence import DIVERGED
+from ..modes import anchors_before
+from ..samples import Items, Rows
+from ..suspect import Suspect
+
+_MOST_TRIED_AGAIN = 3  # records whose new readings each need a trial
+_SHORT_BATCH = "This batch is smaller than the others. Take sizes from the batch itself, or pass drop_last=True."
+
+
+def some_samples_pass(suspect: Suspect) -> CheckResult:
+    if suspect.proof is not None or not suspect.has_only_bad_rows:
+        return PASSED
+    return failed("mismatch", "Every sample breaks the rule, and no batch has passed, so none is singled out.")
+
+
+def healthy_batches_pass(suspect: Suspect) -> CheckResult:
+    """In this very place. If one fails here, the model has changed since it passed."""
+    failure = suspect.case.failure
+    failing = [peer for peer, outcome in suspect.controls if outcome.fails_like(failure)]
+    may_be_an_earlier_step = failure.site.hook and len(suspect.trial.steps) > 1 and not suspect.accused
+    if not failing or may_be_an_earlier_step:
+        return PASSED
+    return _models_fault(suspect, f"a healthy batch ({position(failing[0].record.step)}) fails here too")
+
+
+def overflow_is_the_samples(suspect: Suspect) -> CheckResult:
+    origin, batch = suspect.case.trace.origin, suspect.batch
+    if origin is None or not origin.is_overflow or not suspect.is_the_batchs_doing:
+        return PASSED
+    has_no_peer = batch.feed.size == 1 and not batch.healthy
+    if suspect.accused and (suspect.rarity > 1 or has_no_peer):
+        return PASSED
+    return failed("model", "The step overflows on ordinary samples, so the weights have probably diverged.", DIVERGED)
+
+
+def swap_cures_the_step(suspect: Suspect) -> CheckResult:
+    """And swapping the other samples does not."""
+    batch, accused, proof = suspect.batch, suspect.accused, suspect.proof
+    if proof is not None and suspect.prover is not None:
+        which = f"sample{'s' * (len(accused) > 1)} {listed([each.position for each in accused])}"
+        then = "the step passes" if batch.record.serial == suspect.case.failure.serial else "the later step passes"
+        then = "the step gets past this op, though it then fails in another way" if proof.then else then
+        control = "; with the others replaced, it still fails" if len(accused) < suspect.prover.samples.size else ""
+        return passed(f"With {which} replaced, {then}{control}.")
+    if accused:
+        return unknown("Traced element by element. No trial could confirm or refute it.")
+    sizes = [peer.feed.size or 0 for peer, _ in suspect.controls]
+    fix = _SHORT_BATCH if sizes and (batch.feed.size or 0) < min(sizes) and not suspect.holders else None
+    if batch.rows is None or suspect.traced_rows is None:
+        reason = "Which elements of this batch belong to which sample is not known."
+    elif suspect.controls and all(outcome.passed for _, outcome in suspect.controls):
+        reason = "A healthy batch passes in this step's place, but no sample could be singled out."
+    else:
+        reason = "No sample could be shown to be the cause."
+    return failed("batch" if suspect.is_the_batchs_doing else None, reason, fix)
+
+
+def fails_with_older_weights(suspect: Suspect) -> CheckResult:
+    """When the module drifts or fills up, some ordinary sample has to be the first to fail."""
+    case, record = suspect.case, suspect.batch.record
+    oldest = anchors_before(case.trials.manifest, record)[0]
+    is_alone = record.serial == case.failure.serial and not case.failure.site.hook and len(case.needed_steps) <= 1
+    if not (suspect.is_ordinary and is_alone and oldest.serial < record.serial):
+        return PASSED
+    if not case.trials.run(replace(suspect.trial, anchor=oldest, steps=[record]), "trying earlier weights").passed:
+        return PASSED
+    return _models_fault(
+        suspect, f"this batch is ordinary, and passes with the module as it was at {position(oldest.step)}"
+    )
+
+
+def each_fails_by_itself(suspect: Suspect) -> CheckResult:
+    """Where a batch's total passes a limit, taking out any large sample is a cure, and none of them is the cause."""
+    proof, prover = suspect.proof, suspect.prover
+    if proof is None or prover is None:
+        return PASSED
+    if all(len(cause) == 1 for cause in proof.causes) and (suspect.holders or prover.fail_by_themselves(proof.samples)):
+        return PASSED
+    return failed("batch", "No one sample is the cause: they fail together, so none is accused.")
+
+
+def value_is_the_datasets(suspect: Suspect) -> CheckResult:
+    """And not made by the collate function or by the loop."""
+    batch, matcher = suspect.batch, suspect.batch.matcher
+    places = [each.item for each in suspect.accused if each.item is not None]
+    if suspect.prover is not None and isinstance(items := suspect.prover.samples, Items):
+        if not suspect.holders or any(suspect.holds_the_value(items, at) or not items.fields(at) for at in places):
+            return PASSED
+        return unknown("But the value is the collate function's, so the record may be sound.")
+    if not batch.feed.changed or all(
+        matcher
+        and batch.items
+        and each.item is not None
+        and (
+            suspect.holds_the_value(batch.items, each.item)
+            or matcher.is_whole(each.position, each.item, suspect.inputs)
+        )
+        for each in suspect.accused
+    ):
+        return PASSED
+    return unknown("But the batch was changed after the DataLoader gave it, so the record may be sound.")
+
+
+def record_gives_it_again(suspect: Suspect) -> CheckResult:
+    """A dataset may give another record for one that does not load, mix others in, or draw its records at random."""
+    batch = suspect.batch
+    if not batch.feed.indices or batch.feed.changed:
+        return PASSED
+    places = [each.item for each in suspect.accused if each.item is not None]
+    if len(places) < len(suspect.accused):
+        return failed("sample", "Which record that is could not be shown.")
+    if any(batch.source_of(place) == ANOTHERS for place in places):
+        return failed("sample", "The dataset gave another record than it was asked for, so none is named.")
+    if batch.items is None or all(_comes_again(suspect, batch.items, place, places) for place in places):
+        return PASSED
+    return failed("sample", "Read again, the dataset does not give the same for that index, so no record is named.")
+
+
+def _comes_again(suspect: Suspect, items: Items, place: int, accused: list[int]) -> bool:
+    if items.alone[place] is None:  # its collate function refuses a single item, so the readings cannot be compared
+        return True
+    others = others_than(accused, items.size)
+    is_in_item = suspect.batch.feed.default_collate or suspect.holds_the_value(items, place)
+    if suspect.holders and is_in_item:
+        own = [suspect.holds_the_value(reading, place) for reading in items.readings]
+        return is_the_records(own, lambda: any(suspect.holds_the_value(r, at) for r in items.readings for at in others))
+    if suspect.prover is None or place not in accused[:_MOST_TRIED_AGAIN]:
+        return True
+    own = [
+        _is_as_proved(suspect, items, reading, place) or _fails(suspect, reading, [place]) for reading in items.readings
+    ]
+    return is_the_records(own, lambda: any(_fails(suspect, reading, others) for reading in items.readings))
+
+
+def _is_as_proved(suspect: Suspect, items: Items, reading: Items, place: int) -> bool:
+    """Whether this reading of an item is the very sample that the swaps were made with."""
+    batch = suspect.batch
+    is_the_row = batch.matcher and (not batch.feed.default_collate or batch.matcher.is_whole(place, place))
+    was_swapped = suspect.prover is not None and suspect.prover.samples is items
+    return bool(was_swapped or is_the_row) and is_same_batch(reading.alone[place], items.alone[place])
+
+
+def _fails(suspect: Suspect, reading: Items, places: list[int]) -> bool:
+    """With those items of that reading, among healthy samples."""
+    prover, layout = suspect.prover, suspect.batch.layout
+    assert prover is not None
+    if isinstance(prover.samples, Items):
+        return prover.fails_among_donors({place: (reading, place) for place in places})
+    if layout is None or (batch := reading.with_seats({})) is None:
+        return False
+    rows = Rows(replace(layout, batch=batch, leaves=leaves_of(batch, reading.root)), None, is_whole_batch=False)
+    return prover.fails_among_donors({place: (rows, place) for place in places})
+
+
+def _models_fault(suspect: Suspect, evidence: str) -> CheckResult:
+    state = suspect.case.trace.state
+    source = f" The value comes from {listed(state, 3)}." if state else ""
+    return failed("model", f"The model is at fault, not a sample: {evidence}.{source}")
+
+
+CHECKS = (
+    some_samples_pass,
+    healthy_batches_pass,
+    overflow_is_the_samples,
+    swap_cures_the_step,
+    fails_with_older_weights,
+    each_fails_by_itself,
+    value_is_the_datasets,
+    record_gives_it_again,
+)

@@ -1,0 +1,84 @@
+"""Checks that the trials were like the run, in whatever the finding rests on. All of them are made, and last."""
+
+from ..._bundle.manifest import collate_file, items_file
+from ..._report.wording import listed
+from ..case import Case
+from ..conclusion import PASSED, CheckResult, failed, unknown
+from ..finding import Finding
+from ..modes import lacks_weights
+from ..reproduce import skipped_steps
+from ..suspect import UNUSUAL
+
+
+def guarding_hooks_ran(case: Case, finding: Finding) -> CheckResult:
+    """A hook that masks labels or zeroes gradients makes samples harmless which fail without it."""
+    origin, suspect = case.trace.origin, finding.suspect
+    is_earlier = (
+        finding.culprit is not None and suspect is not None and suspect.batch.record.serial != case.failure.serial
+    )
+    through_gradients = is_earlier or (origin is not None and origin.site.backward)
+    matters = {"batch": True, "values": not finding.holds_the_value, "gradients": through_gradients}
+    missing = [name for name, kind in case.outcome.hooks.missing_guards.items() if matters[kind]]
+    if not (missing and finding.conclusion.blame):
+        return PASSED
+    return failed(
+        None, f"Nobody is accused: {listed(missing, 3)} did not run in the replay, and may guard against this."
+    )
+
+
+def steps_ran_to_their_end(case: Case, finding: Finding) -> CheckResult:
+    """Without weights, a step stops where it needs their values."""
+    outcome, proof = case.outcome, finding.suspect and finding.suspect.proof
+    if not (finding.conclusion.blame and (outcome.is_cut_short or outcome.hooks.unknown)):
+        return PASSED
+    stale = f"the module's state may not be the run's: without weights, {outcome.unknown}"
+    if (proof and proof.then) or not finding.holds_the_value:
+        return failed(None, f"Nobody is accused, because {stale}.")
+    return unknown(f"But {stale}.") if outcome.has_unchecked_op else PASSED  # the run may have died of that op
+
+
+def weights_were_the_runs(case: Case, finding: Finding) -> CheckResult:
+    """Unless the value comes from the batch alone."""
+    if finding.suspect is None or finding.holds_the_value or (finding.lead and finding.lead.exact):
+        return PASSED
+    if lacks_weights(case.trial.anchor) and not case.trial.weightless:
+        return unknown("That was with random weights, which may have a part in it.")
+    are_older = skipped_steps(case.trial) and not case.needed_steps and not case.trace.origin
+    if are_older and finding.suspect.rarity <= UNUSUAL:
+        return unknown("That was with older weights, which may have a part in it.")
+    return PASSED
+
+
+def branch_was_the_runs(case: Case, finding: Finding) -> CheckResult:
+    return unknown("But the step may take another branch on a GPU.") if case.is_branch_unchecked else PASSED
+
+
+def no_evidence_is_lost(case: Case, finding: Finding) -> CheckResult:
+    """The items show whose record a sample is, and the collate function whether the value is its own."""
+    if finding.suspect is None:
+        return PASSED
+    batch = finding.suspect.batch
+    needed = [
+        items_file(batch.record.serial),
+        *([] if batch.feed.default_collate else [collate_file(batch.feed.loader)]),
+    ]
+    if lost := [name for name in needed if name in case.trials.batches.lost]:
+        return unknown(f"But the bundle has lost {listed(lost)}, which might have shown that the record is sound.")
+    return PASSED
+
+
+def no_secret_was_read(case: Case, finding: Finding) -> CheckResult:
+    if not case.trials.withheld:
+        return PASSED
+    reason = "The replay read a value that was withheld, so it may have gone another way than the run."
+    return failed(None, f"{reason} Nobody is accused.")
+
+
+CHECKS = (
+    guarding_hooks_ran,
+    steps_ran_to_their_end,
+    weights_were_the_runs,
+    branch_was_the_runs,
+    no_evidence_is_lost,
+    no_secret_was_read,
+)

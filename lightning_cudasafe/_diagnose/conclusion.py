@@ -1,0 +1,87 @@
+"""The result of a check, and the one function that turns such results into blame and `confirmed`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+
+from .._report.model import Blame
+
+
+class Status(Enum):
+    """Of a check."""
+
+    PASSED = auto()
+    FAILED = auto()
+    UNKNOWN = auto()  # it could not be made
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """Each check tests one thing that must hold before a record may be confirmed."""
+
+    status: Status
+    reason: str = ""  # a sentence for the report
+    blame: Blame | None = None  # where the check found the fault to lie
+    fix: str | None = None  # if the check knows better than the usual advice
+    check: str = ""  # its name
+
+
+PASSED = CheckResult(Status.PASSED)
+
+
+def passed(reason: str, blame: Blame | None = None) -> CheckResult:
+    return CheckResult(Status.PASSED, reason, blame)
+
+
+def failed(blame: Blame | None, reason: str, fix: str | None = None) -> CheckResult:
+    return CheckResult(Status.FAILED, reason, blame, fix)
+
+
+def unknown(reason: str) -> CheckResult:
+    return CheckResult(Status.UNKNOWN, reason)
+
+
+class Names(IntEnum):
+    """How much a report may name. Each includes those before it."""
+
+    NOBODY = auto()
+    BATCH = auto()
+    SAMPLES = auto()
+    RECORDS = auto()
+
+
+_NAMED_AFTER_A_FAILURE: dict[Blame | None, Names] = {
+    "sample": Names.SAMPLES,
+    "batch": Names.BATCH,
+    "shape": Names.BATCH,
+    "mismatch": Names.BATCH,
+}
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """What the checks add up to."""
+
+    blame: Blame | None
+    names: Names
+    confirmed: bool | None
+    explanation: str
+    fix: str | None = None
+
+
+def conclude(results: Sequence[CheckResult], is_common: bool) -> Conclusion:
+    """`is_common`: the count has found the fault in more records than a job may skip.
+
+    The last failure decides, because the last checks ask whether the trials for the others can be trusted at all.
+    """
+    failures = [result for result in results if result.status is Status.FAILED]
+    explanation = " ".join(dict.fromkeys(result.reason for result in results if result.reason))
+    if failures:
+        decisive = failures[-1]
+        names = _NAMED_AFTER_A_FAILURE.get(decisive.blame, Names.NOBODY)
+        # What the other checks said of the samples would accuse them.
+        explanation = explanation if names is Names.SAMPLES else decisive.reason
+        return Conclusion(decisive.blame, names, None, explanation, decisive.fix)
+    blame: Blame = "mismatch" if is_common else next((result.blame for result in results if result.blame), "sample")
+    is_proved = all(result.status is Status.PASSED for result in results)
+    return Conclusion(blame, Names.RECORDS, True if is_proved else None, explanation)

@@ -1,0 +1,200 @@
+"""From a bundle to a report: reproduce the failure, judge it, and count the records that share it."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from .._base import secrets
+from .._bundle.deaths import Death
+from .._data.suspects import Question, in_census
+from .._report.model import UNFINISHED, Advice, Caveat, Comparison, Origin, Verdict
+from .._report.report import Report
+from .._report.wording import command
+from .._trace.edits import others_than
+from .._trace.failure import KERNEL_FAULT, Failure
+from .._trace.summary import summarise, summarise_step
+from . import count
+from .case import trace_failure
+from .caveats import caveats
+from .conclusion import failed
+from .divergence import DIVERGED, find_divergence, in_words
+from .finding import Finding
+from .judge import judge
+from .modes import Mode, anchors_before, lacks_weights, modes_for
+from .reports import bare_report, out_of_time, with_finding
+from .reproduce import Attempt, Result, attempt, reproduce, roll_from, skipped_steps
+from .samples import Items
+from .trials import Stopped, Trials
+from .unreproduced import advise, explain
+
+_UNJUDGED = Finding([failed(None, "The value has not been traced, so nobody is accused.")])
+_SO_FAR = Caveat(UNFINISHED, "The diagnosis was ended before it had finished. Replay the bundle to finish it.")
+
+
+def diagnose(
+    trials: Trials, device: str, keep: Callable[[Report], object] = bool, earlier: Report | None = None
+) -> Report:
+    """`keep` gets the best report so far after each stage. `earlier` is the bundle's own, which may have a count."""
+    needs_every_step = trials.manifest.is_reduced and not trials.has_fresh_model
+
+    def report(attempts: list[Attempt], finding: Finding = _UNJUDGED) -> Report:
+        is_found = attempts[-1].result is Result.REPRODUCED
+        whole = _reproduced(trials, attempts[-1], finding) if is_found else _unreproduced(trials, attempts)
+        return secrets.known().scrub_fields(whole)  # the replay has the user's modules and environment as they are
+
+    def note(attempts: list[Attempt], finding: Finding = _UNJUDGED) -> Report:
+        so_far = report(attempts, finding)
+        keep(replace(so_far, caveats=[*so_far.caveats, _SO_FAR]))
+        return so_far
+
+    modes = modes_for(trials.manifest, device, trials.runner.size)
+    attempts = reproduce(trials, modes, note)
+    if (found := attempts[-1]).result is not Result.REPRODUCED:
+        return _with_time_limit(report(attempts), trials)
+    note(attempts)
+    case = trace_failure(trials, found, needs_every_step)
+    with trials.paused():
+        note(attempts, judge(case))
+    finding = judge(case)
+    first = note(attempts, finding)
+    with suppress(Stopped):
+        if not needs_every_step and (deeper := _from_older_anchor(trials, found, finding)):
+            further = judge(trace_failure(trials, deeper, needs_every_step))
+            if further.trace and not trials.stop:
+                found, finding = deeper, further
+                first = note([found], finding)
+        if weighted := _with_weights(trials, modes, found, finding):
+            found, finding = weighted, judge(trace_failure(trials, weighted, needs_every_step))
+            first = note([found], finding)
+    caveats_so_far = _with_time_limit(first, trials).caveats  # a count that runs out of time says so itself
+    counted = replace(finding, count=_count(trials, finding, first, earlier))
+    return replace(report([found], counted) if counted.count else first, caveats=caveats_so_far)
+
+
+def _with_time_limit(report: Report, trials: Trials) -> Report:
+    if trials.cut_short and (trials.stop or not (report.culprit and report.culprit.confirmed)):
+        return replace(report, caveats=[*report.caveats, out_of_time(trials.cut_short)])
+    return report
+
+
+def _from_older_anchor(trials: Trials, found: Attempt, finding: Finding) -> Attempt | None:
+    """When the value came from the module's state, the batch that put it there may precede the anchor."""
+    failure, trace = found.outcome.failure, finding.trace
+    assert failure is not None
+    is_settled = trace is not None and any(hit.copied or hit.nonfinite for hit in trace.hits)
+    if is_settled or not (finding.conclusion.blame in (None, "model", "state") or (trace is not None and trace.state)):
+        return None
+    oldest = anchors_before(trials.manifest, trials.records[failure.serial])[0]
+    longer = roll_from(trials.manifest, oldest).through(failure.serial)
+    if len(longer.steps) <= len(found.trial.steps):
+        return None
+    again = attempt(trials, replace(found.trial, anchor=oldest, steps=longer.steps))
+    is_better = again.outcome.fails_like(failure) or skipped_steps(found.trial)
+    return again if again.result is Result.REPRODUCED and is_better else None
+
+
+def _with_weights(trials: Trials, modes: list[Mode], found: Attempt, finding: Finding) -> Attempt | None:
+    """When a replay without them has met the fault, and cannot say whose it is."""
+    is_open = finding.conclusion.blame is None or (finding.names_samples and not finding.conclusion.confirmed)
+    if not (is_open and found.trial.weightless and modes[0].weightless and modes[1:]):
+        return None
+    if lacks_weights(found.trial.anchor):
+        return None
+    last = reproduce(trials, modes[1:], bool)[-1]
+    return last if last.result is Result.REPRODUCED else None
+
+
+def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | None) -> count.Count | None:
+    """Over the dataset while the crashed process has it, and otherwise over the records that the bundle holds."""
+    suspect, culprit = finding.suspect, finding.culprit
+    if suspect is None or culprit is None or not (culprit.dataset_indices or finding.conclusion.blame == "mismatch"):
+        return None
+    batch, items, failure = suspect.batch, suspect.batch.items, suspect.case.failure
+    seconds = min(count.SECONDS, trials.seconds_left)
+    if seconds <= 0 or trials.stop or not batch.feed.indices:
+        return None
+    deadline, collate = time.monotonic() + seconds, trials.batches.collate(batch.feed.loader)
+    # Trials cannot repeat what a loop did to its batch, and where every sample fails they would only be slow.
+    has_trials = items is not None and culprit.dataset_indices and (finding.holds_the_value or not batch.feed.changed)
+    question = Question(report, seconds, items.collate_travels if items and has_trials else None)
+    suspects = trials.runner.ask_the_run(question)
+    if suspects is None and (census := trials.batches.census(batch.feed.loader)):
+        suspects = in_census(census, collate, trials.folder, question)
+    if suspects is None:
+        return None if trials.has_fresh_model else count.earlier_count(earlier, report)
+    records = Items(suspects.items, collate, suspects.items.get("indices", []), batch.batch, batch.root)
+    trier = count.Trier(suspect, records, deadline) if has_trials else None
+    return count.count_records(failure, culprit.dataset_indices or [], suspects, trier)
+
+
+def report_of(trials: Trials, verdict: Verdict, explanation: str | None, failure: Failure) -> Report:
+    record, site = trials.records[failure.serial], failure.site
+    return replace(
+        bare_report(trials.folder, trials.manifest, verdict, explanation),
+        step=record.step,
+        module=site.module,
+        op=site.op,
+        rule=failure.rule,
+        value=failure.value,
+        valid=failure.valid,
+        problem=f"in its backward pass, {failure.problem}" if site.backward else failure.problem,
+        hook=site.hook,
+        in_backward=site.backward,
+        source=site.source,
+        batch=summarise_step(trials.folder / record.file),
+    )
+
+
+def _reproduced(trials: Trials, found: Attempt, finding: Finding) -> Report:
+    failure, trial = found.outcome.failure, found.trial
+    assert failure is not None
+    report = report_of(trials, "reproduced" if trial.device == "cpu" else "device_only", None, failure)
+    report = replace(with_finding(report, failure, finding), caveats=caveats(trials, found, finding))
+    report = replace(report, forward_stack=finding.forward_stack)
+    if finding.divergence and skipped_steps(trial) and len(trials.manifest.suspects) > 1:
+        report = replace(report, step=None)  # with other weights, another step is the first to overflow
+    if finding.trace is not None and (start := finding.trace.origin) is not None:
+        site, step = start.site, trials.records[start.serial].step
+        origin = Origin(site.module, site.forward_op or site.op or "", step, site.source, site.backward, start.given)
+        report = replace(report, origin=origin)
+    if failure.rule == KERNEL_FAULT:
+        replay = command("cudasafe", "replay", report.bundle, "--device", trial.device, "--once")
+        sanitizer = Advice(
+            "To find the bad access inside the kernel, check that one step:",
+            f"PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer {replay}",
+        )
+        report = replace(report, comparisons=_comparisons(found, failure, finding), advice=[sanitizer])
+    return report
+
+
+def _comparisons(found: Attempt, failure: Failure, finding: Finding) -> list[Comparison]:
+    """The kernel's operands beside those of its healthy calls, and the accused samples beside the rest."""
+    site, healthy, culprit = failure.site, found.outcome.healthy_operands, finding.culprit
+    places = [(operand, (site.op, site.module, operand.name)) for operand in failure.operands]
+    pairs = [Comparison(operand, healthy[place]) for operand, place in places if place in healthy]
+    rows = finding.suspect.batch.rows if finding.suspect else None
+    if rows and culprit and culprit.samples and (others := others_than(culprit.samples, rows.size)):
+        for path in culprit.inputs:
+            field = rows.layout.field_of(path)
+            groups = [[rows.fields(row).get(field) for row in each] for each in (culprit.samples, others)]
+            values = [[part.flatten() for part in group if part is not None] for group in groups]
+            if all(values):
+                pairs.append(Comparison(*(summarise(path, torch.cat(each)) for each in values)))
+    return pairs
+
+
+def _unreproduced(trials: Trials, attempts: list[Attempt]) -> Report:
+    best, verdict, explanation = explain(trials, attempts)
+    if verdict == "different_failure" and best.outcome.failure:
+        report = report_of(trials, verdict, explanation, best.outcome.failure)
+    else:
+        report = bare_report(trials.folder, trials.manifest, verdict, explanation)
+    report = replace(report, caveats=caveats(trials, best, None), advice=advise(trials, attempts, verdict))
+    if trials.has_fresh_model:
+        return replace(report, leads=[])
+    if trials.manifest.cause.death is not Death.HARDWARE and (divergence := find_divergence(trials.manifest)):
+        return replace(report, divergence=divergence, explanation=f"{explanation} {in_words(divergence)}", fix=DIVERGED)
+    return report

@@ -1,0 +1,52 @@
+"""What the judge answers."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from .._report.model import Culprit, Divergence, Source
+from .._trace.provenance import Hit, Trace
+from .conclusion import CheckResult, Conclusion, Names, conclude
+from .count import Count
+from .suspect import Suspect
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The evidence. Blame and the culprit follow from it, so nothing can set them."""
+
+    results: list[CheckResult]
+    candidate: Culprit | None = None  # all that would be named if every check passed
+    lead: Hit | None = None  # the batch elements to show
+    suspect: Suspect | None = None  # the batch that trials have examined
+    accomplices: list["Finding"] = field(default_factory=list)  # samples of other steps that the failure needs too
+    trace: Trace | None = None
+    divergence: Divergence | None = None
+    count: Count | None = None
+    forward_stack: list[Source] = field(default_factory=list)
+
+    @cached_property
+    def conclusion(self) -> Conclusion:
+        return conclude(self.results, self.count is not None and self.count.is_common)
+
+    @property
+    def culprit(self) -> Culprit | None:
+        names, candidate = self.conclusion.names, self.candidate
+        if candidate is None or names is Names.NOBODY:
+            return None
+        if names is Names.BATCH:
+            return Culprit(candidate.step, candidate.inputs)
+        if names is Names.SAMPLES:
+            return replace(candidate, dataset_indices=None, records=[])
+        return replace(candidate, confirmed=self.conclusion.confirmed)
+
+    @property
+    def names_samples(self) -> bool:
+        return self.conclusion.names >= Names.SAMPLES
+
+    @property
+    def holds_the_value(self) -> bool:
+        """Whether the batch had the bad value itself, so that neither weights nor draws had a part in it."""
+        return self.lead is not None and (self.lead.copied or self.lead.nonfinite)
+
+    def with_results(self, results: list[CheckResult]) -> "Finding":
+        return replace(self, results=[*self.results, *results])

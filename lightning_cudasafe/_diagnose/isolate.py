@@ -1,0 +1,77 @@
+"""Search a batch for the samples whose replacement cures the step: among its items if possible, or else its rows."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from .._trace.layout import is_same_batch
+from .samples import Items
+from .suspect import Accused, Suspect
+from .trials import Stopped
+
+_COLLATE_SEEDS = (0, 1, 2)
+
+
+def isolate(suspect: Suspect, hint: int | None = None) -> Suspect:
+    """Returns it with the accused, if there are any. `hint` is a row to try first."""
+    if suspect.is_certain and suspect.has_only_bad_rows:
+        return suspect
+    rows = suspect.traced_rows if hint is None else [hint]
+    with suppress(Stopped):
+        items = _items_if_they_fail(suspect)
+        found = (items and _among_items(suspect, items, rows)) or _among_rows(suspect, rows)
+        if found.accused:
+            return found
+    return _by_trace_alone(suspect)
+
+
+def _items_if_they_fail(suspect: Suspect) -> Items | None:
+    """Torch's own rows are the items as the run had them, which is better than a second reading."""
+    recorded = suspect.batch
+    if recorded.feed.default_collate or (items := recorded.items) is None:
+        return None
+    for seed in _COLLATE_SEEDS:
+        before = items.with_seats({})
+        items.seed = seed
+        batch = items.with_seats({})
+        if batch is None or (seed and is_same_batch(batch, before)):
+            break
+        if is_same_batch(batch, recorded.batch):
+            return items
+        if recorded.feed.changed:  # without the loop's work on them, sound items may fail too
+            break
+        if suspect.run(batch, "collating the items again").repeats(suspect.case.failure):
+            return items
+    return None
+
+
+def _among_items(suspect: Suspect, items: Items, rows: list[int] | None) -> Suspect | None:
+    """None if the rows should be searched instead."""
+    prover, matcher = suspect.prover_for(items), suspect.batch.matcher
+    likely = [item for item in range(items.size) if suspect.holds_the_value(items, item)]
+    if not likely and matcher:
+        likely = [item for item in range(items.size) if matcher.row_of(item) in (rows or ())]
+    if (proof := prover.prove(likely, certain=False)) is None:
+        return suspect
+    if not is_same_batch(items.with_seats({}), suspect.batch.batch):
+        again = items.readings[1:2]
+        if not (again and prover.fails_among_donors({item: (again[0], item) for item in proof.samples})):
+            return None  # that reading may have been unlucky, and the run's in another item
+    accused = [Accused(matcher.row_of(item) if matcher else item, item, matcher is not None) for item in proof.samples]
+    return replace(suspect, accused=sorted(accused, key=lambda each: each.position), proof=proof, prover=prover)
+
+
+def _among_rows(suspect: Suspect, rows: list[int] | None) -> Suspect:
+    if suspect.batch.rows is None or rows is None:
+        return suspect
+    prover = suspect.prover_for(suspect.batch.rows)
+    if (proof := prover.prove(rows, certain=suspect.is_certain)) is None:
+        return suspect
+    accused = [Accused(row, suspect.batch.item_in(row)) for row in proof.samples]
+    return replace(suspect, accused=accused, proof=proof, prover=prover)
+
+
+def _by_trace_alone(suspect: Suspect) -> Suspect:
+    """Only torch's own rows: another collate function may have put one item's value into another's row."""
+    if not (suspect.is_certain and suspect.batch.feed.default_collate) or suspect.healthy_with_the_value:
+        return suspect
+    return replace(suspect, accused=[Accused(row, suspect.batch.item_in(row)) for row in suspect.traced_rows or ()])

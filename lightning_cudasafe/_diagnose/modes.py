@@ -1,0 +1,82 @@
+"""The ways to replay a step, and the order in which a diagnosis, a debugger and a bisect try them."""
+
+from dataclasses import dataclass, replace
+
+from .._bundle.manifest import AnchorRecord, Manifest, StepRecord
+from .._capture.limits import limits
+from .._replay.imports import Size
+from .._replay.trial import WEIGHTLESS, Trial
+from .._trace.failure import NONFINITE_LOSS
+
+_HEAVY = 2**28  # bytes of weights, which every trial maps and updates
+_SLOW = 1e11  # operations in a step: a few seconds of a CPU, and a proof takes a dozen steps
+_COPIES = 3  # of the trained weights, that a step adds: gradients, and the temporaries of an update
+
+
+@dataclass(frozen=True)
+class Mode:
+    """One way to replay."""
+
+    device: str
+    autocast: bool = True
+    weightless: bool = False
+
+    def of(self, trial: Trial) -> Trial:
+        return replace(trial, device=self.device, autocast=self.autocast, weightless=self.weightless)
+
+
+_SHAPES_ONLY = Mode("cpu", weightless=True)
+
+
+def modes_for(manifest: Manifest, device: str, size: Size) -> list[Mode]:
+    """From the cheapest to the most faithful. `device` is the one that the user asked for."""
+    setup = manifest.setup
+    if device != "cpu":
+        return [_SHAPES_ONLY if device == WEIGHTLESS else Mode(device)]
+    on_device = [] if setup.device == "cpu" else [Mode(setup.device)]
+    on_cpu = [Mode("cpu")]
+    if on_device and setup.precision.endswith("-mixed"):  # the CPU may not be able to run the step in half precision
+        on_cpu.append(Mode("cpu", autocast=False))
+    if not _fits(size):
+        return [_SHAPES_ONLY, *on_device]
+    if manifest.cause.kind == NONFINITE_LOSS:
+        return [*on_cpu, *on_device]
+    is_first = lacks_weights(latest_anchor(manifest)) or _is_costly(size)
+    return [_SHAPES_ONLY, *on_cpu, *on_device] if is_first else [*on_cpu, _SHAPES_ONLY, *on_device]
+
+
+def modes_for_many_steps(
+    manifest: Manifest, device: str | None, size: Size, anchor: AnchorRecord, find_all: bool
+) -> list[Mode]:
+    """A bisect runs a whole epoch, so the run's device comes before the CPU."""
+    if device not in (None, "cpu"):
+        return modes_for(manifest, str(device), size)
+    if not _fits(size):
+        return [_SHAPES_ONLY]
+    with_weights = list(map(Mode, dict.fromkeys([device or manifest.setup.device, "cpu"])))
+    is_first = lacks_weights(anchor) or (_is_costly(size) and not find_all)
+    return [_SHAPES_ONLY, *with_weights] if is_first else with_weights
+
+
+def anchors_before(manifest: Manifest, record: StepRecord) -> list[AnchorRecord]:
+    """Oldest first. Once training has begun, the sanity check's anchor no longer describes the module."""
+    earlier = [anchor for anchor in manifest.anchors if anchor.serial <= record.serial] or manifest.anchors[:1]
+    return [anchor for anchor in earlier if anchor.step.stage != "sanity_check"] or earlier
+
+
+def latest_anchor(manifest: Manifest) -> AnchorRecord:
+    """Before the suspects, and finite if any is."""
+    anchors = anchors_before(manifest, manifest.suspects[0])
+    return next((anchor for anchor in reversed(anchors) if anchor.finite), anchors[-1])
+
+
+def lacks_weights(anchor: AnchorRecord) -> bool:
+    return anchor.contents in ("no_weights", "sharded")
+
+
+def _fits(size: Size) -> bool:
+    return size.state + _COPIES * size.trained < min(limit.free for limit in limits())
+
+
+def _is_costly(size: Size) -> bool:
+    return size.weights > _HEAVY or 6 * size.parameters * size.positions > _SLOW or not _fits(size)

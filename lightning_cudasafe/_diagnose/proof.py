@@ -1,0 +1,143 @@
+"""Test samples by experiment: swap in healthy ones, at the same random states."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
+
+from .._replay.trial import Outcome, Trial
+from .._replay.trouble import Obstacle, Trouble
+from .._trace.edits import others_than
+from .._trace.failure import Failure
+from .samples import Items, Samples
+from .search import all_causes
+from .trials import Trials
+
+_MOST_FIELDS = 12
+_MOST_MOVED = 8  # causes that are each tried in another place
+_PEERS_ALONE = 3
+
+Seats = Mapping[int, tuple[Samples, int]]
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Replacing these samples ends the failure, and replacing the others does not."""
+
+    causes: list[list[int]]  # each is enough for the failure, and needs all of its samples
+    then: tuple[Trial, Outcome] | None = None  # with the samples replaced, if the step then fails in another way
+
+    @property
+    def samples(self) -> list[int]:
+        return sorted(sample for cause in self.causes for sample in cause)
+
+
+class Prover:
+    """Owns the donors that are in use, and the outcome of each swap, so that none is run twice."""
+
+    def __init__(
+        self, trials: Trials, trial: Trial, failure: Failure, serial: int, own: Samples, healthy: Sequence[Samples]
+    ) -> None:
+        """`own` are the samples of step `serial`."""
+        self._trials, self._trial, self._failure, self._serial = trials, trial, failure, serial
+        self.samples, self._healthy = own, [donor for donor in healthy if own.accepts(donor)]
+        self._everyone = list(range(own.size))
+        self._donor, self._pool = own, self._everyone[:0]
+        self._outcomes: dict[object, Outcome] = {}
+
+    def prove(self, suspected: Sequence[int], *, certain: bool) -> Proof | None:
+        """With `certain`, each suspected sample is known to hold a bad value."""
+        for self._donor, self._pool in self._possible_donors(suspected):  # noqa: B020
+            candidates = others_than(self._pool if self._donor is self.samples else [], self.samples.size)
+            if self._replace(candidates).passed:
+                return self._search(candidates, suspected, certain)
+            if self._recurs(candidates) and self._donor is not self.samples:
+                break  # some of its own rows would pass, and prove nothing
+        return None
+
+    def fail_by_themselves(self, samples: Sequence[int]) -> bool:
+        """Each in another place and alone. One that merely came last, or only added to a total, passes there."""
+        return self.samples.size == 1 or all(map(self._fails_by_itself, samples[:_MOST_MOVED]))
+
+    def curing_fields(self, samples: Sequence[int], fields: Sequence[str]) -> list[str]:
+        """The fields whose replacement alone is a cure, or failing that ends this failure."""
+        if not self._pool:
+            self._donor, self._pool = next(self._possible_donors(samples), (self.samples, self._everyone))
+        outcomes = {path: self._replace(samples, only=path) for path in fields[:_MOST_FIELDS]}
+        changed = [path for path, each in outcomes.items() if each.failure and not each.fails_like(self._failure)]
+        return [path for path, outcome in outcomes.items() if outcome.passed] or changed
+
+    def fails_among_donors(self, seats: Seats) -> bool:
+        return self._seated({**self._donors_for(self._everyone), **seats}).fails_like(self._failure)
+
+    def _possible_donors(self, suspected: Sequence[int]) -> Iterator[tuple[Samples, list[int]]]:
+        ours = set(self.samples.indices or ())
+        for donor in self._healthy[:2]:  # in an earlier epoch, the guilty record itself may have passed
+            shared = [at for at, index in enumerate(donor.indices or ()) if index in ours]
+            if pool := others_than(shared, donor.size):
+                yield donor, pool
+        everyone, half = self._everyone, self.samples.size // 2
+        groups = [others_than(suspected, len(everyone)), everyone[:half], everyone[half:], everyone[:1], everyone[-1:]]
+        for group in dict.fromkeys(map(tuple, [*groups, everyone[half : half + 1]])):
+            if 0 < len(group) < len(everyone):
+                yield self.samples, list(group)
+
+    def _search(self, candidates: list[int], suspected: Sequence[int], certain: bool) -> Proof | None:
+        def fails(kept: Sequence[int]) -> bool:
+            return self._recurs([sample for sample in candidates if sample not in kept])
+
+        known = [sample for sample in candidates if certain and sample in suspected]
+        causes = all_causes([sample for sample in candidates if sample not in known], fails, suspected)
+        proof = Proof([*([sample] for sample in known), *causes])
+        if not (guilty := proof.samples):
+            return None
+        without = self._replace(guilty)
+        # The donors cure the whole step, so another failure in it comes from the samples that are left.
+        has_another = without.failure and without.failure.serial == self._serial == self._failure.serial
+        has_ended = without.passed or (has_another and not self._recurs(guilty))
+        if not (has_ended and self._recurs(others_than(guilty, self.samples.size))):
+            return None
+        then = (self._with(self.samples.with_seats(self._donors_for(guilty))), without) if has_another else None
+        return replace(proof, then=then)
+
+    def _fails_by_itself(self, sample: int) -> bool:
+        """A step may refuse a batch of one for reasons of its own, so that alone neither clears nor convicts."""
+        others = others_than([sample], self.samples.size)
+        if (alone := self._alone(sample)).passed:
+            return False
+        if self.fails_among_donors({others[0]: (self.samples, sample)}):
+            return True
+        is_telling = isinstance(self.samples, Items) and alone.fails_like(self._failure)
+        return is_telling and not any(self._alone(peer).fails_like(self._failure) for peer in others[:_PEERS_ALONE])
+
+    def _alone(self, sample: int) -> Outcome:
+        return self._run(self.samples.by_itself(sample), "trying a sample by itself")
+
+    def _recurs(self, replaced: Collection[int]) -> bool:
+        return not replaced or self._replace(replaced).fails_like(self._failure)
+
+    def _replace(self, samples: Collection[int], only: str | None = None) -> Outcome:
+        return self._seated(self._donors_for(samples), only)
+
+    def _seated(self, seats: Seats, only: str | None = None) -> Outcome:
+        if (name := (frozenset(seats.items()), only)) not in self._outcomes:
+            self._outcomes[name] = self._run(self.samples.with_seats(seats, only), "swapping in healthy samples")
+        return self._outcomes[name]
+
+    def _run(self, batch: Any, purpose: str) -> Outcome:
+        if batch is None:
+            return Outcome(trouble=Trouble(Obstacle.OTHER, "the items could not be collated"))
+        return self._trials.run(self._with(batch), purpose)
+
+    def _with(self, batch: Any) -> Trial:
+        return replace(self._trial, batches={**self._trial.batches, self._serial: batch})
+
+    def _donors_for(self, samples: Collection[int]) -> Seats:
+        """Each sample always gets the same donor, so that trials differ only in who is replaced."""
+        pool, donor = self._pool, self._donor
+        if donor is self.samples:
+            by_sample = dict(zip(others_than(pool, donor.size), cycle(pool)))
+            by_sample |= dict(zip(pool, [*pool[1:], pool[0]], strict=True))
+        else:
+            by_sample = dict(zip(self._everyone, cycle(pool)))
+        return {sample: (donor, by_sample[sample]) for sample in samples}

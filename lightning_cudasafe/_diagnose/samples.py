@@ -1,0 +1,125 @@
+"""A batch's samples, in the two forms in which a trial can exchange them: as dataset items, or as rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._base import rng
+from .._bundle import revive
+from .._bundle.containers import copied, replace_parts
+from .._trace.edits import by_itself, fits, substitute
+from .._trace.layout import Layout, leaves_of
+
+Fields = dict[str, Tensor]
+
+
+class Rows:
+    """Slices of the recorded batch. Exchanging them keeps every shape."""
+
+    def __init__(self, layout: Layout, indices: list[int] | None, is_whole_batch: bool) -> None:
+        self.layout, self.size, self.indices = layout, layout.size, indices
+        self._stands_alone = layout.size == 1 and is_whole_batch  # then its shapes are its own
+
+    def accepts(self, donor: "Samples") -> bool:
+        return isinstance(donor, Rows) and (self._stands_alone or fits(self.layout, donor.layout))
+
+    def with_seats(self, seats: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
+        """The batch, with each of these places taken by that sample of that batch, in every field or `only` one."""
+        if misfit := next((donor for donor, _ in seats.values() if not fits(self.layout, donor.layout)), None):
+            return misfit.layout.batch
+        return substitute(self.layout, {seat: (donor.layout, at) for seat, (donor, at) in seats.items()}, only)
+
+    def by_itself(self, sample: int) -> Any:
+        return by_itself(self.layout, sample)
+
+    def fields(self, sample: int) -> Fields:
+        parts = self.layout.parts(sample).items()
+        numeric = (Tensor, int, float, np.number)
+        return {self.layout.field_of(path): torch.as_tensor(part) for path, part in parts if isinstance(part, numeric)}
+
+
+class Items:
+    """What the dataset gave when it was read again, with the user's own collate function."""
+
+    def __init__(
+        self, saved: dict[str, Any], collate: Callable[[Any], Any] | None, indices: list[int], whole: Any, root: str
+    ) -> None:
+        self.size, self.indices = len(indices), indices
+        self.items, self.root = saved.get("items"), root
+        self.collate_travels = "alone" not in saved
+        self.seed = 0  # for a collate function that draws
+        self._collate, self._whole, self._alone = collate, whole, saved.get("alone")
+        self._further = [each for each in (saved.get("again"), *saved.get("more", ())) if each is not None]
+
+    def accepts(self, donor: "Samples") -> bool:
+        return isinstance(donor, Items) and donor.items is not None
+
+    def with_seats(self, seats: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
+        """None if they cannot be collated."""
+        chosen = [seats.get(seat, (self, seat)) for seat in range(self.size)]
+        return None if self.items is None else self.collated([donor.items[at] for donor, at in chosen])
+
+    def collated(self, items: Sequence[Any]) -> Any:
+        rng.reseed(self.seed, revive.CPU)
+        with suppress(Exception):
+            if self._collate is not None:
+                return self._in_place(self._collate([copied(item) for item in items]))
+        return None
+
+    @cached_property
+    def alone(self) -> list[Any]:
+        """Each item as a batch of its own, or None where the collate function refuses that."""
+        if self._alone is not None:
+            return [self._in_place(batch) for batch in self._alone]
+        return [self.collated([item]) for item in self.items or [None] * self.size]
+
+    def fields(self, sample: int) -> Fields:
+        return {} if self.alone[sample] is None else leaves_of(self.alone[sample], self.root)
+
+    def by_itself(self, sample: int) -> Any:
+        return self.alone[sample]
+
+    @cached_property
+    def readings(self) -> list["Items"]:
+        """These, and each further time that the same indices were read."""
+        if not self.collate_travels:
+            return [self]
+        further = [
+            Items({"items": each}, self._collate, self.indices, self._whole, self.root) for each in self._further
+        ]
+        return [self, *further]
+
+    def _in_place(self, batch: Any) -> Any:
+        """Beside what the step's other loaders gave."""
+        return batch if self.root == "batch" else replace_parts(copied(self._whole), {self.root: batch})
+
+
+Samples = Rows | Items
+
+
+def oddness(samples: Samples, accused: Sequence[int], healthy: Sequence[Samples] = ()) -> dict[str, float]:
+    """By field, how far their values or their count lie outside the range of the others', in widths of that range."""
+    rest = [samples.fields(sample) for sample in range(samples.size) if sample not in accused]
+    rest += [peer.fields(sample) for peer in healthy for sample in range(peer.size)]
+    found: dict[str, float] = {}
+    for name, own in (pair for sample in accused for pair in samples.fields(sample).items()):
+        others = [fields[name] for fields in rest if name in fields]
+        counts = _outside(torch.tensor([own.numel()]), [torch.tensor([each.numel() for each in others])])
+        found[name] = max(found.get(name, 0), _outside(own, others), counts)
+    return found
+
+
+def _outside(own: Tensor, others: list[Tensor]) -> float:
+    ends = [each.double().nan_to_num(0, 0, 0).aminmax() for each in others if each.numel() and not each.is_complex()]
+    if not (ends and own.numel()) or own.is_complex():
+        return 0
+    low, high, values = min(float(end.min) for end in ends), max(float(end.max) for end in ends), own.double()
+    if any(not each.isfinite().all() for each in others):  # then that is how the field marks its gaps
+        values = values.nan_to_num(low, low, low)
+    values = values.nan_to_num(1e300)
+    return max(float(values.max()) - high, low - float(values.min()), 0) / (high - low or max(abs(high), 1))

@@ -1,0 +1,211 @@
+"""One loader's batch in one step, and what is known of it while the checks examine it."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from .._replay.trial import Outcome, Trial
+from .._report.model import Culprit
+from .._trace.layout import Layout, leaves_of
+from .._trace.provenance import Hit
+from .batches import LoaderBatch
+from .case import Case
+from .proof import Proof, Prover
+from .samples import Items, Samples, oddness
+from .trials import Stopped
+
+UNUSUAL = 0.5  # widths of the healthy range, outside it
+
+_PEERS = 4
+_STEPS_SEARCHED_FOR_THE_VALUE = 64
+_FEWEST_OF_A_WHOLE_BATCH = 4  # so few bad records could be skipped
+
+
+@dataclass(frozen=True)
+class Accused:
+    """One sample."""
+
+    position: int  # its row in the batch, or where there are no rows its place in the sampler's list
+    item: int | None  # its place in the sampler's list, if the row is shown to be that item
+    has_row: bool = True
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """The search in `isolate.py` fills in the last three fields. What needs a trial is worked out once."""
+
+    case: Case
+    trial: Trial
+    batch: LoaderBatch
+    reached: list[Hit]  # its elements that the trace reaches
+    accused: list[Accused] = field(default_factory=list)
+    proof: Proof | None = None  # None if the trace alone accuses them
+    prover: Prover | None = None
+
+    @property
+    def holders(self) -> list[Hit]:
+        """Its elements that hold the bad value itself."""
+        return [hit for hit in self.reached if hit.copied or hit.nonfinite]
+
+    @property
+    def hits(self) -> list[Hit]:
+        return self.holders or self.reached
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether the trace alone shows which elements are bad."""
+        return bool(self.holders) and all(hit.exact for hit in self.holders)
+
+    @cached_property
+    def traced_rows(self) -> list[int] | None:
+        """None if the value lies in a field that has no rows."""
+        layout = self.batch.layout
+        owners = [layout.samples_in(hit.path, hit.mask) if layout else None for hit in self.hits]
+        return None if self.holders and None in owners else sorted({row for found in owners for row in found or ()})
+
+    @property
+    def has_only_bad_rows(self) -> bool:
+        """Then, with no healthy batch either, there is nothing to tell a bad sample from."""
+        size = self.batch.layout.size if self.batch.layout else 0
+        is_whole = size >= _FEWEST_OF_A_WHOLE_BATCH and len(self.traced_rows or ()) == size
+        return is_whole and all(hit.exact for hit in self.hits) and not self.batch.healthy
+
+    def holds_the_value(self, items: Items, item: int) -> bool:
+        """Whether that item, by itself, has the bad value in the same field."""
+        leaves, fields = leaves_of(self.batch.batch), items.fields(item)
+        for hit in self.holders:
+            own = fields.get(hit.path, fields.get(_as_alone(hit.path, self.batch.layout)))
+            if own is not None and (~own.isfinite() if hit.nonfinite else own == leaves[hit.path][hit.element]).any():
+                return True
+        return False
+
+    def run(self, batch: object, purpose: str, share_of_time: float = 1) -> Outcome:
+        """The trial, with this in the batch's place."""
+        batches = {**self.trial.batches, self.batch.record.serial: batch}
+        return self.case.trials.run(replace(self.trial, batches=batches), purpose, share_of_time)
+
+    def prover_for(self, samples: Samples) -> Prover:
+        serial = self.batch.record.serial
+        return Prover(self.case.trials, self.trial, self.case.failure, serial, samples, self._donors(samples))
+
+    @cached_property
+    def controls(self) -> list[tuple[LoaderBatch, Outcome]]:
+        """Healthy batches in this one's place, up to the first that fails. Those with the same value go first."""
+        nearest = [peer for peer in self.batch.healthy if self._lacks_the_accused(peer)]
+        if not self.accused:
+            nearest = nearest or self.batch.healthy
+        enough = 1 if self.accused and not self.is_ordinary else _PEERS
+        tried = []
+        for peer in dict.fromkeys([*self.healthy_with_the_value, *nearest[:enough]]):
+            tried.append((peer, self.run(peer.batch, "running the control")))
+            if tried[-1][1].fails_like(self.case.failure):
+                break
+        return tried
+
+    @property
+    def healthy_with_the_value(self) -> list[LoaderBatch]:
+        """Up to two batches that passed with the same value in the same field."""
+        found: list[LoaderBatch] = []
+        for hit in [hit for hit in self.hits if hit.exact][:1]:
+            value = leaves_of(self.batch.batch)[hit.path][hit.element]
+            for peer in self.batch.healthy[:_STEPS_SEARCHED_FOR_THE_VALUE]:
+                leaf = leaves_of(peer.batch).get(hit.path)
+                if len(found) < 2 and leaf is not None and self._lacks_the_accused(peer) and (leaf == value).any():
+                    found.append(peer)
+        return found
+
+    @property
+    def is_the_batchs_doing(self) -> bool:
+        return bool(self.accused or self.holders or (self.controls and all(each.passed for _, each in self.controls)))
+
+    @cached_property
+    def oddness(self) -> dict[str, float]:
+        """By field, how far the accused lie outside the range of the other samples."""
+        if self.proof is None or self.prover is None:
+            return {}
+        return oddness(self.prover.samples, self.proof.samples, self._donors(self.prover.samples))
+
+    @property
+    def rarity(self) -> float:
+        return max(self.oddness.values(), default=0)
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether the accused look like the others, in the fields that the trace reaches."""
+        reached = {name for hit in self.hits for name in _names_of(hit.path, self.batch.layout)} & self.oddness.keys()
+        return not self.holders and max((self.oddness[name] for name in reached or self.oddness), default=0) <= UNUSUAL
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        """The fields at fault, likeliest first. Where the trace leaves that open, trials replace one at a time."""
+        if self.proof is None or self.prover is None:
+            return [hit.path for hit in self.hits]
+        theirs = [hit for hit in self.hits if self._is_the_accuseds(hit.path, hit.mask)]
+        if (self.holders and theirs) or (len(theirs) == 1 and theirs[0].exact):
+            return [hit.path for hit in theirs]
+        layout, rows, odd = self.batch.layout, sorted(self._rows), self.oddness
+        parts = [pair for row in rows if layout for pair in layout.parts(row).items()]
+        own = [path for path, part in parts if not isinstance(part, str)]
+        fields = list(dict.fromkeys([hit.path for hit in theirs] or own or odd))
+        fields.sort(key=lambda path: -odd.get(path, 0) or -odd.get(_as_alone(path, layout), 0))
+        with suppress(Stopped):
+            if len(fields) > 1 and self.batch.rows and set(fields) <= set(own):
+                prover = self.prover if self.prover.samples is self.batch.rows else self.prover_for(self.batch.rows)
+                if curing := prover.curing_fields(rows, fields):
+                    return curing
+        return [path for path in fields if theirs or len(fields) == 1 or odd.get(path, 0) > UNUSUAL]
+
+    def lead_in(self, inputs: list[str]) -> Hit | None:
+        """The hit to show. The element that its chain begins with must not be a bystander's."""
+        for hit in self.hits:
+            start = torch.zeros_like(hit.mask)
+            start[hit.element] = True
+            if self.proof is None or (inputs[:1] == [hit.path] and self._is_the_accuseds(hit.path, start)):
+                return hit
+        return None
+
+    def as_culprit(self, inputs: list[str]) -> Culprit:
+        batch, layout = self.batch, self.batch.layout
+        items = [each.item for each in self.accused if each.item is not None]
+        if not batch.feed.indices or len(items) < len(self.accused):
+            items = []
+        labels = [
+            layout.labels(each.position, inputs, not items) if layout and each.has_row else {} for each in self.accused
+        ]
+        indices = [(batch.feed.indices or [])[item] for item in items]
+        samples = [each.position for each in self.accused]
+        records = list(map(batch.record_of, items))
+        return Culprit(batch.record.step, inputs, samples or None, indices or None, None, labels, records)
+
+    @property
+    def _rows(self) -> set[int]:
+        return {each.position for each in self.accused if each.has_row}
+
+    def _is_the_accuseds(self, path: str, mask: torch.Tensor) -> bool:
+        owners = self.batch.layout.samples_in(path, mask) if self.batch.layout and self._rows else None
+        if owners is None:
+            return self.prover is not None and isinstance(self.prover.samples, Items)
+        return bool(owners & self._rows)
+
+    def _lacks_the_accused(self, peer: LoaderBatch) -> bool:
+        """A batch of an earlier epoch that holds the very same record shows nothing."""
+        drawn, places = self.batch.feed.indices or [], [each.item for each in self.accused]
+        theirs = (
+            {drawn[place] for place in places if place is not None} if places and None not in places else set(drawn)
+        )
+        return theirs.isdisjoint(peer.feed.indices or ())
+
+    def _donors(self, samples: Samples) -> list[Samples]:
+        peers = (peer.items if isinstance(samples, Items) else peer.rows for peer in self.batch.healthy[:_PEERS])
+        return [peer for peer in peers if peer is not None]
+
+
+def _as_alone(path: str, layout: Layout | None) -> str:
+    return path if layout is None else layout.field_of(path).replace("[*]", "[0]")
+
+
+def _names_of(path: str, layout: Layout | None) -> set[str]:
+    """What a sample's fields may call that leaf of the batch."""
+    return {path, _as_alone(path, layout), layout.field_of(path) if layout else path}

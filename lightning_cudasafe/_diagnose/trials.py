@@ -1,0 +1,91 @@
+"""The seam through which the judge runs trials, and the one budget for them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any, Protocol
+
+from .._data.suspects import Question, Suspects
+from .._replay.imports import Size
+from .._replay.trial import Outcome, Replayer, Trial
+from .._replay.trouble import Obstacle
+from .batches import Batches
+
+
+class Stop(Enum):
+    """Why no more trials are run."""
+
+    TIME = "the time limit was reached"
+    TRIALS = "the limit on trials was reached"
+    INTERRUPT = "it was interrupted"
+
+
+class Stopped(Exception):
+    """Raised in place of a trial. Whoever catches it goes on with what has been found."""
+
+
+class Runner(Protocol):
+    """All that the judge needs of the world. Unit tests put a fake here."""
+
+    size: Size
+    is_interrupted: bool
+
+    def run(self, replayer: Replayer, trial: Trial, seconds: float, purpose: str) -> Outcome:
+        """Raises Stopped if it is interrupted meanwhile."""
+
+    def ask_the_run(self, question: Question) -> Suspects | None:
+        """None unless the crashed process is still there with its dataset."""
+
+
+class Trials:
+    """Owns the count of one bundle's trials, and their deadline."""
+
+    def __init__(self, batches: Batches, runner: Runner, seconds: float, most: int | None = None, model: Any = None):
+        """`most` limits their number. `model`, unless None, builds a module to use instead of the saved one."""
+        self.batches, self.runner = batches, runner
+        self.folder, self.manifest = batches.folder, batches.manifest
+        self.records = {record.serial: record for record in self.manifest.steps}
+        self.has_fresh_model = model is not None
+        self.count = 0
+        self.withheld: set[str] = set()  # the names of the secrets whose placeholders some trial has read
+        self.cut_short: str | None = None  # what was being done when time first ran out
+        self._stop: Stop | None = None
+        self._replayer = Replayer(self.folder, self.manifest.setup, self.manifest.cause, model)
+        self._deadline, self._most = time.monotonic() + seconds, most
+        self._is_paused = False
+
+    @property
+    def stop(self) -> Stop | None:
+        return Stop.INTERRUPT if self.runner.is_interrupted else self._stop
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def run(self, trial: Trial, purpose: str, share_of_time: float = 1) -> Outcome:
+        if self._is_paused:
+            raise Stopped
+        left = self.seconds_left
+        self._stop = self._stop or (Stop.TIME if left <= 0 else Stop.TRIALS if self.count == self._most else None)
+        if self.stop is Stop.TIME:
+            self.cut_short = self.cut_short or purpose
+        if self.stop:
+            raise Stopped
+        self.count += 1
+        outcome = self.runner.run(self._replayer, trial, left * share_of_time, f"{purpose} (trial {self.count})")
+        self.withheld |= outcome.withheld
+        if outcome.trouble and outcome.trouble.obstacle is Obstacle.LATE:
+            self.cut_short = self.cut_short or purpose
+        if outcome.trouble and self.seconds_left <= 0:
+            self._stop = Stop.TIME
+        return outcome
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """To learn what would be said if it had to stop now."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False

@@ -1,0 +1,108 @@
+"""What to say, and to advise, when no attempt reproduced the failure."""
+
+from pathlib import PurePath
+
+from .._bundle.deaths import Death
+from .._replay.trouble import Obstacle, Trouble
+from .._report.model import Advice, Verdict
+from .._report.wording import command
+from .reproduce import Attempt, Result
+from .trials import Trials
+
+_CPU_ONLY = {
+    Result.BY_A_DRAW: "Nobody is accused: the CPU fails only by a random draw that the device made differently.",
+    Result.BY_A_BRANCH: "Nobody is accused: the CPU fails in a branch that the device does not take.",
+}
+_NOT_REPLAYED = {
+    "lightning": "Setup hooks, Lightning's own callbacks and the loader",
+    "plain": "The loader and the loop's lines outside the step function",
+    "huggingface": "The Trainer's callbacks, its metrics and the loader",
+}
+_WHEN_TO_RETRY = {
+    Obstacle.NO_DEVICE: "Some faults show only on the device. On a machine that has one, run:",
+    Obstacle.BUSY: "The device was busy: it allows one process at a time. Once the training process has exited, run:",
+    Obstacle.FULL: "The device had too little free memory. Once the training process has exited, run:",
+}
+
+
+def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, str]:
+    """The most telling attempt, the verdict and its explanation."""
+    ran = [each for each in attempts if each.outcome.trouble != Trouble(Obstacle.NO_DEVICE)] or attempts
+    with_weights = [each for each in ran if not each.trial.weightless]
+    if any(each.result is not Result.TROUBLE or each.trial.device == "cpu" for each in with_weights):
+        ran = with_weights
+    on_device = _on_device(ran)
+    best = on_device[-1] if on_device else min(ran, key=lambda each: each.result.value)
+    if (trouble := best.outcome.trouble) and trouble.obstacle is Obstacle.UNKNOWN:
+        return best, "replay_failed", f"Nobody is accused: the step was replayed, but {trouble}."
+    if best.result is Result.BY_A_DRAW and best.trial.weightless:
+        return best, "replay_failed", "Nobody is accused: without weights, the random draws are not those of the run."
+    if best.result is Result.PASSED and best.trial.weightless and not trials.has_fresh_model:
+        blind = "which says nothing of faults in the weights or inside kernels"
+        return best, "replay_failed", f"Nobody is accused: the suspects pass without weights, {blind}."
+    if best.result is Result.TROUBLE:
+        return best, "replay_failed", f"The replay failed for its own reasons: {best.outcome.trouble}."
+    if best.result is Result.DIFFERENT:
+        cause = trials.manifest.cause
+        is_ruled_out = cause.device_died and cause.death not in (Death.ASSERT, Death.UNKNOWN)
+        why = (
+            "cannot have given the error that the device died of" if is_ruled_out else "is not the one that the run had"
+        )
+        return best, "different_failure", f"This failure {why}, so nobody is accused."
+    best = next(each for each in reversed(ran) if each.result is best.result)
+    is_on_both = on_device and ran[0].trial.device == "cpu"
+    places = "CPU and on the device" if is_on_both else best.trial.device.replace("cpu", "CPU")
+    explanation = _CPU_ONLY.get(best.result, f"The suspects pass on {places}, so nobody is accused.")
+    if best.result is Result.PASSED and _is_loaders(trials):
+        source = trials.manifest.cause.source if trials.manifest.cause.in_loader else None
+        line = f" It surfaced at {PurePath(source.file).name}:{source.line}." if source else ""
+        explanation += (
+            " The loader does work of its own on the device, so the fault is most likely there, "
+            f"in the dataset or the collate function.{line}"
+        )
+    if trials.has_fresh_model:
+        explanation = f"With the given model, the suspects pass on {places}."
+    if trouble := next((each.outcome.trouble for each in ran if each.outcome.trouble), None):
+        explanation += f" Not every replay could run: {trouble}."
+    return best, "not_reproduced", explanation
+
+
+def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Advice]:
+    cause, last, advice = trials.manifest.cause, attempts[-1], []
+    if cause.device_died and cause.death is Death.HARDWARE and not trials.has_fresh_model:
+        return [Advice("No input causes this error. Look for Xid errors in dmesg, and at `nvidia-smi -q -d ECC`.")]
+    if last.trial.device != "cpu" and (trouble := last.outcome.trouble):
+        text = _WHEN_TO_RETRY.get(trouble.obstacle) or f"The replay on the device failed ({trouble}). To try again:"
+        device = last.trial.device.partition(":")[0]
+        advice.append(Advice(text, command("cudasafe", "replay", str(trials.folder), "--device", device)))
+    if verdict == "not_reproduced" and not trials.has_fresh_model and not trials.stop:
+        advice += map(Advice, _what_else(trials, tried_device=bool(_on_device(attempts))))
+    return advice
+
+
+def _is_loaders(trials: Trials) -> bool:
+    cause = trials.manifest.cause
+    is_moved_later = trials.manifest.setup.loop != "plain"  # a plain loop may have moved the batch itself
+    uses_device = cause.in_loader or (is_moved_later and any(record.on_device for record in trials.manifest.suspects))
+    return cause.device_died and cause.death is not Death.HARDWARE and uses_device
+
+
+def _on_device(attempts: list[Attempt]) -> list[Attempt]:
+    return [each for each in attempts if each.trial.device != "cpu" and each.result is not Result.TROUBLE]
+
+
+def _what_else(trials: Trials, tried_device: bool) -> list[str]:
+    cause = trials.manifest.cause
+    where = f"{_NOT_REPLAYED[trials.manifest.setup.loop]} are not replayed, so look at what they compute"
+    if _is_loaders(trials):
+        return ["Run the loader alone with CUDA_LAUNCH_BLOCKING=1, or keep its work on the CPU, to get the line."]
+    if trials.manifest.setup.compiled and cause.device_died and tried_device:
+        generated = "The fault may be in a kernel that torch.compile generated: rerun with TORCHDYNAMO_DISABLE=1 to see"
+        return [f"{generated}.", f"{where}."]
+    if cause.kind == "abort":
+        other = "The process may have died of something else, such as a collective that timed out or a native library"
+        return [f"{other}: see what it printed last.", f"{where}."]
+    if not (cause.device_died and tried_device):
+        return [f"{where}."]
+    hardware = "A fault that comes and goes may be a race or the hardware: look for Xid errors in dmesg."
+    return [f"{where}, or rerun with CUDA_LAUNCH_BLOCKING=1. {hardware}"]

@@ -1,0 +1,188 @@
+"""Make one report of what the witness saw in the run and what a replay found. Each checks the other."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from .._bundle.bundle import earlier_report
+from .._bundle.manifest import BARE, Manifest
+from .._capture.triggers import Triggers, saved_triggers
+from .._data.suspects import Question, Suspects
+from .._live.fields import Match, find_in_batch, holds
+from .._live.finding import Finding as Sighting
+from .._live.finding import find_fault, report_of
+from .._report.model import NOT_WITNESSED, Advice, Caveat, Culprit, Lead, Link, Record, Step
+from .._report.report import Report
+from .._report.skip_limit import ALWAYS_ALLOWED
+from .._report.wording import command, counted, number
+from .._trace.failure import Failure
+from .._trace.provenance import Hit
+from .._trace.sites import Site
+from . import count
+from .conclusion import PASSED, CheckResult, failed, passed, unknown
+from .finding import Finding
+from .reports import with_finding
+
+Ask = Callable[[Question], Suspects | None]
+
+_FOUND = ("reproduced", "device_only")
+_SEEN = "The op was given this value in the run itself."
+
+
+def with_witness(
+    report: Report, folder: Path, manifest: Manifest, ask: Ask | None = None, seconds: float = 0
+) -> Report:
+    """Where they disagree the witness stands, and nobody is confirmed. `ask` reaches the dataset, for the count."""
+    sighting = find_fault(manifest.cause, manifest.setup)
+    if sighting is None:
+        return report if report.verdict in _FOUND else _unwitnessed(report, manifest)
+    step = next((record.step for record in manifest.steps if record.serial == sighting.serial), None)
+    if report.verdict in _FOUND and _agrees(report, sighting, step):
+        return report
+    kept = ("surfaced_step", "suspects", "device_error", "error_code", "batch", "caveats", "leads", "advice")
+    seen = replace(report_of(sighting, report.bundle, report.error), step=step, **{n: getattr(report, n) for n in kept})
+    match = find_in_batch(sighting, folder, manifest)
+    if match is None or match.may_be_chance:
+        seen = _without_a_field(seen, sighting, match)
+    else:
+        seen = _with_the_field(seen, sighting, match, folder, manifest, ask, seconds)
+    if report.divergence:
+        seen = replace(seen, divergence=report.divergence, fix=report.fix)
+    if manifest.setup.loop == BARE:
+        is_named = seen.culprit is not None and seen.culprit.dataset_indices
+        return replace(seen, advice=[] if is_named else [_to_debug(manifest), *report.advice])
+    if report.verdict in _FOUND:
+        replayed = f"A replay failed elsewhere, at {report.op}: {report.problem}. So nobody is confirmed."
+    else:
+        replayed = report.explanation or ""
+    return replace(seen, explanation=f"{seen.explanation} {replayed}".strip())
+
+
+def _agrees(report: Report, sighting: Sighting, step: Step | None) -> bool:
+    """A computed value may differ, since a replay can have older weights and other draws."""
+    if None not in (report.step, step) and report.step != step:
+        return False
+    is_compiled = any(caveat.code == "compiled" for caveat in report.caveats)  # a compiler puts other ops in its place
+    is_same_op = report.op in sighting.op.split() or (is_compiled and report.value == sighting.violation.value)
+    is_same_line = None in (report.source, sighting.source) or report.source == sighting.source
+    is_same_module = sighting.module is not None and report.module == sighting.module
+    if sighting.backward_of:  # a replay gives the forward pass's line and module, which the witness does not know
+        is_same_line = report.in_backward
+    if is_same_op + is_same_line + is_same_module < 2:
+        return False
+    is_copied = report.is_copied and isinstance(report.value, int)
+    operand = sighting.violation.operand
+    return not is_copied or sighting.reduction is not None or holds(operand, operand.new_tensor([report.value]))
+
+
+def _without_a_field(report: Report, sighting: Sighting, match: Match | None) -> Report:
+    if sighting.serial is None:
+        return replace(report, explanation=f"{_SEEN} No DataLoader gave the batch, so no record can be named.")
+    if match is None:
+        return replace(
+            report, explanation=f"{_SEEN} It is not a field of the batch as that was loaded, so no record is named."
+        )
+    drawn = (match.feed and match.feed.indices) or []
+    indices = [drawn[row] for row in match.rows or () if drawn] or None
+    where = f" in dataset index {indices[0]}" if indices else ""
+    message = f"{match.inputs[0]} is {number(report.value)} too{where}."
+    lead = Lead(match.record.step, match.inputs[0], match.rows, indices, message)
+    explanation = f"{_SEEN} One number may equal a field of the batch by chance, so no record is named."
+    return replace(report, explanation=explanation, leads=[lead])
+
+
+def _with_the_field(
+    report: Report, sighting: Sighting, match: Match, folder: Path, manifest: Manifest, ask: Ask | None, seconds: float
+) -> Report:
+    failure = Failure.of(sighting.violation, match.record.serial, Site(sighting.op, sighting.module, sighting.source))
+    if sighting.reduction is None:
+        failure = replace(failure, picture=report.picture)
+    finding = _judge(match, saved_triggers(folder), manifest, report)
+    # A prefetcher may have loaded a later step by the time of the fault.
+    first = with_finding(replace(report, step=match.record.step, element=None), failure, finding)
+    named = (first.culprit and first.culprit.dataset_indices) or []
+    if not (named or first.blame == "mismatch"):
+        return first
+    suspects = ask(Question(first, min(seconds, count.SECONDS))) if ask and seconds > 0 else None
+    if suspects is None or suspects.values is None:
+        counted_records = count.earlier_count(earlier_report(folder), first)
+    else:
+        counted_records = count.count_records(failure, named, suspects)
+    return with_finding(first, failure, replace(finding, count=counted_records))
+
+
+def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: Report) -> Finding:
+    """The checks that need no trial. `triggers` is None if the records could not be read again, as after an abort."""
+    name, rows, drawn = match.inputs[0], match.rows, (match.feed and match.feed.indices) or []
+    records = {drawn[row]: _record(match, row) for row in rows or () if drawn}
+    if triggers and triggers.records is not None:
+        records = triggers.records
+    named_rows = [row for row in rows or () if not records or drawn[row] in records]
+    labels = [triggers.labels.get(row, {}) for row in named_rows] if triggers else []
+    indices = [drawn[row] for row in named_rows] if rows and records else list(records)
+    candidate = Culprit(
+        match.record.step,
+        match.inputs,
+        named_rows or None,
+        indices or None,
+        None,
+        labels,
+        [records[i] for i in indices],
+    )
+    operand = f"{_SEEN} Its operand is {name}."
+    results = [passed(operand), _some_samples_pass(match, candidate, manifest, operand)]
+    if results[-1] is PASSED:
+        results.append(_record_gives_it_again(candidate, triggers, operand))
+    element = tuple(match.offending.nonzero()[0].tolist())
+    chain = [Link(f"{name}{list(element) or ''}", report.value)]
+    is_nan = isinstance(report.value, str)
+    lead = Hit(match.record.serial, name, match.offending, True, True, is_nan, chain, element)
+    return Finding([*results, unknown("")], candidate, lead)  # no trial has shown that the others are innocent
+
+
+def _some_samples_pass(match: Match, candidate: Culprit, manifest: Manifest, operand: str) -> CheckResult:
+    size, bad = (match.feed and match.feed.size) or 0, len(candidate.samples or candidate.dataset_indices or ())
+    earlier = [record for record in manifest.steps if record.serial < match.record.serial]
+    if bad < size or bad <= ALWAYS_ALLOWED or any(record.loop == match.record.loop for record in earlier):
+        return PASSED
+    return failed("mismatch", f"{operand} Every sample holds such a value, so none is singled out.")
+
+
+def _record_gives_it_again(candidate: Culprit, triggers: Triggers | None, operand: str) -> CheckResult:
+    if triggers is None or triggers.records is None:
+        return PASSED if candidate.samples else failed("batch", operand)
+    if triggers.records:
+        return passed("Read again, the record holds the value." if len(triggers.records) == 1 else "So do the records.")
+    reason = "Read again, none of its records holds the value: it may be padding, or drawn at random."
+    return failed("sample", reason) if candidate.samples else failed("batch", f"{operand} {reason}")
+
+
+def _record(match: Match, row: int) -> Record:
+    feed = match.feed
+    assert feed and feed.indices
+    datasets = feed.datasets or ["loader.dataset"]
+    return Record((feed.within or feed.indices)[row], datasets[row % len(datasets)], {})
+
+
+def _to_debug(manifest: Manifest) -> Advice:
+    words = command("cudasafe", "run", "--pdb", manifest.setup.script or "SCRIPT")
+    return Advice("To stop at that line with the tensors still readable, run this with your arguments:", words)
+
+
+def _unwitnessed(report: Report, manifest: Manifest) -> Report:
+    cause, script = manifest.cause, manifest.setup.script or "SCRIPT"
+    if cause.testimony is None or cause.kind != "device_fault":
+        return report
+    if passed_over := cause.testimony.passed_over:
+        message = f"To keep its cost low, the witness passed over the last {counted(passed_over, 'call')} of such ops."
+        advice = Advice(
+            "To check every one, run this with your arguments:", command("cudasafe", "run", "--strict", script)
+        )
+    else:
+        message = "The fault may be in a custom, fused or compiled kernel, which the witness cannot see."
+        blocking = f"CUDA_LAUNCH_BLOCKING=1 {command('python', script)}"
+        advice = Advice("To find that kernel's line, run this with your arguments:", blocking)
+    caveat = Caveat(NOT_WITNESSED, f"No op was seen to get a bad index, label or probability. {message}")
+    has_next_step = manifest.setup.loop != BARE and report.advice and not passed_over
+    advices = report.advice if has_next_step else [advice, *report.advice]
+    return replace(report, caveats=[*report.caveats, caveat], advice=advices)

@@ -1,1 +1,0 @@
-"""Choosing which replays to run, and drawing conclusions from them."""

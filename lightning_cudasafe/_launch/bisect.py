@@ -1,0 +1,97 @@
+"""Bisect a script or a bundle, from the caller's process."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .. import _attach
+from .._base.bugs import PACKAGE
+from .._base.signals import unwinding
+from .._bundle.manifest import BISECT, COLLATION, MANIFEST
+from .._bundle.seal import add_file
+from .._bundle.writers import this_writer
+from .._diagnose.options import BisectError, BisectOptions
+from .._replay.spawn import describe_exit
+from .._report.bisection import Bisection
+from .replay import investigate, open_for_replay
+
+RECORDING = "recording"
+_TIME_TO_END = 2  # seconds
+
+
+def bisect_script(command: Sequence[str], options: BisectOptions) -> Bisection:
+    with scratch_folder(options) as scratch:
+        arguments = {"folder": str(scratch / RECORDING), "disk_limit": options.disk_limit, "find_all": options.find_all}
+        attached = _attach.environment(f"{PACKAGE}._loops.lightning.epoch:RecordEpochs", **arguments)
+        status = run_script([sys.executable, *command], attached)
+        return search_recording(scratch, f"the script {describe_exit(status)}" if status else None, status, options)
+
+
+def run_script(command: list[str], variables: dict[str, str]) -> int:
+    """What it prints must not mix with the result."""
+    with subprocess.Popen(command, env=os.environ | variables, stdout=2, close_fds=False) as script:
+        try:
+            return script.wait()
+        finally:
+            script.terminate()  # first, so that Lightning passes it on to its ranks
+            with suppress(subprocess.TimeoutExpired):
+                script.wait(_TIME_TO_END)
+            script.kill()
+
+
+def bisect_bundle(bundle: Path, options: BisectOptions) -> Bisection:
+    manifest, obstacle = open_for_replay(bundle, has_model=False)
+    if obstacle is not None:
+        raise BisectError(f"{bundle} cannot be searched: {obstacle}.")
+    with scratch_folder(options) as scratch:
+        folder = scratch / RECORDING  # the search adds files, and the bundle must stay as it is
+        folder.mkdir()
+        for name in (MANIFEST, COLLATION, *manifest.data_files):
+            (folder / name).symlink_to(bundle / name)
+        return _search(scratch, folder, options, is_fresh=False)
+
+
+def search_recording(scratch: Path, error: str | None, status: int, options: BisectOptions) -> Bisection:
+    """`error` and `status` say how the recorded run ended."""
+    from .epoch_store import collect
+
+    folder = collect(scratch / RECORDING, error, status)
+    return (
+        _search(scratch, folder, options, is_fresh=True) if folder else Bisection("not_reproduced", "No step failed.")
+    )
+
+
+@contextmanager
+def scratch_folder(options: BisectOptions) -> Iterator[Path]:
+    """Beside the bundles, because the temporary folder is often in memory."""
+    if sys.platform != "linux":
+        raise BisectError("Bisecting needs Linux, where trials can be isolated by forking.")
+    dirpath = Path(options.dirpath)
+    is_new = not dirpath.exists()
+    try:
+        dirpath.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(
+            prefix=f".bisect-{this_writer()}-", dir=dirpath, ignore_cleanup_errors=True
+        )
+    except OSError as error:
+        raise BisectError(f"{dirpath} cannot be written to ({error}). Choose another dirpath (--dirpath).") from error
+    try:
+        with unwinding(), scratch as name:
+            yield Path(name)
+    finally:
+        if is_new:
+            with suppress(OSError):  # a healthy epoch leaves nothing behind
+                dirpath.rmdir()
+
+
+def _search(scratch: Path, folder: Path, options: BisectOptions, is_fresh: bool) -> Bisection:
+    result, ending = investigate(scratch, folder, options.device or "cpu", options.time_limit, options, is_fresh)
+    if not isinstance(result, Bisection):
+        raise BisectError(f"The search failed for its own reasons: {ending.trouble}.")
+    if result.bundle is not None:
+        add_file(Path(result.bundle), BISECT, result.to_json())
+    return result

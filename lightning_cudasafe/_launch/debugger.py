@@ -1,0 +1,126 @@
+"""Replays in this very process, for a debugger or compute-sanitizer to look into."""
+
+import atexit
+import os
+import pdb
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from .._base.errors import frames_of
+from .._bundle.bundle import read_report
+from .._bundle.manifest import BundleError, Manifest
+from .._diagnose.modes import modes_for
+from .._diagnose.reproduce import matches, plans
+from .._replay import guard
+from .._replay.fresh_model import as_model
+from .._replay.imports import Imports, Size
+from .._replay.spawn import REPLAY_ENVIRONMENT, import_path
+from .._replay.trial import WEIGHTLESS, Outcome, Replayer, Trial
+from .._report.announce import say
+from .._report.model import Verdict
+from .._trace.failure import Failure
+from .replay import open_for_replay
+
+
+def run_once(folder: Path, device: str, model: str | None) -> None:
+    """Only the failing step, unwatched. Raises whatever the step raises."""
+    with _stage(folder, device, model) as (stage, manifest, _):
+        report = read_report(folder)
+        failing = [record for record in manifest.suspects if report and record.step == report.step]
+        if device == WEIGHTLESS:
+            raise BundleError("A step that is not watched needs its weights, so --once does not take --device meta.")
+        stage.run_unwatched(replace(next(plans(manifest)), steps=failing or manifest.suspects, device=device))
+
+
+def debug(folder: Path, device: str, model: str | None) -> Verdict:
+    """Stop in pdb at the first failure on the CPU."""
+    callers_folder = os.getcwd()
+    with _stage(folder, device, model) as (stage, manifest, size):
+        if (report := read_report(folder)) and report.verdict != "reproduced":
+            say(f"The diagnosis says {report.verdict}, so what fails on the CPU may not be what killed the run.")
+
+        def counts(trial: Trial, failure: Failure) -> bool:
+            return not trial.weightless or matches(manifest.cause, failure)
+
+        def stop_if_it_counts(trial: Trial, failure: Failure, error: BaseException) -> None:
+            if counts(trial, failure):
+                with guard.at_prompt(callers_folder):
+                    _stop_at(failure, error)
+
+        def run(trial: Trial) -> Outcome:
+            with guard.undone():
+                return stage.run(trial, partial(stop_if_it_counts, trial))
+
+        on_cpu = [mode for mode in modes_for(manifest, device, size) if mode.device == "cpu"]
+        for trial in (mode.of(plan) for mode in on_cpu for plan in plans(manifest)):
+            outcome = run(trial)
+            if outcome.is_silent:
+                outcome = run(replace(trial, halt_at_silent=True))
+            if outcome.failure is not None and counts(trial, outcome.failure):
+                return "reproduced" if matches(manifest.cause, outcome.failure) else "different_failure"
+    if outcome.trouble is not None:
+        raise BundleError(f"The replay could not run: {outcome.trouble}.")
+    unknown = f" Without the weights not all could be checked: {outcome.unknown}." if outcome.unknown else ""
+    say(f"Nothing fails on the CPU, so there is nowhere to stop.{unknown * (len(on_cpu) == 1)}")
+    return "not_reproduced"
+
+
+@contextmanager
+def _stage(folder: Path, device: str, model: str | None) -> Iterator[tuple[Replayer, Manifest, Size]]:
+    manifest, obstacle = open_for_replay(folder, has_model=model is not None)
+    if obstacle is not None:
+        raise BundleError(f"The replay cannot run: {obstacle}.")
+    os.environ.update(REPLAY_ENVIRONMENT)
+    imports = Imports(str(folder), import_path(manifest.setup), os.getcwd())
+    scratch = tempfile.mkdtemp(prefix="cudasafe-")
+    atexit.register(guard.unguarded, shutil.rmtree, scratch, ignore_errors=True)  # after the user's own exit hooks
+    imports.load_framework(Path(scratch))
+    size = imports.load_users_code(for_cpu=True) if device in ("cpu", WEIGHTLESS) else None
+    if not isinstance(size, Size):  # a package may refuse to import without its GPU
+        size = imports.load_users_code(for_cpu=False)
+    build = None if model is None else partial(as_model, model, os.getcwd())
+    replayer = Replayer(folder, manifest.setup, manifest.cause, build)
+    yield replayer, manifest, size if isinstance(size, Size) else Size()
+
+
+def _stop_at(failure: Failure, error: BaseException) -> None:
+    site = failure.site
+    say(f"{site.op}: {failure.problem}" if site.op else failure.problem)
+    if site.backward and site.source:
+        say(f"It failed in the backward pass of {site.source.file}:{site.source.line}")
+    frames = frames_of(error)
+    frames = frames[next(i for i, (f, _) in enumerate(frames) if not _is_ours(f.f_globals.get("__name__", ""))) :]
+    failing = site.source and (site.source.file, site.source.line)
+    start = next((frame for frame, line in frames if (frame.f_code.co_filename, line) == failing), None)
+    traceback = None
+    for frame, line in frames:
+        traceback = TracebackType(traceback, frame, frame.f_lasti, line)
+    debugger = _Debugger(start)
+    debugger.reset()
+    debugger.interaction(None, traceback)
+
+
+def _is_ours(module: str) -> bool:
+    """The watcher, and what torch wraps around it."""
+    return module.startswith(
+        ("lightning_cudasafe._trace", "lightning_cudasafe._replay", "torch._dynamo", "torch._compile", "torch._ops")
+    )
+
+
+class _Debugger(pdb.Pdb):
+    """Starts in the user's frame, from which `down` leads into the libraries."""
+
+    def __init__(self, start: Any) -> None:
+        super().__init__()
+        self._start = start
+
+    def get_stack(self, f: Any, t: Any) -> Any:
+        stack, innermost = super().get_stack(f, t)
+        return stack, next((i for i, (frame, _) in enumerate(stack) if frame is self._start), innermost)

@@ -1,0 +1,220 @@
+"""One epoch on disk, in a bundle's format. It is written step by step, so that it outlives a process that aborts."""
+
+import json
+import math
+import pickle
+import shutil
+import signal
+from collections.abc import Iterator
+from dataclasses import asdict, astuple, replace
+from pathlib import Path
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+from .._base import secrets
+from .._base.device import Device
+from .._base.errors import explained, headline
+from .._bundle.manifest import MANIFEST, AnchorRecord, Cause, StepRecord, read_manifest
+from .._bundle.pending import PendingBundle
+from .._bundle.pickling import Pickled
+from .._bundle.step_file import Moment, take_step_apart
+from .._capture.compiled_functions import compiled_functions
+from .._capture.crash import is_unrelated, nonfinite_loss
+from .._capture.indices import LoaderIndices
+from .._capture.items import ItemSaver, Saved
+from .._capture.loop import LoopState
+from .._capture.spool.index import BETWEEN_STEPS, PHASES
+from .._capture.spool.notes import StepNote, step_record
+from .._capture.state import StatePickler
+from .._capture.surroundings import changeable_setup, describe_setup
+from .._diagnose.options import BisectError
+from .._report.from_json import from_plain
+from .._report.model import Step
+
+Upcoming = tuple[Any, Step, int]  # a batch, its step, and the number of loaders
+
+_JOURNAL = "steps.jsonl"
+_TIME_FOR_ALL_ITEMS = 1800  # seconds
+_FIRST_SEED = 100  # past those that the judge tries
+_CRASHED, _HEALTHY, _REFUSAL = "crashed", "healthy", "refusal.txt"
+_CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -signal.SIGILL}
+
+
+class EpochLoop(LoopState, Protocol):
+    """What a bisect needs of a loop besides."""
+
+    def is_raised_by_callback(self, error: BaseException) -> bool: ...
+
+    def remaining_batches(self, recorded: list[Step]) -> Iterator[Upcoming]:
+        """Those that the epoch would still have had. Runs no step and makes no device call."""
+
+
+class EpochStore:
+    """Owns one rank's folder. It waits for the device after each step, so the latest step is the only suspect."""
+
+    def __init__(self, loop: EpochLoop, folder: Path, limit: int, find_all: bool, stop_on_nonfinite: bool) -> None:
+        self._loop, self._device, self._folder = loop, Device(loop.device), folder / f"rank{loop.rank}"
+        self._asked, self._find_all = limit, find_all
+        self._setup = describe_setup(loop, stop_on_nonfinite)
+        self._steps: list[StepRecord] = []
+        self._settings: dict[str, bytes] = {}  # the latest of each stage
+        self.phase = PHASES[BETWEEN_STEPS]
+        if find_all and self._setup.world_size > 1:
+            self._refuse("Each rank sees only part of the data. To list every bad sample, run on one device.")
+
+    def enter(self, phase: int) -> None:
+        self.phase = PHASES[phase]
+
+    def add(self, note: StepNote, batch: Any, moment: Moment, may_anchor: bool, may_defer: bool) -> None:
+        step = Step(*note[1][0])
+        if not self._steps or _epoch_of(self._steps[-1].step) != _epoch_of(step):
+            self._begin_epoch(step)
+        self._write_step(note, batch, moment)
+
+    def amend(self, note: StepNote, batch: Any, moment: Moment) -> None:
+        self._steps.pop()
+        self._write_step(note, batch, moment)
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        if self._setup.stop_on_nonfinite and loss.numel() == 1 and not math.isfinite(loss.item()):
+            raise nonfinite_loss(self._steps[-1].step)
+
+    def demand_anchor(self) -> None:
+        """Only Lightning's runs are searched by the epoch, and those never do."""
+
+    def note_turn(self, turn: str) -> None:
+        """A search leaves steps out, so it runs only the start hooks that its steps need."""
+
+    def end_step(self) -> None:
+        self._device.wait()
+        self.enter(BETWEEN_STEPS)
+
+    def poll(self, has_ended: bool = False) -> None:
+        self._device.wait()
+        if has_ended and self._steps:
+            (self._folder / _HEALTHY).touch()
+
+    def seal(self, cause: Cause, error: Exception, indices: LoaderIndices) -> None:
+        if (is_exception := cause.kind == "exception") and is_unrelated(error):  # a tuner may well catch it
+            return
+        if cause.phase == PHASES[BETWEEN_STEPS] or (is_exception and self._loop.is_raised_by_callback(error)):
+            self._refuse(f"The run failed outside its steps, in a loader, a hook or a callback: {headline(error)}")
+        failed = self._steps[-1]
+        if self._find_all:
+            self._add_the_rest(indices)
+        self._write_manifest(cause)
+        (self._folder / _CRASHED).touch()
+        nearest = sorted(self._steps, key=lambda record: abs(record.serial - failed.serial))
+        limits: dict[str, Any] = (
+            {"seconds": _TIME_FOR_ALL_ITEMS, "room": self._limit - self._used} if self._find_all else {}
+        )
+        saver = ItemSaver(indices.loaders(), StatePickler(self._loop), None, **limits)
+        saver.save(self._folder, nearest, lambda saved: self._write_manifest(cause, saved))
+
+    def abandon(self, reason: str) -> None:
+        self._refuse(f"The epoch could not be recorded: {reason}")
+
+    def close(self) -> None:
+        pass
+
+    def _begin_epoch(self, step: Step) -> None:
+        """Forgets the epoch before."""
+        anchor = StatePickler(self._loop).pickle("full")
+        if anchor.lost_modules:
+            self._refuse(f"The model cannot be saved for trials: {anchor.lost_modules[0]} refuses to be pickled.")
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir(parents=True)
+        self._steps, self._used = [], 0
+        self._limit = min(self._asked, shutil.disk_usage(self._folder).free // 2)
+        self._anchor = AnchorRecord(0, step, "full", True, anchor.placeholders)
+        secrets.start_over()
+        self._write(self._anchor.file, anchor)
+        self._write_manifest(Cause("abort", "Crash", "the process died", "step", step, None))  # if nothing is raised
+
+    def _add_the_rest(self, indices: LoaderIndices) -> None:
+        last = self._steps[-1]
+        try:
+            for batch, step, loaders in self._loop.remaining_batches([record.step for record in self._steps]):
+                place = astuple(step), loaders, last.epoch_length, last.accumulate, 0
+                note: Any = 0, place, indices.of(batch), None
+                states = {"seed": _FIRST_SEED + len(self._steps), "device": None}
+                self._write_step(note, batch, (states, self._settings.get(step.stage, pickle.dumps({}))))
+        except Exception as error:
+            self._refuse(f"The rest of the epoch could not be loaded: {explained(error)}")
+
+    def _write_step(self, note: StepNote, batch: Any, moment: Moment) -> None:
+        record, contents = replace(step_record(note), serial=len(self._steps)), take_step_apart(batch, moment)
+        if self._find_all and record.serial == 0 and record.step.stage == "train" and record.epoch_length:
+            self._expect(contents.nbytes * record.epoch_length // 4)  # later batches may be smaller
+        self._write(record.file, contents)
+        with (self._folder / _JOURNAL).open("a") as journal:
+            journal.write(json.dumps(asdict(record)) + "\n")
+        self._steps.append(record)
+        self._settings[record.step.stage] = moment[1]
+
+    def _write_manifest(self, cause: Cause, saved: Saved | None = None) -> None:
+        setup = replace(self._setup, **changeable_setup())
+        if cause.kind != "abort":  # That one is written ahead of time, when more may yet be compiled.
+            setup = replace(setup, compiled_functions=compiled_functions())
+        manifest = PendingBundle(self._folder, 1, self._loop.rank, setup).because(cause).manifest([], [self._anchor])
+        manifest = saved.listed_in(manifest) if saved else manifest
+        (self._folder / MANIFEST).write_text(manifest.to_json())
+
+    def _write(self, name: str, pickled: Pickled) -> None:
+        self._expect(pickled.nbytes)
+        with (self._folder / name).open("wb") as file:
+            file.writelines(pickled.buffers())
+            self._used += file.tell()
+
+    def _expect(self, size: int) -> None:
+        if self._used + size > self._limit:
+            cause = "the disk limit" if self._limit == self._asked else "half of the free disk space"
+            self._refuse(
+                f"The epoch needs more than {self._limit / 2**20:,.1f} MiB, which is {cause}, after "
+                f"{len(self._steps)} steps. Raise disk_limit (--disk-limit), choose a larger disk with dirpath "
+                "(--dirpath), or bisect the crash's bundle."
+            )
+
+    def _refuse(self, message: str) -> NoReturn:
+        """Ends the run, which is there only to be recorded."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / _REFUSAL).write_text(message, encoding="utf-8")
+        raise SystemExit(2)
+
+
+def _epoch_of(step: Step) -> tuple[int, bool]:
+    return step.epoch, step.stage == "sanity_check"
+
+
+def has_ended(recording: Path) -> bool:
+    """Whether a crash or a refusal is on record, which a script's later runs must not overwrite."""
+    return any(recording.glob(f"*/{_CRASHED}")) or any(recording.glob(f"*/{_REFUSAL}"))
+
+
+def collect(recording: Path, error: str | None, status: int) -> Path | None:
+    """Once the run is over: the crashed rank's folder, made a bundle, or None if nothing failed."""
+    for crashed in sorted(recording.glob(f"*/{_CRASHED}")):
+        return _complete(crashed.parent)
+    for refusal in recording.glob(f"*/{_REFUSAL}"):
+        raise BisectError(refusal.read_text(encoding="utf-8"))
+    ranks = [journal.parent for journal in recording.glob(f"*/{_JOURNAL}")]
+    if status in _CRASH_SIGNALS and len(ranks) == 1 and not (ranks[0] / _HEALTHY).exists():
+        return _complete(ranks[0])
+    if error is not None:
+        raise BisectError(f"The run ended, but not by a failure in one of its steps: {error}")
+    if not ranks:
+        raise BisectError("The run made no step with a Lightning Trainer, so there is nothing to search.")
+    return None
+
+
+def _complete(folder: Path) -> Path:
+    manifest = read_manifest(folder)
+    with (folder / _JOURNAL).open() as journal:
+        written = [from_plain(StepRecord, json.loads(line)) for line in journal if line.endswith("\n")]
+    steps = list({record.serial: record for record in written}.values())  # an amended step is written again
+    cause = replace(manifest.cause, step=steps[-1].step) if manifest.cause.kind == "abort" else manifest.cause
+    failed = max(record.serial for record in steps if record.step == cause.step)
+    steps = [replace(record, suspect=record.serial >= failed) for record in steps]
+    (folder / MANIFEST).write_text(replace(manifest, cause=cause, steps=steps).to_json())
+    return folder

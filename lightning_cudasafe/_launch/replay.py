@@ -1,0 +1,149 @@
+"""`replay`: hand a bundle to the investigating process, and bring its answer back."""
+
+import os
+import pickle
+import platform
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .._base.signals import unwinding
+from .._bundle.bundle import bundle_folder, earlier_report, save_report
+from .._bundle.integrity import holds_bytecode, verify
+from .._bundle.manifest import BARE, BundleError, Manifest, read_manifest
+from .._bundle.resume import resume_of
+from .._diagnose import stepless
+from .._diagnose.options import DEFAULT_TIME_LIMIT, BisectOptions
+from .._replay.spawn import NO_LIMIT, Ending, import_path, run_child
+from .._report.model import UNFINISHED, Advice, Caveat
+from .._report.report import Report
+from .request import ANSWER, COUNTING, MODEL, QUESTION, REQUEST, SUSPECTS, Request
+
+if TYPE_CHECKING:
+    from .datasets import Datasets
+
+_TIME_FOR_IMPORTS = 45  # seconds, on top of the limit
+
+
+def replay(
+    path: str | os.PathLike[str], *, device: str = "cpu", model: Any = None, time_limit: float = DEFAULT_TIME_LIMIT
+) -> Report:
+    """Run a bundle's suspect steps again in a fresh process, and diagnose the failure.
+
+    This runs the code in the bundle, so only replay bundles that you trust.
+
+    Args:
+        path: The bundle's folder.
+        device: Where to start. From "cpu", the replay moves to the run's device if it has to and can.
+        model: A freshly built module to use instead of the saved one, to try a fix; or a function that builds one.
+        time_limit: Seconds that all trials together may take.
+
+    Raises:
+        BundleError: If the folder is not a whole bundle that this release can read.
+    """
+    return diagnose_bundle(bundle_folder(path), str(device), model, time_limit)
+
+
+def diagnose_bundle(
+    folder: Path, device: str, model: Any, time_limit: float, datasets: "Datasets | None" = None
+) -> Report:
+    """Only the crashed process has `datasets`. The modules that need torch are imported once the bundle has opened."""
+    deadline = time.monotonic() + time_limit
+    manifest, obstacle = open_for_replay(folder, has_model=model is not None)
+    from .._diagnose.reports import bare_report, out_of_time
+    from .._diagnose.witnessed import with_witness
+
+    report, ending, earlier = None, Ending(0, obstacle), earlier_report(folder)
+    if obstacle is None:
+        if model is None:
+            witnessed_report(folder)  # the replay may be killed, and this process with it
+        with unwinding(), tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:
+            if model is not None:
+                from .._replay import fresh_model
+
+                fresh_model.save(model, Path(scratch, MODEL))
+            report, ending = investigate(Path(scratch), folder, device, time_limit, None, False, datasets)
+    if manifest.setup.loop == BARE:
+        report = stepless.explained(bare_report(folder, manifest, "replay_failed"), manifest)
+    elif report is None:
+        explanation = f"The replay failed for its own reasons: {ending.trouble}."
+        report = bare_report(folder, manifest, "replay_failed", explanation)
+    if ending.is_late:
+        report = replace(report, caveats=[*(c for c in report.caveats if c.code != UNFINISHED), out_of_time(None)])
+    elif ending.trouble and any(caveat.code == UNFINISHED for caveat in report.caveats):
+        report = replace(report, advice=[*report.advice, Advice(f"The diagnosis ended early: {ending.trouble}.")])
+    if model is None:  # a trial of a fix says nothing about the crash
+        report = with_witness(
+            report, folder, manifest, datasets.find if datasets else None, deadline - time.monotonic()
+        )
+        report = replace(report, resume=resume_of(folder, manifest, report))
+        save_report(folder, report, earlier)
+    return report
+
+
+def witnessed_report(folder: Path, datasets: "Datasets | None" = None, time_limit: float = 0) -> Report | None:
+    """What the witness saw, if it saw the fault. It is saved, until a replay has more to say."""
+    manifest = read_manifest(folder)
+    if not (manifest.cause.testimony and manifest.cause.testimony.witnesses):
+        return None
+    from .._diagnose.reports import bare_report
+    from .._diagnose.witnessed import with_witness
+
+    bare = bare_report(folder, manifest, "replay_failed")
+    report = with_witness(bare, folder, manifest, datasets.find if datasets else None, time_limit)
+    if report.verdict != "witnessed":
+        return None
+    report = replace(report, caveats=[Caveat(UNFINISHED, "No replay has checked this yet.")])
+    save_report(folder, report, earlier_report(folder))
+    return report
+
+
+def open_for_replay(folder: Path, *, has_model: bool) -> tuple[Manifest, str | None]:
+    """The manifest of an intact bundle, and why it cannot be replayed, if it cannot."""
+    manifest = read_manifest(folder)
+    verify(folder, manifest)
+    theirs, ours = manifest.setup.versions["python"], platform.python_version()
+    if theirs.split(".")[:2] != ours.split(".")[:2] and holds_bytecode(folder, manifest):
+        raise BundleError(
+            f"{folder} holds code compiled by Python {theirs}, and this is {ours}. Replay it with {theirs}."
+        )
+    if manifest.setup.loop == BARE:
+        return manifest, stepless.REASON
+    if not manifest.suspects:
+        return manifest, "no step was under way when the device died"
+    if not manifest.anchors:
+        return manifest, "the bundle holds only batches, because the model had not been saved"
+    if not has_model and any(anchor.contents == "no_module" for anchor in manifest.anchors):
+        return manifest, "the model could not be saved, so give a freshly built one with --model or model="
+    return manifest, None
+
+
+def investigate(
+    scratch: Path,
+    folder: Path,
+    device: str,
+    seconds: float,
+    bisect: BisectOptions | None,
+    is_fresh: bool,
+    datasets: "Datasets | None" = None,
+) -> tuple[Any, Ending]:
+    """The investigating process's latest answer, if it has given one, and how it ended."""
+    path = import_path(read_manifest(folder).setup)
+    request = Request(str(folder), path, os.getcwd(), device, seconds, bisect, is_fresh, datasets is not None)
+    (scratch / REQUEST).write_bytes(pickle.dumps(request))
+    limit = NO_LIMIT if bisect else min(seconds + _TIME_FOR_IMPORTS, NO_LIMIT)  # a bisect ends with a diagnosis
+
+    def answer_question(line: str) -> None:
+        if datasets is not None and line == COUNTING:
+            datasets.write(pickle.loads((scratch / QUESTION).read_bytes()), scratch / SUSPECTS)
+            (scratch / QUESTION).unlink()
+
+    ending = run_child(
+        f"{__package__}.child", scratch, limit, is_interruptible=bisect is not None, on_line=answer_question
+    )
+    answer = pickle.loads((scratch / ANSWER).read_bytes()) if (scratch / ANSWER).exists() else None
+    if isinstance(answer, Exception):
+        raise answer
+    return answer, ending

@@ -1,0 +1,56 @@
+"""What stands behind the judge's seam in the investigating process: other processes, progress, and Ctrl-C."""
+
+import pickle
+import signal
+import time
+from pathlib import Path
+
+from .._bundle import revive
+from .._bundle.seal import put_file
+from .._data.suspects import Question, Suspects
+from .._diagnose.trials import Stopped
+from .._replay.processes import TrialProcesses
+from .._replay.spawn import tell
+from .._replay.trial import Outcome, Replayer, Trial
+from .request import COUNTING, QUESTION, SUSPECTS
+
+_POLL = 0.01  # seconds
+
+
+class ProcessRunner:
+    """The Runner of a real diagnosis. It owns the handler of SIGINT."""
+
+    def __init__(self, processes: TrialProcesses, scratch: Path, has_dataset: bool) -> None:
+        """`has_dataset`: the process that waits for us is the crashed one."""
+        self._processes, self._scratch, self._has_dataset = processes, scratch, has_dataset
+        self.size = processes.size
+        self.is_interrupted = self._is_waiting = False
+        signal.signal(signal.SIGINT, self._interrupt)
+
+    def run(self, replayer: Replayer, trial: Trial, seconds: float, purpose: str) -> Outcome:
+        tell(purpose)
+        try:
+            self._is_waiting = True
+            return self._processes.run(replayer, trial, seconds)
+        finally:
+            self._is_waiting = False
+
+    def ask_the_run(self, question: Question) -> Suspects | None:
+        if not self._has_dataset:
+            return None
+        put_file(self._scratch, QUESTION, [pickle.dumps(question)])
+        tell(COUNTING)
+        while (self._scratch / QUESTION).exists():  # our parent removes it, or else ends us
+            time.sleep(_POLL)
+        try:
+            suspects: Suspects = revive.load(self._scratch / SUSPECTS)
+        except Exception:  # there is no answer, or its items' classes do not import here
+            return None
+        return suspects
+
+    def _interrupt(self, *signal_arguments: object) -> None:
+        """Only a wait is cut short, so that what has been found stays whole."""
+        self.is_interrupted = True
+        if self._is_waiting:
+            self._is_waiting = False
+            raise Stopped
