@@ -1,5 +1,6 @@
 """Which record a dataset index stands for, behind the wrappers that splitting and joining add."""
 
+import math
 import re
 import sys
 from bisect import bisect_right
@@ -20,6 +21,7 @@ OUTERMOST = "loader.dataset"
 OWN, SEVERAL, ANOTHERS = "own", "several", "another's"  # whose data an item holds: a dataset may mix records, or retry
 
 READINGS = 6  # of an item that differs each time
+_CHANCE = 0.02
 
 Describe = Callable[[Any, int], Any]
 Place = tuple[Any, str, int]  # a dataset, the expression that reaches it, and an index into it
@@ -92,13 +94,16 @@ def read_item(dataset: Any, index: int, describe: Describe | None) -> tuple[Any,
     return item, Record(at, path, dict(list(fields.items())[:_MOST_FIELDS])), _source(calls, failed)
 
 
-def is_the_records(readings: Sequence[bool], have_others_failed: Callable[[], bool]) -> bool:
+def is_the_records(own: Sequence[bool], of_others: Callable[[], Sequence[bool]]) -> bool:
     """Whether a fault belongs to a dataset index, from whether each new reading of that index has it.
 
     A random crop may miss a record's bad pixel. But a dataset that draws its records at random gives a bad one for any
-    index now and then, so a fault that comes and goes must come again, and for no other index.
+    index now and then. So a fault that comes and goes must come for no other index, in too many readings for chance.
     """
-    return all(readings) or (sum(readings) >= 2 and not have_others_failed())
+    if all(own) or sum(own) < 2:
+        return all(own)
+    others = of_others()
+    return not any(others) and math.comb(len(own), sum(own)) / math.comb(len(own) + len(others), sum(own)) < _CHANCE
 
 
 def _source(calls: list[tuple[Any, Any]], failed: list[Any]) -> str:

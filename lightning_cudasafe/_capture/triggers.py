@@ -32,6 +32,7 @@ from .records import ANOTHERS, READINGS, Describe, is_the_records, read_item
 
 _FILE = "triggers.json"
 _SECONDS = 10
+_MOST_OTHERS = 16  # records that are read for comparison
 
 
 @dataclass(frozen=True)
@@ -92,12 +93,13 @@ def _records(loader: DataLoader[Any], match: Match, describe: Describe | None) -
         return index in in_items or not any(_may_be_padding(field, match) for field in fields)
 
     @cache
-    def have_others_failed() -> bool:
-        return any(holds_the_value(index) for index in indices if index not in likely for _ in range(READINGS))
+    def of_others() -> list[bool]:
+        others = [index for index in indices if index not in likely][:_MOST_OTHERS]
+        return [holds_the_value(index) for index in others for _ in range(READINGS)]
 
     likely = list(filter(holds_the_value, indices)) if rows is None else [indices[row] for row in rows]
     own = {index: [holds_the_value(index) for _ in range(READINGS)] for index in likely}
-    found = {index: records[index] for index in likely if is_the_records(own[index], have_others_failed)}
+    found = {index: records[index] for index in likely if is_the_records(own[index], of_others)}
     is_added_to_all = len(found) == len(set(indices)) > 1 and not in_items  # as a separator is
     return {} if is_added_to_all else found
 

@@ -71,7 +71,9 @@ def _among_rows(suspect: Suspect, rows: list[int] | None) -> Suspect:
 
 
 def _by_trace_alone(suspect: Suspect) -> Suspect:
-    """Only torch's own rows: another collate function may have put one item's value into another's row."""
-    if not (suspect.is_certain and suspect.batch.feed.default_collate) or suspect.healthy_with_the_value:
+    """Another collate function than torch's may have put one item's value into another's row, or made it up."""
+    feed, items = suspect.batch.feed, suspect.batch.items
+    is_the_items = feed.default_collate or (items is not None and items.size == 1 and suspect.holds_the_value(items, 0))
+    if not (suspect.is_certain and is_the_items) or suspect.healthy_with_the_value:
         return suspect
     return replace(suspect, accused=[Accused(row, suspect.batch.item_in(row)) for row in suspect.traced_rows or ()])

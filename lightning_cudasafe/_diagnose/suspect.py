@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 
+from .._live.fields import holds
 from .._replay.trial import Outcome, Trial
 from .._report.model import Culprit
 from .._trace.layout import Layout, leaves_of
@@ -73,11 +74,13 @@ class Suspect:
         return is_whole and all(hit.exact for hit in self.hits) and not self.batch.healthy
 
     def holds_the_value(self, items: Items, item: int) -> bool:
-        """Whether that item, by itself, has the bad value in the same field."""
+        """Whether that item, by itself, has one of the bad values in the same field."""
         leaves, fields = leaves_of(self.batch.batch), items.fields(item)
         for hit in self.holders:
             own = fields.get(hit.path, fields.get(_as_alone(hit.path, self.batch.layout)))
-            if own is not None and (~own.isfinite() if hit.nonfinite else own == leaves[hit.path][hit.element]).any():
+            if own is None:
+                continue
+            if (~own.isfinite()).any() if hit.nonfinite else holds(own, leaves[hit.path][hit.mask]):
                 return True
         return False
 

@@ -131,7 +131,7 @@ def test_truncating_any_one_file_gives_a_clear_error_or_the_right_verdict(bundle
                 assert (status, json.loads(printed)["culprit"]["dataset_indices"]) == (3, [19])
             elif file.name.startswith(("items", "collate", "census")):  # a replay can do without these
                 assert status == 3
-                assert json.loads(printed)["culprit"]["dataset_indices"] in ([19], None)
+                assert json.loads(printed)["culprit"]["dataset_indices"] == [19]
                 continue
             else:
                 assert (status, printed, message.count("\n"), file.name in message) == (2, "", 1, True)

@@ -1,5 +1,6 @@
 """Nobody innocent is accused. Where the true index is hard to know, naming none is an honest answer."""
 
+import random
 import re
 from functools import partial
 
@@ -167,15 +168,15 @@ REORDERED = {
 def test_the_index_is_true_or_absent_when_rows_are_not_the_samplers_indices(tmp_path, case):
     report = replay(crash(tmp_path, "cpu", *REORDERED[case]()))
     assert (report.verdict, report.value) == ("reproduced", BAD_LABEL)
-    assert accused(report) in ([BAD], None)
+    assert accused(report) == [BAD]
 
 
 def test_a_key_of_start_and_stop_is_not_taken_for_two_samples(tmp_path):
     data = DataLoader(Slices(), batch_size=None, sampler=[(at, at + 8) for at in range(0, 48, 8)])
     report = replay(crash(tmp_path, "cpu", Classifier(), data))
     assert (report.verdict, report.value) == ("reproduced", BAD_LABEL)
-    assert accused(report) in ([BAD], None)
-    assert (report.culprit and report.culprit.samples) in ([BAD % 8], None)
+    assert accused(report) == [BAD]
+    assert report.culprit.samples == [BAD % 8]
 
 
 PARTNERS = {
@@ -211,7 +212,7 @@ def test_the_mixup_partner_of_a_bad_item_is_not_accused(tmp_path, fault, partner
         data.tensors[0][BAD, 1] = torch.nan
     report = replay(crash(tmp_path, "cpu", model, DataLoader(data, 8, collate_fn=partial(mixup, partners))))
     assert report.verdict == "reproduced"
-    assert accused(report) in ([BAD], None)
+    assert accused(report) == [BAD]
 
 
 class HeadFromEpochOne(Classifier):
@@ -397,7 +398,7 @@ def test_an_item_that_overflows_only_under_the_cpus_autocast_is_not_accused(tmp_
     x[22, 3] = 5.0
     report = replay(crash(tmp_path, "gpu", model(), DataLoader(x, 4), precision="16-mixed"))
     assert report.verdict in ("reproduced", "device_only")
-    assert accused(report) in ([22], None)
+    assert accused(report) == [22]
 
 
 class BreaksTheHardware(pl.Callback):
@@ -426,3 +427,35 @@ def test_the_fix_does_not_replace_an_ignore_index_that_the_labels_use(tmp_path):
     report = replay(crash(tmp_path, "cpu", Classifier(), DataLoader(data, 8)))
     assert accused(report) == [BAD]
     assert not re.search(r"ignore_index=-1\b", report.fix)
+
+
+class Windows(Dataset):
+    """It draws a row whatever it is asked for, as a language model's loader does."""
+
+    def __init__(self):
+        self.rows = documents([6] * 48)
+
+    def __len__(self):
+        return 480
+
+    def __getitem__(self, index):
+        return (random.choice(self.rows),)
+
+
+def test_no_index_is_named_in_a_dataset_that_draws_at_random(tmp_path):
+    report = replay(crash(tmp_path, "cpu", Embeds(), DataLoader(Windows(), 8)))
+    assert (report.blame, report.culprit.dataset_indices, report.culprit.confirmed) == ("sample", None, None)
+    assert "skip" not in report.fix
+
+
+class FillsABuffer(Embeds):
+    def training_step(self, lengths, batch_idx):
+        return self.table(lengths.cumsum(0)).mean()
+
+
+def test_records_that_pass_a_limit_together_are_not_accused(tmp_path):
+    lengths = torch.full((48,), 5)
+    lengths[BAD] = 20
+    report = replay(crash(tmp_path, "cpu", FillsABuffer(), DataLoader(lengths, 8)))
+    assert_accuses_nobody(report)
+    assert "fail together" in report.explanation and "need 56 rows" in report.fix

@@ -9,7 +9,7 @@ from dataclasses import astuple
 import pytest
 import torch
 from support import Computes, crash
-from support.planted import accused, assert_proves
+from support.planted import assert_proves
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, TensorDataset, default_collate
 

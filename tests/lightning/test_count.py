@@ -1,6 +1,8 @@
 """The report counts the records that share a fault, and its advice follows the count."""
 
 import json
+import os
+import tracemalloc
 from dataclasses import astuple
 from pathlib import Path
 
@@ -9,10 +11,11 @@ import torch
 from support import Computes, cudasafe, trainer
 from support.planted import Classifier, assert_proves, bundles
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from lightning_cudasafe import CudaSafeCallback, replay
+from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 from lightning_cudasafe._bundle import revive
+from lightning_cudasafe._data.suspects import Question, in_dataset
 from lightning_cudasafe._recovery.limit import refusal
 
 RARE = list(range(45, 1000, 50))  # 20 of 1,000
@@ -109,3 +112,66 @@ def test_records_that_are_skipped_are_not_counted_and_the_others_are_listed():
     assert [astuple(trigger) for trigger in report.triggers] == [(45, 9), (95, 9)]
     assert "needs 10 outputs" in report.model_fix and "record" not in report.model_fix
     assert why_a_job_stops(report) is None
+
+
+def crashed(model, dataset, **options):
+    """The report of a run that diagnoses itself."""
+    callback = CudaSafeCallback("bundles", **options)
+    with pytest.raises(IndexError):
+        trainer("cpu", callback).fit(model, DataLoader(dataset, 16))
+    return callback.report
+
+
+def test_the_crashed_run_counts_its_whole_dataset_and_its_bundle_keeps_only_the_result():
+    report = crashed(Classifier(classes=9), with_a_tenth_class(RARE))
+    assert_proves(report, 45)
+    assert (report.blame, astuple(report.prevalence), report.needed_size) == ("mismatch", (20, 1000, True), 10)
+    assert (astuple(report.valid), [each.dataset_index for each in report.triggers]) == ((0, 8, -100), RARE)
+    assert not list(Path(report.bundle).glob("census-*"))
+    assert replay(report.bundle) == report == load_bundle(report.bundle).report
+
+
+def test_the_crashed_run_lends_its_records_for_trials_of_a_computed_value():
+    report = crashed(reader(), with_long_texts([45, 900]))
+    assert (report.blame, astuple(report.prevalence), report.needed_size) == ("sample", (2, 1000, True), 16)
+
+
+class Lazy(Dataset):
+    """Ten million records, of which 1 in 50 has the tenth class. `on_read` sees those that only a count reaches."""
+
+    def __init__(self, on_read=bool):
+        self.on_read = on_read
+
+    def __len__(self):
+        return 10**7
+
+    def __getitem__(self, index):
+        if index > 1000:
+            self.on_read(index)
+        return torch.zeros(6), 9 if index % 50 == 45 else index % 9
+
+
+def test_a_long_count_comes_after_the_first_report_and_stops_at_the_time_limit(capfd, monkeypatch):
+    def look_for_the_report(index):
+        if not Path("seen").exists():
+            Path("seen").write_text(next(Path().glob("bundles/*/report.json")).read_text())
+
+    monkeypatch.setattr("lightning_cudasafe._launch.datasets._BRIEF", 0)
+    report = crashed(Classifier(classes=9), Lazy(look_for_the_report), time_limit=10)
+    assert json.loads(Path("seen").read_text())["culprit"]["dataset_indices"] == [45]
+    assert "dataset index 45" in capfd.readouterr().err.partition("still being counted")[0]
+    assert (report.blame, report.prevalence.complete, report.caveats) == ("mismatch", False, [])
+    assert report.prevalence.records / report.prevalence.of == pytest.approx(0.02, abs=0.01)
+
+
+def test_a_record_that_kills_its_reader_costs_only_the_count():
+    report = crashed(Classifier(classes=9), Lazy(os._exit))
+    assert_proves(report, 45)
+    assert report.prevalence is None and "needs 10 outputs" in report.fix
+
+
+def test_the_pass_takes_no_memory_for_the_records_that_it_has_not_read():
+    report = diagnosed(Classifier(classes=9), Lazy())
+    tracemalloc.start()
+    suspects = in_dataset(DataLoader(Lazy(), 16, shuffle=True), Path(report.bundle), Question(report, 0.5))
+    assert suspects.cleared and tracemalloc.get_traced_memory()[1] < 5 * 2**20  # under a byte for each record

@@ -157,6 +157,14 @@ def test_a_guard_in_a_plugin_or_a_strategy_is_replayed(tmp_path, option):
     assert_proves(replay(crash(tmp_path, "cpu", Classifier(), with_a_harmless_255(), **{option: given})))
 
 
+def test_a_plugin_whose_class_is_the_scripts_own_is_saved_without_our_wrappers(tmp_path):
+    class Local(pl.plugins.Precision):
+        def convert_input(self, data):
+            return masked(data)
+
+    assert_proves(replay(crash(tmp_path, "cpu", Classifier(), with_a_harmless_255(), plugins=[Local()])))
+
+
 class Sanitizer:
     def __call__(self, labels, marker):
         torch.where(labels == marker, torch.tensor(-100), labels, out=labels)

@@ -186,7 +186,7 @@ class StallsOnceItHasFailed(Classifier):
 def test_past_the_time_limit_the_report_holds_what_was_found(tmp_path):
     report = replay(crash(tmp_path, "cpu", StallsOnceItHasFailed(), loader(bad=[BAD])), time_limit=15)
     assert Path("has-failed").exists(), "the replay did not reach the failing step in time"
-    assert accused(report) in ([BAD], None)
+    assert accused(report) is None  # the value could not be traced in time
     assert (report.rule, report.value) == ("label_out_of_range", BAD_LABEL)
 
 
@@ -201,7 +201,7 @@ class StallsWhenCured(Classifier):
 
 def test_a_report_that_the_time_limit_cut_short_says_so(tmp_path):
     report = replay(crash(tmp_path, "cpu", StallsWhenCured(), loader(bad=[BAD])), time_limit=15)
-    assert accused(report) in ([BAD], None)
+    assert (accused(report), report.culprit.confirmed) == ([BAD], None)
     assert re.search(r"time[\s_-]+limit", str(report).replace(str(tmp_path), "")), report.explanation
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import Computes, crash
 from support.planted import BAD, CLASSES, Classifier, accused, labelled, loader
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate, random_split
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate, random_split
 
 from lightning_cudasafe import load_bundle, replay
 from lightning_cudasafe._report.redaction import redacted
@@ -168,3 +168,44 @@ def test_without_a_replay_there_are_leads_and_no_fix(tmp_path):
     assert lead.message == "batch[1] was 0..3 in 2 healthy steps, and is 99 in dataset index 21."
     assert (report.culprit, report.fix) == (None, None)
     assert "lead" in str(report)
+
+
+def test_a_streamed_sample_is_shown_with_its_own_ids_and_offsets(tmp_path):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            for at in range(48):
+                yield {
+                    "y": 99 if at == BAD else 0,
+                    "kind": 2,
+                    "doc_id": 7000 + at,
+                    "offset": 512 * at,
+                    "shard": "a.tar",
+                }
+
+    model = Computes(lambda self, batch: F.one_hot(batch["y"], CLASSES))
+    report = replay(crash(tmp_path, "cpu", model, DataLoader(Stream(), 8)))
+    assert report.culprit.labels == [{"doc_id": "7021", "offset": "10752", "shard": "a.tar", "kind": "2"}]
+    assert "doc_id='7021', offset='10752'" in str(report) and "record" not in report.fix
+
+
+@pytest.mark.parametrize(
+    ("make_nan", "given", "fix"),
+    [
+        (lambda x: x / x, "the divisor was 0, and so was the dividend", "Keep the divisor away from 0"),
+        (lambda x: (x - 0.5).sqrt(), "it was given -0.5", "A root needs"),
+        (
+            lambda x: torch.zeros(len(x), 3).masked_fill(x[:, None] == 0, -torch.inf).softmax(1),
+            "row was -inf",
+            "unmasked",
+        ),
+    ],
+)
+def test_a_nan_is_explained_by_what_its_op_was_given(make_nan, given, fix, tmp_path):
+    def step(self, batch):
+        probability = make_nan(batch).sigmoid()
+        return F.binary_cross_entropy(probability, torch.ones_like(probability))
+
+    values = torch.ones(48)
+    values[BAD] = 0
+    report = replay(crash(tmp_path, "cpu", Computes(step), DataLoader(values, 8)))
+    assert (accused(report), given in report.origin.given, fix in report.fix) == ([BAD], True, True), str(report)

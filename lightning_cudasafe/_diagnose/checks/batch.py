@@ -122,23 +122,29 @@ def record_gives_it_again(suspect: Suspect) -> CheckResult:
         return failed("sample", "The dataset gave another record than it was asked for, so none is named.")
     if batch.items is None or all(_comes_again(suspect, batch.items, place, places) for place in places):
         return PASSED
-    return failed("sample", "Read again, the dataset does not give the same for that index, so no record is named.")
+    reason = "Read again, the dataset does not give the same for that index, so no record is named."
+    return failed("batch" if _was_proved_with_other_items(suspect) else "sample", reason)
+
+
+def _was_proved_with_other_items(suspect: Suspect) -> bool:
+    """Than the run's, because the dataset or the collate function is random."""
+    swapped = suspect.prover and suspect.prover.samples
+    return isinstance(swapped, Items) and not is_same_batch(swapped.with_seats({}), suspect.batch.batch)
 
 
 def _comes_again(suspect: Suspect, items: Items, place: int, accused: list[int]) -> bool:
     if items.alone[place] is None:  # its collate function refuses a single item, so the readings cannot be compared
         return True
+    # A reading in which the accused were picked for failing is no evidence for them.
+    readings = items.readings[1:] if _was_proved_with_other_items(suspect) else items.readings
     others = others_than(accused, items.size)
-    is_in_item = suspect.batch.feed.default_collate or suspect.holds_the_value(items, place)
-    if suspect.holders and is_in_item:
-        own = [suspect.holds_the_value(reading, place) for reading in items.readings]
-        return is_the_records(own, lambda: any(suspect.holds_the_value(r, at) for r in items.readings for at in others))
+    if suspect.holders and (suspect.batch.feed.default_collate or suspect.holds_the_value(items, place)):
+        own = [suspect.holds_the_value(reading, place) for reading in readings]
+        return is_the_records(own, lambda: [suspect.holds_the_value(each, at) for each in readings for at in others])
     if suspect.prover is None or place not in accused[:_MOST_TRIED_AGAIN]:
         return True
-    own = [
-        _is_as_proved(suspect, items, reading, place) or _fails(suspect, reading, [place]) for reading in items.readings
-    ]
-    return is_the_records(own, lambda: any(_fails(suspect, reading, others) for reading in items.readings))
+    own = [_is_as_proved(suspect, items, each, place) or _fails(suspect, each, [place]) for each in readings]
+    return is_the_records(own, lambda: [_fails(suspect, each, others) for each in readings if others] * len(others))
 
 
 def _is_as_proved(suspect: Suspect, items: Items, reading: Items, place: int) -> bool:

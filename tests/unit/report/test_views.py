@@ -24,7 +24,9 @@ FULL = Report(
     problem="index 7701 is outside [0, 50)",
     fix="Give the table 7702 rows, or clamp the index before it is looked up, so that it stays inside the table.",
     source=model.Source("/project/model.py", 31, "return self.table(bins)"),
-    origin=model.Origin("encoder", "sqrt", EARLIER, model.Source("/project/layers.py", 12, "x = x.sqrt()"), True),
+    origin=model.Origin(
+        "encoder", "sqrt", EARLIER, model.Source("/project/layers.py", 12, "x = x.sqrt()"), True, "the divisor was 0"
+    ),
     blame="sample",
     culprit=model.Culprit(
         EARLIER,
@@ -59,6 +61,9 @@ FULL = Report(
     triggers=[model.Trigger(index, 6601) for index in (5501, 5506, 5507)],
     model_fix="Give the table 6601 rows.",
     element=[1, 2],
+    valid=model.ValidRange(0, 49, -100),
+    needed_size=6601,
+    in_backward=True,
 )
 # The suspects and the batch are printed only when nothing better is known.
 UNSOLVED = Report("not_reproduced", FULL.bundle, FULL.error, suspects=FULL.suspects, batch=FULL.batch)
@@ -96,11 +101,12 @@ def test_redaction_drops_values_indices_ids_and_folders(secret):
 
 def test_redaction_keeps_code_shapes_and_positions():
     left = redacted(FULL)
-    for name in ("verdict", "step", "module", "op", "rule", "source", "origin", "picture", "explanation", "caveats"):
+    for name in ("verdict", "step", "module", "op", "rule", "source", "valid", "picture", "explanation", "caveats"):
         assert getattr(left, name) == getattr(FULL, name)
+    assert left.origin == replace(FULL.origin, given=None)
     assert (left.error, left.culprit.samples, left.batch[0].shape) == ("AcceleratorError", [1, 6], [8, 4])
 
 
 def test_free_text_goes_only_where_it_could_quote_the_data():
-    assert redacted(replace(FULL, fix="Clamp it.")).fix == "Clamp it."
+    assert redacted(replace(FULL, value=None, fix="Clamp it.")).fix == "Clamp it."
     assert redacted(replace(FULL, verdict="replay_failed", explanation="KeyError: 'ada'")).explanation is None
