@@ -31,7 +31,8 @@ def indices_of(loader: DataLoader[Any]) -> Sequence[int]:
     dataset: Any = loader.dataset
     for _, sampler in reversed(list(samplers_of(loader))[1:]):
         if isinstance(sampler, WeightedRandomSampler):
-            return list(sampler.weights.nonzero().flatten().tolist())
+            is_whole = bool(sampler.weights.all())  # a list of millions of indices would be large
+            return range(len(sampler.weights)) if is_whole else sampler.weights.nonzero().flatten().tolist()
         own = stored_attributes(sampler).get("indices", sampler)
         if isinstance(own, (list, tuple, range, np.ndarray, Tensor)):
             parts = own.tolist() if isinstance(own, (np.ndarray, Tensor)) else own

@@ -1,5 +1,6 @@
 """A run's store: recent steps and anchors in memory, with a sentinel beside them, until they are sealed."""
 
+import sys
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -165,8 +166,8 @@ class RecentStore:
             with suppress(OSError), holding(folder) as manifest:
                 extend(folder, replace(saved.listed_in(manifest), files=manifest.files | saved.files), {})
 
-        # One of several ranks may be killed before it has counted.
-        takes_census = not self._options.counts_here or self._pending.setup.world_size > 1
+        # The count needs a fork, and one of several ranks may be killed before it has counted.
+        takes_census = not (self._options.counts_here and sys.platform == "linux") or self._pending.setup.world_size > 1
         saver = ItemSaver(indices.loaders(), StatePickler(self._loop), self._options.describe, takes_census)
         saver.save(folder, likeliest_first(read_manifest(folder).steps), keep)
 

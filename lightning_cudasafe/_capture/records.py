@@ -18,7 +18,7 @@ from .._report.model import Record, Value
 from .._report.wording import first_line
 
 OUTERMOST = "loader.dataset"
-OWN, SEVERAL, ANOTHERS = "own", "several", "another's"  # whose data an item holds: a dataset may mix records, or retry
+OWN, ANOTHERS = "own", "another's"  # whose data an item holds: a dataset may retry with another record
 
 READINGS = 6  # of an item that differs each time
 _CHANCE = 0.02
@@ -112,7 +112,7 @@ def _source(calls: list[tuple[Any, Any]], failed: list[Any]) -> str:
     asked_again = {at for at in datasets if len(keys[at]) > 1}
     if asked_again and (id(calls[0][0]) in asked_again or not asked_again.isdisjoint(map(id, failed))):
         return ANOTHERS
-    return SEVERAL if asked_again else OWN
+    return OWN
 
 
 def _innermost(place: Place, calls: list[tuple[Any, Any]]) -> Place:

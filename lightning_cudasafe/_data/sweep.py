@@ -25,7 +25,7 @@ class Swept:
 
     bad: dict[int, list[Value]] = field(default_factory=dict)
     records: int = 0  # that had the field
-    unexplained: int = 0  # batches that failed, though none of their records does
+    unexplained: set[int] = field(default_factory=set)  # those whose batch failed, though none of them does alone
     error: str | None = None  # which ended it early
 
 
@@ -61,7 +61,7 @@ def sweep(
             suspects = [each for each in suspects if swept.bad.keys().isdisjoint(each)]
     except Exception as error:
         swept.error = headline(error)
-    swept.unexplained = len(suspects)
+    swept.unexplained = set().union(*suspects)
     return swept
 
 

@@ -7,8 +7,7 @@ from .._trace.failure import KERNEL_FAULT, Failure
 from .._trace.layout import leaves_of
 from .._trace.provenance import Hit, Start
 from .._trace.rules.fixes import MARKERS, UNDEFINED
-from .checks.batch import each_fails_by_itself, value_is_the_datasets
-from .conclusion import Status
+from .conclusion import Cause
 from .count import needed_size
 from .finding import Finding
 
@@ -22,7 +21,7 @@ _HEALTHY_STEPS = 16
 def advise_fix(failure: Failure, finding: Finding) -> str | None:
     """None when the cause is not known. A named sample gets both fixes, the one that the count favours first."""
     fix, culprit, count = model_fix(failure, finding), finding.culprit, finding.count
-    if culprit is None or not finding.names_samples or _has_not_passed(finding, value_is_the_datasets.__name__):
+    if culprit is None or not finding.names_samples or finding.has_found(Cause.ADDED):
         return fix
     fix = fix or f"If the data is sound, change the step so that {failure.site.op or 'it'} can take it."
     if count and count.is_common:
@@ -67,13 +66,9 @@ def model_fix(failure: Failure, finding: Finding) -> str | None:
     return _for_an_index(failure, finding, lead, failure.value, failure.size)
 
 
-def _has_not_passed(finding: Finding, check: str) -> bool:
-    return any(result.check == check and result.status is not Status.PASSED for result in finding.results)
-
-
 def _needed(failure: Failure, finding: Finding, unit: str) -> str:
     """Records that the count did not reach may need more."""
-    is_partial = finding.count is not None and not finding.count.prevalence.complete
+    is_partial = finding.count is None or not finding.count.prevalence.complete
     return f"{size_for(failure, finding)} {unit}" + (" or more" if is_partial else "")
 
 
@@ -121,11 +116,11 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
     ops = {link.name for link in lead.chain[1:]} if lead else set()
     is_copied = lead is not None and lead.copied
     rows = _needed(failure, finding, "rows")
-    if _has_not_passed(finding, each_fails_by_itself.__name__) and value >= size:
+    if finding.has_found(Cause.TOGETHER) and value >= size:
         return (
             f"Together they need {rows}, and there are {size}. Raise that limit, or make batches that stay within it."
         )
-    is_shape = any(result.blame == "shape" for result in finding.results)
+    is_shape = finding.has_found(Cause.TOO_LONG)
     counts_tokens = "cumsum" in ops and finding.names_samples
     table = (failure.site.module or "").rpartition(".")[2]
     if value >= size and not is_copied and (is_shape or counts_tokens or _POSITIONS.search(table)):
@@ -138,7 +133,7 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
             f"Id {value} is past the model's vocabulary of {size}. If tokens were added to the tokenizer, call "
             f"model.resize_token_embeddings(len(tokenizer)): the table needs {rows}."
         )
-    if _has_not_passed(finding, value_is_the_datasets.__name__) and is_copied:
+    if finding.has_found(Cause.ADDED) and is_copied:
         return (
             f"No item holds {value}: the collate function or the loop writes it, probably as padding. "
             "Pad with a valid value, and mask it."

@@ -20,7 +20,7 @@ from .._trace.layout import Collated, Layout, axes_of, find_layout, is_equal, le
 from .matching import Matcher
 from .samples import Items, Rows
 
-_PEERS = 4
+PEERS = 4  # healthy batches that one is compared with
 _STEPS_IN_MEMORY = 8  # a step and its peers, and some to spare; an epoch would not fit
 
 
@@ -43,7 +43,7 @@ class LoaderBatch:
 
     @cached_property
     def layout(self) -> Layout | None:
-        return find_layout(self._collated, [peer._collated for peer in (self.healthy or self._alike)[:_PEERS]])
+        return find_layout(self._collated, [peer._collated for peer in (self.healthy or self._alike)[:PEERS]])
 
     @cached_property
     def rows(self) -> Rows | None:

@@ -15,22 +15,31 @@ class Status(Enum):
     UNKNOWN = auto()  # it could not be made
 
 
+class Cause(Enum):
+    """Something that a check has found, which calls for advice of its own."""
+
+    TOO_LONG = auto()  # a size of the batch, and not a value
+    TOGETHER = auto()  # the samples pass a limit only together
+    ADDED = auto()  # the collate function or the loop has made the value
+
+
 @dataclass(frozen=True)
 class CheckResult:
     """Each check tests one thing that must hold before a record may be confirmed."""
 
     status: Status
     reason: str = ""  # a sentence for the report
-    blame: Blame | None = None  # where the check found the fault to lie
+    blame: Blame | None = None  # where the fault lies instead, if it failed
     fix: str | None = None  # if the check knows better than the usual advice
+    cause: Cause | None = None
     check: str = ""  # its name
 
 
 PASSED = CheckResult(Status.PASSED)
 
 
-def passed(reason: str, blame: Blame | None = None) -> CheckResult:
-    return CheckResult(Status.PASSED, reason, blame)
+def passed(reason: str) -> CheckResult:
+    return CheckResult(Status.PASSED, reason)
 
 
 def failed(blame: Blame | None, reason: str, fix: str | None = None) -> CheckResult:
@@ -82,6 +91,7 @@ def conclude(results: Sequence[CheckResult], is_common: bool) -> Conclusion:
         # What the other checks said of the samples would accuse them.
         explanation = explanation if names is Names.SAMPLES else decisive.reason
         return Conclusion(decisive.blame, names, None, explanation, decisive.fix)
-    blame: Blame = "mismatch" if is_common else next((result.blame for result in results if result.blame), "sample")
+    is_shape = any(result.cause is Cause.TOO_LONG for result in results)
+    blame: Blame = "mismatch" if is_common else "shape" if is_shape else "sample"
     is_proved = all(result.status is Status.PASSED for result in results)
     return Conclusion(blame, Names.RECORDS, True if is_proved else None, explanation)

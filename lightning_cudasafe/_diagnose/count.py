@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from .._data.suspects import Suspects
+from .._data.screening import Screening
 from .._replay.trial import Outcome
 from .._replay.trouble import Obstacle, Trouble
 from .._report.model import Prevalence, Trigger, Value
@@ -28,6 +28,7 @@ _MOST_FOUND_BY_TRIALS = 32  # each costs several, and by then the share is known
 _MOST_UNANSWERED = 3
 _QUICK = 0.5  # seconds; after a trial that takes no longer, the next may have more records
 _GROWTH = 4
+_OUTLIER = 10  # times the next smaller value
 
 
 @dataclass(frozen=True)
@@ -41,39 +42,39 @@ class Count:
 
 
 def count_records(
-    failure: Failure, own: Sequence[int], suspects: Suspects, trier: "Trier | None" = None
+    failure: Failure, own: Sequence[int], screening: Screening, trier: "Trier | None" = None
 ) -> Count | None:
     """`own` are the culprit's dataset indices. Without a `trier`, a bad value in the field is enough."""
-    failing = dict(suspects.values or {})
-    if suspects.values is None:
-        untried = list(suspects.items.get("indices", ()))
+    failing = dict(screening.values or {})
+    if screening.values is None:
+        untried = list(screening.items.get("indices", ()))
     else:
         untried = trier.maybe_masked({i: values for i, values in failing.items() if i not in own}) if trier else []
     for index in untried:
         failing.pop(index, None)
     untried = [index for index in untried if index not in own]
-    sound = suspects.cleared
+    sound = screening.cleared
     for index, outcome in trier.outcomes(untried) if trier else ():
         sound += outcome.passed
         if outcome.failure and outcome.fails_like(failure):
-            failing[index] = (suspects.values or {}).get(index) or bad_values(outcome.failure)
+            failing[index] = (screening.values or {}).get(index) or bad_values(outcome.failure)
     others = len(failing.keys() - set(own))
     for index in own:
         failing.setdefault(index, bad_values(failure) if len(own) == 1 else [])
-    if not failing or (suspects.values is None and not (sound or others) and untried):
+    if not failing or (screening.values is None and not (sound or others) and untried):
         return None
-    checked = suspects.passed_in_the_run + sound + len(failing)
-    checked = min(checked, suspects.total or checked)  # a culprit that is random may also have been cleared
-    prevalence = Prevalence(len(failing), checked, checked == suspects.total)
+    checked = screening.passed_in_the_run + sound + len(failing)
+    checked = min(checked, screening.total or checked)  # a culprit that is random may also have been cleared
+    prevalence = Prevalence(len(failing), checked, checked == screening.total)
     # The culprit was found by the crash, so only the others speak for the records that were not checked.
-    expected = len(failing) + others / max(others + sound, 1) * ((suspects.total or checked) - checked)
+    expected = len(failing) + others / max(others + sound, 1) * ((screening.total or checked) - checked)
     triggers = [Trigger(index, _chief(failing[index], failure)) for index in sorted(failing)]
     values = [trigger.value for trigger in triggers]
     return Count(
         prevalence,
         triggers[:_MOST_LISTED],
         needed_size(failure, [value for each in failing.values() for value in each]),
-        is_common(failure.rule, values, expected, suspects.total),
+        is_common(failure.rule, values, expected, screening.total),
     )
 
 
@@ -93,13 +94,14 @@ def bad_values(failure: Failure) -> list[Value]:
 
 
 def needed_size(failure: Failure, values: Sequence[Value] = ()) -> int | None:
-    """None unless a larger table or head would take the failure's value. No table is made to take a marker."""
+    """None unless a larger table or head would take the failure's value. No table is made for another's outlier."""
     if failure.size is None or not isinstance(failure.value, int) or failure.value < failure.size:
         return None
-    indices = [
-        int(each) for each in (*bad_values(failure), *values) if not isinstance(each, str) and each not in MARKERS
-    ]
-    return max([failure.value, *indices]) + 1
+    largest = failure.value
+    for index in sorted(int(each) for each in {*bad_values(failure), *values} if not isinstance(each, str)):
+        if largest < index <= largest * (2 if index in MARKERS else _OUTLIER):
+            largest = index
+    return largest + 1
 
 
 def _chief(values: list[Value], failure: Failure) -> Value | None:
@@ -150,7 +152,10 @@ class Trier:
     def _by_halving(self, group: list[int], outcome: Outcome | None) -> Iterator[tuple[int, Outcome]]:
         """An `outcome` of None stands for a failure that needs no trial: the other half of the group has passed."""
         if len(group) == 1:
-            yield group[0], outcome or self._try(group)
+            outcome = outcome or self._try(group)
+            if outcome.failure and self._suspect.may_be_a_total:  # its copies that filled the batch have added to it
+                outcome = self._try(group, size=1)
+            yield group[0], outcome
         elif outcome and outcome.passed:
             yield from ((index, outcome) for index in group)
         else:
@@ -160,13 +165,13 @@ class Trier:
             must_fail = of_first.passed and len(group) <= self._batch_size
             yield from self._by_halving(second, None if must_fail else self._try(second))
 
-    def _try(self, group: list[int]) -> Outcome:
+    def _try(self, group: list[int], size: int | None = None) -> Outcome:
         """They are repeated to fill the batch, whose size the step may rely on."""
         left, trials = self._deadline - time.monotonic(), self._suspect.case.trials
         if left <= 0:
             raise Stopped
         items, is_wide = self._records.items, len(group) > self._batch_size
-        places = list(islice(cycle(self._places[index] for index in group), max(self._batch_size, len(group))))
+        places = list(islice(cycle(self._places[index] for index in group), size or max(self._batch_size, len(group))))
         batch = self._records.collated([items[at] for at in places]) if items else self._records.alone[places[0]]
         is_cut_short = is_wide and not any(len(group) in leaf.shape for leaf in leaves_of(batch).values())
         if batch is None or is_cut_short or (is_wide and not self._may_widen):

@@ -9,7 +9,7 @@ import torch
 
 from .._base import secrets
 from .._bundle.deaths import Death
-from .._data.suspects import Question, in_census
+from .._data.screening import Question, in_census
 from .._report.model import UNFINISHED, Advice, Caveat, Comparison, Origin, Verdict
 from .._report.report import Report
 from .._report.wording import command
@@ -120,14 +120,14 @@ def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | N
     # Trials cannot repeat what a loop did to its batch, and where every sample fails they would only be slow.
     has_trials = items is not None and culprit.dataset_indices and (finding.holds_the_value or not batch.feed.changed)
     question = Question(report, seconds, items.collate_travels if items and has_trials else None)
-    suspects = trials.runner.ask_the_run(question)
-    if suspects is None and (census := trials.batches.census(batch.feed.loader)):
-        suspects = in_census(census, collate, trials.folder, question)
-    if suspects is None:
+    screening = trials.runner.ask_the_run(question)
+    if screening is None and (census := trials.batches.census(batch.feed.loader)):
+        screening = in_census(census, collate, trials.folder, question)
+    if screening is None:
         return None if trials.has_fresh_model else count.earlier_count(earlier, report)
-    records = Items(suspects.items, collate, suspects.items.get("indices", []), batch.batch, batch.root)
+    records = Items(screening.items, collate, screening.items.get("indices", []), batch.batch, batch.root)
     trier = count.Trier(suspect, records, deadline) if has_trials else None
-    return count.count_records(failure, culprit.dataset_indices or [], suspects, trier)
+    return count.count_records(failure, culprit.dataset_indices or [], screening, trier)
 
 
 def report_of(trials: Trials, verdict: Verdict, explanation: str | None, failure: Failure) -> Report:

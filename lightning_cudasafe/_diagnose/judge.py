@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import TypeVar
 
 from .._report.model import Culprit
-from .batches import LoaderBatch
+from .batches import PEERS, LoaderBatch
 from .case import Case
 from .checks import batch as batch_checks
 from .checks import failure as failure_checks
 from .checks import fidelity
-from .conclusion import CheckResult, Status, failed, passed, unknown
+from .conclusion import Cause, CheckResult, Status, failed, passed, unknown
 from .finding import Finding
 from .isolate import isolate
 from .samples import oddness
@@ -25,11 +25,10 @@ _STOPPED = unknown("The trials were stopped before every check was made.")
 _OUTLIER = 10  # times the spread of the other samples
 _STEPS_SEARCHED_FOR_OUTLIERS = 64
 _MOST_OUTLIERS = 4
-_PEERS = 4
 
 
 def judge(case: Case) -> Finding:
-    results = _make(failure_checks.CHECKS, case, _STOPPED)
+    results = make_checks(failure_checks.CHECKS, case)
     if results[-1].status is Status.FAILED:
         outlier = _earlier_outlier(case) if case.divergence else None
         finding = outlier or Finding(results, divergence=case.divergence)
@@ -42,8 +41,8 @@ def judge(case: Case) -> Finding:
     return finding.with_results([replace(check(case, finding), check=check.__name__) for check in fidelity.CHECKS])
 
 
-def _make(
-    checks: Sequence[Callable[[Subject], CheckResult]], subject: Subject, if_stopped: CheckResult
+def make_checks(
+    checks: Sequence[Callable[[Subject], CheckResult]], subject: Subject, if_stopped: CheckResult = _STOPPED
 ) -> list[CheckResult]:
     """In their order, up to the first that fails."""
     results = []
@@ -63,7 +62,7 @@ def _examine(suspect: Suspect, hint: int | None = None) -> Finding:
     # Only the trace can name a sample that the checks have had no time for.
     is_traced = suspect.accused and suspect.is_certain and not suspect.healthy_with_the_value
     unproved = failed("batch" if suspect.holders else None, "No sample could be shown to be the cause.")
-    finding = Finding(_make(batch_checks.CHECKS, suspect, _STOPPED if is_traced else unproved), suspect=suspect)
+    finding = Finding(make_checks(batch_checks.CHECKS, suspect, _STOPPED if is_traced else unproved), suspect=suspect)
     if not finding.names_samples:
         inputs = [hit.path for hit in suspect.hits]
         lead = None if finding.conclusion.blame == "model" else next(iter(suspect.hits), None)
@@ -133,10 +132,11 @@ def _too_long(case: Case) -> Finding | None:
             )
             named = _examine(_suspect(case, batch)) if batch.items and not batch.feed.default_collate else None
             if named and named.suspect and named.conclusion.confirmed:
-                results = [passed(reason, "shape"), *named.results]
+                results = [replace(passed(reason), cause=Cause.TOO_LONG), *named.results]
                 return replace(named, results=results, candidate=named.suspect.as_culprit(found.paths))
             return Finding(
-                [failed("shape", reason)], Culprit(batch.record.step, found.paths) if found.is_unusual else None
+                [replace(failed("shape", reason), cause=Cause.TOO_LONG)],
+                Culprit(batch.record.step, found.paths) if found.is_unusual else None,
             )
     return None
 
@@ -160,7 +160,7 @@ def _outliers(case: Case) -> Iterator[tuple[float, LoaderBatch, int]]:
                 continue
             leaves = [rows.layout.leaves[path].movedim(axis, 0) for path, axis in rows.layout.rows.items()]
             sizes = [leaf.reshape(len(leaf), -1) for leaf in leaves if leaf.numel() and leaf.is_floating_point()]
-            peers = [peer.rows for peer in batch.healthy[:_PEERS] if peer.rows] if rows.size < _PEERS else []
+            peers = [peer.rows for peer in batch.healthy[:PEERS] if peer.rows] if rows.size < PEERS else []
             for row in {int(each.double().abs().nan_to_num(0, 0).amax(1).argmax()) for each in sizes}:
                 if (odd := max(oddness(rows, [row], peers).values())) > _OUTLIER:
                     yield odd, batch, row

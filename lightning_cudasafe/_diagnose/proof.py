@@ -14,7 +14,6 @@ from .search import all_causes
 from .trials import Trials
 
 _MOST_FIELDS = 12
-_MOST_MOVED = 8  # causes that are each tried in another place
 _PEERS_ALONE = 3
 
 Seats = Mapping[int, tuple[Samples, int]]
@@ -55,9 +54,22 @@ class Prover:
                 break  # some of its own rows would pass, and prove nothing
         return None
 
-    def fail_by_themselves(self, samples: Sequence[int]) -> bool:
-        """Each in another place and alone. One that merely came last, or only added to a total, passes there."""
-        return self.samples.size == 1 or all(map(self._fails_by_itself, samples[:_MOST_MOVED]))
+    def fails_by_itself(self, sample: int) -> bool:
+        """In another place and alone. One that merely came last, or only added to a total, passes there."""
+        if not (others := others_than([sample], self.samples.size)):
+            return True
+        if self.alone(sample).passed:
+            return False
+        if self.fails_among_donors({others[0]: (self.samples, sample)}):
+            return True
+        failing = [self.alone(each).fails_like(self._failure) for each in (sample, *others[:_PEERS_ALONE])]
+        return isinstance(self.samples, Items) and failing[0] and not any(failing[1:])
+
+    def alone(self, sample: int) -> Outcome:
+        """A step may refuse a batch of one for reasons of its own."""
+        if sample not in self._outcomes:
+            self._outcomes[sample] = self._run(self.samples.by_itself(sample), "trying a sample by itself")
+        return self._outcomes[sample]
 
     def curing_fields(self, samples: Sequence[int], fields: Sequence[str]) -> list[str]:
         """The fields whose replacement alone is a cure, or failing that ends this failure."""
@@ -99,19 +111,6 @@ class Prover:
             return None
         then = (self._with(self.samples.with_seats(self._donors_for(guilty))), without) if has_another else None
         return replace(proof, then=then)
-
-    def _fails_by_itself(self, sample: int) -> bool:
-        """A step may refuse a batch of one for reasons of its own, so that alone neither clears nor convicts."""
-        others = others_than([sample], self.samples.size)
-        if (alone := self._alone(sample)).passed:
-            return False
-        if self.fails_among_donors({others[0]: (self.samples, sample)}):
-            return True
-        is_telling = isinstance(self.samples, Items) and alone.fails_like(self._failure)
-        return is_telling and not any(self._alone(peer).fails_like(self._failure) for peer in others[:_PEERS_ALONE])
-
-    def _alone(self, sample: int) -> Outcome:
-        return self._run(self.samples.by_itself(sample), "trying a sample by itself")
 
     def _recurs(self, replaced: Collection[int]) -> bool:
         return not replaced or self._replace(replaced).fails_like(self._failure)

@@ -89,10 +89,10 @@ class Items:
         """These, and each further time that the same indices were read."""
         if not self.collate_travels:
             return [self]
-        further = [
-            Items({"items": each}, self._collate, self.indices, self._whole, self.root) for each in self._further
-        ]
-        return [self, *further]
+        return [self, *map(self.with_items, self._further)]
+
+    def with_items(self, items: list[Any]) -> "Items":
+        return Items({"items": items}, self._collate, self.indices, self._whole, self.root)
 
     def _in_place(self, batch: Any) -> Any:
         """Beside what the step's other loaders gave."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from .._replay.trial import Trial
 from .._trace.edits import cropped
 from .._trace.layout import leaves_of
-from .batches import LoaderBatch
+from .batches import PEERS, LoaderBatch
 from .trials import Trials
 
-_MOST_SIZES = _PEERS = 4
+_MOST_SIZES = 4
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def find_too_long(trials: Trials, trial: Trial, batch: LoaderBatch, excess: int)
     for width, axes in sorted(by_size.items(), reverse=True)[:_MOST_SIZES]:
         path, dim = next(iter(axes.items()))
         healthy = [
-            leaf.shape[dim] for peer in batch.healthy[:_PEERS] if (leaf := leaves_of(peer.batch).get(path)) is not None
+            leaf.shape[dim] for peer in batch.healthy[:PEERS] if (leaf := leaves_of(peer.batch).get(path)) is not None
         ]
         if max(healthy, default=0) >= width:
             continue

@@ -6,12 +6,14 @@ from functools import cached_property
 
 import torch
 
+from .._capture.records import READINGS
+from .._data.screening import Reread
 from .._live.fields import holds
 from .._replay.trial import Outcome, Trial
 from .._report.model import Culprit
-from .._trace.layout import Layout, leaves_of
+from .._trace.layout import Layout, is_same_batch, leaves_of
 from .._trace.provenance import Hit
-from .batches import LoaderBatch
+from .batches import PEERS, LoaderBatch
 from .case import Case
 from .proof import Proof, Prover
 from .samples import Items, Samples, oddness
@@ -19,7 +21,6 @@ from .trials import Stopped
 
 UNUSUAL = 0.5  # widths of the healthy range, outside it
 
-_PEERS = 4
 _STEPS_SEARCHED_FOR_THE_VALUE = 64
 _FEWEST_OF_A_WHOLE_BATCH = 4  # so few bad records could be skipped
 
@@ -84,6 +85,23 @@ class Suspect:
                 return True
         return False
 
+    def readings_of(self, items: Items, places: list[int]) -> list[Items]:
+        """Those that the bundle holds. If they are too few for a random dataset, the run reads these places again."""
+        saved, first = items.readings, items.items
+        is_steady = len(saved) > 1 and all(is_same_batch(saved[1].alone[at], items.alone[at]) for at in places)
+        if is_steady or len(saved) >= READINGS or first is None or not items.collate_travels:
+            return saved
+        wanted = [items.indices[at] for at in places] * (READINGS - len(saved))
+        again = self.case.trials.runner.ask_the_run(Reread(self.batch.feed.loader, wanted)) or []
+        rounds = [dict(zip(places, again[start:], strict=False)) for start in range(0, len(again), len(places) or 1)]
+        return [*saved, *(items.with_items([new.get(at, old) for at, old in enumerate(first)]) for new in rounds)]
+
+    @property
+    def may_be_a_total(self) -> bool:
+        """Whether the bad index is computed from other samples than the accused too."""
+        is_index = isinstance(self.case.failure.value, int) and not self.case.failure.is_nonfinite
+        return is_index and not self.holders and not self._rows.issuperset(self.traced_rows or ())
+
     def run(self, batch: object, purpose: str, share_of_time: float = 1) -> Outcome:
         """The trial, with this in the batch's place."""
         batches = {**self.trial.batches, self.batch.record.serial: batch}
@@ -99,7 +117,7 @@ class Suspect:
         nearest = [peer for peer in self.batch.healthy if self._lacks_the_accused(peer)]
         if not self.accused:
             nearest = nearest or self.batch.healthy
-        enough = 1 if self.accused and not self.is_ordinary else _PEERS
+        enough = 1 if self.accused and not self.is_ordinary else PEERS
         tried = []
         for peer in dict.fromkeys([*self.healthy_with_the_value, *nearest[:enough]]):
             tried.append((peer, self.run(peer.batch, "running the control")))
@@ -201,7 +219,7 @@ class Suspect:
         return theirs.isdisjoint(peer.feed.indices or ())
 
     def _donors(self, samples: Samples) -> list[Samples]:
-        peers = (peer.items if isinstance(samples, Items) else peer.rows for peer in self.batch.healthy[:_PEERS])
+        peers = (peer.items if isinstance(samples, Items) else peer.rows for peer in self.batch.healthy[:PEERS])
         return [peer for peer in peers if peer is not None]
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from enum import Enum
 from typing import Any, Protocol
 
-from .._data.suspects import Question, Suspects
+from .._data.screening import Question, Reread
 from .._replay.imports import Size
 from .._replay.trial import Outcome, Replayer, Trial
 from .._replay.trouble import Obstacle
@@ -34,8 +34,8 @@ class Runner(Protocol):
     def run(self, replayer: Replayer, trial: Trial, seconds: float, purpose: str) -> Outcome:
         """Raises Stopped if it is interrupted meanwhile."""
 
-    def ask_the_run(self, question: Question) -> Suspects | None:
-        """None unless the crashed process is still there with its dataset."""
+    def ask_the_run(self, question: Question | Reread) -> Any:
+        """A Screening, or the items. None unless the crashed process is still there with its dataset."""
 
 
 class Trials:

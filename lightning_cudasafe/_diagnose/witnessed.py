@@ -7,23 +7,23 @@ from pathlib import Path
 from .._bundle.bundle import earlier_report
 from .._bundle.manifest import BARE, Manifest
 from .._capture.triggers import Triggers, saved_triggers
-from .._data.suspects import Question, Suspects
+from .._data.screening import Question, Screening
 from .._live.fields import Match, find_in_batch, holds
 from .._live.finding import Finding as Sighting
 from .._live.finding import find_fault, report_of
 from .._report.model import NOT_WITNESSED, Advice, Caveat, Culprit, Lead, Link, Record, Step
 from .._report.report import Report
-from .._report.skip_limit import ALWAYS_ALLOWED
 from .._report.wording import command, counted, number
 from .._trace.failure import Failure
 from .._trace.provenance import Hit
 from .._trace.sites import Site
 from . import count
-from .conclusion import PASSED, CheckResult, failed, passed, unknown
+from .checks import witness as checks
 from .finding import Finding
+from .judge import make_checks
 from .reports import with_finding
 
-Ask = Callable[[Question], Suspects | None]
+Ask = Callable[[Question], Screening | None]
 
 _FOUND = ("reproduced", "device_only")
 _SEEN = "The op was given this value in the run itself."
@@ -46,6 +46,7 @@ def with_witness(
         seen = _without_a_field(seen, sighting, match)
     else:
         seen = _with_the_field(seen, sighting, match, folder, manifest, ask, seconds)
+        seen = replace(seen, explanation=f"{_SEEN} Its operand is {match.inputs[0]}. {seen.explanation}".strip())
     if report.divergence:
         seen = replace(seen, divergence=report.divergence, fix=report.fix)
     if manifest.setup.loop == BARE:
@@ -103,16 +104,16 @@ def _with_the_field(
     named = (first.culprit and first.culprit.dataset_indices) or []
     if not (named or first.blame == "mismatch"):
         return first
-    suspects = ask(Question(first, min(seconds, count.SECONDS))) if ask and seconds > 0 else None
-    if suspects is None or suspects.values is None:
+    screening = ask(Question(first, min(seconds, count.SECONDS))) if ask and seconds > 0 else None
+    if screening is None or screening.values is None:
         counted_records = count.earlier_count(earlier_report(folder), first)
     else:
-        counted_records = count.count_records(failure, named, suspects)
+        counted_records = count.count_records(failure, named, screening)
     return with_finding(first, failure, replace(finding, count=counted_records))
 
 
 def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: Report) -> Finding:
-    """The checks that need no trial. `triggers` is None if the records could not be read again, as after an abort."""
+    """`triggers` is None if the records could not be read again, as after an abort."""
     name, rows, drawn = match.inputs[0], match.rows, (match.feed and match.feed.indices) or []
     records = {drawn[row]: _record(match, row) for row in rows or () if drawn}
     if triggers and triggers.records is not None:
@@ -129,32 +130,14 @@ def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: 
         labels,
         [records[i] for i in indices],
     )
-    operand = f"{_SEEN} Its operand is {name}."
-    results = [passed(operand), _some_samples_pass(match, candidate, manifest, operand)]
-    if results[-1] is PASSED:
-        results.append(_record_gives_it_again(candidate, triggers, operand))
+    earlier = [record for record in manifest.steps if record.serial < match.record.serial]
+    is_first = not any(record.loop == match.record.loop for record in earlier)
+    field = checks.Field(candidate, match.feed.size if match.feed else None, is_first, triggers)
     element = tuple(match.offending.nonzero()[0].tolist())
     chain = [Link(f"{name}{list(element) or ''}", report.value)]
     is_nan = isinstance(report.value, str)
     lead = Hit(match.record.serial, name, match.offending, True, True, is_nan, chain, element)
-    return Finding([*results, unknown("")], candidate, lead)  # no trial has shown that the others are innocent
-
-
-def _some_samples_pass(match: Match, candidate: Culprit, manifest: Manifest, operand: str) -> CheckResult:
-    size, bad = (match.feed and match.feed.size) or 0, len(candidate.samples or candidate.dataset_indices or ())
-    earlier = [record for record in manifest.steps if record.serial < match.record.serial]
-    if bad < size or bad <= ALWAYS_ALLOWED or any(record.loop == match.record.loop for record in earlier):
-        return PASSED
-    return failed("mismatch", f"{operand} Every sample holds such a value, so none is singled out.")
-
-
-def _record_gives_it_again(candidate: Culprit, triggers: Triggers | None, operand: str) -> CheckResult:
-    if triggers is None or triggers.records is None:
-        return PASSED if candidate.samples else failed("batch", operand)
-    if triggers.records:
-        return passed("Read again, the record holds the value." if len(triggers.records) == 1 else "So do the records.")
-    reason = "Read again, none of its records holds the value: it may be padding, or drawn at random."
-    return failed("sample", reason) if candidate.samples else failed("batch", f"{operand} {reason}")
+    return Finding(make_checks(checks.CHECKS, field), candidate, lead)
 
 
 def _record(match: Match, row: int) -> Record:

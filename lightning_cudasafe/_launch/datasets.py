@@ -2,17 +2,17 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from .._bundle.manifest import BundleError, read_manifest
 from .._bundle.pickling import take_apart
 from .._bundle.seal import put_file
 from .._capture.indices import Loaders
-from .._data.suspects import Question, Suspects, in_dataset
-from .._replay.isolation import isolated
+from .._data.screening import Question, Reread, Screening, in_dataset
+from .._replay.isolation import CAN_FORK, isolated
 from .._replay.trouble import Trouble
 from .._report.report import Report
 
@@ -29,37 +29,36 @@ class Datasets:
         self._loaders, self._folder, self._show = loaders, folder, show
         self._timer: threading.Timer | None = None
 
-    def find(self, question: Question) -> Suspects | None:
-        return self._in_a_fork(question, lambda suspects: suspects)
+    def screen(self, question: Question) -> Screening | None:
+        return self._in_a_fork(self._screening(question), question.seconds)
 
-    def write(self, question: Question, file: Path) -> None:
-        """With their items, for the investigating process."""
-        self._in_a_fork(
-            question, lambda each: put_file(file.parent, file.name, map(bytes, take_apart(each, {}).buffers()))
-        )
+    def answer(self, question: Question | Reread, file: Path) -> None:
+        """For the investigating process. Items need our own pickler, so the fork writes them to the file."""
+        if isinstance(question, Reread):
+            read, seconds = lambda: [self._loaders[question.loader].dataset[at] for at in question.indices], 0.0
+        else:
+            read, seconds = self._screening(question), question.seconds
+        self._in_a_fork(lambda: put_file(file.parent, file.name, map(bytes, take_apart(read(), {}).buffers())), seconds)
 
     def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer.join()
 
-    def _in_a_fork(self, question: Question, then: Callable[[Suspects], T]) -> T | None:
-        """A record may hang or kill its reader, and a dataset may keep all that it has read."""
-        assert question.report.culprit is not None
-        try:
-            loader = self._loaders[read_manifest(self._folder).feed_of(question.report.culprit).loader]
-        except (KeyError, BundleError):
-            return None
+    def _screening(self, question: Question) -> Callable[[], Any]:
         if self._timer is None:
             self._timer = threading.Timer(_BRIEF, self._show, [question.report])
             self._timer.start()
+        return lambda: in_dataset(self._loaders, self._folder, question)
 
-        def read() -> T:
+    def _in_a_fork(self, read: Callable[[], T], seconds: float) -> T | None:
+        """A record may hang or kill its reader, and a dataset may keep all that it has read."""
+
+        def in_one_thread() -> T:
             torch.set_num_threads(1)  # an OpenMP pool that has been used hangs its forks
-            return then(in_dataset(loader, self._folder, question))
+            return read()
 
-        try:
-            result = isolated(read, question.seconds + _PATIENCE)
-        except OSError:  # there is no memory for a fork
-            return None
-        return None if isinstance(result, Trouble) else result
+        with suppress(OSError):  # there may be no memory for a fork
+            if CAN_FORK and not isinstance(result := isolated(in_one_thread, seconds + _PATIENCE), Trouble):
+                return result
+        return None

@@ -16,10 +16,11 @@ from .._bundle.manifest import BARE, BundleError, Manifest, read_manifest
 from .._bundle.resume import resume_of
 from .._diagnose import stepless
 from .._diagnose.options import DEFAULT_TIME_LIMIT, BisectOptions
-from .._replay.spawn import NO_LIMIT, Ending, import_path, run_child
+from .._replay.calls import call
+from .._replay.spawn import NO_LIMIT, Ending, import_path
 from .._report.model import UNFINISHED, Advice, Caveat
 from .._report.report import Report
-from .request import ANSWER, COUNTING, MODEL, QUESTION, REQUEST, SUSPECTS, Request
+from .request import MODEL, QUESTION, READING, RECORDS, Request
 
 if TYPE_CHECKING:
     from .datasets import Datasets
@@ -56,9 +57,9 @@ def diagnose_bundle(
     from .._diagnose.witnessed import with_witness
 
     report, ending, earlier = None, Ending(0, obstacle), earlier_report(folder)
+    if model is None:
+        witnessed_report(folder)  # this process may be killed in the replay or the count
     if obstacle is None:
-        if model is None:
-            witnessed_report(folder)  # the replay may be killed, and this process with it
         with unwinding(), tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:
             if model is not None:
                 from .._replay import fresh_model
@@ -76,7 +77,7 @@ def diagnose_bundle(
         report = replace(report, advice=[*report.advice, Advice(f"The diagnosis ended early: {ending.trouble}.")])
     if model is None:  # a trial of a fix says nothing about the crash
         report = with_witness(
-            report, folder, manifest, datasets.find if datasets else None, deadline - time.monotonic()
+            report, folder, manifest, datasets.screen if datasets else None, deadline - time.monotonic()
         )
         report = replace(report, resume=resume_of(folder, manifest, report))
         save_report(folder, report, earlier)
@@ -92,7 +93,7 @@ def witnessed_report(folder: Path, datasets: "Datasets | None" = None, time_limi
     from .._diagnose.witnessed import with_witness
 
     bare = bare_report(folder, manifest, "replay_failed")
-    report = with_witness(bare, folder, manifest, datasets.find if datasets else None, time_limit)
+    report = with_witness(bare, folder, manifest, datasets.screen if datasets else None, time_limit)
     if report.verdict != "witnessed":
         return None
     report = replace(report, caveats=[Caveat(UNFINISHED, "No replay has checked this yet.")])
@@ -132,18 +133,16 @@ def investigate(
     """The investigating process's latest answer, if it has given one, and how it ended."""
     path = import_path(read_manifest(folder).setup)
     request = Request(str(folder), path, os.getcwd(), device, seconds, bisect, is_fresh, datasets is not None)
-    (scratch / REQUEST).write_bytes(pickle.dumps(request))
     limit = NO_LIMIT if bisect else min(seconds + _TIME_FOR_IMPORTS, NO_LIMIT)  # a bisect ends with a diagnosis
 
     def answer_question(line: str) -> None:
-        if datasets is not None and line == COUNTING:
-            datasets.write(pickle.loads((scratch / QUESTION).read_bytes()), scratch / SUSPECTS)
+        if datasets is not None and line == READING:
+            (scratch / RECORDS).unlink(missing_ok=True)
+            datasets.answer(pickle.loads((scratch / QUESTION).read_bytes()), scratch / RECORDS)
             (scratch / QUESTION).unlink()
 
-    ending = run_child(
-        f"{__package__}.child", scratch, limit, is_interruptible=bisect is not None, on_line=answer_question
-    )
-    answer = pickle.loads((scratch / ANSWER).read_bytes()) if (scratch / ANSWER).exists() else None
+    options = {"is_interruptible": bisect is not None, "on_line": answer_question}
+    answer, ending = call(f"{__package__}.child", scratch, request, limit, **options)
     if isinstance(answer, Exception):
         raise answer
     return answer, ending

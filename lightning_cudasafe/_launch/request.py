@@ -1,15 +1,13 @@
-"""What a caller asks of the investigating process. Both it and the answer are pickles in a scratch folder."""
+"""What a caller asks of the investigating process, and the files that they share in a scratch folder."""
 
 from dataclasses import dataclass
 
 from .._diagnose.options import BisectOptions
 
-REQUEST = "request.pickle"
-ANSWER = "answer.pickle"
 MODEL = "model.safetensors"  # a fresh one, if there is one
 QUESTION = "question.pickle"  # the child's, to a parent that has the dataset
-SUSPECTS = "suspects.safetensors"  # the answer to that
-COUNTING = "reading the other records"  # the line of progress that announces a question
+RECORDS = "records.safetensors"  # the answer to that
+READING = "reading records"  # the line of progress that announces a question
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,18 @@
 import pickle
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from .._bundle import revive
 from .._bundle.seal import put_file
-from .._data.suspects import Question, Suspects
+from .._data.screening import Question, Reread
 from .._diagnose.trials import Stopped
 from .._replay.processes import TrialProcesses
 from .._replay.spawn import tell
 from .._replay.trial import Outcome, Replayer, Trial
-from .request import COUNTING, QUESTION, SUSPECTS
+from .request import QUESTION, READING, RECORDS
 
 _POLL = 0.01  # seconds
 
@@ -35,18 +37,16 @@ class ProcessRunner:
         finally:
             self._is_waiting = False
 
-    def ask_the_run(self, question: Question) -> Suspects | None:
+    def ask_the_run(self, question: Question | Reread) -> Any:
         if not self._has_dataset:
             return None
         put_file(self._scratch, QUESTION, [pickle.dumps(question)])
-        tell(COUNTING)
+        tell(READING)
         while (self._scratch / QUESTION).exists():  # our parent removes it, or else ends us
             time.sleep(_POLL)
-        try:
-            suspects: Suspects = revive.load(self._scratch / SUSPECTS)
-        except Exception:  # there is no answer, or its items' classes do not import here
-            return None
-        return suspects
+        with suppress(Exception):  # there is no answer, or its items' classes do not import here
+            return revive.load(self._scratch / RECORDS)
+        return None
 
     def _interrupt(self, *signal_arguments: object) -> None:
         """Only a wait is cut short, so that what has been found stays whole."""

@@ -1,7 +1,6 @@
 """Write the checkpoint that a bundle can give. A fresh process does it, because that runs the bundle's code."""
 
 import os
-import pickle
 import tempfile
 import zipfile
 from contextlib import suppress
@@ -15,11 +14,9 @@ from .._bundle.manifest import AnchorRecord, BundleError, read_manifest
 from .._bundle.resume import KEY, CannotResume, anchor_to_resume, check_resumable, resume_of
 from .._bundle.writers import this_writer
 from .._launch.replay import open_for_replay, replay
-from .._replay import spawn
+from .._replay import calls, spawn
 from .._report.model import Resume
 from .._report.report import Report
-
-REQUEST, REFUSAL = "rescue.pickle", "refusal.txt"
 
 _WRITERS = {  # by the manifest's `loop`
     "lightning": "_loops.lightning.checkpoint",
@@ -58,10 +55,9 @@ def write_checkpoint(bundle: Path, output: Path, time_limit: float = spawn.NO_LI
         scratch, setup = Path(name), manifest.setup
         written = scratch / "written.ckpt"
         rescue = Rescue(bundle, anchor, written, spawn.import_path(setup), os.getcwd(), setup.device != "cpu")
-        (scratch / REQUEST).write_bytes(pickle.dumps(rescue))
-        ending = spawn.run_child(f"{PACKAGE}.{_WRITERS[setup.loop]}", scratch, time_limit)
-        if (scratch / REFUSAL).exists():
-            raise CannotResume((scratch / REFUSAL).read_text(encoding="utf-8"))
+        refusal, ending = calls.call(f"{PACKAGE}.{_WRITERS[setup.loop]}", scratch, rescue, time_limit)
+        if refusal:
+            raise CannotResume(refusal)
         if ending.trouble:
             raise BundleError(f"The checkpoint could not be written: {ending.trouble}.")
         written.replace(output)

@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,21 @@ from .._base.patches import Patches
 from .._bundle import process_state, revive
 from .._bundle.manifest import Setup, read_manifest
 from .._bundle.resume import CannotResume
-from .._replay import guard, spawn
+from .._replay import calls, guard, spawn
 from .._replay.imports import Imports
 from .._replay.ranks import join_group
 from .._replay.redirect import redirected_to_cpu
-from .rescue import REFUSAL, REQUEST, Rescue
+from .rescue import Rescue
 
 Dump = Callable[[Rescue, Setup, dict[str, Any], Path], dict[str, Any]]  # it gets the anchor and the scratch folder
 
 
 def main(dump: Dump) -> None:
-    spawn.take_output_for_progress()
-    spawn.end_with_parent()
-    scratch = Path.cwd()
-    rescue: Rescue = pickle.loads(Path(REQUEST).read_bytes())
+    calls.serve(partial(_write, dump))
+
+
+def _write(dump: Dump, rescue: Rescue, scratch: Path) -> str | None:
+    """Returns why it cannot, if it cannot."""
     try:
         imports = Imports(str(rescue.bundle), rescue.import_path, rescue.cwd)
         imports.load_framework(scratch)
@@ -39,8 +41,8 @@ def main(dump: Dump) -> None:
             )
         _save(_checkpoint(rescue, dump, scratch), rescue.output)
     except CannotResume as refusal:
-        (scratch / REFUSAL).write_text(refusal.reason, encoding="utf-8")
-    os._exit(0)  # tearing torch down takes a second
+        return refusal.reason
+    return None
 
 
 def check_weights(module: nn.Module) -> None:

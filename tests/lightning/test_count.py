@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 from lightning_cudasafe._bundle import revive
-from lightning_cudasafe._data.suspects import Question, in_dataset
+from lightning_cudasafe._data.screening import Question, in_dataset
 from lightning_cudasafe._recovery.limit import refusal
 
 RARE = list(range(45, 1000, 50))  # 20 of 1,000
@@ -173,5 +173,5 @@ def test_a_record_that_kills_its_reader_costs_only_the_count():
 def test_the_pass_takes_no_memory_for_the_records_that_it_has_not_read():
     report = diagnosed(Classifier(classes=9), Lazy())
     tracemalloc.start()
-    suspects = in_dataset(DataLoader(Lazy(), 16, shuffle=True), Path(report.bundle), Question(report, 0.5))
+    suspects = in_dataset({0: DataLoader(Lazy(), 16, shuffle=True)}, Path(report.bundle), Question(report, 0.5))
     assert suspects.cleared and tracemalloc.get_traced_memory()[1] < 5 * 2**20  # under a byte for each record

@@ -1,4 +1,4 @@
-"""A crashed run in memory, with a fake behind the judge's seam. A trial is a call of a function, and takes microseconds."""
+"""A crashed run in memory, with a fake behind the judge's seam. A trial is the call of a function."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -59,7 +59,8 @@ class FakeRun:
     step: object = copies
     collate: object = default_collate
     batch_size: int = BATCH
-    readings: int = 6
+    readings: int = 6  # that its bundle holds
+    sources: list | None = None
     trace: dict = field(default_factory=dict)  # what to change in each trace
     outcome: dict = field(default_factory=dict)  # and in each outcome
     anchor: dict = field(default_factory=dict)
@@ -107,10 +108,13 @@ class FakeRun:
         return Outcome()
 
     def ask_the_run(self, question):
-        return None
+        return [self.dataset[index] for index in question.indices]
 
     def _failure(self, serial, batch, moment):
-        indices = self.step(batch, moment)
+        try:
+            indices = self.step(batch, moment)
+        except ValueError:
+            return Failure(serial, Site(None, None, None), "exception", "")
         if not (bad := indices[(indices < 0) | (indices >= SIZE)]).numel():
             return None
         excess = max(int(indices.max()) - SIZE + 1, 0) or None
@@ -140,7 +144,7 @@ class _InMemory(Batches):
     def items(self, record):
         indices, run = record.feeds[0].indices or (), self._run
         first, *further = ([run.dataset[index] for index in indices] for _ in range(run.readings))
-        return {0: {"items": first, "more": further}}
+        return {0: {"items": first, "more": further, "sources": run.sources}}
 
 
 def not_passed(finding):

@@ -19,7 +19,7 @@ from ..diagnosis import diagnose, report_of
 from ..options import DEFAULT_TIME_LIMIT, BisectOptions
 from ..trials import Stopped, Trials
 from .reduced import seal_reduced
-from .steps import REPEATS, Case, StepSearch
+from .steps import REPEATS, FailingSteps, StepSearch
 
 
 def bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection:
@@ -76,7 +76,7 @@ def _without_cases(manifest: Manifest, search: StepSearch, stopped: str | None, 
     return Bisection("reproduced", text, [manifest.cause.step], minimal=False, flaky=True)
 
 
-def _report(reduced: Trials, case: Case, options: BisectOptions, was_stopped: bool) -> Report:
+def _report(reduced: Trials, case: FailingSteps, options: BisectOptions, was_stopped: bool) -> Report:
     if not (case.flaky or was_stopped):
         report = diagnose(reduced, options.device or "cpu")
         if not reduced.stop:
@@ -91,7 +91,7 @@ def _report(reduced: Trials, case: Case, options: BisectOptions, was_stopped: bo
     return report_of(reduced, verdict, f"{why}, so there was no diagnosis.", failure)  # not saved: a replay's can be
 
 
-def _faults(cases: list[Case]) -> list[Fault]:
+def _faults(cases: list[FailingSteps]) -> list[Fault]:
     faults: list[tuple[Failure, Fault]] = []
     for case in cases:
         for failure, samples in [(failure, [sample]) for failure, sample in case.samples] or [(case.failure, [])]:
@@ -125,7 +125,7 @@ def _indices(samples: list[Sample]) -> list[int] | None:
     return sorted(known) if known or not samples else None
 
 
-def _explanation(cases: list[Case], steps: int, stopped: str | None, find_all: bool) -> str:
+def _explanation(cases: list[FailingSteps], steps: int, stopped: str | None, find_all: bool) -> str:
     samples = sum(len(case.samples) for case in cases)
     found = (f"{counted(samples, 'sample')} in " if samples else "") + counted(steps, "step")
     if stopped is not None:

@@ -17,7 +17,7 @@ from ..options import BisectError, BisectOptions
 from ..reproduce import Attempt, Result, checked_on_device, is_reliable_without_weights, matches, roll_from
 from ..search import minimise
 from ..trials import Stopped, Trials
-from .scan import scan
+from .long_trial import run_with_anchors
 
 REPEATS = 3  # of a result, before it is believed
 
@@ -25,7 +25,7 @@ _MOST_UNEXPLAINED = 8
 
 
 @dataclass
-class Case:
+class FailingSteps:
     """The smallest trial so far that gives a failure."""
 
     failure: Failure
@@ -42,7 +42,7 @@ class StepSearch:
         anchors = anchors_before(manifest, manifest.suspects[0])
         anchor = next((anchor for anchor in anchors if anchor.finite), anchors[0])
         self.whole = replace(roll_from(manifest, anchor), device=options.device or manifest.setup.device)
-        self.cases: list[Case] = []
+        self.cases: list[FailingSteps] = []
         self.other_failure: Failure | None = None
         self.gave_up: str | None = None  # why, if it did with budget to spare
 
@@ -56,20 +56,20 @@ class StepSearch:
             trial = replace(
                 self.whole.through(failure.serial), must_reach=failure.site if self.whole.weightless else None
             )
-            self.cases.append(case := Case(failure, trial, has_passed))
+            self.cases.append(case := FailingSteps(failure, trial, has_passed))
             self._reduce(case, outcome)
             if not self._options.find_all or not (rest := self._without(case, waypoint)).steps:
                 return
             if sum(not each.samples for each in self.cases) >= _MOST_UNEXPLAINED:
                 self.gave_up = f"{_MOST_UNEXPLAINED} steps failed with no sample to blame"
                 return
-            outcome, further = self._scan(rest)
+            outcome, further = self._run(rest)
             waypoint, has_passed = further or rest.anchor, False
             trouble = outcome.trouble or outcome.missing_values
             self.gave_up = f"a trial could not run: {trouble}" if trouble else None
 
-    def _scan(self, trial: Trial) -> tuple[Outcome, AnchorRecord | None]:
-        result = scan(self._trials, trial, self._options.find_all)
+    def _run(self, trial: Trial) -> tuple[Outcome, AnchorRecord | None]:
+        result = run_with_anchors(self._trials, trial, self._options.find_all)
         if result[0].trouble and self._trials.stop:
             raise Stopped
         return result
@@ -82,7 +82,7 @@ class StepSearch:
         )
         for mode in modes:
             whole = replace(mode.of(self.whole), passes_missing_kernels=mode.weightless)
-            outcome, waypoint = self._scan(whole)
+            outcome, waypoint = self._run(whole)
             if not mode.weightless and not (outcome.trouble and outcome.trouble.is_the_devices):
                 break
             failing = whole.through(outcome.failure.serial) if outcome.failure else None
@@ -95,12 +95,12 @@ class StepSearch:
         self.whole, has_passed = whole, outcome.passed
         for _ in range(REPEATS - 1):
             if outcome.passed:
-                outcome, waypoint = self._scan(whole)
+                outcome, waypoint = self._run(whole)
         if outcome.trouble:
             raise BisectError(f"The steps could not be run again: {outcome.trouble}.")
         return outcome, waypoint, has_passed
 
-    def _reduce(self, case: Case, outcome: Outcome) -> None:
+    def _reduce(self, case: FailingSteps, outcome: Outcome) -> None:
         *earlier, last = case.trial.steps
         by_serial, whole = {record.serial: record for record in earlier}, case.trial
 
@@ -137,7 +137,7 @@ class StepSearch:
             if self._trials.run(replace(trial, steps=[later]), "looking for a healthy step").passed:
                 return self._trials.batches.cleared.add(later.serial)
 
-    def _ask_judge(self, case: Case, trial: Trial, outcome: Outcome) -> None:
+    def _ask_judge(self, case: FailingSteps, trial: Trial, outcome: Outcome) -> None:
         assert outcome.failure is not None
         finding = judge(trace_failure(self._trials, Attempt(Result.REPRODUCED, trial, outcome), needs_every_step=True))
         named = [each for each in (finding, *finding.accomplices) if each.suspect and finding.names_samples]
@@ -148,7 +148,7 @@ class StepSearch:
         if self._options.find_all and proof and proof.then:
             self._ask_judge(case, *proof.then)
 
-    def _without(self, case: Case, waypoint: AnchorRecord | None) -> Trial:
+    def _without(self, case: FailingSteps, waypoint: AnchorRecord | None) -> Trial:
         """Leave out the step that began this failure. Returns what must be run to go on from there."""
         steps = case.trial.steps
         dropped = next((record for record in steps if any(s.step == record.step for _, s in case.samples)), steps[0])

@@ -6,13 +6,15 @@ from ..._capture.records import ANOTHERS, is_the_records
 from ..._report.wording import listed, position
 from ..._trace.edits import others_than
 from ..._trace.layout import is_same_batch, leaves_of
-from ..conclusion import PASSED, CheckResult, failed, passed, unknown
+from ..conclusion import PASSED, Cause, CheckResult, failed, passed, unknown
 from ..divergence import DIVERGED
 from ..modes import anchors_before
 from ..samples import Items, Rows
 from ..suspect import Suspect
 
-_MOST_TRIED_AGAIN = 3  # records whose new readings each need a trial
+_MOST_TRIED_ALONE = 8  # samples
+_MOST_READ_AGAIN = 3  # records that are worth new readings and trials
+_MOST_COMPARED = 8  # other records that are read for comparison
 _SHORT_BATCH = "This batch is smaller than the others. Take sizes from the batch itself, or pass drop_last=True."
 
 
@@ -83,9 +85,13 @@ def each_fails_by_itself(suspect: Suspect) -> CheckResult:
     proof, prover = suspect.proof, suspect.prover
     if proof is None or prover is None:
         return PASSED
-    if all(len(cause) == 1 for cause in proof.causes) and (suspect.holders or prover.fail_by_themselves(proof.samples)):
-        return PASSED
-    return failed("batch", "No one sample is the cause: they fail together, so none is accused.")
+    tried = [] if suspect.holders else proof.samples[:_MOST_TRIED_ALONE]
+    if any(len(cause) > 1 for cause in proof.causes) or not all(map(prover.fails_by_itself, tried)):
+        reason = "No one sample is the cause: they fail together, so none is accused."
+        return replace(failed("batch", reason), cause=Cause.TOGETHER)
+    if suspect.may_be_a_total and not all(prover.alone(sample).fails_like(suspect.case.failure) for sample in tried):
+        return unknown("But the step does not run on one sample, so they may only fail together.")
+    return PASSED
 
 
 def value_is_the_datasets(suspect: Suspect) -> CheckResult:
@@ -95,7 +101,9 @@ def value_is_the_datasets(suspect: Suspect) -> CheckResult:
     if suspect.prover is not None and isinstance(items := suspect.prover.samples, Items):
         if not suspect.holders or any(suspect.holds_the_value(items, at) or not items.fields(at) for at in places):
             return PASSED
-        return unknown("But the value is the collate function's, so the record may be sound.")
+        return replace(
+            unknown("But the value is the collate function's, so the record may be sound."), cause=Cause.ADDED
+        )
     if not batch.feed.changed or all(
         matcher
         and batch.items
@@ -107,19 +115,20 @@ def value_is_the_datasets(suspect: Suspect) -> CheckResult:
         for each in suspect.accused
     ):
         return PASSED
-    return unknown("But the batch was changed after the DataLoader gave it, so the record may be sound.")
+    reason = "But the batch was changed after the DataLoader gave it, so the record may be sound."
+    return replace(unknown(reason), cause=Cause.ADDED)
 
 
 def record_gives_it_again(suspect: Suspect) -> CheckResult:
     """A dataset may give another record for one that does not load, mix others in, or draw its records at random."""
     batch = suspect.batch
-    if not batch.feed.indices or batch.feed.changed:
-        return PASSED
     places = [each.item for each in suspect.accused if each.item is not None]
-    if len(places) < len(suspect.accused):
-        return failed("sample", "Which record that is could not be shown.")
     if any(batch.source_of(place) == ANOTHERS for place in places):
         return failed("sample", "The dataset gave another record than it was asked for, so none is named.")
+    if not batch.feed.indices or batch.feed.changed:  # a changed row has an index only where it matches that item
+        return PASSED
+    if len(places) < len(suspect.accused):
+        return failed("sample", "Which record that is could not be shown.")
     if batch.items is None or all(_comes_again(suspect, batch.items, place, places) for place in places):
         return PASSED
     reason = "Read again, the dataset does not give the same for that index, so no record is named."
@@ -136,15 +145,23 @@ def _comes_again(suspect: Suspect, items: Items, place: int, accused: list[int])
     if items.alone[place] is None:  # its collate function refuses a single item, so the readings cannot be compared
         return True
     # A reading in which the accused were picked for failing is no evidence for them.
-    readings = items.readings[1:] if _was_proved_with_other_items(suspect) else items.readings
-    others = others_than(accused, items.size)
-    if suspect.holders and (suspect.batch.feed.default_collate or suspect.holds_the_value(items, place)):
-        own = [suspect.holds_the_value(reading, place) for reading in readings]
-        return is_the_records(own, lambda: [suspect.holds_the_value(each, at) for each in readings for at in others])
-    if suspect.prover is None or place not in accused[:_MOST_TRIED_AGAIN]:
+    first = 1 if _was_proved_with_other_items(suspect) else 0
+    is_worth_more = place in accused[:_MOST_READ_AGAIN]
+    is_by_value = suspect.holders and (suspect.batch.feed.default_collate or suspect.holds_the_value(items, place))
+    if not (is_by_value or (is_worth_more and suspect.prover)):
         return True
-    own = [_is_as_proved(suspect, items, each, place) or _fails(suspect, each, [place]) for each in readings]
-    return is_the_records(own, lambda: [_fails(suspect, each, others) for each in readings if others] * len(others))
+
+    def has_the_fault(reading: Items, places: list[int]) -> bool:
+        if is_by_value:
+            return any(suspect.holds_the_value(reading, at) for at in places)
+        return (places == [place] and _is_as_proved(suspect, items, reading, place)) or _fails(suspect, reading, places)
+
+    def of_others() -> list[bool]:
+        others = others_than(accused, items.size)[:_MOST_COMPARED]
+        return [has_the_fault(each, others) for each in suspect.readings_of(items, others) if others] * len(others)
+
+    readings = suspect.readings_of(items, [place]) if is_worth_more else items.readings
+    return is_the_records([has_the_fault(each, [place]) for each in readings[first:]], of_others)
 
 
 def _is_as_proved(suspect: Suspect, items: Items, reading: Items, place: int) -> bool:

@@ -108,8 +108,8 @@ class _Scanner:
         elif not swept.records:
             return findings.notes.append(f"{name} was not scanned: its batches lack that field.")
         if swept.unexplained:
-            times = counted(swept.unexplained, "time")
-            findings.notes.append(f"{name} gave a bad value {times} that no record holds on its own.")
+            among = counted(len(swept.unexplained), "record")
+            findings.notes.append(f"{name} gave a bad value among {among}, none of which holds it on its own.")
         if 2 * len(swept.bad) > swept.records and not swept.error:
             text = f"most of its records fail ({len(swept.bad)}), so it has other labels, or the model is at fault"
             return findings.notes.append(f"{name} is not listed: {text}.")

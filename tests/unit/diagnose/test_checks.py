@@ -9,11 +9,13 @@ import torch
 from support.fake_run import FakeRun, computes, copies, named, not_passed, records, sound_ids
 from torch.utils.data import default_collate
 
+from lightning_cudasafe._capture.triggers import Triggers
 from lightning_cudasafe._diagnose.advice import advise_fix
-from lightning_cudasafe._diagnose.checks import batch, failure, fidelity
+from lightning_cudasafe._diagnose.checks import batch, failure, fidelity, witness
 from lightning_cudasafe._diagnose.conclusion import PASSED, Names, conclude, failed, passed, unknown
-from lightning_cudasafe._diagnose.judge import judge
+from lightning_cudasafe._diagnose.judge import judge, make_checks
 from lightning_cudasafe._replay.runner import HookLog
+from lightning_cudasafe._report.model import Culprit
 from lightning_cudasafe._trace.provenance import Start
 from lightning_cudasafe._trace.sites import Site
 
@@ -142,7 +144,41 @@ def test_when_trials_run_out_only_the_trace_names_a_record(most):
     )
 
 
-def test_a_record_whose_crop_often_misses_the_value_is_still_named():
+def test_a_total_is_not_confirmed_where_the_step_refuses_a_single_sample():
+    def adds_up(batch, moment):
+        if len(batch["id"]) == 1:
+            raise ValueError("as batch normalisation does")
+        return batch["id"].sum()[None]
+
+    assert not_passed(FakeRun(records(sound_ids(at13=9)), adds_up).judged()) == {"each_fails_by_itself": "UNKNOWN"}
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_no_index_is_named_for_which_the_dataset_gave_another_record(changed):
+    finding = FakeRun(BAD, feed={"changed": changed}, sources=["own", "another's", "own", "own"]).judged()
+    assert (finding.culprit.samples, named(finding)) == ([1], ("sample", None, None))
+
+
+@pytest.mark.parametrize(
+    ("samples", "records", "is_first", "blame", "names"),
+    [
+        ([1], {9: None}, True, "sample", Names.RECORDS),
+        ([1], None, False, "sample", Names.RECORDS),
+        ([1], {}, False, "sample", Names.SAMPLES),
+        (None, {}, False, "batch", Names.BATCH),
+        (None, None, False, "batch", Names.BATCH),
+        ([0, 1, 2, 3], None, True, "mismatch", Names.BATCH),
+        ([0, 1, 2, 3], None, False, "sample", Names.RECORDS),
+    ],
+)
+def test_the_witness_names_what_was_read_again_and_confirms_nothing(samples, records, is_first, blame, names):
+    field = witness.Field(Culprit(None, ["batch"], samples), 4, is_first, Triggers(records, {}))
+    conclusion = conclude(make_checks(witness.CHECKS, field), is_common=False)
+    assert (conclusion.blame, conclusion.names, conclusion.confirmed) == (blame, names, None)
+
+
+@pytest.mark.parametrize("saved", [1, 6])
+def test_a_record_whose_crop_often_misses_the_value_is_still_named(saved):
     class Crops(list):
         reads = 0
 
@@ -150,7 +186,7 @@ def test_a_record_whose_crop_often_misses_the_value_is_still_named():
             self.reads += index == 13
             return super().__getitem__(index) | ({"id": torch.tensor(0)} if index == 13 and self.reads % 2 == 0 else {})
 
-    assert named(FakeRun(Crops(BAD), batch_size=8).judged()) == ("sample", [13], True)
+    assert named(FakeRun(Crops(BAD), batch_size=8, readings=saved).judged()) == ("sample", [13], True)
 
 
 def test_the_advice_speaks_of_no_record_that_is_not_named():

@@ -1,4 +1,4 @@
-"""Seeded faults of every kind in a fake run. The judge and the count give the right answer, or none where none exists."""
+"""Seeded faults of every kind in a fake run. The judge and the count give the right answer, or none."""
 
 import os
 import random
@@ -9,8 +9,8 @@ import pytest
 from support.fake_run import SIZE, FakeRun, computes, copies, named, records
 from torch.utils.data import default_collate
 
-from lightning_cudasafe._data.suspects import Suspects
-from lightning_cudasafe._diagnose.count import Trier, count_records
+from lightning_cudasafe._data.screening import Screening
+from lightning_cudasafe._diagnose.count import Trier, count_records, needed_size
 from lightning_cudasafe._diagnose.samples import Items
 
 LENGTH = 60
@@ -45,9 +45,9 @@ def counted(run, finding, values=None):
     own, batch = finding.culprit.dataset_indices, finding.suspect.batch
     others = [index for index in range(len(run.dataset)) if index not in own]
     saved = {"indices": others, "items": [run.dataset[index] for index in others]}
-    suspects = Suspects(len(run.dataset), 0, len(run.dataset) - len(values) if values else 0, values, saved)
+    screening = Screening(len(run.dataset), 0, len(run.dataset) - len(values) if values else 0, values, saved)
     trier = Trier(finding.suspect, Items(saved, run.collate, others, batch.batch, "batch"), time.monotonic() + 60)
-    return count_records(finding.suspect.case.failure, own, suspects, trier)
+    return count_records(finding.suspect.case.failure, own, screening, trier)
 
 
 @for_seeds(24)
@@ -64,7 +64,9 @@ def test_bad_records_are_named_and_counted_exactly(seed):
     count = counted(run, finding)
     assert [trigger.dataset_index for trigger in count.triggers] == bad
     assert (count.prevalence.records, count.prevalence.complete, count.is_common) == (len(bad), True, len(bad) > 3)
-    assert count.needed_size == max(ids) + 1 + (options["step"] is computes)
+    is_own_outlier = finding.suspect.case.failure.value >= 999
+    assert 999 in ids or count.needed_size == max(ids) + 1 + (options["step"] is computes)
+    assert (count.needed_size > 999) == is_own_outlier
 
 
 class DrawsAtRandom(list):
@@ -77,7 +79,7 @@ def test_no_index_is_named_in_a_dataset_that_draws_at_random(seed):
     draw, ids, _, options = drawn(seed, [6, 18][seed % 2])
     dataset = DrawsAtRandom(records(ids))
     dataset.draw = draw
-    assert named(FakeRun(dataset, **options).judged())[1:] == (None, None)
+    assert named(FakeRun(dataset, readings=draw.choice([1, 6]), **options).judged())[1:] == (None, None)
 
 
 @for_seeds(8)
@@ -98,6 +100,18 @@ def test_no_record_is_blamed_where_the_model_drifts(seed):
     if finding.names_samples:  # no earlier record was like it, so only the count can tell
         finding = replace(finding, count=counted(run, finding))
     assert finding.conclusion.blame in ("model", "mismatch")
+
+
+@pytest.mark.parametrize(
+    ("values", "size"), [([10, 12, 40], 41), ([10, 255], 11), ([10, 9999], 11), ([10, 90, 200, 255], 256)]
+)
+def test_the_size_that_is_needed_leaves_outliers_out(values, size):
+    assert needed_size(FakeRun(records([0, 1, 2, 10])).case().failure, values) == size
+
+
+def test_records_that_only_add_to_a_total_are_not_counted_with_one_that_passes_it_alone():
+    run = FakeRun(records([0, 1, 0, 1, 0, 12, 0, 0] + [0, 0, 0, 6] * 5), lambda batch, moment: batch["id"].sum()[None])
+    assert [trigger.dataset_index for trigger in counted(run, run.judged()).triggers] == [5]
 
 
 def test_records_whose_value_the_step_masks_are_not_counted_and_the_others_need_no_trial_each():
@@ -126,6 +140,6 @@ def test_a_partial_count_speaks_for_the_rest_only_once_it_is_past_what_any_job_m
 ):
     failure = FakeRun(records([0, 1, 2, -1])).case().failure
     values = {index: [-1] for index in range(found)}
-    count = count_records(failure, [0], Suspects(total, 0, checked - found, values))
+    count = count_records(failure, [0], Screening(total, 0, checked - found, values))
     assert (count.prevalence.of, count.prevalence.complete, count.is_common) == (checked, checked == total, is_common)
     assert count.needed_size is None

@@ -19,12 +19,12 @@ _WAYPOINT = "waypoint.pickle"
 _PURPOSE = "running the steps"
 
 
-def scan(trials: Trials, trial: Trial, takes_anchors: bool) -> tuple[Outcome, AnchorRecord | None]:
+def run_with_anchors(trials: Trials, trial: Trial, takes_anchors: bool) -> tuple[Outcome, AnchorRecord | None]:
     """Also returns the last anchor that was taken on the way."""
     note = trials.folder / _WAYPOINT
     earlier = pickle.loads(note.read_bytes()) if note.exists() else None
     outcome = trials.run(
-        replace(trial, before_step=_Scan(trial, trials.folder, takes_anchors and not trial.weightless)), _PURPOSE
+        replace(trial, before_step=_BeforeStep(trial, trials.folder, takes_anchors and not trial.weightless)), _PURPOSE
     )
     latest = pickle.loads(note.read_bytes()) if note.exists() else None
     if earlier not in (None, latest):
@@ -32,7 +32,7 @@ def scan(trials: Trials, trial: Trial, takes_anchors: bool) -> tuple[Outcome, An
     return outcome, None if latest == earlier else latest
 
 
-class _Scan:
+class _BeforeStep:
     """What happens before each step, inside the trial's process."""
 
     def __init__(self, trial: Trial, folder: Path, takes_anchors: bool) -> None:

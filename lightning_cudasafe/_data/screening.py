@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from .._bundle.manifest import Feed, Manifest, read_manifest
 from .._capture.census import WHOLE, Extent, read_items, records_of
+from .._capture.indices import Loaders
 from .._capture.spool.index import CAUGHT
 from .._report.model import Culprit, Value
 from .._report.report import Report
@@ -34,7 +35,15 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Suspects:
+class Reread:
+    """Asks that process for some items once more."""
+
+    loader: int
+    indices: list[int]
+
+
+@dataclass(frozen=True)
+class Screening:
     """What reading the records has shown, and what it leaves for trials."""
 
     total: int | None  # records that the loader can give
@@ -44,22 +53,23 @@ class Suspects:
     items: dict[str, Any] = field(default_factory=dict)  # of as many suspects as there was room for, as in a census
 
 
-def in_dataset(loader: DataLoader[Any], folder: Path, question: Question) -> Suspects:
-    culprit, _, passed = _known(read_manifest(folder), question.report)
+def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
+    culprit, feed, passed = _known(read_manifest(folder), question.report)
+    loader = loaders[feed.loader]
     began, own = time.monotonic(), list(dict.fromkeys(culprit.dataset_indices or ()))
     order, total = records_of(loader, left_out={*passed, *own})
-    suspects = _by_field(loader, chain(own, order), folder, question, Suspects(total, len(passed)))
+    screening = _by_field(loader, chain(own, order), folder, question, Screening(total, len(passed)))
     if question.collate_travels is None:
-        return suspects
-    wanted = records_of(loader, left_out={*passed, *own})[0] if suspects.values is None else iter(suspects.values)
-    seconds = question.seconds / 2 if suspects.values is None else (question.seconds - time.monotonic() + began) / 2
+        return screening
+    wanted = records_of(loader, left_out={*passed, *own})[0] if screening.values is None else iter(screening.values)
+    seconds = question.seconds / 2 if screening.values is None else (question.seconds - time.monotonic() + began) / 2
     items = read_items(loader, wanted, question.collate_travels, Extent(WHOLE.records, seconds))
-    return replace(suspects, items=items)
+    return replace(screening, items=items)
 
 
 def in_census(
     census: dict[str, Any], collate: Callable[[Any], Any] | None, folder: Path, question: Question
-) -> Suspects:
+) -> Screening:
     """For a replay away from the run, which has only the records that the bundle holds."""
     _, feed, passed = _known(read_manifest(folder), question.report)
     indices = [index for index in census["indices"] if index not in passed]
@@ -68,10 +78,10 @@ def in_census(
         loader = DataLoader(records, feed.size, sampler=indices, collate_fn=collate)
     else:
         loader = DataLoader(records, None, sampler=indices, collate_fn=lambda batch: batch)
-    unchecked = Suspects(census.get("total", feed.length), len(passed))  # older bundles have no total
-    suspects = _by_field(loader, iter(indices), folder, question, unchecked)
+    unchecked = Screening(census.get("total", feed.length), len(passed))  # older bundles have no total
+    screening = _by_field(loader, iter(indices), folder, question, unchecked)
     form = "items" if "items" in census else "alone"
-    return replace(suspects, items={"indices": indices, form: [records[index] for index in indices]})
+    return replace(screening, items={"indices": indices, form: [records[index] for index in indices]})
 
 
 def _known(manifest: Manifest, report: Report) -> tuple[Culprit, Feed, set[int]]:
@@ -88,8 +98,8 @@ def _known(manifest: Manifest, report: Report) -> tuple[Culprit, Feed, set[int]]
 
 
 def _by_field(
-    loader: DataLoader[Any], order: Iterator[int], folder: Path, question: Question, unchecked: Suspects
-) -> Suspects:
+    loader: DataLoader[Any], order: Iterator[int], folder: Path, question: Question, unchecked: Screening
+) -> Screening:
     """Returns `unchecked` if the bad value was computed, so that no field shows it."""
     deadline = time.monotonic() + question.seconds * _SHARE_FOR_READING
     manifest = read_manifest(folder)
@@ -101,13 +111,15 @@ def _by_field(
             began = time.monotonic()
             swept = sweep(loader, check, _draws(indices, size) if is_batched(loader) else indices)
             values |= swept.bad
-            checked += min(swept.records, len(indices))
+            checked += min(swept.records, len(indices)) - len(swept.unexplained)
             now = time.monotonic()
+            if swept.error and swept.unexplained and not values:  # its collate function needs whole batches
+                return unchecked
             if swept.error or not swept.records or now > deadline:
                 break
             affordable = count * (deadline - now) / (now - began + 1e-9) / 2
             count = max(int(min(affordable, count * _GROWTH, _MOST_AT_ONCE)) // size, 1) * size
-        return replace(unchecked, cleared=checked - len(values), values=values) if checked else unchecked
+        return replace(unchecked, cleared=checked - len(values), values=values) if checked > 0 else unchecked
     return unchecked
 
 
