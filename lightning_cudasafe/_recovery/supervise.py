@@ -48,6 +48,8 @@ def _keep_starting(start: Start, max_restarts: int, max_skipped: int | None, hom
         if attempt.interrupted_by:
             return _end_interrupted(homes, attempt.interrupted_by, attempt.status)
         status, crashes = attempt.status, attempt.crashes
+        if not (homes or crashes):  # Nothing has happened that is ours to sum up.
+            return status
         is_resumed = not awaited or any(Job(Path(homes[each]), each).state.began > at for each, at in awaited.items())
         if status == 0:
             return _end(homes, "has finished", "the script caught its crash and exited 0" if crashes else None, status)
