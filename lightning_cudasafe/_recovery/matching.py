@@ -12,7 +12,8 @@ from .._report.wording import listed
 from .digest import short
 from .identity import RESUME_VARIABLE, Facts, Identity
 from .job import Job, jobs_in
-from .readings import changed_records, saved_readings
+from .readings import compare, loaders_to_compare, opens_no_file
+from .skip_list import stage_of
 
 CHECKPOINT = "the checkpoint that it starts from"
 
@@ -26,6 +27,7 @@ class Candidate:
     job: Job
     is_restart: bool
     differences: list[str]
+    doubt: str | None = None  # why its data cannot be compared
 
 
 class Matching:
@@ -42,8 +44,8 @@ class Matching:
     def stages_needed(self) -> set[str]:
         """Those whose loaders `choose` must be given."""
         left = [each.job for each in self._candidates if not each.differences]
-        read = [name for job in left for name in saved_readings(job.crashes)]
-        return {name.split()[0] for name in read} | ({"train"} if left else set())
+        read = [name for job in left for name in loaders_to_compare(job.crashes)]
+        return set(map(stage_of, read)) | ({"train"} if left else set())
 
     def choose(self, loaders: Mapping[str, Any], data: Facts | None) -> Job:
         """`data` is None if the loaders could not be made yet. Returns a new job if none matches."""
@@ -54,8 +56,9 @@ class Matching:
                 return job
         # An exact match comes before one that only the launcher vouches for.
         for candidate in sorted(self._candidates, key=lambda each: bool(self._other_settings(each.job))):
-            candidate.differences = candidate.differences or self._data_differences(candidate, loaders, data)
             if not candidate.differences:
+                self._compare_data(candidate, loaders, data)
+            if not candidate.differences and (candidate.is_restart or not candidate.doubt):
                 if settings := self._other_settings(candidate.job):
                     candidate.job.tell(f"The launcher has restarted the job. It goes on, though {_differ(settings)}.")
                 return candidate.job
@@ -81,28 +84,35 @@ class Matching:
         earlier = job.state.identity
         return self._script_for(job).differences(earlier.script, is_restart=False) if earlier else []
 
-    def _data_differences(self, candidate: Candidate, loaders: Mapping[str, Any], data: Facts | None) -> list[str]:
+    def _compare_data(self, candidate: Candidate, loaders: Mapping[str, Any], data: Facts | None) -> None:
         job, is_restart = candidate.job, candidate.is_restart
-        if data is None:
-            return [] if is_restart else ["perhaps the data, whose loaders cannot be made before training begins,"]
         earlier = job.state.identity and job.state.identity.data  # a crash in the sanity check comes before it
-        if earlier and (differences := data.differences(earlier, is_restart=is_restart)):
-            return differences
-        for name, readings in saved_readings(job.crashes).items():
-            changed, compared = changed_records(loaders[name], readings) if name in loaders else ([], 0)
+        if data and earlier and (differences := data.differences(earlier, is_restart=is_restart)):
+            candidate.differences = differences
+            return
+        wanted = loaders_to_compare(job.crashes)
+        if data is None or not wanted.issubset(loaders):
+            candidate.doubt = "its loaders cannot be made before training begins"
+        for name, loader in loaders.items():
+            changed, compared, doubt = compare(name, loader, job.crashes)
             # If all differ, the items may depend on the epoch. We cannot tell, so the launcher's word decides.
             if changed and not (is_restart and len(changed) == compared > 1):
-                return [f"dataset index {index} of {name}" for index in changed]
-        return []
+                candidate.differences = [f"dataset index {index} of {name}" for index in changed]
+                return
+            if doubt and not is_restart and not opens_no_file(loader):
+                candidate.doubt = f"the records of {name} may come from files, and {doubt}"
 
     def _say_why(self) -> None:
         crashed = [each for each in self._candidates if not each.job.state.is_finished]
         if crashed:
             nearest = min(crashed, key=lambda each: len(each.differences))
             name = nearest.job.name
+            reason = (
+                _differ(nearest.differences) if nearest.differences else f"its data cannot be compared: {nearest.doubt}"
+            )
             say(
                 f"This run starts anew. It is not taken for the job {name} that crashed in {nearest.job.dirpath}, "
-                f"because {_differ(nearest.differences)}. To go on with that job even so, set {RESUME_VARIABLE}={name}"
+                f"because {reason}. To go on with that job even so, set {RESUME_VARIABLE}={name}"
             )
 
     def _new_name(self) -> str:

@@ -1,16 +1,18 @@
 """Read some records at a crash and again at the next start, to learn whether they have been changed meanwhile.
 
 A dataset that loads from files looks the same after one of them has been corrected. Only its items show that.
+One that opens no file needs no readings, since the job's identity has a digest of all that it holds.
 """
 
 import json
+import math
 import sys
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -18,11 +20,13 @@ from torch.utils.data import DataLoader, Dataset
 from .._base import rng
 from .._bundle.bundle import earlier_report
 from .._bundle.containers import children
-from .._bundle.manifest import loader_name, read_manifest
+from .._bundle.manifest import Manifest, loader_name, read_manifest
 from .._bundle.revive import CPU
 from .._bundle.seal import add_file
+from .._capture.datasets import has_indices, indices_of
 from .digest import Digester, short
 from .job import Crash
+from .skip_list import stage_of
 
 Reading = dict[str, str | None]  # the digest of each field of an item, or None for one that is random
 Readings = dict[str, Reading]  # by dataset index, as JSON has it
@@ -31,39 +35,60 @@ _FILE = "readings.json"
 _SECONDS = 10
 _BESIDE_THE_CULPRIT = 8
 _SPREAD = 32  # more records, evenly spaced
+_COUNTERS = Path("/proc/self/io")  # It begins with the number of bytes that this process has read.
+
+
+class Comparison(NamedTuple):
+    """Of one loader's records."""
+
+    changed: list[int]
+    compared: int  # how many
+    doubt: str | None  # why that is not enough, as said of "the records"
 
 
 def save_readings(bundle: Path, loaders: Mapping[str, Any]) -> None:
-    """Of the culprit and some others. Before a diagnosis, any record of the suspect steps may be the culprit."""
-    report, wanted = earlier_report(bundle), dict[str, list[int]]()
-    culprit = report.culprit if report else None
-    for record in read_manifest(bundle).steps:
-        if record.step == culprit.step if culprit else record.suspect:
-            for feed in record.feeds:
-                indices = feed.indices or []
-                if culprit:
-                    accused = [index for index in culprit.dataset_indices or () if index in indices]
-                    indices = [*accused, *indices[:_BESIDE_THE_CULPRIT]]
-                if feed.indices and feed.length:
-                    indices = [*indices, *range(0, feed.length, feed.length // _SPREAD + 1)]
-                name = loader_name(record.step.stage, record.step.dataloader_idx, feed.path)
-                wanted.setdefault(name, []).extend(indices)
-    found = {name: read(loaders[name], indices) for name, indices in wanted.items() if name in loaders}
+    """Of the accused records and some others. A loader is left out unless all its accused records could be read."""
+    accused, beside = _records_of(bundle, read_manifest(bundle))
+    found = {}
+    for name, loader in loaders.items():
+        if has_indices(loader) and (name in accused or stage_of(name) == "train"):
+            indices = [*accused.get(name, ()), *beside.get(name, ()), *_spread(loader)]
+            readings = read(loader, indices, _SECONDS)
+            if readings and all(str(index) in readings for index in accused.get(name, ())):
+                found[name] = readings
     add_file(bundle, _FILE, json.dumps(found))
 
 
-def saved_readings(crashes: Sequence[Crash]) -> dict[str, Readings]:
-    """By loader. A bundle has none after an abort."""
-    found: dict[str, Readings] = {}
-    for bundle, _ in crashes:
-        with suppress(OSError, ValueError):
-            for name, readings in json.loads((bundle / _FILE).read_bytes()).items():
-                found.setdefault(name, {}).update(readings)
-    return found
+def _records_of(bundle: Path, manifest: Manifest) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+    """By loader, the accused and a few of their batch. Before a diagnosis, each record of a suspect step is."""
+    report, accused, beside = earlier_report(bundle), dict[str, list[int]](), dict[str, list[int]]()
+    culprit = report.culprit if report else None
+    for record in manifest.steps:
+        if record.step == culprit.step if culprit else record.suspect:
+            for feed in record.feeds:
+                name, indices = (
+                    loader_name(record.step.stage, record.step.dataloader_idx, feed.path),
+                    feed.indices or [],
+                )
+                guilty = [index for index in indices if not culprit or index in (culprit.dataset_indices or ())]
+                accused.setdefault(name, []).extend(guilty)
+                beside.setdefault(name, []).extend(indices[:_BESIDE_THE_CULPRIT])
+    return accused, beside
 
 
-def changed_records(loader: Any, before: Readings) -> tuple[list[int], int]:
-    """Those that now read differently, and how many were compared."""
+def _spread(loader: Any) -> list[int]:
+    indices = indices_of(loader)
+    return list(indices[:: len(indices) // _SPREAD + 1])
+
+
+def loaders_to_compare(crashes: Sequence[Crash]) -> set[str]:
+    """Beside those that train."""
+    return {name for bundle, manifest in crashes for name in (*_records_of(bundle, manifest)[0], *_saved(bundle))}
+
+
+def compare(name: str, loader: Any, crashes: Sequence[Crash]) -> Comparison:
+    """With what was read at these crashes."""
+    before = {index: reading for bundle, _ in crashes for index, reading in _saved(bundle).get(name, {}).items()}
     now = read(loader, list(map(int, before)))
     random = {field for each in (*before.values(), *now.values()) for field, digest in each.items() if digest is None}
     changed = [
@@ -71,16 +96,51 @@ def changed_records(loader: Any, before: Readings) -> tuple[list[int], int]:
         for index, reading in now.items()
         if any(reading.get(field) != before[index].get(field) for field in {*reading, *before[index]} - random)
     ]
-    return changed, len(now)
+    if any(name not in _saved(bundle) for bundle, manifest in crashes if _had_read(name, bundle, manifest)):
+        doubt = "were not read at the crash"
+    elif len(now) < len(before):
+        doubt = "cannot be read now"
+    elif now and not any(reading.keys() - random for reading in now.values()):
+        doubt = "are others at each reading"
+    else:
+        doubt = None
+    return Comparison(changed, len(now), doubt)
 
 
-def read(loader: Any, indices: list[int]) -> Readings:
-    """In a fork, so that the dataset's caches, files and generators stay as they were. It gives what time allows."""
+def opens_no_file(loader: Any) -> bool:
+    """Whether some records spread over it can be loaded without reading a byte. False if we cannot tell."""
+    indices = _spread(loader) if has_indices(loader) else []
+    return bool(indices) and [size for _, size in _in_a_fork(_BytesRead(loader), indices)] == [0] * len(indices)
+
+
+def _had_read(name: str, bundle: Path, manifest: Manifest) -> bool:
+    has_trained = manifest.cause.step.stage != "sanity_check"
+    return name in _records_of(bundle, manifest)[0] or (has_trained and stage_of(name) == "train")
+
+
+def _saved(bundle: Path) -> dict[str, Readings]:
+    """By loader. A bundle has none after an abort."""
+    with suppress(OSError, ValueError):
+        return dict(json.loads((bundle / _FILE).read_bytes()))
+    return {}
+
+
+def read(loader: Any, indices: list[int], seconds: float = math.inf) -> Readings:
+    """It gives what time allows, up to the first record that fails."""
+    found, deadline = {}, time.monotonic() + seconds
+    for index, reading in _in_a_fork(_Digests(loader), indices):
+        found[str(index)] = reading
+        if time.monotonic() > deadline:
+            break
+    return found
+
+
+def _in_a_fork(reader: Dataset[Any], indices: list[int]) -> Iterator[Any]:
+    """So that the dataset's caches, files and generators stay as they were."""
     if sys.platform != "linux" or not indices:
-        return {}
-    found, deadline = {}, time.monotonic() + _SECONDS
+        return
     worker = DataLoader(
-        _Digests(loader),
+        reader,
         batch_size=None,
         sampler=list(dict.fromkeys(indices)),
         num_workers=1,
@@ -89,11 +149,25 @@ def read(loader: Any, indices: list[int]) -> Readings:
         generator=torch.Generator(),  # or starting it would draw from the script's
     )
     with suppress(Exception), warnings.catch_warnings(action="ignore"):  # the dataset may fail or hang
-        for index, reading in worker:
-            found[str(index)] = reading
-            if time.monotonic() > deadline:
-                break
-    return found
+        yield from worker
+
+
+def _item(loader: Any, index: int) -> Any:
+    is_batched = loader.batch_sampler is None and not isinstance(next(iter(loader.sampler)), int)
+    return loader.dataset[[index] if is_batched else index]
+
+
+class _BytesRead(Dataset[tuple[int, int]]):
+    """Gives the number of bytes that loading an item reads. The kernel counts them, so an extension's count too."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        before = _COUNTERS.read_bytes()
+        _item(self._loader, index)
+        after = _COUNTERS.read_bytes()
+        return index, int(after.split()[1]) - int(before.split()[1]) - len(before)
 
 
 class _Digests(Dataset[tuple[int, Reading]]):
@@ -108,7 +182,6 @@ class _Digests(Dataset[tuple[int, Reading]]):
 
     def _read(self, index: int) -> dict[str, str]:
         rng.reseed(0, CPU)
-        is_batched = self._loader.batch_sampler is None and not isinstance(next(iter(self._loader.sampler)), int)
-        item = self._loader.dataset[[index] if is_batched else index]
+        item = _item(self._loader, index)
         fields = {suffix: part for suffix, _, part in children(item)} or {"": item}
         return {field: short(Digester(lambda _: False).of(part)) for field, part in fields.items()}

@@ -104,6 +104,8 @@ def test_another_experiment_is_not_resumed(said):
     assert isinstance(crashes(capture={"diagnose": False}), IndexError)
     assert STARTS[-1] == 0
     sys.argv[2] = "a.ckpt"
+    for readings in Path("cudasafe").glob("*/readings.json"):  # An abort leaves none, and data in memory needs none.
+        readings.unlink()
     assert start()[0] == 10
 
 
@@ -314,4 +316,20 @@ def test_data_that_a_hook_loads_from_files_is_compared_too(said):
     step, text = fit("ours")
     assert (step, "it differs in dataset index 29 of train." in text) == (0, True)
     Path("ours/29").write_text("99")
+    (readings,) = Path("cudasafe").glob("*/readings.json")
+    saved = readings.read_bytes()
+    readings.unlink()  # as after an abort
+    Path("ours/29").write_text("1")
+    step, text = fit("ours")
+    assert (step, "cannot be compared: the records of train may come from files, and were not read" in text) == (
+        0,
+        True,
+    )
+    readings.write_bytes(saved)
+    Path("ours/29").write_text("99")
+    Path("ours/0").unlink()
+    with pytest.raises(FileNotFoundError):
+        fit("ours")
+    assert (STARTS[-1], any("cannot be read now" in line for line in said())) == (0, True)
+    Path("ours/0").write_text("0")
     assert fit("ours")[0] == 3
