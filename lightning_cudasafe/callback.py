@@ -61,6 +61,7 @@ class CudaSafeCallback(RecordingCallback):
     _max_skipped: int | None = None
     _skips, _recover = SkipList(), False  # for a callback that an older release has pickled
     _proven = SkipList()  # by the latest `fit`, for the stages after it
+    _marks: Mapping[str, dict[str, Any]] = {}  # of the datasets to which `skip` has been applied
     _runs: Mapping[int, Continuation] = {}  # by the Trainer's id
 
     def __init__(
@@ -97,7 +98,7 @@ class CudaSafeCallback(RecordingCallback):
         if _first_in(trainer) is not self:
             return
         launch = next((each._launch for each in trainer.callbacks if isinstance(each, _AttachedCallback)), None)
-        run = Continuation(trainer, self._skips, self._proven)
+        run = Continuation(trainer, self._skips, self._proven, self._marks)
         self._runs = {**self._runs, id(trainer): run}
         if self._recover or launch:
             run.recover(self._dirpath(trainer), launch, self._max_skipped)
@@ -121,7 +122,7 @@ class CudaSafeCallback(RecordingCallback):
         super()._close(trainer)
         if run := self._runs.get(id(trainer)):
             self._runs = {key: other for key, other in self._runs.items() if other is not run}
-            self._proven = run.close()
+            self._proven, self._marks = run.close()
 
     def _give_way(self, trainer: Any) -> None:
         """Records stay skipped, so that a bisect finds the others."""

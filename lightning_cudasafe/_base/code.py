@@ -57,3 +57,16 @@ def variables_named_by(function: FunctionType) -> Iterator[tuple[dict[str, Any],
                 yield namespace, name
             elif is_users_module(value.__name__) and all(vars(value) is not known for known in namespaces):
                 namespaces.append(vars(value))
+
+
+def environment_named_by(function: FunctionType) -> list[str]:
+    """If it uses the environment, each word in it that may be a variable's name. A global may hold the name too."""
+    if names_in(function.__code__).isdisjoint({"environ", "getenv"}):
+        return []
+    constants = [function.__code__, *(namespace[name] for namespace, name in variables_named_by(function))]
+    for constant in constants:  # it grows
+        if type(constant) is CodeType:
+            constants += constant.co_consts
+        elif type(constant) is tuple:
+            constants += [each for each in constant if type(each) is str]
+    return sorted({each for each in constants if type(each) is str and each.isidentifier()})

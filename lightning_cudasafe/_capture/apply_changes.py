@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from .._base.secrets import is_withheld
-from .changes import FACTORIES, SEQUENCES, Kind, Node, Owners, Path, Step, can_be_rebuilt, parts_of
+from .changes import FACTORIES, SEQUENCES, Kind, Node, Path, Step, can_be_rebuilt, parts_of
+from .owners import Owners
 from .places import new_generator, set_generator
 
 _ABSENT: Any = object()
@@ -26,8 +27,10 @@ def apply_changes(
     """What the script no longer has is passed over."""
     applying = _Applying(tensors, owners, device)
     for path, node in nodes.items():
-        if (old := applying.find(path)) is not _ABSENT or applying.find(path[:-1]) is not _ABSENT:
-            applying.put(path, applying.value(old, node, path))
+        old = applying.find(path)
+        has_place = applying.find(path[:-1]) is not _ABSENT if len(path) > 1 else owners.variable(path[0])
+        if (old is not _ABSENT or has_place) and (new := applying.value(old, node, path)) is not old:
+            applying.put(path, new)
 
 
 class _Applying:
@@ -35,10 +38,10 @@ class _Applying:
 
     def __init__(self, tensors: Mapping[Path, Tensor], owners: Owners, device: torch.device) -> None:
         self._tensors = tensors
-        self._variables = owners.variables
+        self._owners = owners
         self._device = device
         self._filled: set[int] = set()
-        roots = owners.managed | owners.objects | {key: names[name] for key, (names, name) in owners.variables.items()}
+        roots = owners.managed | owners.values()
         self._objects: dict[Path, Any] = {(name,): root for name, root in roots.items()}
 
     def find(self, path: Path) -> Any:
@@ -54,8 +57,8 @@ class _Applying:
             return
         if len(path) > 1:
             _set(self.find(path[:-1]), path[-1], value)
-        elif path[0] in self._variables:
-            names, name = self._variables[path[0]]
+        elif variable := self._owners.variable(path[0]):
+            names, name = variable
             names[name] = value
 
     def value(self, old: Any, node: Node, path: Path) -> Any:
@@ -70,6 +73,8 @@ class _Applying:
             return old if target is _ABSENT else target
         if kind == Kind.WEIGHT:
             return old.requires_grad_(details[0]) if isinstance(old, Tensor) and old.is_leaf else old
+        if kind == Kind.ANNOTATED:
+            return self._object(self.value(old, details[0], path), path, details[1])
         if kind == Kind.MEMBER:
             members = _class(*details[:2])
             return members[details[2]] if members and issubclass(members, Enum) else old

@@ -7,7 +7,6 @@ plain data, which `torch.load` accepts by default. `apply_changes.py` puts it ba
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from enum import Enum
 from itertools import count, islice
 from types import FunctionType, MethodType, ModuleType
@@ -18,12 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .._base.code import functions_in, is_users_function, users_bases, variables_named_by
+from .._base.code import is_users_module, users_bases
 from .._base.errors import headline
 from .._base.memory import is_dense
 from .._bundle.containers import stored_attributes
 from .._bundle.twins import is_proxy
 from .contents import OF_ANY_MODULE, checksum_of, is_resource
+from .owners import Owners
 from .places import read_generator
 
 Step = tuple[bool, Any]  # whether it is an attribute, and its name, key or place
@@ -42,6 +42,7 @@ _MOST_PARTS = 200_000  # of long collections, in one reading
 _CHECKED_BYTES = 2**22  # of an array. A larger one is compared by a sample
 _DEEPEST = 48
 _MOST_TRANSFORMS = 64
+_MOST_NUMBERS = 4
 _IS_PYTHONS_CLASS = 1 << 9
 _MISSING: Any = object()
 
@@ -58,57 +59,7 @@ class Kind:
     KEPT = "kept"  # what each start makes for itself, within something that is saved whole
     LINK = "link"  # the path of the same object
     OBJECT = "object"  # its module and class, its changed parts, and the steps that are gone, or None if it is whole
-
-
-@dataclass(frozen=True)
-class Owners:
-    """Where a run keeps its state."""
-
-    objects: dict[str, Any]  # by name, the model first
-    variables: dict[str, tuple[Any, str]]  # the globals that their code names, and the attributes of their classes
-    managed: dict[str, Any]  # what the framework restores by itself, and the others may refer to
-
-
-def variables_of(kinds: Iterable[type]) -> dict[str, tuple[Any, str]]:
-    """The attributes of these classes, the globals that their methods name, and so on through the user's functions."""
-    classes = list(dict.fromkeys(base for kind in kinds for base in users_bases(kind)))
-    members = [member for base in classes for member in vars(base).values()]
-    found: dict[str, tuple[Any, str]] = {}
-    for member in members:  # it grows
-        for function in filter(is_users_function, functions_in(member)):
-            for namespace, name in variables_named_by(function):
-                key = f"{namespace['__name__']}.{name}".replace("__mp_main__", "__main__")
-                if key not in found:
-                    found[key] = namespace, name
-                    members.append(namespace[name])
-    classes += [member for member in members if type(member) is type and users_bases(member)]
-    for kind in classes:
-        for name, member in vars(kind).items():
-            if not name.startswith(("__", "_abc_")) and not (callable(member) or hasattr(type(member), "__get__")):
-                key = f"{kind.__module__}.{kind.__qualname__}.{name}".replace("__mp_main__", "__main__")
-                found[key] = _ClassAttributes(kind), name
-    return {key: (names, name) for key, (names, name) in found.items() if not _is_a_log(names[name])}
-
-
-@dataclass(frozen=True)
-class _ClassAttributes:
-    """They are read and set as globals are."""
-
-    kind: type
-
-    def __getitem__(self, name: str) -> Any:
-        return vars(self.kind).get(name)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        type.__setattr__(self.kind, name, value)
-
-
-def _is_a_log(value: Any) -> bool:
-    """Code appends its results to a global list, which belongs to this process. One of arrays may be an average."""
-    if type(value) not in (list, set):
-        return False
-    first = next(iter(value), None)
-    return not (isinstance(first, (Tensor, np.ndarray)) and first.ndim)
+    ANNOTATED = "annotated"  # the node of a tensor or a function, and an OBJECT for the attributes that were put on it
 
 
 def parts_of(value: Any) -> dict[Step, Any]:
@@ -129,14 +80,25 @@ class Changes:
         find_owners: Callable[[], Owners],
         is_ignored: Callable[[Any], bool],
         bookkeeping_of: Callable[[Any], Collection[str]],
+        resumed: Iterable[Path] = (),
     ) -> None:
+        """`resumed` are the changes that this run takes over from an earlier one."""
         self._find_owners = find_owners
         self.is_ignored = is_ignored
         self.bookkeeping_of = bookkeeping_of
         self.first: dict[Path, Any] = {}
         self.first_steps: dict[Path, list[Step]] = {}
         self.remade: dict[Path, Any] | None = None  # what cannot be saved, as the start hooks left it
-        _Reading(self, 0, is_first=True).read(find_owners())
+        self.logs: dict[Path, list[object] | None] = dict.fromkeys(resumed)  # None for a list that is no log
+        owners = find_owners()
+        self._known = {*owners.values(), *owners.managed}
+        _Reading(self, 0, new=self._known).read(owners)
+
+    def note(self, remade: Collection[str], others: Collection[str]) -> None:
+        """Take some owners as they are now: those that were `remade`, and those of the `others` that are new."""
+        new = {*remade, *set(others) - self._known}
+        self._known |= new
+        _Reading(self, 0, new=new).read(self._find_owners())
 
     def whole(self, room: float) -> Saved:
         """`room` is in bytes, for what an anchor would not hold anyway. Whatever exceeds it is listed as lost."""
@@ -148,14 +110,16 @@ class Changes:
 
     def _read(self, reading: "_Reading") -> Saved:
         try:
-            nodes = reading.read(self._find_owners())
+            nodes = reading.read(owners := self._find_owners())
         except Exception as error:  # another thread may be changing something. The anchor still serves a replay
             return {"nodes": {}, "tensors": {}, "lost": [f"something that could not be read ({headline(error)})"]}
+        self._known.update(owners.variables)
         if self.remade is None:  # a resumed run's start hooks make these again
             self.remade = reading.unsaved
         unsaved = [path for path, likeness in reading.unsaved.items() if self.remade.get(path) != likeness]
         lost = [f"{_in_words(path)}, which cannot be saved" for path in unsaved]
         lost += [f"{_in_words(path)}, which is too large" for path in reading.too_large]
+        lost += [f"{_in_words(path)}, which may already hold the next batch" for path in reading.ahead]
         return {"nodes": nodes, "tensors": reading.tensors, "lost": lost}
 
 
@@ -168,15 +132,17 @@ def leave_out(saved: Saved, attributes: Collection[str]) -> None:
 
 
 class _Reading:
-    """One walk over the owners. The first only notes what each part is like."""
+    """One walk over the owners. Of those that are `new`, it only notes what each part is like."""
 
-    def __init__(self, changes: Changes, room: float, *, is_first: bool = False, is_of_a_rank: bool = False) -> None:
+    def __init__(self, changes: Changes, room: float, *, new: Collection[str] = (), is_of_a_rank: bool = False) -> None:
         self.tensors: dict[Path, Tensor] = {}
         self.unsaved: dict[Path, Any] = {}
         self.too_large: list[Path] = []
+        self.ahead: list[Path] = []  # what collating the batch in hand may have changed, and would change once more
         self._changes = changes
         self._room = room
-        self._is_first = is_first
+        self._new = new
+        self._is_first = False
         self._is_of_a_rank = is_of_a_rank
         self._parts_left = _MOST_PARTS
         self._paths: dict[int, Path] = {}  # of each object, where it was met first
@@ -186,9 +152,37 @@ class _Reading:
     def read(self, owners: Owners) -> dict[Path, Node]:
         self._paths = {id(owner): (name,) for name, owner in (owners.managed | owners.objects).items()}
         self._note_weights(owners.objects[MODEL], (MODEL,))
-        values = owners.objects | {key: names[name] for key, (names, name) in owners.variables.items()}
-        nodes = {(name,): self._node(value, (name,), is_whole=False) for name, value in values.items()}
+        nodes: dict[Path, Node | None] = {}
+        for name, value in owners.values().items():
+            self._is_first = name in self._new
+            if name in owners.objects or not self._is_a_log(value, (name,)):
+                nodes[name,] = node = self._node(value, (name,), is_whole=False)
+                if node and name in owners.collating:
+                    self._note_ahead(value, node, (name,))
+        for name, omitted in owners.frameworks_own.items():
+            self._is_first = name in self._new
+            nodes[name,] = self._attributes(owners.managed[name], (name,), omitted)
         return {path: node for path, node in nodes.items() if node is not None}
+
+    def _is_a_log(self, value: Any, path: Path) -> bool:
+        """Code appends its results to a global list, which belongs to this process. One of arrays may be an average."""
+        if type(value) is not list or (value and issubclass(type(value[0]), (Tensor, np.ndarray)) and value[0].ndim):
+            return False
+        if self._new:  # the start hooks are yet to run
+            return True
+        now, earlier = list(map(_likeness, value[:_LONG])), self._changes.logs.get(path, [])
+        is_log = earlier is not None and now[: len(earlier)] == earlier
+        self._changes.logs[path] = now if is_log else None
+        return is_log
+
+    def _note_ahead(self, value: Any, node: Node, path: Path) -> None:
+        """A loader's place has a collate object's numbers and generators from before the batch, and nothing else."""
+        node = node[-1] if node[0] == Kind.ANNOTATED else node
+        if node[0] == Kind.OBJECT and callable(value):
+            parts = parts_of(value)
+            self.ahead += [(*path, step) for step in node[3] if _is_container(parts.get(step))]
+        elif node[0] != Kind.LINK and (_is_container(value) or node[0] != Kind.OBJECT):
+            self.ahead.append(path)
 
     def _note_weights(self, module: nn.Module, path: Path) -> None:
         """Beforehand, so that an attribute which refers to a later layer's weight is saved as a link."""
@@ -216,11 +210,14 @@ class _Reading:
         if kind is not tuple and (home := self._paths.setdefault(id(value), path)) != path:
             return self._if_changed(path, home, (Kind.LINK, home), is_whole)
         if id(value) in self._weights:
-            return self._if_changed(path, value.requires_grad, (Kind.WEIGHT, value.requires_grad), is_whole)
+            weight = self._if_changed(path, value.requires_grad, (Kind.WEIGHT, value.requires_grad), is_whole)
+            return self._annotated(value, path, weight)
         if is_proxy(kind) or self._changes.is_ignored(value) or issubclass(kind, DataLoader):
             return None
         if issubclass(kind, Tensor) and is_dense(value):
-            return self._tensor(value, path, is_whole)
+            return self._annotated(value, path, self._tensor(value, path, is_whole))
+        if kind is FunctionType and is_users_module(str(value.__module__)):
+            return self._annotated(value, path, self._note_unsaved(value, path, is_whole))
         if issubclass(kind, np.ndarray) and not (value.dtype.hasobject or value.dtype.names):
             return None if issubclass(kind, np.memmap) else self._array(value, path, is_whole)
         if generator := read_generator(value):
@@ -232,6 +229,17 @@ class _Reading:
         if can_be_rebuilt(kind) and len(path) < _DEEPEST:
             return self._object(value, path, is_whole)
         return self._note_unsaved(value, path, is_whole)
+
+    def _annotated(self, value: Any, path: Path, node: Node | None) -> Node | None:
+        """A library's subclass of Tensor keeps its own workings in its attributes."""
+        is_plain = type(value) in (Tensor, nn.Parameter, FunctionType) or users_bases(type(value))
+        attributes = self._attributes(value, path) if is_plain else None
+        return (Kind.ANNOTATED, node or (Kind.KEPT,), attributes) if attributes else node
+
+    def _attributes(self, value: Any, path: Path, omitted: Collection[str] = ()) -> Node | None:
+        """Of an object that each start makes for itself."""
+        parts = {(True, name): part for name, part in vars(value).items() if name not in omitted}
+        return self._parts(value, parts, path, is_whole=False)
 
     def _if_changed(self, path: Path, likeness: object, node: Node, is_whole: bool) -> Node | None:
         return node if self._has_changed(path, likeness) or is_whole else None
@@ -290,9 +298,9 @@ class _Reading:
     def _dataset(self, dataset: Any, path: Path) -> Node | None:
         """Only its numbers. Once its data has changed, an integer may describe a shard, which is not carried."""
         attributes = stored_attributes(dataset)
-        data = [_likeness(part) for part in attributes.values() if type(part) not in (bool, int, float)]
+        data = [_likeness(part) for part in attributes.values() if not _is_numbers(part, (float, int))]
         kinds = (float,) if self._has_changed(path, data) else (float, int)
-        numbers = {(True, name): part for name, part in attributes.items() if isinstance(part, kinds)}
+        numbers = {(True, name): part for name, part in attributes.items() if _is_numbers(part, kinds)}
         nodes = self._nodes(numbers, path, is_whole=False)
         for name, part in attributes.items():
             if node := self._transforms(part, (*path, (True, name))):
@@ -325,6 +333,9 @@ class _Reading:
             if any(map(_is_native, parts.values())):  # as in a DataFrame, whose other attributes are caches
                 return self._note_unsaved(value, path, is_whole)
         is_whole |= self._has_changed(path, (kind, len(parts) if base in SEQUENCES else None))
+        return self._parts(value, parts, path, is_whole)
+
+    def _parts(self, value: Any, parts: dict[Step, Any], path: Path, is_whole: bool) -> Node | None:
         if self._is_first:
             self._changes.first_steps[path] = list(parts)
         gone = [step for step in self._changes.first_steps.get(path, ()) if step not in parts]
@@ -403,7 +414,21 @@ def _items(collection: Any, base: Any) -> Iterator[Any]:
     return iter(dict.values(collection)) if base is dict else base.__iter__(collection)
 
 
+def _is_numbers(value: Any, kinds: tuple[type, ...]) -> bool:
+    """One, or a few such as an image's size."""
+    numbers = value if type(value) is tuple and len(value) <= _MOST_NUMBERS else [value]
+    return all(issubclass(type(each), kinds) for each in numbers)
+
+
+def _is_container(value: Any) -> bool:
+    """Of the user's data. A library's object, such as a tokenizer, has only caches that change."""
+    kind = type(value)
+    return issubclass(kind, (list, dict, set, deque, Tensor, np.ndarray)) or bool(users_bases(kind))
+
+
 def _is_long(collection: Any, base: Any) -> bool:
+    if base in (set, frozenset):  # Their order is another in the next process, so no item can be saved alone.
+        return True
     is_of_tensors = issubclass(type(next(_items(collection, base), None)), (Tensor, np.ndarray))
     return bool(base.__len__(collection) > (_LONG_OF_TENSORS if is_of_tensors else _LONG))
 

@@ -37,8 +37,15 @@ def indices_of(loader: DataLoader[Any]) -> Sequence[int]:
             parts = own.tolist() if isinstance(own, (np.ndarray, Tensor)) else own
             flat = [index for part in parts for index in (part if isinstance(part, (list, tuple)) else [part])]
             if flat and all(isinstance(index, (int, np.integer)) for index in flat):
-                return sorted(set(map(int, flat)))
+                return sorted(set(from_the_start(list(map(int, flat)), len(dataset))))
     return range(len(dataset))
+
+
+def from_the_start(indices: list[int], length: int | None) -> list[int]:
+    """A sampler may count from the dataset's end. Reports and skip lists have one index for each record."""
+    if not length or min(indices) >= 0:
+        return indices
+    return [index + length if -length <= index < 0 else index for index in indices]
 
 
 def mark_of(dataset: Any, indices: Sequence[int] = ()) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import count
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -23,7 +23,7 @@ from .._base.rng import StateReader
 from .._base.uncompiled import hidden_from_dynamo
 from .._bundle.containers import ROOT, stored_parts
 from .._bundle.revive import CPU
-from .datasets import column_checksums
+from .datasets import column_checksums, from_the_start
 from .lengths import known_length
 from .places import LoaderPlace, Plain
 from .records import is_wrapper, locate
@@ -45,9 +45,18 @@ class _WatchedLoader:
     length: int | None  # of its dataset
     columns: dict[str, str] | None
     has_fed: bool = False
-    place: LoaderPlace | None = None  # of its latest iterator
-    sought: Plain | None = None  # where its next iterator begins
+    places: list[LoaderPlace] = field(default_factory=list)  # of its iterators, the one that was used last at the end
+    sought: deque[Plain | None] = field(default_factory=deque)  # where its next iterators begin
     given: deque[tuple[Any, Indices]] = field(default_factory=deque)
+
+
+class _Pass(NamedTuple):
+    """One iterator. A loader has several at once if it serves two stages, or two parts of a batch."""
+
+    iterator: weakref.ref[Any]
+    watched: _WatchedLoader
+    drawn: deque[Indices]
+    place: LoaderPlace | None
 
 
 class LoaderIndices:
@@ -62,7 +71,7 @@ class LoaderIndices:
         self._watched: dict[int, _WatchedLoader] = {}
         self._numbers, self._rng = count(), StateReader(CPU)
         self.is_holding = False  # while it is set, iterators draw nothing, so that workers load nothing
-        self._iterators: dict[int, tuple[weakref.ref[Any], _WatchedLoader, deque[Indices]]] = {}
+        self._iterators: dict[int, _Pass] = {}
         self._threads = weakref.WeakSet([threading.current_thread()])
         self._has_own_loader = False
         self._patches = Patches()
@@ -105,17 +114,20 @@ class LoaderIndices:
         """Matched by identity, so that prefetching or combined loaders cannot shift indices to another batch."""
         feeds = []
         for number, watched in list(self._watched.items()):
+            paths: list[str] = []  # one loader may give several parts
             for position, (given, indices) in enumerate(tuple(watched.given)):  # a thread may be prefetching
                 path = ROOT if given is batch else next((at for at, part in stored_parts(batch) if part is given), None)
-                if path is not None:
+                if path is not None and path not in paths:
                     size = watched.loader.batch_size if indices is None else len(indices)
                     is_stacked = watched.is_stock and watched.loader.collate_fn is default_collate
                     behind = _behind(watched.loader.dataset, indices)
                     feeds.append(
                         (path, number, is_stacked, size, indices, *behind, watched.length, False, watched.columns)
                     )
-                    del watched.given[position]
-                    break
+                    del watched.given[position - len(paths)]
+                    if path == ROOT:
+                        break
+                    paths.append(path)
         return feeds
 
     def oldest(self) -> Any:
@@ -125,20 +137,25 @@ class LoaderIndices:
     def forget(self, iterator: Any = None) -> None:
         """This one, and every loader that has no other. No items can be read from those any more."""
         self._iterators.pop(id(iterator), None)
-        in_use = [watched for alive, watched, _ in tuple(self._iterators.values()) if alive() is not None]
+        in_use = [each.watched for each in tuple(self._iterators.values()) if each.iterator() is not None]
         self._watched = {
             number: each for number, each in list(self._watched.items()) if any(each is it for it in in_use)
         }
         self._latest = None
 
-    def place_of(self, loader: Any, *, is_in_hand: bool) -> Plain | None:
-        watched = self._find(loader)
-        return watched.place.save(is_in_hand=is_in_hand) if watched and watched.place else None
+    def places_of(self, loaders: list[Any], *, is_in_hand: bool) -> list[Plain | None]:
+        """They have just given the parts of one batch, in this order."""
+        found: list[Plain | None] = []
+        for position, loader in enumerate(loaders):
+            watched, uses_left = self._find(loader), sum(each is loader for each in loaders[position:])
+            is_known = watched is not None and len(watched.places) >= uses_left
+            found.append(watched.places[-uses_left].save(is_in_hand=is_in_hand) if watched and is_known else None)
+        return found
 
     def seek(self, loader: Any, place: Plain | None) -> None:
-        """Its next iterator begins there."""
+        """Its next iterator begins there, and after a second call the one after that."""
         if watched := self._find(loader):
-            watched.sought = place
+            watched.sought.append(place)
 
     def close(self) -> None:
         self._patches.close()
@@ -153,48 +170,55 @@ class LoaderIndices:
             start(loader, *args, **kwargs)
             return
         if self._watches_all:
-            in_use = [each.loader for _, each, _ in tuple(self._iterators.values())]
+            in_use = [each.watched.loader for each in tuple(self._iterators.values())]
             self.watch(loader, [*in_use, self._latest and self._latest.loader])
         if (watched := self._find(loader)) is not None:
             key, known = id(iterator), self._iterators
             ahead = loader.num_workers * (loader.prefetch_factor or 2)
-            known[key] = weakref.ref(iterator, lambda _: known.pop(key, None)), watched, deque(maxlen=ahead + 2)
+            place = None
             if self._watches_all:
                 watched.given.clear()
             else:
-                watched.place, watched.sought = LoaderPlace(loader, self._rng, watched.sought), None
+                place = LoaderPlace(loader, self._rng, watched.sought.popleft() if watched.sought else None)
+                alive = [each.place for other, each in tuple(known.items()) if other != key]
+                watched.places = [*(each for each in watched.places if each in alive), place]
+            reference = weakref.ref(iterator, lambda _: known.pop(key, None))
+            known[key] = _Pass(reference, watched, deque(maxlen=ahead + 2), place)
         start(loader, *args, **kwargs)
 
     @passes_on
     def _restart(self, reset: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         if not any(args) and not kwargs.get("first_iter"):  # else it is a part of `__init__`
             self._start(lambda _: None, iterator, loader)
-        if (watched := self._find(loader)) and watched.place:
-            watched.place.before_reset()
+        if (known := self._iterators.get(id(iterator))) and known.place:
+            known.place.before_reset()
         reset(loader, *args, **kwargs)
 
     @passes_on
     def _draw(self, draw: Callable[[], Any], iterator: Any) -> Any:
-        if (known := self._iterators.get(id(iterator))) and known[1].place:
+        if (known := self._iterators.get(id(iterator))) and known.place:
             if self.is_holding:
                 raise StopIteration
-            known[1].place.before_draw(draw)
+            known.place.before_draw(draw)
         indices = draw()
-        if known and known[1].has_indices:
-            is_batch = type(indices) is tuple and known[1].loader.batch_sampler is not None
-            known[2].append(_as_integers(list(indices) if is_batch else indices))
+        if known and known.watched.has_indices:
+            is_batch = type(indices) is tuple and known.watched.loader.batch_sampler is not None
+            integers = _as_integers(list(indices) if is_batch else indices)
+            known.drawn.append(integers and from_the_start(integers, known.watched.length))
         return indices
 
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
-        if (known := self._iterators.get(id(iterator))) and known[1].place:
-            known[1].place.before_fetch()
+        if (known := self._iterators.get(id(iterator))) and known.place:
+            known.place.before_fetch()
+            if (places := known.watched.places)[-1] is not known.place:
+                known.watched.places = [*(each for each in places if each is not known.place), known.place]
         batch = fetch()
         if known:
-            (_, watched, drawn), state = known, vars(iterator)
+            (_, watched, drawn, _), state = known, vars(iterator)
             ahead = state.get("_send_idx", 0) - state.get("_rcvd_idx", 0)  # with the workers, and not yet given out
             watched.given.append((batch, drawn[-1 - ahead] if 0 <= ahead < len(drawn) else None))
-            if len(watched.given) > self.ahead:
+            if len(watched.given) > max(self.ahead, len(watched.places)):
                 watched.given.popleft()
             watched.has_fed = True
             # Once the loop fetches for itself, what another thread fetches is no guide to the loop's batches.

@@ -6,6 +6,8 @@ A sampler's order follows from its state and the random states when it began, so
 import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ class LoaderPlace:
         self._pass("start")
         self._before_fetch = self._moments["start"]["rng"]
         self._fetches = saved["given"] if saved else 0
+        self._collator: Plain = {}  # before the latest fetch
 
     def before_reset(self) -> None:
         """With workers, the sampler is started once more."""
@@ -50,12 +53,17 @@ class LoaderPlace:
         self._fetches += 1
         if self._loader.num_workers:  # they draw from states of their own
             return
+        self._collator = _read_collator(self._loader)
         is_arriving = self._saved and "first draw" not in self._moments
         self._before_fetch = self._saved["before_fetch"] if self._saved and is_arriving else self._reader.read()
 
     def save(self, *, is_in_hand: bool) -> Plain:
         """`is_in_hand`: the latest batch has not been trained on, so it must be given again."""
+        now = _read_collator(self._loader)
         return {
+            "collator": {
+                name: state for name, state in self._collator.items() if is_in_hand and state != now.get(name)
+            },
             "moments": dict(self._moments),
             "before_fetch": self._before_fetch if is_in_hand else self._reader.read(),
             "given": max(self._fetches - is_in_hand, 0),
@@ -93,16 +101,37 @@ def read_samplers(loader: Any) -> dict[str, Plain]:
 
 def set_samplers(loader: Any, states: dict[str, Plain]) -> None:
     for path, owner in samplers_of(loader):
-        present = stored_attributes(owner)
-        for name, (kind, state) in states.get(path, {}).items():
-            if kind == "number":
-                object.__setattr__(owner, name, state)
-            elif kind == "order" and len(present.get(name, ())) == len(state):  # in place: an iterator may be over it
-                present[name][:] = state
-            elif kind == "order":
-                object.__setattr__(owner, name, list(state))
-            else:
-                set_generator(present.get(name), (kind, state))
+        set_attributes(owner, states.get(path, {}))
+
+
+def collator_of(loader: Any) -> Any:
+    """The function or the object behind its `collate_fn`."""
+    collate = vars(loader).get("collate_fn")
+    collate = collate.func if type(collate) is partial else collate
+    return collate.__self__ if type(collate) is MethodType else collate
+
+
+def _read_collator(loader: Any) -> Plain:
+    """Its numbers and generators. It is read before each fetch, so it leaves out what may be long."""
+    attributes = stored_attributes(collator_of(loader))
+    return {
+        name: state
+        for name, value in attributes.items()
+        if (state := ("number", value) if type(value) in (bool, int, float) else read_generator(value))
+    }
+
+
+def set_attributes(owner: Any, states: Plain) -> None:
+    present = stored_attributes(owner)
+    for name, (kind, state) in states.items():
+        if kind == "number":
+            object.__setattr__(owner, name, state)
+        elif kind == "order" and len(present.get(name, ())) == len(state):  # in place: an iterator may be over it
+            present[name][:] = state
+        elif kind == "order":
+            object.__setattr__(owner, name, list(state))
+        else:
+            set_generator(present.get(name), (kind, state))
 
 
 def read_generator(value: Any) -> tuple[str, Any] | None:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
-from .._base.code import functions_in, is_users_function, users_bases, variables_named_by
+from .._base.code import environment_named_by, functions_in, is_users_function, users_bases, variables_named_by
 from .._base.memory import is_dense
 from .._bundle.containers import stored_attributes
 from .._bundle.twins import is_proxy, reduce_quietly
@@ -166,7 +166,7 @@ class Digester:
         self.code[name] = short(self.code.get(name), _instructions(function.__code__))  # lambdas share their name
         for namespace, variable in variables_named_by(function):
             self._named.append((f"{namespace['__name__']}.{variable}", namespace[variable]))
-        for variable in _environment_read_by(function.__code__):
+        for variable in filter(os.environ.__contains__, environment_named_by(function)):
             self._named.append((f"the variable {variable}", os.environ[variable]))
         closure = []
         for cell in function.__closure__ or ():
@@ -190,15 +190,6 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
     attributes = stored_attributes(module)
     hooks = [hook for name in ("_forward_pre_hooks", "_forward_hooks") for hook in attributes.get(name, {}).values()]
     return {name: part for name, part in attributes.items() if name not in OF_ANY_MODULE} | {"hooks": tuple(hooks)}
-
-
-def _environment_read_by(code: CodeType) -> Iterator[str]:
-    is_reader = not {"environ", "getenv"}.isdisjoint(code.co_names)
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _environment_read_by(constant)
-        elif is_reader and type(constant) is str and constant.isidentifier() and constant in os.environ:
-            yield constant
 
 
 def _instructions(code: CodeType) -> object:

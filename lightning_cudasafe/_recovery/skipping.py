@@ -31,6 +31,7 @@ class Skipped:
     indices: Collection[int]
     is_training: bool
     limit: int | None = None  # of the batches that the loop takes
+    if_emptied: str | None = None  # the error, if no batch may be left out
 
 
 @dataclass
@@ -42,14 +43,26 @@ class _RankPass:
     collectives: int | None = None  # how many the process had made by the end of the first step
 
 
+@dataclass
+class _Pass:
+    """Of one iterator."""
+
+    loader: int  # its id
+    skipped: Skipped | None
+    draws: Iterator[Any] | None = None
+    of_a_rank: _RankPass | None = None
+    error: str | None = None  # It is raised as the loop gets there, and not as the workers draw ahead.
+
+
 class Skipping:
-    """Owns the draws of each iterator. `skipped_in` is asked about each loader that is about to start."""
+    """Owns the draws of each iterator. `skipped_in` is asked once for each pass, as its loader starts."""
 
     def __init__(self, patches: Patches, skipped_in: Callable[[Any], Skipped | None]) -> None:
         self._patches = patches
         self._skipped_in = skipped_in
-        self._draws = weakref.WeakKeyDictionary[Any, Iterator[Any]]()
-        self._rank_passes = weakref.WeakKeyDictionary[Any, _RankPass]()
+        self._passes = weakref.WeakKeyDictionary[Any, _Pass]()
+        self._loaders: set[int] = set()
+        patches.callback(lambda: [skipped_by_loader.pop(each, None) for each in self._loaders])
         patches.wrap_all(_BaseDataLoaderIter, "__init__", self._start)
         patches.wrap_all(_BaseDataLoaderIter, "_reset", self._start)  # for workers
         patches.wrap_all(_BaseDataLoaderIter, "_next_index", self._draw)
@@ -57,49 +70,62 @@ class Skipping:
 
     @passes_on
     def _start(self, start: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        skipped = self._skipped_in(loader)
-        self._draws.pop(iterator, None)
-        self._rank_passes.pop(iterator, None)
-        skipped_by_loader.pop(id(loader), None)
+        is_part_of_init = any(args) or kwargs.get("first_iter")
+        skipped = self._passes[iterator].skipped if is_part_of_init else self._skipped_in(loader)
+        self._passes[iterator] = this = _Pass(id(loader), skipped)
         start(loader, *args, **kwargs)
         if skipped is None:
             return
-        indices = frozenset(skipped.indices)
-        skipped_by_loader[id(loader)] = indices
-        self._patches.callback(skipped_by_loader.pop, id(loader), None)
+        self._loaders.add(id(loader))
+        length = len(loader.dataset)
+        indices = frozenset([*skipped.indices, *(index - length for index in skipped.indices)])  # also from the end
         if skipped.is_training:
-            self._draws[iterator] = substituted(_draws_of(weakref.proxy(iterator)), indices)
+            this.draws = substituted(_draws_of(weakref.proxy(iterator)), indices)
         elif (prepared := _accelerates_around(loader)) is not None:
-            self._draws[iterator] = _left_out_for_accelerate(weakref.proxy(iterator), prepared, indices)
+            this.draws = _left_out_for_accelerate(weakref.proxy(iterator), prepared, indices)
         else:
-            self._leave_out(iterator, loader, indices, skipped.limit)
+            self._leave_out(iterator, loader, indices, skipped)
 
-    def _leave_out(self, iterator: Any, loader: Any, skipped: Collection[int], limit: int | None) -> None:
-        sampler = iterator._sampler_iter
+    def _leave_out(self, iterator: Any, loader: Any, indices: Collection[int], skipped: Skipped) -> None:
+        this, sampler = self._passes[iterator], iterator._sampler_iter
         # In `predict`, Lightning notes the indices for its writers as they pass this wrapper, so we go beneath it.
         is_noted = type(sampler).__name__ == "_IndexBatchSamplerWrapper"
-        draws: Iterator[Any] = islice(sampler._iterator if is_noted else _draws_of(weakref.proxy(iterator)), limit)
+        draws: Iterator[Any] = sampler._iterator if is_noted else _draws_of(weakref.proxy(iterator))
+        draws = islice(draws, skipped.limit)
+        if skipped.if_emptied:
+            draws = _until_emptied(draws, indices, this, skipped.if_emptied)
         has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         if has_ranks:
-            self._rank_passes[iterator] = rank_pass = _RankPass()
-            draws = _counted(draws, rank_pass)
+            this.of_a_rank = _RankPass()
+            draws = _counted(draws, this.of_a_rank)
         may_split = has_ranks and loader.batch_size is not None  # a batch sampler's groups may have a meaning
-        draws = left_out_in_step(draws, skipped) if may_split else left_out(draws, skipped)
+        draws = left_out_in_step(draws, indices) if may_split else left_out(draws, indices)
         if is_noted:
             sampler._iterator = draws
         else:
-            self._draws[iterator] = draws
+            this.draws = draws
 
     @passes_on
     def _draw(self, draw: Callable[[], Any], iterator: Any) -> Any:
-        draws = self._draws.get(iterator)
-        return draw() if draws is None else next(draws)
+        this = self._passes.get(iterator)
+        return next(this.draws) if this and this.draws else draw()
 
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
-        """A rank may end early only if the others will not wait for it in their remaining steps."""
-        if (rank_pass := self._rank_passes.get(iterator)) is None:
+        if (this := self._passes.get(iterator)) is None:
             return fetch()
+        if this.loader in self._loaders:  # It may serve another stage in between, which has another list.
+            skipped_by_loader[this.loader] = this.skipped.indices if this.skipped else ()
+        try:
+            return self._fetch_on_a_rank(fetch, this.of_a_rank) if this.of_a_rank else fetch()
+        except StopIteration:
+            if this.error:
+                raise ValueError(this.error) from None
+            raise
+
+    @passes_on
+    def _fetch_on_a_rank(self, fetch: Callable[[], Any], rank_pass: _RankPass) -> Any:
+        """A rank may end early only if the others will not wait for it in their remaining steps."""
         if rank_pass.given == 0:
             rank_pass.collectives = _count_collectives()
         try:
@@ -139,6 +165,14 @@ def refusal(name: str, problem: str) -> str:
 def _draws_of(iterator: Any) -> Iterator[Any]:
     """`iterator` is a weak proxy, or it would never be freed, and nor would its workers."""
     while (drawn := next(iterator._sampler_iter, _END)) is not _END:
+        yield drawn
+
+
+def _until_emptied(draws: Iterator[Any], skipped: Collection[int], this: _Pass, error: str) -> Iterator[Any]:
+    for drawn in draws:
+        if not list(left_out([drawn], skipped)):
+            this.error = error
+            return
         yield drawn
 
 

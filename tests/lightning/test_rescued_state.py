@@ -1,5 +1,6 @@
 """A recovered job ends as one that had `skip=` from the start, or else its rescued state is not used."""
 
+import os
 import shutil
 from copy import deepcopy
 from pathlib import Path
@@ -14,6 +15,7 @@ from pytorch_lightning.loggers import CSVLogger
 from support import TESTS, trainer
 from support.recovery_cases import Counting, Model, Records, counted_records, shuffled
 from torch import nn
+from torch.utils.data import default_collate
 
 from lightning_cudasafe import CudaSafeCallback
 
@@ -44,6 +46,18 @@ class Teacher(pl.Callback):
         self.first_head = deepcopy(module.head)
 
 
+class Noisy:
+    """A collate object that each batch changes, as the model's hook does too."""
+
+    def __init__(self):
+        self.calls, self.strength, self.rng = 0, 1.0, np.random.default_rng(0)
+
+    def __call__(self, items):
+        self.calls += 1
+        batch = default_collate(items)
+        return batch | {"x": batch["x"] + self.strength * self.rng.random() / self.calls}
+
+
 class Everything(Model):
     def __init__(self):
         super().__init__()
@@ -60,8 +74,25 @@ class Everything(Model):
         self.counts += np.bincount(batch["y"].cpu(), minlength=4)
         self.temperature *= np.exp(-0.1)
         self.hparams.beta *= 0.9
+        for owner in self.borrowed():
+            owner.updates = getattr(owner, "updates", 0) + 1
         if batch_idx == 1:
+            os.environ["PHASE"] = "second"
+            self.trainer.gradient_clip_val = 0.01
             self.trainer.optimizers[0].add_param_group({"params": self.backbone.requires_grad_().parameters()})
+
+    def on_validation_end(self):
+        if not self.trainer.sanity_checking:
+            self.trainer.train_dataloader.collate_fn.strength *= 0.5
+
+    def borrowed(self):
+        return self.trainer, self.trainer.optimizers[0], self.optimizers(), self.head.weight
+
+    def train_dataloader(self):
+        return shuffled(Records(48, bad=[LATE], label=99), shuffle=False, collate_fn=Noisy())
+
+    def val_dataloader(self):
+        return shuffled(Records(8), shuffle=False, collate_fn=Noisy())
 
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", float(self.global_step), batch_size=8)  # so the first is the best
@@ -75,8 +106,12 @@ def results(device, **options):
     model, teacher, best = Everything(), Teacher(), ModelCheckpoint(monitor="val_loss")
     callbacks = teacher, best, CudaSafeCallback(anchor_every=1, **options)
     run = trainer(device, *callbacks, enable_checkpointing=True, logger=CSVLogger("."), val_check_interval=2)
-    run.fit(model, shuffled(Records(48, bad=[LATE], label=99), shuffle=False), shuffled(Records(8), shuffle=False))
+    os.environ["PHASE"] = "first"
+    run.fit(model)
     return {
+        "on objects of others": [vars(each)["updates"] for each in model.borrowed()],
+        "the environment": os.environ["PHASE"],
+        "collated": [each.collate_fn.calls for each in (run.train_dataloader, run.val_dataloaders)],
         "weights": [each.tolist() for each in model.parameters()],
         "average": [each.tolist() for each in model.average.shadow],
         "a copy from the start": teacher.first_head.weight.tolist(),
@@ -87,12 +122,36 @@ def results(device, **options):
     }
 
 
-def test_a_recovered_job_ends_as_one_that_never_crashed():
+def test_a_recovered_job_ends_as_one_that_never_crashed(monkeypatch):
+    monkeypatch.setenv("PHASE", "")
     expected = results("cpu", skip={"by_loader": {"train": [LATE]}})
     with pytest.raises(IndexError):
         results("cpu", recover=True)
     assert results("cpu", recover=True) == expected
     assert "resumes from the rescued state at global step 5" in Path("cudasafe/recovery.log").read_text()
+
+
+class Pairs(Model):
+    def training_step(self, batch, batch_idx):
+        return self.first(batch["a"]["x"]).mean() + self.loss(batch["b"])
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+
+def test_a_loader_that_serves_thrice_and_counts_from_the_end_is_recovered(said):
+    def fit(**options):
+        pl.seed_everything(0, verbose=False)
+        data = shuffled(Records(48, bad=[LATE], label=99), shuffle=False, sampler=range(-48, 0))
+        run = trainer("cpu", CudaSafeCallback(anchor_every=1, **options), val_check_interval=2, limit_val_batches=1)
+        run.fit(model := Pairs(), {"a": data, "b": data}, data)
+        return [each.tolist() for each in model.parameters()]
+
+    with pytest.raises(IndexError):
+        fit(recover=True)
+    assert fit(recover=True) == fit(skip={"train batch['b']": [LATE]})
+    assert "Restart 1 resumes from the rescued state at global step 5" in (text := "\n".join(said()))
+    assert "other batches" not in text
 
 
 def test_a_state_that_is_not_whole_is_not_used():

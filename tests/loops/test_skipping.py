@@ -9,6 +9,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import BasePredictionWriter
+from pytorch_lightning.utilities import CombinedLoader
 from support import copy_program, run, trainer
 from support.frameworks import hugging_face_trainer
 from support.plain import Net, crashes
@@ -68,6 +69,85 @@ def test_no_batch_moves_up_past_the_limit_and_the_next_loader_is_whole():
     loaders = [DataLoader(RECORDS, 4) for _ in range(2)]
     lightning({"validate": SKIPPED}, limit_val_batches=2).validate(model := Notes(), loaders, verbose=False)
     assert model.seen == {0: [1, 2, 3], 1: list(range(8))}
+
+
+class Parts(Notes):
+    def training_step(self, batch, batch_idx):
+        self.validation_step(batch, batch_idx)
+        return self.weight * 1
+
+    def validation_step(self, batch, batch_idx):
+        for name, part in batch.items():
+            self.seen[name] += part.tolist()
+
+
+@pytest.mark.parametrize(("mode", "workers"), [("max_size_cycle", 0), ("max_size", 0), ("min_size", 1)])
+def test_combined_loaders_stay_in_pairs_or_the_list_is_refused(mode, workers):
+    def validate(skip):
+        loaders = {name: DataLoader(RECORDS, 4, num_workers=workers) for name in "ab"}
+        lightning(skip).validate(model, CombinedLoader(loaders, mode), verbose=False)
+
+    model = Parts()
+    validate({"validate batch['a']": SKIPPED, "validate batch['b']": SKIPPED})
+    assert model.seen == {"a": OTHERS, "b": OTHERS}
+    model = Parts()
+    with pytest.raises(ValueError, match="a whole batch would be left out"):
+        validate({"validate batch['a']": SKIPPED})
+    assert model.seen == {"a": [1, 2, 3], "b": [0, 1, 2, 3]}
+
+
+def test_a_short_loader_beside_a_long_one_is_not_cut_to_its_own_limit():
+    loaders = CombinedLoader({"a": DataLoader(range(8), 2), "b": DataLoader(range(16), 2)}, "max_size_cycle")
+    lightning({"validate batch['a']": [0]}, limit_val_batches=0.5).validate(model := Parts(), loaders, verbose=False)
+    assert model.seen["a"] == list(range(1, 8))
+
+
+def test_a_list_without_marks_serves_only_the_first_dataset_of_its_name():
+    callback, model = CudaSafeCallback(skip={"test": [3]}), Notes()
+    for _ in range(2):
+        trainer("cpu", callback).test(model, DataLoader(list(RECORDS), 4), verbose=False)
+    assert 3 not in model.seen[0]
+    with pytest.raises(ValueError, match="applied to a different dataset"):
+        trainer("cpu", callback).test(model, DataLoader(list(reversed(RECORDS)), 4), verbose=False)
+
+    class Reloads(Notes):
+        def train_dataloader(self):
+            return DataLoader(range(8 + self.current_epoch), 4)
+
+    with pytest.raises(ValueError, match="that had 8 records, and this has 9"):
+        lightning({"train": [3]}, max_epochs=2, reload_dataloaders_every_n_epochs=1).fit(Reloads())
+
+
+@pytest.mark.parametrize("stage", ["train", "validate"])
+def test_a_sampler_may_count_from_the_end(stage):
+    with watch(Net(), skip={stage: SKIPPED}) as watching:
+        batches = watching.batches(DataLoader(RECORDS, 4, sampler=range(-21, 0)), stage)
+        assert set().union(*(watching.step(torch.Tensor.tolist, batch) for batch in batches)) == set(OTHERS)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_that_is_given_twice_has_the_list_of_each_name(workers):
+    loader = DataLoader(RECORDS, 4, num_workers=workers)
+    lightning({"validate 1": SKIPPED}).validate(model := Notes(), [loader, loader], verbose=False)
+    assert model.seen == {0: list(RECORDS), 1: OTHERS}
+    lightning({"train batch['b']": SKIPPED}).fit(model := Parts(), {"a": loader, "b": loader})
+    assert (model.seen["a"], set(model.seen["b"])) == (list(RECORDS), set(OTHERS))
+
+
+def test_a_loader_of_two_stages_has_the_list_of_each():
+    class Estimates(Notes):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches  # It starts the training loader before the sanity check.
+            return super().configure_optimizers()
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen["train"] += batch.tolist()
+
+    loader = DataLoader(RECORDS, 4)
+    lightning({"train": SKIPPED}, num_sanity_val_steps=1, val_check_interval=3).fit(
+        model := Estimates(), loader, loader
+    )
+    assert (set(model.seen["train"]), model.seen[0]) == (set(OTHERS), [0, 1, 2, 3, *RECORDS, *RECORDS])
 
 
 @pytest.mark.parametrize("size", [1, 4])

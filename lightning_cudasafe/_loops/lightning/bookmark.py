@@ -5,17 +5,20 @@ It is read from Lightning's private counters. No hook of the user's is called, s
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from ..._base.bugs import passes_on
 from ..._base.errors import explained
 from ..._base.rng import StateReader
+from ..._bundle.resume import KEY
 from ..._capture.changes import Changes, Saved
 from ..._capture.places import read_samplers
 from ..._capture.recorder import Recorder
 from ..._report.announce import warn
-from .parts import bookkeeping_of, is_machinery, owners_of_state
+from .parts import bookkeeping_of, is_machinery, loaders_parts, loaders_variables, owners_of_state
 
 Bookmark = dict[str, Any]
 
@@ -27,13 +30,16 @@ _ROOM_OF_A_RANK = 4 * 2**20  # which writes its state to disk while it trains
 class Bookmarks:
     """Owns the knowledge of what the module and the callbacks were like before the start hooks ran."""
 
-    def __init__(self, trainer: Any, recorder: Recorder, *, is_recovering: bool) -> None:
+    def __init__(self, trainer: Any, recorder: Recorder, *, is_recovering: bool, is_sharded: bool) -> None:
         self._trainer, self._recorder = trainer, recorder
         self._rng = StateReader(trainer.strategy.root_device)
         self._room = math.inf if is_recovering else _ROOM
         self._changes: Changes | None = None
         self._due, self._was_taken = 0, False
-        recorder.taps.wrap(trainer.strategy, "setup", self._begin)
+        if not is_sharded:  # No state is rescued then, and the weights carry the strategy's freed tensors.
+            recorder.taps.wrap(trainer.strategy, "setup", self._begin)
+            for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop):
+                recorder.taps.wrap(loop, "setup_data", self._note_loaders)
 
     def share(self, every: int, keep: Callable[[Bookmark, bool], None]) -> None:
         """Any rank may be the one whose anchor is resumed from, and then each needs a bookmark of that step. So anchors
@@ -75,7 +81,7 @@ class Bookmarks:
             "reloaded": (fit._last_train_dl_reload_epoch, fit.epoch_loop.val_loop._last_val_dl_reload_epoch),
             "rng": self._rng.read(),
             "indices": self._recorder.feeds,
-            "places": [indices.place_of(each, is_in_hand=is_in_hand) for each in fit._combined_loader.flattened],
+            "places": indices.places_of(fit._combined_loader.flattened, is_in_hand=is_in_hand),
             "samplers": [read_samplers(each) for each in fit._combined_loader.flattened],
             "validation": [(read_samplers(each), _has_workers(each)) for each in checked],
             "metrics": dict(trainer._logger_connector._callback_metrics),
@@ -87,9 +93,29 @@ class Bookmarks:
 
     def _begin(self, set_up: Callable[[Any], None], trainer: Any) -> None:
         set_up(trainer)
+        rescued = trainer._checkpoint_connector._loaded_checkpoint.get(KEY, {})
+        with self._following():
+            resumed = [
+                path for each in rescued.get("bookmarks", ()) for path in each.get("changes", {}).get("nodes", ())
+            ]
+            self._changes = Changes(partial(owners_of_state, trainer), is_machinery, bookkeeping_of, resumed)
+
+    @passes_on
+    def _note_loaders(self, setup_data: Callable[[], None]) -> None:
+        """A resumed run makes its loaders again, so only what happens to their parts from here on is a change."""
+        before = loaders_parts(self._trainer)
+        setup_data()
+        remade = [name for name, part in loaders_parts(self._trainer).items() if before.get(name) is not part]
+        if remade and self._changes:
+            with self._following():
+                self._changes.note(remade, loaders_variables(self._trainer))
+
+    @contextmanager
+    def _following(self) -> Iterator[None]:
         try:
-            self._changes = Changes(partial(owners_of_state, trainer), is_machinery, bookkeeping_of)
+            yield
         except Exception as error:  # a crash can still be diagnosed
+            self._changes = None
             warn(f"The run's state cannot be followed ({explained(error)}), so a crash will give no checkpoint.")
 
 

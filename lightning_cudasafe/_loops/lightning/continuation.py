@@ -11,7 +11,7 @@ from ..._recovery.identity import Launch
 from ..._recovery.skip_list import SkipList
 from ..._report import delivery
 from .bookmark import Bookmarks
-from .loaders import TrainerSkips
+from .loaders import Marks, TrainerSkips
 from .recovery import Recovery
 from .resume import Resumption, keep_best_checkpoints, keep_live_secrets
 from .state import TrainerState
@@ -22,10 +22,10 @@ _BETWEEN_SHARED_STEPS = 50  # batches
 class Continuation:
     """Owns their wrappers. Make it before the recorder, which must see the indices as they are after skipping."""
 
-    def __init__(self, trainer: Any, given: SkipList, proven: SkipList) -> None:
+    def __init__(self, trainer: Any, given: SkipList, proven: SkipList, marks: Marks) -> None:
         self._trainer, self._is_fit = trainer, trainer.state.fn == "fit"
         self._patches, self._recovering = Patches(), Patches()
-        self._skips = TrainerSkips(trainer, given, SkipList() if self._is_fit else proven)
+        self._skips = TrainerSkips(trainer, given, SkipList() if self._is_fit else proven, marks)
         self.recovery: Recovery | None = None
         if given.count or self._skips.proven.count:
             self._skips.begin(self._patches)
@@ -59,7 +59,9 @@ class Continuation:
                 restore()
 
         if self._is_fit:
-            loop.bookmarks = Bookmarks(trainer, recorder, is_recovering=recovery is not None)
+            loop.bookmarks = Bookmarks(
+                trainer, recorder, is_recovering=recovery is not None, is_sharded=loop.sharded is not None
+            )
             if recovery and trainer.world_size > 1:
                 loop.bookmarks.share(anchor_every or _BETWEEN_SHARED_STEPS, recovery.keep)
             loop.job = recovery.describe_job if recovery else None
@@ -74,8 +76,8 @@ class Continuation:
     def stop_recovering(self) -> None:
         self._recovering.close()
 
-    def close(self) -> SkipList:
-        """Returns the records that recovery has proven."""
+    def close(self) -> tuple[SkipList, Marks]:
+        """Returns the records that recovery has proven, and the marks of the datasets that the given list is for."""
         self._recovering.close()
         self._patches.close()
-        return self._skips.proven
+        return self._skips.proven, self._skips.marks()

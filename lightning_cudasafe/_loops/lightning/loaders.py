@@ -1,16 +1,20 @@
 """A Trainer's loaders by the names that skip lists give them, and the skipping of records in them."""
 
 import math
-import weakref
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
+
+from torch.utils.data import SequentialSampler
 
 from ..._base.bugs import passes_on
 from ..._base.patches import Patches
 from ..._bundle.containers import ROOT, stored_parts
 from ..._bundle.manifest import loader_name
+from ..._capture.datasets import difference, has_indices, mark_of
 from ..._recovery.skip_list import SkipList, stage_of
 from ..._recovery.skipping import Skipped, Skipping, misfit, refusal
 from ..._report import announce, delivery
@@ -19,6 +23,12 @@ from .taps import evaluation_loops
 
 _STAGES = {"fit": ("train", "validate")}  # each other entry runs the stage of its own name
 _OWN_WAY = "its iterator is not one that torch starts for each pass"
+_UNPAIRED = (
+    "a whole batch would be left out, so the later ones would meet other batches of the loaders beside it. "
+    "List the same records for each of them, use a larger batch size, or use the mode 'sequential'"
+)
+
+Marks = Mapping[str, dict[str, Any]]  # of datasets, by the names of their loaders
 
 
 def named(stage: str, combined: Any) -> dict[str, Any]:
@@ -34,10 +44,21 @@ def named(stage: str, combined: Any) -> dict[str, Any]:
 class TrainerSkips:
     """Owns one run's lists. `given` is the user's, and is refused where it does not fit. `proven` is recovery's."""
 
-    def __init__(self, trainer: Any, given: SkipList, proven: SkipList) -> None:
-        self._trainer, self.given, self.proven = trainer, given, proven
+    def __init__(self, trainer: Any, given: SkipList, proven: SkipList, marks: Marks) -> None:
+        """`marks` are of the datasets to which earlier runs have applied the given list."""
+        self._trainer, self.given, self.proven, self._marks = trainer, given, proven, dict(marks)
         self._said: set[str] = set()
-        self._skipped = weakref.WeakSet[Any]()  # the loaders that have started without the given records
+        self._datasets: dict[str, Any] = {}  # to which this run applies it
+        self._skipped: set[str] = set()  # the loaders that have started without the given records
+        self._starts: dict[Any, Counter[int]] = {}  # by loop, how often each loader has started in its present pass
+        self._starting: Counter[int] | None = None  # one of those, while that loop is fetching
+
+    def marks(self) -> Marks:
+        """Of the datasets as they are now, since a run may rewrite a column."""
+        for name, dataset in self._datasets.items():
+            with suppress(Exception):  # it may have been closed
+                self._marks[name] = mark_of(dataset)
+        return self._marks
 
     def begin(self, patches: Patches) -> None:
         Skipping(patches, self._skipped_in)
@@ -46,9 +67,9 @@ class TrainerSkips:
             patches.wrap(loop, "setup_data", partial(self._check, stage, loop))
             if stage in ("validate", "test") and self._trainer.world_size > 1:
                 patches.wrap(loop._results, "update_metrics", partial(_count_in_floats, loop._results))
-        if self.given.count:
-            utilities = import_module(f"{lightning_package(self._trainer)}.utilities")
-            patches.wrap_all(utilities.CombinedLoader, "__next__", self._check_batch)
+        combined = import_module(f"{lightning_package(self._trainer)}.utilities").CombinedLoader
+        patches.wrap_all(combined, "__iter__", self._begin_pass)
+        patches.wrap_all(combined, "__next__", self._fetch)
         entry = self._trainer.state.fn.value
         if self.given.count and not any(stage_of(name) in _STAGES.get(entry, [entry]) for name in self.given.names):
             self._say_once(announce.say, f"The skip list names no loader of `{entry}`, so this call skips nothing.")
@@ -71,44 +92,85 @@ class TrainerSkips:
                     continue
                 missing = f"this run has no loader of that name, only {', '.join(map(repr, loaders))}"
                 problem = misfit(skips, name, loaders[name]) if name in loaders else missing
-                if problem and skips is self.given:
+                if skips is self.given and (problem := problem or self._other_dataset(name, loaders[name].dataset)):
                     raise ValueError(refusal(name, problem))
                 if problem:  # each epoch may have its own data
                     text = f"{refusal(name, problem)} They stay listed for the data in which they were proven."
                     self._say_once(delivery.tell, text)
 
+    def _other_dataset(self, name: str, dataset: Any) -> str | None:
+        """A name stands for the first dataset that has had it, since a list need not say which it was made for."""
+        if self._datasets.get(name) is not dataset:
+            if problem := difference(dataset, self.marks().get(name, {})):
+                return f"the list has been applied to a different dataset under that name: {problem}"
+            self._datasets[name], self._marks[name] = dataset, mark_of(dataset)
+        return None
+
     @passes_on
-    def _check_batch(self, fetch: Callable[[], Any], combined: Any) -> Any:
-        """A loader of the user's may go round torch's iterators, or keep one that began before the list was known."""
-        fetched = fetch()
-        _, batch_idx, dataloader_idx = fetched
+    def _begin_pass(self, begin: Callable[[], Any], combined: Any) -> Any:
         loop = self._trainer._active_loop
-        if batch_idx or loop is None or combined is not loop._combined_loader:
-            return fetched
-        for name, loader in named(self._trainer.state.stage.value, combined).items():
-            has_given = combined._mode != "sequential" or loader is combined.flattened[dataloader_idx]
-            if has_given and name in self.given.names and loader not in self._skipped:
+        if loop is None or combined is not loop._combined_loader:
+            return begin()
+        self._skipped -= named(self._trainer.state.stage.value, combined).keys()
+        self._starts[loop] = Counter()
+        return self._counting_starts(begin, loop)
+
+    @passes_on
+    def _fetch(self, fetch: Callable[[], Any], combined: Any) -> Any:
+        """A loader of the user's may go round torch's iterators, or keep one that began before the list was known."""
+        if not (self.given.by_loader or self.proven.by_loader):
+            return fetch()
+        loop = self._trainer._active_loop
+        if loop is None or combined is not loop._combined_loader:
+            return fetch()
+        fetched = _, batch_idx, dataloader_idx = self._counting_starts(fetch, loop)
+        loaders = {} if batch_idx else named(self._trainer.state.stage.value, combined)
+        for number, (name, loader) in enumerate(loaders.items()):
+            has_given = combined._mode != "sequential" or number == dataloader_idx
+            if has_given and name in self.given.names and name not in self._skipped:
                 raise ValueError(refusal(name, misfit(self.given, name, loader) or _OWN_WAY))
         return fetched
+
+    @passes_on
+    def _counting_starts(self, call: Callable[[], Any], loop: Any) -> Any:
+        self._starting = self._starts.get(loop)
+        try:
+            return call()
+        finally:
+            self._starting = None
 
     def _skipped_in(self, loader: Any) -> Skipped | None:
         loop, stage = self._trainer._active_loop, self._trainer.state.stage
         if stage is None or loop is None:
             return None
-        self._skipped.discard(loader)
-        names = [name for name, each in named(stage.value, loop._combined_loader).items() if each is loader]
-        indices: set[int] = set()
-        for skips in (self.given, self.proven):
-            for name in names:
-                if name in skips.names and not misfit(skips, name, loader):
-                    indices.update(skips.by_loader[name])
-                    if skips is self.given:
-                        self._skipped.add(loader)
-        if not indices:
+        combined = loop._combined_loader
+        loaders = named(stage.value, combined)
+        if not (names := [name for name, each in loaders.items() if each is loader]):
             return None
+        if self._starting is not None:  # A loader that is given twice is started for each of its names in turn.
+            names = [names[self._starting[id(loader)] % len(names)]]
+            self._starting[id(loader)] += 1
+        if not (indices := {index for name in names for index in self._listed(name, loader)}):
+            return None
+        self._skipped.update(names)
         if stage == "train":
             return Skipped(indices, is_training=True)
-        return Skipped(indices, is_training=False, limit=_limit_of(loader, loop._combined_loader))
+        if combined._mode == "sequential":
+            return Skipped(indices, is_training=False, limit=_limit_of(list(loaders).index(names[0]), combined))
+        error = None if self._lose_the_same_batches(loaders) else refusal(names[0], _UNPAIRED)
+        return Skipped(indices, is_training=False, if_emptied=error)
+
+    def _listed(self, name: str, loader: Any) -> frozenset[int]:
+        fitting = [
+            skips for skips in (self.given, self.proven) if name in skips.names and not misfit(skips, name, loader)
+        ]
+        return frozenset(index for skips in fitting for index in skips.by_loader[name])
+
+    def _lose_the_same_batches(self, loaders: dict[str, Any]) -> bool:
+        if not all(has_indices(each) and _is_in_order(each) for each in loaders.values()):
+            return False
+        kinds = {(self._listed(name, each), len(each.dataset), each.batch_size) for name, each in loaders.items()}
+        return len(kinds) == 1
 
     def _say_once(self, say: Callable[[str], None], text: str) -> None:
         if text not in self._said and self._trainer.is_global_zero:
@@ -124,7 +186,13 @@ def _count_in_floats(results: Any, update: Callable[..., None], key: str, *args:
         metric.cumulated_batch_size = metric.cumulated_batch_size.float()
 
 
-def _limit_of(loader: Any, combined: Any) -> int | None:
+def _is_in_order(loader: Any) -> bool:
+    has_own_batches = loader.batch_size is None and loader.batch_sampler is not None
+    is_unshuffled = type(loader.sampler) is SequentialSampler or getattr(loader.sampler, "shuffle", None) is False
+    return is_unshuffled and not has_own_batches
+
+
+def _limit_of(number: int, combined: Any) -> int | None:
     """With `limit_val_batches`, a later batch must not move up into the place of one that is left out."""
-    limits = [limit for each, limit in zip(combined.flattened, combined.limits or (), strict=False) if each is loader]
-    return int(max(limits)) if limits and math.isfinite(max(limits)) else None
+    limit = combined.limits[number] if combined.limits else math.inf
+    return int(limit) if math.isfinite(limit) else None

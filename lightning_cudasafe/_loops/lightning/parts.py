@@ -1,18 +1,29 @@
 """Tell the parts of a Trainer that shape the result from those that only run it or report on it."""
 
 from collections import Counter
-from functools import cache
+from collections.abc import Collection
+from functools import cache, partial
+from types import FunctionType, MethodType
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
-from ..._capture.changes import MODEL, Owners, variables_of
+from ..._capture.changes import MODEL
+from ..._capture.owners import Owners, Variables, variables_of
+from ..._capture.places import collator_of
 
 LIGHTNINGS_OWN = ("pytorch_lightning.", "lightning.", "lightning_fabric.")
 
 _MACHINERY = {"Trainer", "Logger", "Strategy", "Profiler", "Fabric", "LightningOptimizer"}
 _REPORTING = {"ProgressBar", "ModelSummary", "Checkpoint", "LearningRateMonitor", "DeviceStatsMonitor", "Timer"}
 _BASES = ("LightningModule", "LightningDataModule")
+_OF_A_TRAINER = {"callbacks", "datamodule", "_loggers", "val_check_batch", "_last_val_time", "_train_start_time"}
+_OF_AN_OPTIMIZER = {
+    *("state", "param_groups", "defaults", "_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured"),
+    *("step", "_opt_called", "_step_count"),  # a scheduler's
+    *("_strategy", "_on_before_step", "_on_after_step"),  # Lightning's
+}
 
 
 def is_machinery(value: Any) -> bool:
@@ -46,10 +57,83 @@ def owners_of_state(trainer: Any) -> Owners:
     kinds = dict.fromkeys(map(type, [*module.modules(), *owners.values()]))
     given = trainer.fit_loop._data_source.instance
     owners["dataset"] = given.dataset if isinstance(given, DataLoader) else None
-    managed = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
-    return Owners(
-        owners, variables_of(kinds), {"trainer": trainer} | {str(at): each for at, each in enumerate(managed)}
-    )
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    optimizers = _numbered("optimizer", trainer.optimizers)
+    optimizers |= _numbered("Lightning's optimizer", trainer.strategy._lightning_optimizers)
+    managed = {"trainer": trainer} | optimizers | _numbered("scheduler", schedulers)
+    frameworks_own = {"trainer": _trainers_own(trainer)} | {
+        key: _optimizers_own(each) for key, each in optimizers.items()
+    }
+    variables, collating = variables_of(kinds), set[str]()
+    for name, loader in _loaders(trainer).items():
+        parts = _parts_of(name, loader) | {key: each for key, each in _named_by(loader).items() if key not in variables}
+        if name.startswith("train") and not loader.num_workers:
+            collating |= parts.keys() - {f"{name}.dataset"}
+        variables |= parts
+    return Owners(owners, variables, managed, frameworks_own, collating)
+
+
+def loaders_parts(trainer: Any) -> dict[str, Any]:
+    """The datasets and collate functions that are in use, by their names among the owners."""
+    found = [_parts_of(name, loader) for name, loader in _loaders(trainer).items()]
+    return {key: names[name] for parts in found for key, (names, name) in parts.items()}
+
+
+def loaders_variables(trainer: Any) -> list[str]:
+    """Those that the code of their collate functions names."""
+    return [key for loader in _loaders(trainer).values() for key in _named_by(loader)]
+
+
+def _named_by(loader: Any) -> Variables:
+    collate = vars(loader)["collate_fn"]
+    collate = collate.func if type(collate) is partial else collate
+    collate = collate.__func__ if type(collate) is MethodType else collate
+    return variables_of([collate if type(collate) is FunctionType else type(collate)])
+
+
+def _loaders(trainer: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for stage, loop in (("train", trainer.fit_loop), ("validation", trainer.fit_loop.epoch_loop.val_loop)):
+        found |= _numbered(f"{stage} loader", getattr(loop._combined_loader, "flattened", []))
+    return {name: loader for name, loader in found.items() if _is_torchs(loader)}
+
+
+def _is_torchs(loader: Any) -> bool:
+    """A subclass may be a mere wrapper, which has none of a DataLoader's attributes."""
+    return issubclass(type(loader), DataLoader) and vars(loader).keys() >= {"collate_fn", "dataset", "num_workers"}
+
+
+def _parts_of(name: str, loader: Any) -> Variables:
+    attributes = vars(loader)
+    found: Variables = {f"{name}.collate_fn": (attributes, "collate_fn")}
+    inner = {"collate_fn's object": collator_of(loader)}
+    if type(collate := attributes["collate_fn"]) is partial:
+        inner |= {"collate_fn.args": collate.args, "collate_fn.keywords": collate.keywords}
+    if issubclass(type(dataset := attributes["dataset"]), Dataset):
+        inner = {"dataset": dataset} | inner
+    return found | {f"{name}.{key}": (inner, key) for key in inner}
+
+
+def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
+    return {f"{name} {number}" if number else name: each for number, each in enumerate(objects)}
+
+
+def _trainers_own(trainer: Any) -> Collection[str]:
+    """Its settings are not among them, since a run may anneal one, as it may `gradient_clip_val`."""
+    kinds = {name: type(part).__mro__ for name, part in vars(trainer).items()}
+    return _OF_A_TRAINER | {
+        name for name, bases in kinds.items() if any(str(base.__module__).startswith(LIGHTNINGS_OWN) for base in bases)
+    }
+
+
+def _optimizers_own(optimizer: Any) -> Collection[str]:
+    """One that wraps another, and has a `state_dict` of its own, puts the other's state into that."""
+    saves_inner = getattr(type(optimizer), "state_dict", None) is not Optimizer.state_dict
+    return _OF_AN_OPTIMIZER | {
+        name
+        for name, part in vars(optimizer).items()
+        if name.startswith("_optimizer") or (saves_inner and issubclass(type(part), Optimizer))
+    }
 
 
 def bookkeeping_of(owner: Any) -> frozenset[str]:

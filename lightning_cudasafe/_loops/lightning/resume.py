@@ -5,7 +5,7 @@ the epoch's start hooks and its step of a plateau scheduler. So this reaches int
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib import import_module
 from typing import Any
 
@@ -16,11 +16,11 @@ from ..._bundle.resume import KEY
 from ..._bundle.revive import CPU
 from ..._capture.apply_changes import apply_changes
 from ..._capture.datasets import has_indices
-from ..._capture.places import set_samplers
+from ..._capture.places import collator_of, set_attributes, set_samplers
 from ..._capture.recorder import Recorder
 from ..._report.announce import say
 from .migrate import upgraded_bookmark
-from .parts import owners_of_state
+from .parts import loaders_parts, owners_of_state
 from .state import lightning_package
 
 
@@ -77,11 +77,17 @@ class Resumption:
             self._regroup()
             connector.restore_optimizers_and_schedulers()
             call._call_callbacks_load_state_dict(trainer, checkpoint)
-        tensors = self._crashed["changes"]["tensors"] | bookmark["changes"]["tensors"]  # a rank omits its large ones
-        apply_changes(bookmark["changes"]["nodes"], tensors, owners_of_state(trainer), device)
+        self._apply_changes()
         for name, parameter in module.named_parameters():
             if name in checkpoint[KEY]["gradients"]:
                 parameter.grad = checkpoint[KEY]["gradients"][name].to(parameter.device)
+
+    def _apply_changes(self, only: Collection[str] | None = None) -> None:
+        """`only` are names of owners."""
+        trainer, changes = self._trainer, self._bookmark["changes"]
+        nodes = {path: node for path, node in changes["nodes"].items() if only is None or path[0] in only}
+        tensors = self._crashed["changes"]["tensors"] | changes["tensors"]  # a rank omits its large ones
+        apply_changes(nodes, tensors, owners_of_state(trainer), trainer.strategy.root_device)
 
     def _regroup(self) -> None:
         """Give the optimizers the groups that they had. Loading their state then sets each group's options."""
@@ -122,7 +128,9 @@ class Resumption:
             return
         trainer.validating = True
         if loop._combined_loader is None:
+            known = owners_of_state(trainer).values()
             loop.setup_data()
+            self._apply_changes(owners_of_state(trainer).values().keys() - known)
         loop._last_val_dl_reload_epoch = self._bookmark["reloaded"][1]
         loaders = getattr(loop._combined_loader, "flattened", [])
         for loader, (samplers, has_workers) in zip(loaders, saved, strict=False):
@@ -148,6 +156,10 @@ class Resumption:
             for _ in range(done):
                 next(fetcher if is_ahead else fetcher.iterator, None)
             fetcher.fetched -= done * is_ahead
+            self._apply_changes(loaders_parts(self._trainer))  # collating those has changed them again
+        for loader, place in zip(loaders, places, strict=True):
+            if place and self._is_own:  # the batch in hand is about to be collated once more
+                set_attributes(collator_of(loader), place.get("collator", {}))
 
     def _first_step(self, step: Callable[..., Any], *args: Any) -> Any:
         """A loader that works in this process has just drawn as in the run, or as its new items need."""

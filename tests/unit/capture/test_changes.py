@@ -4,6 +4,7 @@ import enum
 import io
 import itertools
 import math
+import os
 import random
 import re
 import threading
@@ -18,12 +19,21 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from lightning_cudasafe._capture.apply_changes import apply_changes
-from lightning_cudasafe._capture.changes import MODEL, Changes, Owners, variables_of
+from lightning_cudasafe._capture.changes import MODEL, Changes
+from lightning_cudasafe._capture.owners import Owners, variables_of
 
 STEPS = 0
 
 
 AVERAGES = [torch.zeros(2)]
+SEEN, RATE, LOG = {"a", "b"}, [1.0], []
+VARIABLE = "CURRICULUM"
+
+
+def helper():
+    global BEST
+    BEST = 0.5
+    return SEEN, RATE, LOG, os.environ.get(VARIABLE), os.getenv("WARM_UP")
 
 
 class Phase(enum.Enum):
@@ -39,7 +49,7 @@ class Average:
 
 class Noise:
     def __init__(self):
-        self.scale = 1.0
+        self.scale, self.size = 1.0, (8, 8)
 
     def __call__(self, item):
         return item * self.scale
@@ -64,7 +74,15 @@ class Model(nn.Module):
     def count(self):
         global STEPS
         STEPS += 1
-        return AVERAGES
+        return AVERAGES, helper
+
+
+class Collator:
+    def __init__(self):
+        self.strength, self.earlier = 1.0, []
+
+    def __call__(self, items):
+        return items
 
 
 def owners(model):
@@ -169,13 +187,76 @@ def test_a_datasets_curriculum_and_a_global_list_of_averages_come_back():
 
 def test_a_transforms_setting_and_a_class_attribute_come_back():
     def change(model):
-        model.data.transforms[1].scale = 3.0
+        model.data.transforms[1].scale, model.data.transforms[1].size = 3.0, (16, 16)
         Model.calls += 2
 
     _, saved = changed(change)
     Model.calls = 0
     first, second = resumed(saved, Model()).data.transforms
-    assert (first, second.scale, Model.calls) == (abs, 3.0, 2)
+    assert (first, second.scale, second.size, Model.calls) == (abs, 3.0, (16, 16), 2)
+
+
+def test_a_global_set_and_an_edited_list_come_back_and_a_log_stays_with_its_process():
+    def change(model):
+        SEEN.symmetric_difference_update({"a", "c"})
+        RATE[0] /= 2
+        LOG.append(1)
+
+    _, saved = changed(change)
+    SEEN.symmetric_difference_update({"a", "c"})
+    RATE[0], LOG[:] = 1.0, []
+    resumed(saved, Model())
+    assert (SEEN, RATE, LOG) == ({"b", "c"}, [0.5], [])  # noqa: SIM300 (they are not constants)
+    again = Changes(lambda: owners(Model()), lambda _: False, lambda _: (), resumed=saved["nodes"])
+    assert (f"{__name__}.RATE",) in again.whole(math.inf)["nodes"]  # for the next crash
+
+
+def test_a_set_comes_back_in_a_process_that_orders_it_otherwise():
+    model = Model()
+    model.value = {0, 8}
+    changes = Changes(lambda: owners(model), lambda _: False, lambda _: ())
+    model.value ^= {8, 1}
+    (fresh := Model()).value = set([8, 0])  # noqa: C405 (a literal's order is the compiler's)
+    assert resumed(changes.whole(math.inf), fresh).value == {0, 1}
+
+
+def test_the_environment_variables_that_the_code_names_come_back(monkeypatch):
+    def start():
+        monkeypatch.setenv("WARM_UP", "1")
+        for name in (VARIABLE, "OF_A_LIBRARY"):
+            monkeypatch.setenv(name, "")
+            monkeypatch.delenv(name)
+
+    start()
+    _, saved = changed(lambda _: os.environ.update({VARIABLE: "2", "OF_A_LIBRARY": "3"}) or os.environ.pop("WARM_UP"))
+    start()
+    resumed(saved, Model())
+    assert list(map(os.getenv, [VARIABLE, "WARM_UP", "OF_A_LIBRARY"])) == ["2", None, None]
+
+
+def test_what_the_run_has_added_to_a_weight_a_function_a_class_or_a_module_comes_back():
+    def change(model):
+        model.layer.weight.mask, helper.calls, Model.count.calls, Model.added = torch.ones(2), 3, 4, 5
+        helper()
+
+    def forget():
+        del helper.calls, Model.count.calls, Model.added, globals()["BEST"]
+
+    _, saved = changed(change)
+    forget()
+    weight = resumed(saved, Model()).layer.weight
+    assert (weight.mask.tolist(), helper.calls, Model.count.calls, Model.added, BEST) == ([1, 1], 3, 4, 5, 0.5)
+    forget()
+
+
+def test_a_collate_objects_list_is_lost_since_the_batch_in_hand_would_enter_it_twice():
+    model, loader = Model(), {"collate_fn": Collator()}
+    found = Owners({MODEL: model}, {"collate": (loader, "collate_fn")}, {}, collating=["collate"])
+    changes = Changes(lambda: found, lambda _: False, lambda _: ())
+    loader["collate_fn"].strength = 2.0
+    assert changes.whole(math.inf)["lost"] == []
+    loader["collate_fn"].earlier.append(1)
+    assert changes.whole(math.inf)["lost"] == ["collate.earlier, which may already hold the next batch"]
 
 
 def test_a_counter_that_has_moved_is_listed_as_lost():
