@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 MARK = "<withheld:"
+ENVIRONMENT = "environment"  # the name of a copy of it
+LARGEST_GROUP = 32  # of tokens or keys. A larger one is a vocabulary or an index
 
 
 class Span(NamedTuple):
@@ -49,6 +51,8 @@ _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+\d*")
 _LAST_NAME = re.compile(r"([\w -]+)\W*$")
 _LONGEST_NAME = 200
 _NO_VALUE = re.compile(r"(?i)none|null|true|false|[01]|\W*|\$\{.*\}|\$[A-Z_]+|\{[\w.]*\}")
+_SPECIAL_TOKEN = re.compile(r"<.+>|\[.+\]")
+_GROUP_NAME = re.compile(r"(?i)(token|key)s?$")
 _FILE = re.compile(r"[\w./~-]+\.(json|ya?ml|toml|txt|pem|env|cfg|ini|csv|png|jpe?g|wav|tar|pt|ckpt|npy|parquet)")
 _READABLE = re.compile(
     r".{0,4}|[a-z]{3,15}2[a-z]{2,15}|[A-Z]{1,15}\d{0,3}|[a-z]{1,15}\d{0,3}|[a-z]{0,15}([A-Z][a-z]{2,15})+\d{0,3}"
@@ -63,10 +67,45 @@ _PREFIXED = (
     r"xox[abeprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|wandb_v1_\w{30,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}"
 )
 _IN_URL = r"""[^\s"'<>&#\\\0]"""
+_IN_PASSWORD = r"""(?:(?!://)[^\s"'{}\0])"""
+_HOST = r"(?:[\w-]+\.)+(?:[a-z]{2,}|\d+)"
+_GAP = r"""(?:["'],)?(?:\s|\\[nt\n])++["']?"""  # between two words of a command or a file, also as source code has them
+_WORD = r"""(?![$%{<-])((?<=")[^"\n{]+(?=")|(?<=')[^'\n{]+(?=')|[^\s"'\\{\0]+)"""
+_ARGUMENTS = r"(?:(?!&&| \| )[^\n]|(?<=[\\,])\n){0,600}?"
+_PASSWORD_OPTIONS = {  # by the program. A long option says what it is, and is known by its name
+    "mysql": """-p["']?""",
+    "mariadb": """-p["']?""",
+    "7z": """-p["']?""",
+    "sshpass": f"-p(?:{_GAP})?",
+    "docker login": f"-p{_GAP}",
+    "az login": f"-p{_GAP}",
+    "mongo": f"-p{_GAP}",
+    "redis-cli": f"-a{_GAP}",
+    "sqlcmd": f"-P{_GAP}",
+    "zip": f"-P{_GAP}",
+    "curl": rf"""(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user)(?:{_GAP}|=?["']?)[^\s"':]*:(?!//)""",
+}
+_ACCOUNT = rf"(?:login|account){_GAP}[^\s\\]+"
 # Each has the text that a match must contain, which is far quicker to look for, then a pattern and a name.
 _SHAPES = [
-    (("://",), r"""://([^\s/"'<>{}:@\0]*:[^\s/"'{}\0]+|[\w-]{20,})@""", "login"),
-    (("://",), r"""://([\w.%+-]*:(?!\d+/)[^\s"'<>{}@\0]+)@""", "login"),  # a password with a slash, and no port
+    (("://",), r"""://([^\s/"'<>{}:\0]*:[^\s/"'{}\0]+|[\w-]{20,})@""", "login"),
+    # A password with a slash ends at the first @ that a host follows, or else at the last. A port is no password.
+    (("://",), rf"://([\w.%+-]*:(?!\d+/)(?:{_IN_PASSWORD}+?(?=@{_HOST}(?![\w@.-]))|{_IN_PASSWORD}+))@", "login"),
+    (("://",), rf"://([\w-]+:\d+/{_IN_PASSWORD}*?)@{_HOST}[:/]", "login"),
+    *(
+        ((program,), rf"{program}{_ARGUMENTS}{_GAP}{option}{_WORD}", "password")
+        for program, option in _PASSWORD_OPTIONS.items()
+    ),
+    (
+        ("password",),
+        rf"\b(?:machine{_GAP}[^\s\\]+|default)(?:{_GAP}{_ACCOUNT}){{1,2}}{_GAP}password{_GAP}{_WORD}",
+        "password",
+    ),
+    (
+        ("password",),
+        rf"\bmachine{_GAP}[^\s\\]+{_GAP}password{_GAP}{_WORD}(?={_GAP}{_ACCOUNT})",
+        "password",
+    ),  # netrc too
     (("%3D", "%3d"), rf"(?i)(?:%3F|%26)(?:{_PARAMETERS})%3D((?:(?!%26){_IN_URL})+)", "signature"),  # a URL in a URL
     (
         ("telegram", "webhookb2"),
@@ -88,17 +127,28 @@ _SHORTEST_SHAPE = 8
 
 _NAME = r"(?<![\w-])(?P<name>[\w-]{1,80})"
 _QUOTED = r"""(?:\(\s*)?[bruBRU]?(?P<quote>["'])(?P<value>(?:(?!(?P=quote)).)+)(?P=quote)"""
+_IN_XML = [
+    re.compile(rf"<(?:\w+:)?{_NAME}(?: [^<>]*)?>\s*+(?:<!\[CDATA\[)?(?P<value>[^<\n]{{1,2000}}?)(?:\]\]>)?\s*+</"),
+    re.compile(rf"""{_NAME}["']\s+value={_QUOTED}"""),
+    re.compile(r"<name>(?P<name>[\w.-]{1,80})</name>\s*<value>(?P<value>[^<\n]+)</"),
+]
 _IN_CODE = [
     re.compile(rf"""{_NAME}["']?\]?\s*(?::[\w\[\]|. ]{{1,40}}=|==|[:=])\s*{_QUOTED}"""),
     re.compile(rf"""(?:setdefault|getenv|putenv|get)\(\s*["']{_NAME}["'],\s*{_QUOTED}"""),
     re.compile(rf"""["']{_NAME}["'],[^()]{{0,200}}?default\s*=\s*{_QUOTED}"""),
+    *_IN_XML,
 ]
 _IN_TEXT = [
     _IN_CODE[0],
+    *_IN_XML,
     re.compile(rf"""{_NAME}=(?P<value>[^\s"',;&)]+)"""),
     re.compile(r"""(?<!\S)(?P<name>--[\w-]{1,80}) (?P<value>[^\s"'-]\S*)"""),
-    re.compile(rf"""(?m)^[ \t]*{_NAME}: (?P<value>[^\s"']+)$"""),
+    re.compile(rf"""(?m)^[ \t]*{_NAME}(?::| +=) +(?P<value>[^\s"']+)\r?$"""),
 ]
+_STRING = re.compile(r"""(?s:("{3}|'{3})(.*?)\1)|(["'])((?:\\.|(?!\3)[^\\\n])*)\3""")
+_GROUP = re.compile(rf"""{_NAME}["']?\s*[:=]\s*(?:dict)?[{{\[(](?P<members>[^{{}}\[\]()]{{1,4000}})[}}\])]""")
+_MEMBER = re.compile(rf"""(?:["']?{_NAME}["']?\s*[:=]\s*)?{_QUOTED}""")
+_VARIABLE = re.compile(r"""(?:\\n|(?<!\w))([A-Za-z_]\w*)(?:\\?["'],| *=|\\?["']?:)\s*\\?["']?""")
 _TELLING = re.compile("key|token|pass|pw|bearer|login|secret|cred|auth|cookie|dsn|webhook|pat")
 
 
@@ -112,6 +162,8 @@ def is_secret(name: str, value: str, *, in_data: bool = False) -> bool:
     naming = naming_of(name)
     if naming is Naming.OTHER or MARK in value or _NO_VALUE.fullmatch(value) or _is_file(value):
         return False
+    if "token" in name.lower() and _SPECIAL_TOKEN.fullmatch(value):
+        return False
     if naming is Naming.SECRET:
         return True
     if naming is Naming.KEY:
@@ -119,6 +171,21 @@ def is_secret(name: str, value: str, *, in_data: bool = False) -> bool:
     is_one_word = re.fullmatch(r"[\w.~+/=:-]+", value, re.ASCII) is not None
     is_unlike_a_word = len(value) >= 16 or (len(value) >= 7 and any(map(str.isdigit, value)))
     return looks_random(value) or (is_one_word and is_unlike_a_word and not in_data)
+
+
+def member_name(group: str, key: str) -> str | None:
+    """The entry "hub" of `tokens` is a "hub_token". None unless the group is one of tokens or keys."""
+    if not _GROUP_NAME.search(group) or naming_of(one := group.rstrip("sS")) is Naming.OTHER:
+        return None
+    return f"{key}_{_own_name(one)}" if key else one if "token" in one.lower() else None  # a list of keys is an index
+
+
+def is_environment(names: set[str]) -> bool:
+    """Whether variables with these names are a copy of it."""
+    if not any(map(str.isupper, names)):
+        return False
+    shared = names.intersection(os.environ)
+    return len(shared) > 2 and ("PATH" in shared or 2 * len(shared) > len(os.environ))
 
 
 @lru_cache(4096)
@@ -152,6 +219,8 @@ def by_shape(text: str) -> Iterator[Span]:
             for match in pattern.finditer(text):
                 if MARK not in match[0]:
                     yield Span(*match.span(1), name)
+    if "PATH" in text or "HOME" in text:
+        yield from _environment_in(text)
 
 
 def by_name(text: str, *, is_code: bool) -> Iterator[Span]:
@@ -162,6 +231,39 @@ def by_name(text: str, *, is_code: bool) -> Iterator[Span]:
         for match in pattern.finditer(text):
             if is_secret(match["name"], match["value"]):
                 yield Span(*match.span("value"), match["name"])
+    for group in _GROUP.finditer(text):
+        yield from _members_of(group)
+    for string in _STRING.finditer(text) if is_code else ():
+        yield from _in_string(string)
+
+
+def _in_string(string: re.Match[str]) -> Iterator[Span]:
+    """Of source code, where a value may be a field that is still to be filled in."""
+    inside = 2 if string[1] else 4
+    text = string[inside].replace("\\n", "\r\n")  # of the same length
+    for start, end, name in by_name(text, is_code=False):
+        if text[start] not in "{%":
+            yield Span(string.start(inside) + start, string.start(inside) + end, name)
+
+
+def _members_of(group: re.Match[str]) -> Iterator[Span]:
+    """Of a dict, a list or a tuple that is written out."""
+    is_secrets = naming_of(group["name"]) is Naming.SECRET
+    members = list(_MEMBER.finditer(group.string, *group.span("members")))
+    for member in members if len(members) <= LARGEST_GROUP else ():
+        name = group["name"] if is_secrets else member_name(group["name"], member["name"] or "") or ""
+        is_named = not is_secrets and naming_of(name) is Naming.SECRET
+        if (is_named or looks_random(member["value"])) and is_secret(name, member["value"]):
+            yield Span(*member.span("value"), name)
+
+
+def _environment_in(text: str) -> Iterator[Span]:
+    """From its first variable to its last, in any notation. Only this process's own values show that it is a copy."""
+    variables = [each for each in _VARIABLE.finditer(text) if each[1].isupper() or each[1] in os.environ]
+    own = {each[1] for each in variables if text.startswith(os.environ.get(each[1], "\0")[:8], each.end())}
+    if is_environment(own):
+        end = (text + "\n").index("\n", variables[-1].end())
+        yield Span(variables[0].start(1), end, ENVIRONMENT)
 
 
 def _own_name(path: str) -> str:

@@ -9,7 +9,7 @@ import re
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
-from .secret_rules import MARK, Span, by_name, by_shape, is_secret, looks_random, placeholder
+from .secret_rules import ENVIRONMENT, MARK, Span, by_name, by_shape, is_secret, looks_random, placeholder
 
 T = TypeVar("T")
 
@@ -58,7 +58,8 @@ class Secrets:
     def learn_shapes(self, text: str) -> None:
         for start, end, name in by_shape(text) if len(self._anywhere) < _MOST_BY_SHAPE else ():
             value = text[start:end]
-            self.add(name, value.partition(":")[2] or value if name == "login" else value)
+            if name != ENVIRONMENT:  # most of its values are harmless anywhere else
+                self.add(name, value.partition(":")[2] or value if name == "login" else value)
 
     def learn_names(self, text: str, *, is_code: bool) -> None:
         for start, end, name in by_name(text, is_code=is_code):

@@ -5,27 +5,38 @@ is covered alike, and the sentinel can do it too.
 """
 
 import marshal
-import os
 import pickle
 import re
 import struct
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, product
 from types import CodeType
 from typing import Any
 
-from .._base.secret_rules import Naming, by_name, is_secret, looks_random, naming_of, placeholder
+from .._base.secret_rules import (
+    LARGEST_GROUP,
+    Naming,
+    by_name,
+    by_shape,
+    is_environment,
+    is_secret,
+    looks_random,
+    member_name,
+    naming_of,
+    placeholder,
+)
 from .._base.secrets import Secrets, known
 from . import withheld
 from .extents import Extent, rewritten, structure_of
 from .pickle_reader import Node, Use, read_pickles
 
 _STRINGS = ("text", "bytes")
-_HOLDERS = ("_val", "_secret_value")  # where OmegaConf's nodes and Pydantic's secrets keep their values
+_HOLDERS = ("_val", "_content", "_secret_value")  # where OmegaConf's nodes and Pydantic's secrets keep their values
 _DEEPEST = 8  # as far as the value in a jar of cookies
 _LONGEST_SECRET = 2**14
+_LONGEST_COMMAND = 64  # words
 _COMPRESSED = b"\x78\x01"  # as `process_state` leaves a variable
 _HARMLESS_VALUE = re.compile(r"(?i)[\d.,-]{0,5}|true|false")  # in a copy of the environment
 _WRAP = pickle.GLOBAL + f"{withheld.__name__}\n{withheld.revive.__name__}\n".encode()
@@ -97,12 +108,23 @@ class _Pickle:
         entry = dict(named)
         if "name" in entry and "value" in entry and entry["name"].node.kind == "text":  # as a pod lists its variables
             self._hold(entry["name"].node.value, entry["value"])
-        if len(named) > 2 and _is_environment({name for name, _ in named}):
+        if len(named) > 2 and is_environment({name for name, _ in named}):
             for name, value in named:
                 if value.node.kind in _STRINGS and not _HARMLESS_VALUE.fullmatch(_as_text(value.node)):
                     self._named[value] = name
 
+    def _look_at_command(self, words: list[Use]) -> None:
+        """Only the program says what an option such as `-p` is."""
+        line = " ".join(word.node.value for word in words)
+        passwords = [line[start:end] for start, end, name in by_shape(line) if name == "password"]
+        for word, password in product(words, passwords):
+            if " " not in word.node.value and word.node.value.endswith(password):
+                self._named[word] = "password"
+                self._secrets.add("password", password)
+
     def _look_at_sequence(self, parts: list[Use]) -> None:
+        if not self._in_data and len(parts) <= _LONGEST_COMMAND:
+            self._look_at_command([part for part in parts if part.node.kind == "text"])
         for first, second in pairwise(parts):
             if first.node.kind != "text" or second.node.kind not in _STRINGS:
                 continue
@@ -142,6 +164,8 @@ class _Pickle:
     def _hold(self, name: str, use: Use, depth: int = _DEEPEST, *, is_among_others: bool = False) -> None:
         """Takes note of what is held under a name. `is_among_others`: as a user's name is among the credentials."""
         node = use.node
+        if node.kind not in _STRINGS and not self._in_data and naming_of(name) is not Naming.SECRET:
+            self._hold_members(name, node, depth - 1)
         if not depth or naming_of(name) is Naming.OTHER:
             return
         if node.kind in _STRINGS:
@@ -160,6 +184,20 @@ class _Pickle:
                     self._hold(name, value, depth - 1, is_among_others=is_among_others)
                 elif naming_of(name) is Naming.SECRET:
                     self._hold(name, value, depth - 1, is_among_others=True)
+
+    def _hold_members(self, group: str, node: Node, depth: int) -> None:
+        """As of `tokens={"hub": ...}`."""
+        if depth <= 0 or member_name(group, "any") is None:
+            return
+        pairs = node.pairs or (node.state.node.pairs if node.state else [])
+        members = [(_as_name(key.node), value) for key, value in pairs if key.node.kind == "text"]
+        members += [("", part) for part in node.parts if node.kind == "sequence"]
+        members = [member for member in members if member[0] in _HOLDERS] or members
+        for key, value in members if len(members) <= LARGEST_GROUP else ():
+            if key in _HOLDERS:
+                self._hold_members(group, value.node, depth - 1)
+            elif name := member_name(group, key):
+                self._hold(name, value, depth, is_among_others=naming_of(name) is not Naming.SECRET)
 
     def _learn(self, node: Node) -> None:
         if node.kind == "text" and not self._in_data and node not in self._lines:
@@ -229,14 +267,6 @@ class _Pickle:
 
 def _is_a_word(text: str) -> bool:
     return text.isidentifier() and not looks_random(text)
-
-
-def _is_environment(names: set[str]) -> bool:
-    """Whether a dict with these keys is a copy of it."""
-    if not any(map(str.isupper, names)):
-        return False
-    shared = names.intersection(os.environ)
-    return len(shared) > 2 and ("PATH" in shared or 2 * len(shared) > len(os.environ))
 
 
 def _scrub_code(code: CodeType, lines: list[str], secrets: Secrets) -> CodeType:

@@ -95,6 +95,30 @@ UNDER_A_NAME = {
     "yaml": lambda value: f"db:\n  password: {value}\n",
     "login": lambda value: f"postgres://me:{value}@db.invalid/runs",
     "signature": lambda value: f"https://store.invalid/a.tar?v=1&X-Amz-Signature={value}",
+    "login_with_both_signs": lambda value: f"postgres://me:a/b@{value}@db/runs",
+    "login_with_a_slash_later": lambda value: f"postgres://me:a@b/{value}@db.invalid/runs",
+    "login_like_a_port": lambda value: f"postgres://me:12/{value}@db.invalid/runs",
+    "login_by_email": lambda value: f"smtp://me@mail.invalid:{value}@mail.invalid",
+    "curl": lambda value: f"curl -s -H 'Accept: */*' -u me:{value} https://store.invalid",
+    "curl_quoted": lambda value: f"curl https://store.invalid --user 'me:{value}'",
+    "curl_words": lambda value: ["curl", "-u", f"me:{value}", "https://store.invalid"],
+    "curl_in_source": lambda value: script(f"FETCH = ['curl', '-u', 'me:{value}']\ndef f(): pass\n"),
+    "mysql": lambda value: f"mysqldump -u me -p{value} runs",
+    "mysql_words": lambda value: ("/usr/bin/mysql", f"-p{value}"),
+    "sshpass": lambda value: f"sshpass -p '{value} x' ssh host.invalid",
+    "xml": lambda value: f"<server><user>me</user><password>{value}</password></server>",
+    "xml_attribute": lambda value: f'<add key="ApiKey" value="{value}"/>',
+    "xml_property": lambda value: f"<name>fs.db.password</name>\n<value>{value}</value>",
+    "xml_in_source": lambda value: script(f"SETTINGS = '<password>{value}</password>'\ndef f(): pass\n"),
+    "netrc": lambda value: f"machine store.invalid\n  login me\n  password {value}\n",
+    "netrc_reversed": lambda value: f"machine store.invalid password {value} login me",
+    "netrc_in_source": lambda value: script(f"N = 'machine a\\nlogin me\\npassword {value}\\n'\ndef f(): pass\n"),
+    "ini": lambda value: f"[default]\naws_secret_access_key = {value}\n",
+    "ini_in_source": lambda value: script(f"INI = '[db]\\npassword = {value}\\n'\ndef f(): pass\n"),
+    "group": lambda value: {"tokens": {"hub": value}},
+    "group_in_omegaconf": lambda value: OmegaConf.create({"keys": {"wandb": value}}),
+    "group_in_json": lambda value: json.dumps({"tokens": {"pad": "<pad>", "hub": value}}),
+    "group_in_source": lambda value: script(f"TOKENS = {{'hub': '{value}'}}\ndef f(): pass\n"),
     "inner_pickle": lambda value: pickle.dumps({("", "password"): value}),
     "literal": lambda value: script(f"def f():\n    return print(password='{value}')\n"),
     "unused_literal": lambda value: script(f"API_KEY: str = '{value}'\ndef f(): pass\n"),
@@ -146,6 +170,7 @@ def test_a_known_value_is_withheld_wherever_it_turns_up(place, source, monkeypat
         ("https://hooks.slack.com/services/", "T0/B0/madeup", ""),
         ("https://", "me:p/w@rd".replace("@", "%40"), "@store.invalid:80/1.png"),
         ("https://", "me:p@ss", "@store.invalid/1.png"),
+        ("https://", "me:p/w@rd", "@store.invalid/1@2x.png"),
         ("https://store.invalid/1.png?sv=2&sig=", "a%2Fb", "&se=3"),
         ("-----BEGIN PRIVATE KEY-----\n", "bWFkZS11cA\nbWFkZS11cB", "\n-----END PRIVATE KEY-----"),
     ],
@@ -176,6 +201,21 @@ def test_what_is_only_named_like_a_secret_is_kept():
         "hub_token": None,
         "tokenizer": "bert-base-uncased",
         "columns": ("password", "username"),
+        "special_tokens": {"bot": "assistant", "extra": "extra_0f3a9c1e"},
+        "tokens": {"bot": "<|bot|>", "pad": "padding0", "dog": "golden_retriever_puppy"},
+        "keys": {"label": "fine", "first": "encoder.layer.0.weight"},
+        "sample_keys": ["9f86d081884c7d65"],
+        "vocabulary": {"tokens": [f"x{number}f3a9c1e" for number in range(50)]},
+        "commands": [
+            "mysql -u me -p runs",
+            "mkdir -pv out",
+            "curl -u me:$PASSWORD a",
+            "docker run -u 10:10 -p 80:80 a",
+        ],
+        "markup": "<key>image</key><token>word</token>",
+        "prose": "The default password is set by machine learning password rules",
+        "template": "export PATH=/made/up HOME=/made/up PWD=$HOME",
+        "image": "http://store:9000/a@2x.png",
         "remote": "ssh://git@host.invalid:22/a@b?version=3",
     }
     assert loaded(settings) == settings
@@ -200,6 +240,24 @@ def test_a_copy_of_the_environment_keeps_only_numbers(make, monkeypatch):
     monkeypatch.setenv("WORKERS", "4")
     assert b"Made Up Ltd" not in saved(make(os.environ))
     assert loaded(make(os.environ))["WORKERS"] == "4"
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        str,
+        json.dumps,
+        lambda variables: json.dumps(json.dumps(variables, indent=1)),
+        lambda variables: str(sorted(variables.items())),
+        lambda variables: "".join(f"{name}: {value}\n" for name, value in variables.items()),
+        lambda variables: "".join(f"{name}={value}\0" for name, value in variables.items()).encode(),
+    ],
+)
+def test_a_copy_of_the_environment_as_text_is_withheld(write, monkeypatch):
+    monkeypatch.setenv("CUSTOMER", "Made Up Ltd")
+    text = write(dict(os.environ) | {"SINCE_REMOVED": "Made Up Inc"})
+    assert b"Made Up" not in saved(text)
+    assert type(loaded(text)) is type(text)
 
 
 def test_any_structure_loads_as_it_was_but_for_the_secret():
