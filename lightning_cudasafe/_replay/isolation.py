@@ -59,12 +59,14 @@ def _serve(function: Callable[[], object], descriptor: int) -> NoReturn:
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         torch.set_num_threads(_THREADS)
+        pipe = os.fdopen(descriptor, "wb")
+        os.register_at_fork(after_in_child=pipe.close)  # or a process that the step forks would keep it open
         try:
             answer = pickle.dumps(function())
         except BaseException as error:
             answer = pickle.dumps(Trouble.of(error))
-        with open(descriptor, "wb", closefd=False) as pipe:
-            pipe.write(answer)
+        pipe.write(answer)
+        pipe.flush()
     finally:
         os._exit(0)  # no destructors: they abort on a dead device
 

@@ -99,8 +99,7 @@ def run_child(
     ):
         assert child.stdout
         undo.callback(_kill_group, child)
-        (timer := threading.Timer(time_limit, _kill_group, [child])).start()
-        undo.callback(timer.cancel)
+        threading.Thread(target=_end_group, args=(child, time_limit), daemon=True).start()
         for number, line in enumerate(child.stdout):
             if number == 0 and is_interruptible:  # it has set up its handler by now
                 undo.enter_context(handling([signal.SIGINT], partial(_pass_on_interrupt, child, [])))
@@ -139,6 +138,13 @@ def end_with_parent() -> None:
 
 def describe_exit(status: int) -> str:
     return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+
+
+def _end_group(child: subprocess.Popen[str], time_limit: float) -> None:
+    """Also once the child has ended: a process that the user's code has forked would keep its pipe open."""
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(time_limit)
+    _kill_group(child)
 
 
 def _kill_group(child: subprocess.Popen[str]) -> None:

@@ -62,9 +62,8 @@ def guarded(scratch: Path) -> Iterator[list[str]]:
             set_variable("TMPDIR", temporary, replacements)
             replacements.set(tempfile, "tempdir", temporary)
             replacements.set(sys, "dont_write_bytecode", True)
-            for part in (redirect_files, adapt_libraries, keep_from_processes, refuse_the_rest):
+            for part in (redirect_files, adapt_libraries, keep_from_processes, refuse_the_rest, finish_imports):
                 part(view, replacements)
-            finish_imports(replacements)
             replacements.replace_aliases()
         yield writable
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._base.bugs import passes_on
 from .exemptions import exempt, this_thread
-from .files import is_path
+from .files import Function, is_path
 from .refusals import refuse
 from .replacements import Replacements
 from .view import WRITES, View
@@ -31,6 +31,17 @@ def refuse_the_rest(view: View, replacements: Replacements) -> None:
     _add_hook()
     _views.append(view)
     replacements.callback(_views.remove, view)
+    replacements.replace(socket.socket, "bind", _bind)
+
+
+@passes_on
+def _bind(bind: Function, address: Any) -> None:
+    """A server gets a spare port. The run may still have its own, or be about to take it again."""
+    if isinstance(address, tuple):
+        address = address[0], 0, *address[2:]
+    elif address and not _is_own_socket(address):
+        refuse("reach the network")
+    bind(address)
 
 
 @cache

@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 
 _READERS = ("stat", "access", "statvfs", "listxattr", "getxattr")
 _READERS_OF_LINKS = ("lstat", "readlink")
-_METADATA = ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr", "chflags")
+_METADATA = ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr", "chflags", "fchmod", "fchown")
 
 
 def is_path(value: Any) -> bool:
@@ -32,7 +32,6 @@ def redirect_files(view: View, replacements: Replacements) -> None:
     with_one_path: dict[str, Function] = {
         **dict.fromkeys(_READERS, files.read),
         **dict.fromkeys(_READERS_OF_LINKS, files.read_link),
-        **dict.fromkeys(_METADATA, files.change_metadata),
         "open": files.open,
         "truncate": files.truncate,
         "mkdir": files.mkdir,
@@ -44,6 +43,8 @@ def redirect_files(view: View, replacements: Replacements) -> None:
     }
     for name, function in with_one_path.items():
         replacements.replace(os, name, partial(_call_with_path, function))
+    for name in _METADATA:
+        replacements.replace(os, name, files.change_metadata)
     replacements.replace(shutil, "rmtree", partial(_call_with_path, files.rmtree))
     replacements.replace(os, "rename", files.rename)
     replacements.replace(os, "replace", files.rename)
@@ -94,12 +95,25 @@ class _Files:
         self._view = view
 
     def read(self, original: Function, path: str, *args: Any, **kwargs: Any) -> Any:
-        return original(self._view.to_read(path, kwargs.get("follow_symlinks", True)), *args, **kwargs)
+        answer = original(self._view.to_read(path, kwargs.get("follow_symlinks", True)), *args, **kwargs)
+        self._view.last_found = path
+        return answer
 
     def read_link(self, original: Function, path: str) -> Any:
         return original(self._view.to_read(path, follows=False))
 
-    def change_metadata(self, original: Function, path: str, *args: Any, **kwargs: Any) -> None:
+    @passes_on
+    def change_metadata(self, original: Function, path: Any = None, *args: Any, **kwargs: Any) -> None:
+        """A descriptor that was opened only for reading is the user's own file's, and it is enough for this."""
+        path = kwargs.pop("fd", path)
+        if not isinstance(path, int):
+            return _call_with_path(self._change_metadata, original, path, *args, **kwargs)
+        with exempt():
+            os.fstat(path)  # it raises for a closed one
+            if self._view.is_own_descriptor(path):
+                original(path, *args, **kwargs)
+
+    def _change_metadata(self, original: Function, path: str, *args: Any, **kwargs: Any) -> None:
         place = self._view.locate(path, kwargs.get("follow_symlinks", True)).place
         if self._view.is_writable(place) and not os.path.islink(place):
             original(place, *args, **kwargs)
@@ -177,6 +191,7 @@ class _Files:
             return original(path)
         with exempt():
             names = self._view.names_in(os.fsdecode(path))
+        self._view.last_found = os.fsdecode(path)
         return list(map(os.fsencode, names)) if isinstance(os.fspath(path), bytes) else names
 
     def scandir(self, original: Function, path: Any = None) -> Any:

@@ -1,11 +1,12 @@
 """Libraries that open files or connections from native code, which never passes through Python's own functions."""
 
+import mmap
 import os
 import shutil
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
@@ -18,6 +19,8 @@ from .files import Function, is_path
 from .refusals import refuse
 from .replacements import Replacements
 from .view import View, is_huge
+
+_SHARED = "/dev/shm/"  # where named shared memory is
 
 
 class _PathArgument(NamedTuple):
@@ -68,6 +71,10 @@ def adapt_libraries(view: View, replacements: Replacements) -> None:
         replace_in(argument.module, argument.function, partial(_with_place, view, argument))
     replace_in("_sqlite3", "connect", partial(_connect_sqlite, view))
     replace_in("h5py._hl.files", "File.__init__", partial(_open_hdf5, view))
+    replace_in("torch", "from_file", partial(_map_file, view))
+    replace_in("_posixshmem", "shm_open", lambda _, name, flags, mode=0o777: os.open(_SHARED + name, flags, mode))
+    replace_in("_posixshmem", "shm_unlink", lambda _, name: os.unlink(_SHARED + name))
+    replacements.when_imported("multiprocessing.shared_memory", partial(_adapt_shared_memory, replacements))
     replace_in("lmdb", "open", partial(_open_lmdb, view))
     replace_in("torch.distributed.rendezvous", "_create_c10d_store", _create_store)
     # Its thread is not there in a trial's fork, so its queue would fill and then block.
@@ -167,6 +174,30 @@ def _new_memmap(
             place = view.locate(os.fsdecode(filename)).place
             mode = "c" if is_huge(place) and not view.is_writable(place) else mode
     return new(kind, filename, dtype, mode, *args, **kw)
+
+
+@passes_on
+def _map_file(view: View, from_file: Function, filename: Any, shared: Any = None, *args: Any, **kwargs: Any) -> Any:
+    with exempt():
+        place = view.locate(os.fsdecode(filename)).place
+        shared = shared and (view.is_writable(place) or not is_huge(place))  # else it is mapped copy-on-write
+        place = _update(view, os.fsdecode(filename)) if shared else place
+    return from_file(place, shared, *args, **kwargs)
+
+
+def _adapt_shared_memory(replacements: Replacements, module: ModuleType) -> None:
+    """Its tracker is another process, which would remove the user's real block as the replay ends."""
+    untracked = SimpleNamespace(register=lambda *_: None, unregister=lambda *_: None)
+    replacements.set(module, "resource_tracker", untracked)
+    replacements.set(module, "mmap", SimpleNamespace(mmap=_map_block))
+
+
+@passes_on
+def _map_block(descriptor: int, size: int, **options: Any) -> mmap.mmap:
+    try:
+        return mmap.mmap(descriptor, size, **options)
+    except PermissionError:  # it was too large to copy, and so is open only for reading
+        return mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
 
 
 @passes_on

@@ -9,7 +9,8 @@ from ..._base.bugs import passes_on
 from ..._base.errors import Refused, frames_of, headline, users_line
 from ..._report.model import Source
 
-_DENIED = ("Permission denied", "readonly database")  # how native code words Landlock's refusal, and sqlite ours
+# How native code words Landlock's refusal, how sqlite words ours, and what a server says if the run still has its port.
+_DENIED = ("Permission denied", "readonly database", "ddress already in use")
 
 so_far: list[str] = []
 in_imports: list[str] = []  # those after which a module was imported only in part

@@ -47,6 +47,7 @@ class View:
     def __init__(self, store: str, writable: list[str]) -> None:
         """The `writable` folders are changed for real. One of them holds `store`."""
         self.cwd = os.getcwd()
+        self.last_found: str | None = None  # the latest path that was asked about and was there
         self._store = store
         self._writable = writable
         self._pinned = set(writable)
@@ -59,6 +60,10 @@ class View:
 
     def is_writable(self, path: str) -> bool:
         return is_device(path) or is_within(path, self._writable)
+
+    def is_own_descriptor(self, descriptor: int) -> bool:
+        """Only Linux says where a descriptor leads."""
+        return is_within(os.path.realpath(f"/proc/self/fd/{descriptor}"), self._writable)
 
     def locate(self, path: str, follows: bool = True) -> Located:
         full = os.path.join(self.cwd, path)

@@ -3,6 +3,7 @@
 import ctypes
 import io
 import logging
+import multiprocessing
 import os
 import shelve
 import shutil
@@ -14,6 +15,7 @@ import sys
 import tarfile
 import tempfile
 from contextlib import closing, contextmanager
+from multiprocessing.shared_memory import SharedMemory
 from os import remove
 from pathlib import Path
 from random import Random
@@ -21,10 +23,11 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from support.rig.warm import COLD_PYTHON
 
 from lightning_cudasafe._base.errors import Refused
 from lightning_cudasafe._base.patches import Patches
-from lightning_cudasafe._replay import guard
+from lightning_cudasafe._replay import guard, spawn
 from lightning_cudasafe._replay.guard import caches, commands, landlock, refusals, view
 from lightning_cudasafe._replay.isolation import isolated
 
@@ -143,6 +146,20 @@ def maps(root):
     assert np.load(root / "table.npy").tolist() == [7, 1, 2, 3]
 
 
+def maps_a_tensor(root):
+    torch.from_file(str(root / "log.txt"), shared=True, size=4, dtype=torch.uint8).fill_(ord("a"))
+    assert (root / "log.txt").read_text() == "aaaa"
+
+
+def changes_modes_through_descriptors(root):
+    with open(root / "log.txt") as users, open(root / "new", "w") as own:
+        for file in (users, own):
+            os.fchmod(file.fileno(), 0o600)
+            os.chmod(file.fileno(), 0o400)
+            os.utime(file.fileno(), (1, 1))
+    assert ((root / "new").stat().st_mode & 0o777, (root / "new").stat().st_mtime) == (0o400, 1)
+
+
 def shelves(root):
     for key in "ab":
         with shelve.open(str(root / "shelf")) as shelf:
@@ -179,6 +196,8 @@ ACTIONS = [
     inserts,
     saves_tensors,
     maps,
+    maps_a_tensor,
+    changes_modes_through_descriptors,
     shelves,
     draws_and_archives,
     runs_commands,
@@ -237,6 +256,43 @@ def test_a_huge_file_is_not_copied(project, monkeypatch):
         assert sqlite3.connect("runs.db").execute("select step from steps").fetchall() == [(0,)]
         assert Path("log.txt").read_text() == "run\n"
     assert [file.name for file in (project.parent / "scratch").rglob("*") if file.is_file()] == ["log.txt"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it is no file")
+@pytest.mark.parametrize("largest_copy", [2, 100])
+def test_named_shared_memory_is_copied_on_write(largest_copy, project, monkeypatch):
+    monkeypatch.setattr(view, "LARGEST_COPY", largest_copy)
+    block, tracked = SharedMemory(create=True, size=4), []
+    block.buf[:] = b"run!"
+    try:
+        with monkeypatch.context() as patches, untouched(project):
+            patches.setattr(multiprocessing.resource_tracker, "register", lambda *entry: tracked.append(entry))
+            attached = SharedMemory(block.name)
+            attached.buf[:1] = b"f"
+            assert bytes(attached.buf) == b"fun!"
+            attached.unlink()
+        assert (Path("/dev/shm", block.name).read_bytes(), tracked) == (b"run!", [])
+    finally:
+        block.unlink()
+
+
+def test_a_trial_that_leaves_a_process_behind_is_not_waited_for():
+    def trial():
+        if os.fork() == 0:
+            os.close(writing)
+            os.read(reading, 1)
+            os._exit(0)
+        return "done"
+
+    reading, writing = os.pipe()
+    assert isolated(trial, 10) == "done"
+
+
+def test_nor_is_an_investigation(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", COLD_PYTHON)
+    (tmp_path / "forks.py").write_text("import os, time\nif os.fork() == 0: time.sleep(20); open('outlived', 'w')")
+    assert spawn.run_child("forks", tmp_path, 60) == (0, None, False)
+    assert not (tmp_path / "outlived").exists()
 
 
 def test_a_trial_does_not_see_what_the_one_before_wrote(project):
@@ -353,6 +409,33 @@ def test_an_import_goes_on_after_a_refusal_and_not_after_its_own_error(project):
         with pytest.raises(ZeroDivisionError):
             __import__("broken")
     assert refusals.in_imports == ["a replay may not reach the network (registers.py:2)"]
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "if os.path.exists('out'): raise FileExistsError('out')",
+        "assert not os.listdir('out') if os.path.isdir('out') else True",
+        "for name in ('log.txt', 'out'):\n    if os.path.exists(name): sys.exit('not again')",
+    ],
+)
+def test_an_import_that_refuses_what_the_run_has_made_does_not_find_it(check, project):
+    Path("careful.py").write_text(f"import os, sys\n{check}\nos.makedirs('out')\nCLASSES = 4\n")
+    Path("broken.py").write_text("import os\nassert os.path.exists('runs.db') and False\n")
+    sys.path.insert(0, str(project))
+    with untouched(project):
+        assert __import__("careful").CLASSES == 4
+        with pytest.raises(AssertionError):
+            __import__("broken")
+        assert Path("runs.db").exists()
+        guard.end_imports()
+        assert Path("out/old.txt").read_text() == "old"
+
+
+def test_a_server_gets_another_port_than_the_runs(project):
+    runs = socket.create_server(("127.0.0.1", 0))
+    with runs, untouched(project), socket.create_server(runs.getsockname()) as replays:
+        assert replays.getsockname() != runs.getsockname()
 
 
 def test_a_cache_that_holds_the_runs_folder_is_not_shared(project, monkeypatch):
