@@ -13,10 +13,10 @@ class Budget:
         self._left = _RESERVE
         self._at = perf_counter()
 
-    def has_time(self, now: float) -> bool:
+    def has_time(self, now: float, more_than: float = 0.0) -> bool:
         self._left = min(self._left + (now - self._at) * self._share, _RESERVE)
         self._at = now
-        return self._left > 0
+        return self._left > more_than
 
     def spend(self, seconds: float) -> None:
         self._left -= seconds

@@ -2,6 +2,8 @@
 
 They stand at the BackendSelect key. That is in every call's key set and is idle for these ops, so no other op pays and
 no kernel is replaced. It lies below autograd, modes and subclasses, so it sees plain tensors, on every thread.
+
+Merely entering one takes microseconds. So those of general indexing are taken away while the witness has no time for it.
 """
 
 import os
@@ -9,9 +11,9 @@ import re
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -24,12 +26,15 @@ from .._base.uncompiled import hidden_from_dynamo
 from .._trace.ops import bind, rule_name
 from .._trace.rules.operands import OPERANDS
 from .strict import OperandError, check
+from .threads import call_while_others_wait
 from .witness import Witnessing
 
 _KEY = "BackendSelect"
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _CUDA = torch._C.DispatchKey.CUDA
 _OF_THE_DEVICE = re.compile(r"(CUDA|HIP|cuDNN|driver) error|cudaError|_STATUS_")
+
+_MakeCalls = Callable[[Iterable[Callable[[], object]]], bool]
 
 
 class _Thread(threading.local):
@@ -38,25 +43,54 @@ class _Thread(threading.local):
     is_inside = False
 
 
+class _Kernels:
+    """Owns the registration of those of the rare ops, or of all others."""
+
+    def __init__(self, *, is_rare: bool) -> None:
+        self.are_registered = False
+        self._is_rare = is_rare
+        self._library: Any = None
+
+    def register(self, make_calls: _MakeCalls) -> None:
+        self._library = self._library or torch.library.Library("aten", "IMPL")
+        ops: list[Any] = []
+        self.are_registered = make_calls(self._registrations(ops))
+        if self.are_registered and hasattr(torch.library, "get_kernel"):  # from torch 2.9
+            # Another thread may be waiting to enter a kernel at the moment that it is taken away.
+            _retired.append([torch.library.get_kernel(op, _KEY) for op in ops])
+
+    def unregister(self, make_calls: _MakeCalls) -> None:
+        """There is no public way to take kernels back at a known time."""
+        if self.are_registered:
+            self.are_registered = not make_calls([self._library.m.reset])
+
+    def _registrations(self, ops: list[Any]) -> Iterator[Callable[[], object]]:
+        """`Library.impl` would refuse the script a kernel of its own later. One that it has put there already stays."""
+        for name, (op, kernel) in _kernels(self._is_rare).items():
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(name, _KEY):
+                ops.append(op)
+                yield partial(self._library.m.impl, name, _KEY, kernel, True)
+
+
 class _State:
     """The process's kernels, and who is using them."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.library: torch.library.Library | None = None
+        self.rare, self.general = _Kernels(is_rare=True), _Kernels(is_rare=False)
         self.witnessing: Witnessing | None = None
         self.witnesses = self.strict = self.debuggers = 0
 
 
 _thread = _Thread()
 _state = _State()
-_retired: deque[list[Any]] = deque(maxlen=4)
+_retired: deque[list[Any]] = deque(maxlen=8)
 
 
 @contextmanager
 def witnessing() -> Iterator[Witnessing]:
     with _state.lock:
-        _state.witnessing = witness = _state.witnessing or Witnessing()
+        _state.witnessing = witness = _state.witnessing or Witnessing(_pace)
     with _in_use("witnesses"):
         yield witness
 
@@ -85,7 +119,10 @@ def _in_use(counter: str, count: int = 1) -> Iterator[None]:
     state = _state  # a fork has another
     with state.lock:
         setattr(state, counter, getattr(state, counter) + count)
-        state.library = state.library or _register()
+        if not state.general.are_registered and (state.strict or not state.rare.are_registered):
+            state.general.register(_call_now)
+        if not state.rare.are_registered:
+            state.rare.register(_call_now)
     try:
         yield
     finally:
@@ -95,22 +132,31 @@ def _in_use(counter: str, count: int = 1) -> Iterator[None]:
                 _unregister(state)
 
 
-def _register() -> torch.library.Library:
-    library, held = torch.library.Library("aten", "IMPL"), []
-    for name, (op, kernel) in _kernels().items():
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, _KEY):  # else the script has put its own there
-            # `Library.impl` would refuse the script one later.
-            library.m.impl(name, _KEY, kernel, True)  # type: ignore[union-attr]
-            with suppress(AttributeError):  # before torch 2.9
-                held.append(torch.library.get_kernel(op, _KEY))
-    _retired.append(held)  # another thread may be waiting to enter a kernel at the moment that it is taken away
-    return library
-
-
 def _unregister(state: _State) -> None:
-    library, state.library = state.library, None
-    if library is not None:
-        library._destroy()  # there is no public way to take kernels back at a known time
+    state.general.unregister(_call_now)
+    state.rare.unregister(_call_now)
+
+
+def _call_now(calls: Iterable[Callable[[], object]]) -> bool:
+    for call in calls:
+        call()
+    return True
+
+
+def _pace() -> None:
+    """While the witness is thinned, at each step and each rare op. Those come by whether the others are there or not."""
+    state = _state
+    with state.lock:
+        witness, kernels = state.witnessing, state.general
+        if witness is None or state.strict or not state.witnesses:
+            return
+        if not witness.has_time_for_a_burst():
+            kernels.unregister(call_while_others_wait)
+        elif not kernels.are_registered:
+            kernels.register(call_while_others_wait)
+        witness.is_thinned = not kernels.are_registered
+        if witness.is_thinned:
+            witness.ring.pass_over()  # it stands for the calls that go by unseen from here on
 
 
 def _after_fork() -> None:
@@ -121,12 +167,12 @@ def _after_fork() -> None:
 
 
 @cache
-def _kernels() -> dict[str, tuple[Any, Callable[..., Any]]]:
+def _kernels(is_rare: bool) -> dict[str, tuple[Any, Callable[..., Any]]]:
     """A composite op is left out, since the ops that it is made of come by in their turn."""
     found = {}
     for name in torch._C._dispatch_get_all_op_names():
         packet, _, overload = name.removeprefix("aten::").partition(".")
-        if name.startswith("aten::") and (rule := rule_name(packet)) in OPERANDS:
+        if name.startswith("aten::") and (rule := rule_name(packet)) in OPERANDS and OPERANDS[rule].is_rare == is_rare:
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
             has_no_operand = any(each.name == "p" and str(each.type) == "float" for each in op._schema.arguments)
@@ -136,7 +182,10 @@ def _kernels() -> dict[str, tuple[Any, Callable[..., Any]]]:
 
 
 def _kernel(op: Any, rule: str) -> Callable[..., Any]:
-    redispatch = op.redispatch
+    redispatch = op._handle.redispatch_boxed  # what `op.redispatch` calls, without its frame
+    is_rare = OPERANDS[rule].is_rare
+    defaults = bind(op, (), {})
+    names = tuple(defaults)
 
     @passes_on
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -145,9 +194,14 @@ def _kernel(op: Any, rule: str) -> Callable[..., Any]:
         _thread.is_inside = True
         entry = None
         try:
-            if _state.strict or keys.has(_CUDA):
+            witness = _state.witnessing
+            if _state.strict or (keys.has(_CUDA) and witness is not None and witness.has_time(is_rare)):
+                arguments = defaults | kwargs  # as `bind`, in half the time
+                arguments.update(zip(names, args))  # noqa: B905
                 with torch._C.DisableTorchFunction():
-                    entry = _before(rule, bind(op, args, kwargs), sys._getframe().f_back)
+                    entry = _before(rule, arguments, sys._getframe().f_back)
+            if is_rare and witness is not None and witness.is_thinned:
+                _pace()
             return redispatch(keys & _BELOW, *args, **kwargs)
         except (RuntimeError, IndexError) as error:
             with torch._C.DisableTorchFunction(), suppress(Exception):
@@ -160,32 +214,32 @@ def _kernel(op: Any, rule: str) -> Callable[..., Any]:
 
 
 def _before(rule: str, arguments: dict[str, Any], frame: FrameType | None) -> int | None:
-    state, device = _state, _device_of(arguments)
-    if device is None or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    state, first = _state, _first_of(arguments)
+    if first is None or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
     if state.strict:
-        check(rule, arguments, device, frame, stops=state.debuggers > 0)
-    elif state.witnessing is not None and device.type == "cuda":
-        return state.witnessing.before_kernel(rule, arguments, device, frame)
+        check(rule, arguments, first.device, frame, stops=state.debuggers > 0)
+    elif state.witnessing is not None and first.is_cuda:
+        return state.witnessing.before_kernel(rule, arguments, first.device, frame)
     return None
 
 
 def _after(error: Exception, entry: int | None, rule: str, arguments: dict[str, Any], frame: FrameType | None) -> None:
-    witness, device = _state.witnessing, _device_of(arguments)
-    if witness is None or device is None or _OF_THE_DEVICE.search(str(error)):
+    witness, first = _state.witnessing, _first_of(arguments)
+    if witness is None or first is None or _OF_THE_DEVICE.search(str(error)):
         return
     if entry is not None:  # the host has refused the call, so no kernel saw these operands
         witness.ring.withdraw(entry)
-    elif device.type == "cpu" or isinstance(error, OperandError):
+    elif first.is_cpu or isinstance(error, OperandError):
         witness.after_error(rule, arguments, frame, gist(error))
 
 
-def _device_of(arguments: dict[str, Any]) -> torch.device | None:
-    """Where the op runs, which is where its first argument is. None unless that holds plain values."""
-    first = next(iter(arguments.values()))
+def _first_of(arguments: dict[str, Any]) -> Tensor | None:
+    """The op runs where its first argument is. None unless that holds plain values."""
+    first: Tensor = next(iter(arguments.values()))
     if type(first).__torch_dispatch__ is not Tensor.__torch_dispatch__ or first.layout is not torch.strided:
         return None
-    return None if first.is_meta or first.is_nested else first.device
+    return None if first.is_meta or first.is_nested else first
 
 
 if hasattr(os, "register_at_fork"):

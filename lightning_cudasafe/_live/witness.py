@@ -25,11 +25,12 @@ _LARGEST_OPERAND = 2**18  # bytes. A larger one is reduced
 _BYTES_IN_A_STEP = 3 * 2**20  # after which all but the smallest are reduced
 _SMALLEST_REDUCED = 2**9
 _LONGEST_CALL = 1e-3  # seconds. Any more was a wait for a full queue, which the op would have had too
+_BURST = 0.25  # seconds that general indexing must have saved up before its kernels come back
 _LONGEST_STEP = 30  # seconds. After that the script may have left its loop, and the step's bytes no longer count
 _PORTABLE = 1  # the flag that pins memory for every device
 _MASKS = (torch.bool, torch.uint8)
 _DTYPES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}
-_PLAIN = (int, bool, str, type(None))
+_PLAIN = {int, bool, str, type(None)}
 
 
 class _TooLarge(Exception):
@@ -39,7 +40,10 @@ class _TooLarge(Exception):
 class Witnessing:
     """Owns the process's ring, its budgets, and the step that each thread is in."""
 
-    def __init__(self) -> None:
+    def __init__(self, pace: Callable[[], None]) -> None:
+        """`pace` is called at each step while it `is_thinned`."""
+        self.is_thinned = False  # general indexing has run out of time
+        self._pace = pace
         self.ring = ring.Ring()
         self.callers = Callers()
         self._recorders: set[str] = set()
@@ -59,6 +63,8 @@ class Witnessing:
         self._copied = 0
         self._step_began = perf_counter()
         self.has_refusal_in_step = False
+        if self.is_thinned:
+            self._pace()
 
     @contextmanager
     def recording(self, run_id: str, model: nn.Module) -> Iterator[None]:
@@ -76,24 +82,33 @@ class Witnessing:
         """Makes no device call."""
         return ring.read(self.ring.memory, run_id)
 
+    def has_time(self, is_rare: bool) -> bool:
+        """For one call, which is otherwise noted as passed over."""
+        if self._budgets[is_rare].has_time(perf_counter()):
+            return True
+        self.is_thinned |= not is_rare
+        self.ring.pass_over()
+        return False
+
+    def has_time_for_a_burst(self) -> bool:
+        return self._budgets[False].has_time(perf_counter(), _BURST)
+
     def before_kernel(self, op: str, arguments: Arguments, device: torch.device, frame: FrameType | None) -> int | None:
         """Returns the ring's entry, if the call got one."""
-        began = perf_counter()
-        budget = self._budgets[OPERANDS[op].is_rare]
-        if not (budget.has_time(began) and (self._is_pinned or self._pin(device))):
+        if not (self._is_pinned or self._pin(device)):
             self.ring.pass_over()
             return None
         if self.on_unrecorded is not None and not self._recorders:
             start, self.on_unrecorded = self.on_unrecorded, None
             start(device)
-            began = perf_counter()
+        began = perf_counter()
         try:
             return self._write(op, arguments, device, frame, None)
         except Exception:  # the device may be dead or full, which the op will say for itself
             self.ring.pass_over()
             return None
         finally:
-            budget.spend(min(perf_counter() - began, _LONGEST_CALL))
+            self._budgets[OPERANDS[op].is_rare].spend(min(perf_counter() - began, _LONGEST_CALL))
 
     def after_error(self, op: str, arguments: Arguments, frame: FrameType | None, message: str) -> None:
         """For a call that the CPU or strict mode has refused. Its operands are on the host."""
@@ -116,8 +131,10 @@ class Witnessing:
         queue = device.index, 0 if raised else torch._C._cuda_getCurrentRawStream(device.index), thread
         node = torch._C._current_autograd_node()
         step = self._steps.get(thread) or self._latest_step
-        place = file, line, module, step, queue, self.ring.passed_over, node and node.name()
-        note = pickle.dumps((op, copies.described, *place, raised))
+        backward_of = node and node.name()
+        note = pickle.dumps(
+            (op, copies.described, file, line, module, step, queue, self.ring.passed_over, backward_of, raised)
+        )
         last, last_start = copies.tensors[-1]
         found = self.ring.reserve(note, copies.size, last_start, last.nbytes)
         if found is None:
@@ -130,7 +147,7 @@ class Witnessing:
                 view = self._views.get(tensor.dtype)
                 view = self._view(tensor.dtype) if view is None else view
                 target = view.as_strided(tensor.shape, tensor.stride(), (data + start) // tensor.itemsize)
-                target.copy_(tensor, non_blocking=True)
+                target.copy_(tensor, True)  # without blocking. A keyword is slower
         except BaseException:
             self.ring.withdraw(entry)
             raise
@@ -171,15 +188,15 @@ class _Copies:
         self._largest = largest
         self._ignored = arguments.get("ignore_index")
         names = operands.names if "p" in arguments or operands.names != ("p",) else ("self",)  # as in `bernoulli(x)`
-        self.described = {
-            name: value if type(value) in _PLAIN else self._describe(value, name if name in names else None)
-            for name, value in arguments.items()
-        }
+        self.described = described = arguments.copy()
+        for name, value in arguments.items():
+            if type(value) not in _PLAIN:
+                described[name] = self._describe(value, name if name in names else None)
 
     def _describe(self, value: Any, operand: str | None) -> Any:
         if isinstance(value, Tensor):
             layout = tuple(value.shape), value.stride(), _DTYPES[value.dtype]
-            return (*layout, *self._add(value, operand)) if operand and value.numel() else layout
+            return layout + self._add(value, operand) if operand and value.numel() else layout
         if type(value) is not list:
             return value if type(value) in _PLAIN else None
         if operand and all(each is None or getattr(each, "dtype", None) in _MASKS for each in value):
@@ -187,6 +204,18 @@ class _Copies:
         return [self._describe(each, operand) for each in value]
 
     def _add(self, tensor: Tensor, name: str) -> tuple[tuple[int, ...], bool, int, int]:
+        is_reduced = False
+        if not tensor.is_contiguous() or tensor.nbytes > self._largest or tensor.device != self._device:
+            tensor, is_reduced = self._fit_to_copy(tensor, name)
+        start, size = self.size, tensor.nbytes
+        self.size += size + -size % ring.ALIGNMENT
+        if self.size > ring.LARGEST_ENTRY:
+            raise _TooLarge
+        self.tensors.append((tensor, start))
+        return tuple(tensor.shape), is_reduced, start, size
+
+    def _fit_to_copy(self, tensor: Tensor, name: str) -> tuple[Tensor, bool]:
+        """With whether it has been reduced."""
         if not tensor.is_contiguous():
             tensor = _without_repeats(tensor)
         is_reduced = tensor.nbytes > self._largest
@@ -198,13 +227,7 @@ class _Copies:
             if tensor.is_cpu:  # an upload would tie the user's pinned block to a stream, and freeing it could abort
                 tensor = tensor.clone()
             tensor = tensor.to(self._device, non_blocking=self._device.type != "cpu")
-        tensor = tensor.contiguous()
-        start, size = self.size, tensor.nbytes
-        self.size += size + -size % ring.ALIGNMENT
-        if self.size > ring.LARGEST_ENTRY:
-            raise _TooLarge
-        self.tensors.append((tensor, start))
-        return tuple(tensor.shape), is_reduced, start, size
+        return tensor.contiguous(), is_reduced
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:

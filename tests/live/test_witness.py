@@ -3,9 +3,11 @@
 import gc
 import inspect
 import threading
+import time
 import warnings
 import weakref
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,9 +17,10 @@ from support.rig.forks import in_fork
 from support.rule_cases import CASES, values
 from torch import nn
 
+from lightning_cudasafe import OperandError, strict
 from lightning_cudasafe._bundle.manifest import NO_STEP
 from lightning_cudasafe._capture.crash import cause_of
-from lightning_cudasafe._live import budget, reduction
+from lightning_cudasafe._live import budget, reduction, threads
 from lightning_cudasafe._live.finding import find_fault
 from lightning_cudasafe._live.kernels import witnessing
 from lightning_cudasafe._live.names import Names
@@ -171,6 +174,57 @@ def test_it_says_when_it_has_passed_over_the_fault(gpu, monkeypatch):
     monkeypatch.setattr(budget, "_RESERVE", 0)
     finding, testimony = seen(lambda: torch.zeros(5, device="cuda")[cuda([9])])
     assert (finding, testimony.passed_over) == (None, 1)
+
+
+def spend_the_time_for_indexing(witness, table):
+    witness._budgets[False].spend(1000)
+    table[cuda([0])]
+
+
+def test_indexing_costs_nothing_while_it_has_no_time_and_the_report_can_say_so(gpu):
+    table = torch.zeros(5, 1, device="cuda")
+    with witnessing() as witness:
+        spend_the_time_for_indexing(witness, table)
+        witness.begin_step("", 0)
+        assert not has_our_kernel()
+        with strict(), pytest.raises(OperandError):
+            table[cuda([9])]
+        F.embedding(cuda([0]), table)
+        assert not has_our_kernel()
+        finding, testimony = seen(lambda: (F.embedding(cuda([0]), table), table[cuda([9])]))
+    assert (finding, testimony.passed_over > 0) == (None, True)
+
+
+@pytest.mark.parametrize("op", ["embedding", "index"])
+def test_rare_ops_are_witnessed_meanwhile_and_indexing_once_it_has_time_again(op, gpu):
+    table = torch.zeros(5, 1, device="cuda")
+    with witnessing() as witness:
+        spend_the_time_for_indexing(witness, table)
+        F.embedding(cuda([0]), table)
+        assert not has_our_kernel()
+        witness._budgets[False].spend(-2000 * (op == "index"))
+        finding, _ = seen(lambda: (F.embedding(cuda([9 * (op == "embedding")]), table), table[cuda([9])]))
+    assert finding.op == op
+
+
+def test_the_dispatcher_is_changed_only_while_other_threads_wait():
+    made, may_work, is_working, lock = [], threading.Event(), threading.Event(), threading.Lock()
+    thread = threading.Thread(target=lambda: (may_work.wait(), is_working.set(), lock.acquire()))
+
+    def wakes_it():
+        may_work.set()
+        is_working.wait()
+        yield partial(made.append, "woke after the first look")
+
+    with lock:
+        thread.start()
+        assert any(
+            threads.call_while_others_wait([partial(made.append, "waits")]) or time.sleep(0.01) for _ in range(500)
+        )
+        assert not threads.call_while_others_wait(wakes_it())
+        assert not threads.call_while_others_wait([partial(made.append, "works")])
+    thread.join()
+    assert (made, gc.isenabled()) == (["waits"], True)
 
 
 def has_our_kernel():
