@@ -39,7 +39,8 @@ _open: list["LoaderIndices"] = []  # of all runs in this process that watch ever
 class _WatchedLoader:
     """One loader, and its latest batches with their indices."""
 
-    loader: DataLoader[Any]
+    loader: DataLoader[Any]  # or a copy of it
+    original: weakref.ref[DataLoader[Any]]
     has_indices: bool
     is_stock: bool  # each row is the item at the sampler's index, unless the collate function is the user's
     length: int | None  # of its dataset
@@ -90,13 +91,15 @@ class LoaderIndices:
     def watch(self, loader: Any, in_use: Collection[Any]) -> None:
         """Forgets loaders that are no longer `in_use`: a run that reloads them each epoch must not pile them up."""
         for number, watched in list(self._watched.items()):
-            if watched.has_fed and not any(watched.loader is used for used in (loader, *in_use)):
+            if watched.has_fed and not (watched.original() is loader or any(watched.loader is it for it in in_use)):
                 self._watched.pop(number, None)
         if isinstance(loader, DataLoader) and self._find(loader) is None:
             has_indices = not isinstance(loader.dataset, IterableDataset) and vars(loader).get("in_order", True)
             length = known_length(loader.dataset) if has_indices else None
             columns = column_checksums(loader.dataset, length) if length else None
-            self._watched[next(self._numbers)] = _WatchedLoader(loader, has_indices, _is_stock(loader), length, columns)
+            kept = _without_workers(loader) if self._watches_all else loader
+            facts = has_indices, _is_stock(loader), length, columns
+            self._watched[next(self._numbers)] = _WatchedLoader(kept, weakref.ref(loader), *facts)
 
     def loaders(self) -> dict[int, DataLoader[Any]]:
         return {number: watched.loader for number, watched in list(self._watched.items())}
@@ -145,7 +148,7 @@ class LoaderIndices:
         self._iterators.clear()
 
     def _find(self, loader: Any) -> _WatchedLoader | None:
-        return next((watched for watched in tuple(self._watched.values()) if watched.loader is loader), None)
+        return next((watched for watched in tuple(self._watched.values()) if watched.original() is loader), None)
 
     @passes_on
     def _start(self, start: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
@@ -203,6 +206,15 @@ class LoaderIndices:
                 self._latest = watched
                 self.fetches += 1
         return batch
+
+
+def _without_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader holds the iterator of its persistent workers, which must end once the script has let go of it."""
+    if not loader.persistent_workers or hasattr(loader, "__del__"):
+        return loader
+    copy = object.__new__(type(loader))
+    vars(copy).update(vars(loader), _iterator=None)
+    return copy
 
 
 def _is_stock(loader: DataLoader[Any]) -> bool:

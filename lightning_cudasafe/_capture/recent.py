@@ -60,13 +60,18 @@ class Options:
     strict: bool = False
 
 
+def pending_bundle(loop: LoopState, options: Options) -> PendingBundle:
+    setup = describe_setup(loop, options.stop_on_nonfinite)
+    return PendingBundle(options.dirpath or loop.default_dirpath, options.max_bundles, loop.rank, setup, options.url)
+
+
 class RecentStore:
     """Owns the two spools with their index, the link to the sentinel, and the bundle that they would become."""
 
     def __init__(self, loop: LoopState, options: Options) -> None:
         self._loop, self._device, self._options = loop, Device(loop.device), options
-        setup, dirpath = describe_setup(loop, options.stop_on_nonfinite), options.dirpath or loop.default_dirpath
-        self._pending = PendingBundle(dirpath, options.max_bundles, loop.rank, setup, options.url)
+        self._pending = pending_bundle(loop, options)
+        setup, dirpath = self._pending.setup, self._pending.dirpath
         self._budget = Budget(options.memory_budget, setup.ranks.get("num_devices", 1), self._held)
         self._is_anchoring, self._stage = options.has_steps, ("", 0)
         self._link: SentinelLink | None = None

@@ -3,7 +3,7 @@
 They stand at the BackendSelect key. That is in every call's key set and is idle for these ops, so no other op pays and
 no kernel is replaced. It lies below autograd, modes and subclasses, so it sees plain tensors, on every thread.
 
-Merely entering one takes microseconds. So those of general indexing are taken away while the witness has no time for it.
+Entering one takes microseconds, so those of general indexing are taken away while the witness has no time for them.
 """
 
 import os
@@ -144,7 +144,7 @@ def _call_now(calls: Iterable[Callable[[], object]]) -> bool:
 
 
 def _pace() -> None:
-    """While the witness is thinned, at each step and each rare op. Those come by whether the others are there or not."""
+    """At each step and each rare op while the witness is thinned. Those still come by when the others have gone."""
     state = _state
     with state.lock:
         witness, kernels = state.witnessing, state.general

@@ -2,9 +2,9 @@
 
 import sys
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cache
 from multiprocessing.util import Finalize
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -16,18 +16,16 @@ from .._base.errors import explained, leak
 from .._bundle import jobs
 from .._bundle.manifest import BARE, NO_STEP
 from .._bundle.pending import PendingBundle, TooManyBundles
-from .._bundle.seal import bundles_in
 from .._capture import crash
+from .._capture.recent import Options, pending_bundle
 from .._capture.sentinel.link import SentinelLink
 from .._capture.spool.index import SpoolIndex
-from .._capture.surroundings import describe_setup
 from .._live.finding import find_fault, print_unsaved
 from .._live.kernels import strict, witnessing
 from .._report import announce
 from .plain.parts import Parts
+from .plain.session import agreed_with_command
 from .plain.state import PlainState
-
-_MAX_BUNDLES = 10
 
 
 @cache
@@ -52,12 +50,8 @@ class WholeScript:
     def _prepare(self, device: torch.device) -> PendingBundle:
         state = PlainState(Parts({"": nn.Module()}), {}, device)
         state.loop = BARE
-        given = _attach.option("dirpath")
-        url = given if given and "://" in given else None
-        dirpath = Path(given) if given and not url else state.default_dirpath
-        _attach.tell_command(dirpath, url, bundles_in)
-        setup = describe_setup(state, stop_on_nonfinite=False)
-        return PendingBundle(dirpath, _MAX_BUNDLES, state.rank, setup, url, witness_file=self._witness.ring.file)
+        options = agreed_with_command(Options(None, None, None), state)
+        return replace(pending_bundle(state, options), witness_file=self._witness.ring.file)
 
     def _watch_for_an_abort(self, device: torch.device) -> None:
         try:

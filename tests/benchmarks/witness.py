@@ -145,6 +145,38 @@ def measure_one_call():
     return {"microseconds": added, "growth": growth, "passed_over": statistics.median(turn() for _ in range(30))}
 
 
+def measure_thinned():
+    """Counts over one whole turn of rest and work, in a loop that does nothing but index, once its reserve is spent."""
+    from lightning_cudasafe._live import kernels
+
+    table, ids = torch.zeros(10, 1, device="cuda"), torch.zeros(32, dtype=torch.long, device="cuda")
+    totals, pace = {"calls": 0, "pacing": 0.0}, kernels._pace
+    witnessed = timed_kernels()
+
+    def timed_pace():
+        began = time.thread_time()
+        pace()
+        totals["pacing"] += time.thread_time() - began
+
+    def steps_until(is_thinned):
+        while witness.is_thinned != is_thinned:
+            for _ in range(1590):  # as many as Mixtral's
+                table[ids]
+            torch.nn.functional.embedding(ids, table)
+            totals["calls"] += 1591
+
+    kernels._pace = timed_pace
+    with kernels.witnessing() as witness:
+        steps_until(True)
+        totals.update(calls=0, pacing=0.0)
+        witnessed.update(witnesses=0)
+        began, passed_over = time.perf_counter(), witness.ring.passed_over
+        steps_until(False)
+        steps_until(True)
+        seconds = time.perf_counter() - began
+    return totals | witnessed | {"seconds": seconds, "passed_over": witness.ring.passed_over - passed_over}
+
+
 def in_a_process(*arguments, blocking=False):
     command = [sys.executable, __file__, "--measure", *arguments]
     with standin.environment(CUDA_LAUNCH_BLOCKING=str(int(blocking))) as variables:
@@ -154,7 +186,12 @@ def in_a_process(*arguments, blocking=False):
 def main(names):
     one = in_a_process("one_call", "witness")
     print(f"One witness: {one['microseconds']:.0f} µs. A call that is passed over: {one['passed_over']:.0f} µs.")
-    print(f"Over 20,000 more, memory grew by {one['growth'] >> 10} KiB.\n")
+    print(f"Over 20,000 more, memory grew by {one['growth'] >> 10} KiB.")
+    thinned = in_a_process("thinned", "witness")
+    spent = thinned["witnesses"] * one["microseconds"] + thinned["passed_over"] * one["passed_over"]
+    share = (spent / 1e6 + thinned["pacing"]) / thinned["seconds"]
+    print(f"Once its reserve is spent, it takes {share:.1%} of a loop that only indexes, and sees", end=" ")
+    print(f"{thinned['witnesses']:,} of {thinned['calls']:,} calls in {thinned['seconds']:.0f} s.\n")
     columns = ["model", "launches", "waits", "added waits: blocking", "strict", "witness", "witnesses"]
     columns += ["added launches", "KiB", "host µs in place", "estimated share"]
     print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
@@ -177,6 +214,7 @@ if __name__ == "__main__":
     if options.measure:
         import torch
 
-        print(json.dumps(measure_one_call() if options.measure[0] == "one_call" else measure(*options.measure)))
+        special = {"one_call": measure_one_call, "thinned": measure_thinned}.get(options.measure[0])
+        print(json.dumps(special() if special else measure(*options.measure)))
     else:
         main(options.models)

@@ -1,11 +1,13 @@
 """`cudasafe run` on scripts that give no step, and one report from a witness and a replay."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
 import torch
 from support import Classifier, copy_program, crash, cudasafe, loader, only_report, trainer
+from support.planted import bundles
 from support.processes import environment
 from support.rig.warm import COLD_PYTHON
 
@@ -66,11 +68,17 @@ def test_a_crash_past_max_bundles_is_still_explained(capfd):
 
 
 @pytest.mark.parametrize("ending", ["raise", "abort"])
-def test_a_script_with_no_loader(ending, crashed):
+def test_a_script_with_no_loader(ending, crashed, tmp_path):
     report, _ = crashed("generate", ending)
     assert (report["verdict"], report["op"], report["module"]) == ("witnessed", "embedding", "positions")
     assert (report["value"], report["element"], report["step"]) == (8, [8], None)
     assert report["source"]["code"] == "return self.words(ids) + self.positions(positions)"
+    if ending == "abort":  # again, past max_bundles
+        (bundle,) = bundles(tmp_path)
+        for number in range(9):
+            shutil.copytree(bundle, f"{bundle}-{number}")
+        printed = cudasafe("run", "train.py", "generate", ending, cold=True).stderr
+        assert "embedding: id 8" in printed and "This crash was not saved" in printed
 
 
 def test_a_custom_kernels_fault_accuses_nothing_and_says_what_to_run(standin, crashed):

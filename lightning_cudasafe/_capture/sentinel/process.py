@@ -5,6 +5,7 @@ the sentinel reads it. That tells a crash from a kill, and keeps a launcher or c
 """
 
 import os
+import pickle
 import select
 import signal
 import socket
@@ -15,6 +16,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..._base.bugs import PACKAGE
 from ..._bundle import jobs
@@ -29,6 +31,11 @@ from ..spool.notes import step_record
 
 _LONGEST_HOLD = 30  # seconds; then the process may die, and sealing goes on
 _WAIT_FOR_WRITER = 1
+_PRINT_UNSAVED = f"""
+import pickle, sys
+from {PACKAGE}._live.finding import print_unsaved
+print_unsaved(*pickle.load(sys.stdin.buffer))
+"""
 _SIGNALS = {
     b"Aborted": "SIGABRT",
     b"Segmentation": "SIGSEGV",
@@ -110,6 +117,8 @@ def _seal_in_stages(pending: PendingBundle, records: Records, news: str) -> None
     try:
         folder = pending.seal_evidence(records, lambda message: _say(f"{news} {message}"))
     except TooManyBundles as refusal:
+        if pending.cause and pending.cause.testimony and pending.cause.testimony.witnesses:
+            _run_python("-c", _PRINT_UNSAVED, input=pickle.dumps((pending.cause, pending.setup)))
         return _say(f"{news} {refusal}")
     _say(f"{news} To find out why, run: {command('cudasafe', 'replay', str(folder))}")
     has_room = add_model(folder, records, _say)
@@ -124,11 +133,15 @@ def _seal_in_stages(pending: PendingBundle, records: Records, news: str) -> None
 
 
 def _upload(folder: Path, url: str | None, stderr: int | None) -> None:
-    """In a Python that has its packages."""
     if url:
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sys.path[-1]]))
-        program = [sys.executable, "-B", "-m", f"{PACKAGE}._bundle.upload", str(folder), url]
-        subprocess.run(program, env=os.environ | {"PYTHONPATH": path}, stderr=stderr)
+        _run_python("-m", f"{PACKAGE}._bundle.upload", str(folder), url, stderr=stderr)
+
+
+def _run_python(*arguments: str, **options: Any) -> None:
+    """One that has its packages, and that `cudasafe run` does not record."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sys.path[-1]]))
+    variables = {name: value for name, value in os.environ.items() if name != "CUDASAFE_ATTACH"}
+    subprocess.run([sys.executable, "-B", *arguments], env=variables | {"PYTHONPATH": path}, **options)
 
 
 def _records(entries: list[Entry]) -> Records:

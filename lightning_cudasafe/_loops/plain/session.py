@@ -60,6 +60,14 @@ def place_at(position: Position, function: int = 0) -> Place:
     return position, 1, None, 1, function
 
 
+def agreed_with_command(options: Options, state: PlainState) -> Options:
+    """Under `cudasafe run`, its `--dirpath` is the default, and it learns where bundles go."""
+    if not (options.dirpath or options.url) and (given := _attach.option("dirpath")):
+        options = replace(options, url=given) if "://" in given else replace(options, dirpath=Path(given))
+    _attach.tell_command(options.dirpath or state.default_dirpath, options.url, bundles_in)
+    return options
+
+
 class Session:
     """Owns the taps on loaders and losses, and from the first step on a Recorder: only then is the device known."""
 
@@ -86,10 +94,7 @@ class Session:
     def start(self, state: PlainState) -> None:
         """Again, if the loop has moved to another device."""
         self._running.close()
-        settings, options = self._settings, self._settings.options
-        if not (options.dirpath or options.url) and (given := _attach.option("dirpath")):
-            options = replace(options, url=given) if "://" in given else replace(options, dirpath=Path(given))
-        _attach.tell_command(options.dirpath or state.default_dirpath, options.url, bundles_in)
+        settings, options = self._settings, agreed_with_command(self._settings.options, state)
         listeners = [self._keep, *filter(None, [settings.on_report])]
         aftermath = Aftermath(settings.diagnose, settings.time_limit, options.url, listeners, options.has_steps)
         self._device = Device(state.device)
