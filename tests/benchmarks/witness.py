@@ -169,12 +169,12 @@ def measure_thinned():
     with kernels.witnessing() as witness:
         steps_until(True)
         totals.update(calls=0, pacing=0.0)
-        witnessed.update(witnesses=0)
+        witnessed.update(witnesses=0, seconds=0.0)
         began, passed_over = time.perf_counter(), witness.ring.passed_over
         steps_until(False)
         steps_until(True)
-        seconds = time.perf_counter() - began
-    return totals | witnessed | {"seconds": seconds, "passed_over": witness.ring.passed_over - passed_over}
+        elapsed = time.perf_counter() - began
+    return totals | witnessed | {"elapsed": elapsed, "passed_over": witness.ring.passed_over - passed_over}
 
 
 def in_a_process(*arguments, blocking=False):
@@ -188,10 +188,10 @@ def main(names):
     print(f"One witness: {one['microseconds']:.0f} µs. A call that is passed over: {one['passed_over']:.0f} µs.")
     print(f"Over 20,000 more, memory grew by {one['growth'] >> 10} KiB.")
     thinned = in_a_process("thinned", "witness")
-    spent = thinned["witnesses"] * one["microseconds"] + thinned["passed_over"] * one["passed_over"]
-    share = (spent / 1e6 + thinned["pacing"]) / thinned["seconds"]
+    entering = (thinned["witnesses"] + thinned["passed_over"]) * one["passed_over"] / 1e6
+    share = (entering + thinned["seconds"] + thinned["pacing"]) / thinned["elapsed"]
     print(f"Once its reserve is spent, it takes {share:.1%} of a loop that only indexes, and sees", end=" ")
-    print(f"{thinned['witnesses']:,} of {thinned['calls']:,} calls in {thinned['seconds']:.0f} s.\n")
+    print(f"{thinned['witnesses']:,} of {thinned['calls']:,} calls in {thinned['elapsed']:.0f} s.\n")
     columns = ["model", "launches", "waits", "added waits: blocking", "strict", "witness", "witnesses"]
     columns += ["added launches", "KiB", "host µs in place", "estimated share"]
     print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
