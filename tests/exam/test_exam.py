@@ -20,6 +20,8 @@ PLAIN = [  # on the GPU, unless a case is for the CPU alone
     for case in CASES
     if not as_plain_loop.needs_lightning(case)
 ]
+# On shapes alone these are left open, and the others are solved.
+NEED_WEIGHTS = (Path(__file__).parent / "need_weights.txt").read_text().split()
 POISONED = [name for name, expect in EXPECTED.items() if expect.get("origin_batch_idx") is not None]
 
 
@@ -51,8 +53,7 @@ def test_case_is_solved(name, device, tmp_path):
     assert mark(name, bundle) == ([], [])
     if device == "gpu":
         wrong, unknown = mark(name, bundle, device="meta")
-        assert wrong == []
-        print("without weights:", unknown or "solved")
+        assert (wrong, bool(unknown)) == ([], name in NEED_WEIGHTS), unknown
 
 
 @pytest.mark.parametrize(("name", "device"), PLAIN, indirect=["device"])
