@@ -18,31 +18,47 @@ from ._base import fault_handler
 
 _VARIABLE = "CUDASAFE_ATTACH"
 _TERMINATED = "terminated"  # an empty note
-STARTUP = Path(__file__).with_name("_startup")
+_STARTUP = Path(__file__).with_name("_startup")
 
 _is_taken_over = False
 _giving_way: list[Callable[[], None]] = []
 
 
-def environment(callback: str, **arguments: Any) -> dict[str, str]:
-    """Variables under which each Trainer gets `callback`, given as "module:name". Ranks inherit them."""
-    return {_VARIABLE: json.dumps([callback, arguments])}
+def environment(callback: str | None = None, arguments: dict[str, Any] | None = None, **options: Any) -> dict[str, str]:
+    """Variables for a script, which its ranks inherit.
+
+    Args:
+        callback: What each Lightning Trainer gets, as "module:name". It is called with `arguments`.
+        options: For `option`. With a `scratch` folder, it is a trial run under the guard.
+    """
+    path = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {_VARIABLE: json.dumps([callback, arguments or {}, options]), "PYTHONPATH": os.pathsep.join(path)}
 
 
 def callbacks() -> list[Any]:
     """The entry point. Every Trainer calls it, so without the variable it does nothing and imports nothing."""
-    if _VARIABLE not in os.environ:
-        return []
-    callback, arguments = json.loads(os.environ[_VARIABLE])
-    module, _, name = callback.partition(":")
-    return [getattr(import_module(module), name)(**arguments)]
+    callback, arguments, _ = _attached()
+    return [imported(callback)(**arguments)] if callback else []
+
+
+def imported(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return getattr(import_module(module), attribute)
 
 
 def await_other_loops() -> None:
-    """As a Python starts. Nothing is imported until the script starts CUDA, makes a Trainer or iterates a loader."""
-    if "notes" in _arguments():
-        sys.meta_path.insert(0, _AfterImport())
+    """As a Python starts. A real run imports nothing until it starts CUDA, makes a Trainer or iterates a loader."""
+    if _VARIABLE not in os.environ:
+        return
+    sys.meta_path.insert(0, _AfterImport())
+    if not option("scratch"):
         fault_handler.follow_settings()
+        return
+    try:
+        imported(f"{__package__}._loops.trial_run.start:begin")()
+    except Exception as error:  # without the guard, the script would change the user's files
+        print(f"cudasafe: The script was not run, because it could not be guarded ({error!r}).", file=sys.stderr)
+        os._exit(2)
 
 
 def take_over() -> None:
@@ -58,21 +74,21 @@ def when_taken_over(give_way: Callable[[], None]) -> None:
 
 
 def option(name: str) -> Any:
-    """One of those that `cudasafe run` was given."""
-    return _arguments().get(name) if "notes" in _arguments() else None
+    """One of those that the command has set."""
+    return _attached()[2].get(name)
 
 
 def tell_command(folder: Path, url: str | None, bundles_in: Callable[[Path], Iterable[Path]]) -> None:
     """Tell `cudasafe run` of a folder that bundles go to, and of those that it already holds."""
     with suppress(OSError, KeyError):
-        note = Path(_arguments()["notes"], f"{time.time_ns()}-{os.getpid()}")
+        note = Path(_attached()[2]["notes"], f"{time.time_ns()}-{os.getpid()}")
         note.write_text(json.dumps([str(folder), url, [bundle.name for bundle in bundles_in(folder)]]))
 
 
 def tell_of_sigterm() -> None:
     """Lightning exits with 0 after SIGTERM, and the command does not see a signal that only the script gets."""
     with suppress(OSError, KeyError):
-        Path(_arguments()["notes"], _TERMINATED).touch()
+        Path(_attached()[2]["notes"], _TERMINATED).touch()
 
 
 def was_terminated(notes: Path) -> bool:
@@ -85,8 +101,8 @@ def read_notes(notes: Path) -> dict[Path, tuple[str | None, list[str]]]:
     return {Path(folder): (url, bundles) for folder, url, bundles in found}
 
 
-def _arguments() -> dict[str, Any]:
-    return json.loads(os.environ[_VARIABLE])[1] if _VARIABLE in os.environ else {}
+def _attached() -> list[Any]:
+    return list(json.loads(os.environ.get(_VARIABLE, "[null, {}, {}]")))
 
 
 class _AfterImport:
@@ -108,21 +124,19 @@ def _tap_torch(torch: Any) -> None:
     def begin() -> None:
         _begin("script", "begin", os.getpid())
 
+    if option("scratch"):  # a trial run leaves no bundle
+        return
     if option("strict"):  # on the CPU too
         begin()
     torch.cuda._lazy_call(begin)  # there is no public way to learn that CUDA is starting
 
 
 def _tap_loaders(module: Any) -> None:
-    start = module.DataLoader._get_iterator
-
-    @wraps(start)
-    def _get_iterator(loader: Any) -> Any:
+    def begin() -> None:
         if not (_is_taken_over or _giving_way or sys.modules["torch.utils.data"].get_worker_info()):
             _begin("bare", "BareLoop")
-        return start(loader)
 
-    module.DataLoader._get_iterator = _get_iterator
+    imported(f"{__package__}._data.tap:before_each_iterator")(module, begin)
 
 
 def _tap_trainers(module: Any) -> None:

@@ -9,13 +9,13 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from ._data.skip_list import SkipList, read_skip_list, with_the_commands
 from ._diagnose.options import DEFAULT_TIME_LIMIT
 from ._loops.huggingface.run import TrainerRun, is_hugging_faces
 from ._loops.options import checked_options
 from ._loops.plain.parts import parts_of
 from ._loops.plain.run import FORM, Run
 from ._loops.plain.session import Settings
-from ._recovery.skip_list import SkipList, read_skip_list
 from ._report.report import Report
 
 
@@ -32,6 +32,8 @@ def watch(
     describe: Callable[[Any, int], Any] | None = None,
     skip: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     strict: bool = False,
+    recover: bool = False,
+    max_skipped: int | None = None,
 ) -> Any:
     """Record a training loop, so that its first device-side assert can be explained.
 
@@ -45,6 +47,7 @@ def watch(
     Args:
         parts: Any models, optimizers, schedulers and scalers, also in lists or dicts. Or one `transformers.Trainer`.
         dirpath: Where bundles go. The default is `cudasafe` in the working directory, or in a Trainer's `output_dir`.
+        recover: Only for a `transformers.Trainer`. `cudasafe run --recover` serves any loop.
 
     The other arguments are those of `CudaSafeCallback`.
     """
@@ -54,7 +57,10 @@ def watch(
         describe=describe,
         strict=bool(strict),
     )
-    settings = Settings(options, diagnose, time_limit, on_report, SkipList() if skip is None else read_skip_list(skip))
+    if max_skipped is not None and max_skipped < 0:
+        raise ValueError(f"max_skipped must not be negative, got {max_skipped}")
+    skips = with_the_commands(SkipList() if skip is None else read_skip_list(skip))
+    settings = Settings(options, diagnose, time_limit, on_report, skips, bool(recover), max_skipped)
     if any(map(is_hugging_faces, parts)):
         if parts[1:]:
             raise TypeError(
@@ -63,6 +69,10 @@ def watch(
         return TrainerRun(parts[0], settings)
     if any(hasattr(type(each), "fit") and hasattr(each, "callbacks") for each in parts):
         raise TypeError("Lightning's Trainer takes the callback:\n    Trainer(callbacks=[CudaSafeCallback()])")
+    if recover:
+        raise TypeError(
+            "Only a transformers.Trainer takes `recover`. Start this loop with: cudasafe run --recover SCRIPT"
+        )
     try:
         return Run(parts_of(parts, partial(_variables_in, sys._getframe(1))), settings)
     except TypeError as error:

@@ -17,6 +17,7 @@ from ._bundle.jobs import manifests_in
 from ._bundle.seal import bundles_in
 from ._capture.recent import Options, RecentStore
 from ._capture.recorder import Recorder
+from ._data.skip_list import SkipList, read_skip_list, with_the_commands
 from ._diagnose.options import DEFAULT_TIME_LIMIT
 from ._launch.after_crash import Aftermath
 from ._loops.lightning.continuation import Continuation
@@ -24,8 +25,7 @@ from ._loops.lightning.hooks import RecordingCallback
 from ._loops.lightning.loggers import log_report
 from ._loops.lightning.state import TrainerState, spawns_ranks
 from ._loops.options import checked_options
-from ._recovery.identity import Launch
-from ._recovery.skip_list import SkipList, read_skip_list
+from ._recover.identity import supervisors_launch
 from ._report import announce, delivery
 from ._report.report import Report
 
@@ -97,8 +97,8 @@ class CudaSafeCallback(RecordingCallback):
         self._close(trainer)
         if _first_in(trainer) is not self:
             return
-        launch = next((each._launch for each in trainer.callbacks if isinstance(each, _AttachedCallback)), None)
-        run = Continuation(trainer, self._skips, self._proven, self._marks)
+        launch = supervisors_launch()
+        run = Continuation(trainer, with_the_commands(self._skips), self._proven, self._marks)
         self._runs = {**self._runs, id(trainer): run}
         if self._recover or launch:
             run.recover(self._dirpath(trainer), launch, self._max_skipped)
@@ -163,12 +163,6 @@ class CudaSafeCallback(RecordingCallback):
 
 class _AttachedCallback(CudaSafeCallback):
     """What `cudasafe run` adds. If the script has a CudaSafeCallback, it only tells the command where to look."""
-
-    def __init__(
-        self, notes: str, dirpath: str | None, launch: dict[str, Any] | None = None, **of_the_script: bool
-    ) -> None:
-        super().__init__(dirpath)
-        self._launch = Launch(**launch) if launch else None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _attach.take_over()

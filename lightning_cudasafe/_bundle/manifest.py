@@ -21,6 +21,7 @@ FROZEN = "frozen.safetensors"
 STRUCTURE = "__structure__"  # the key of the pickle in a safetensors file
 OPTIONAL = "optional_from_here"  # the name in `revive` that marks the rest of a pickle as dispensable
 BARE = "bare"  # the `loop` of a script whose batches are known, and whose step is not
+CAUGHT = "caught"  # in a StepRecord's `then`: the step raised, and the loop went on
 NO_STEP = Step("train", 0, 0, 0, 0, 0)  # of a crash outside any loop
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
 
@@ -103,6 +104,21 @@ class Feed:
     length: int | None = None  # of the loader's dataset
     changed: bool = False  # the loop worked on the batch before it gave it to the step
     columns: dict[str, str] | None = None  # checksums of a few rows that the dataset stores, for a skip list
+
+
+# The fields of Feed, as a tuple, which is quicker to make at each step.
+FeedNote = tuple[
+    str,
+    int,
+    bool,
+    int | None,
+    list[int] | None,
+    list[int] | None,
+    list[str] | None,
+    int | None,
+    bool,
+    dict[str, str] | None,
+]
 
 
 @dataclass(frozen=True)

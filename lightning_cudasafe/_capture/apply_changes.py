@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from .._base.secrets import is_withheld
+from .._data.places import new_generator, set_generator
 from .changes import FACTORIES, SEQUENCES, Kind, Node, Path, Step, can_be_rebuilt, parts_of
 from .owners import Owners
-from .places import new_generator, set_generator
 
 _ABSENT: Any = object()
 

@@ -22,9 +22,9 @@ from .._base.errors import headline
 from .._base.memory import is_dense
 from .._bundle.containers import stored_attributes
 from .._bundle.twins import is_proxy
+from .._data.places import read_generator
 from .contents import OF_ANY_MODULE, checksum_of, is_resource
 from .owners import Owners
-from .places import read_generator
 
 Step = tuple[bool, Any]  # whether it is an attribute, and its name, key or place
 Path = tuple[Any, ...]  # an owner's name, and the steps from there

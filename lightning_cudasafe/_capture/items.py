@@ -19,9 +19,9 @@ from .._bundle.containers import copied
 from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file, read_manifest
 from .._bundle.pickling import Pickled, take_apart
 from .._bundle.seal import put_file
+from .._data.census import SAMPLE, WHOLE, Extent, read_items, records_of
+from .._data.records import READINGS, Describe, read_item
 from .._trace.layout import is_same_batch
-from .census import SAMPLE, WHOLE, Extent, read_items, records_of
-from .records import READINGS, Describe, read_item
 from .state import StatePickler
 
 _READ_AGAIN = 4  # steps; further readings show what is random in an item

@@ -17,6 +17,8 @@ from .._bundle.pending import PendingBundle, TooManyBundles, add_model, add_the_
 from .._bundle.seal import extend, holding
 from .._bundle.step_file import Moment
 from .._bundle.upload import upload
+from .._data.indices import LoaderIndices
+from .._data.records import Describe
 from .._live.finding import print_unsaved
 from .._live.kernels import strict, witnessing
 from .._live.witness import Witnessing
@@ -27,11 +29,9 @@ from .anchors import Anchors
 from .budget import Budget
 from .compiled_functions import compiled_functions
 from .crash import is_unrelated, nonfinite_loss
-from .indices import LoaderIndices
 from .items import ItemSaver, Saved, likeliest_first
 from .loop import LoopState, learning_rate
 from .recorder import warn_of_stopping
-from .records import Describe
 from .sentinel.link import SentinelLink
 from .spool.index import BETWEEN_STEPS, PHASES, SpoolIndex
 from .spool.notes import StepNote

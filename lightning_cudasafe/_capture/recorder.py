@@ -16,17 +16,17 @@ from .._base.device import Device
 from .._base.patches import Patches
 from .._base.rng import StateReader
 from .._base.signals import Terminated, unwinding
-from .._bundle.manifest import Cause
+from .._bundle.manifest import Cause, FeedNote
 from .._bundle.pending import TooManyBundles
 from .._bundle.step_file import Moment
+from .._data.indices import LoaderIndices, Loaders
 from .._report import announce, delivery
 from .._report.model import Step
 from . import crash
 from .attributes import AttributeWatch
-from .indices import LoaderIndices, Loaders
 from .loop import LoopState
 from .spool.index import BACKWARD, FORWARD, TRANSFER
-from .spool.notes import FeedNote, Place, StepNote, as_part
+from .spool.notes import Place, StepNote, as_part
 
 _PROBE_PATIENCE = 10  # seconds
 _RESTART = "The GPU cannot be used again in this process: restart the kernel before you run anything else on it."

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 from .._bundle import process_state
 from .._bundle.pickling import Pickled, is_larger_than, take_apart
 from .._bundle.revive import DataPlaceholder, Muted, Placeholder
+from .._data.lengths import known_length
 from . import changes
-from .lengths import known_length
 from .loop import LoopState
 from .sharding import Unsharder
 

@@ -22,13 +22,13 @@ from .._bundle.containers import copied, walk
 from .._bundle.manifest import read_manifest
 from .._bundle.revive import CPU, load_step
 from .._bundle.seal import add_file
+from .._data.indices import Loaders
+from .._data.records import ANOTHERS, READINGS, Describe, is_the_records, read_item
 from .._live.fields import Match, find_in_batch, holds
 from .._live.finding import find_fault
 from .._report.from_json import from_plain
 from .._report.model import Record
 from .._trace.layout import Collated, find_layout, leaves_of
-from .indices import Loaders
-from .records import ANOTHERS, READINGS, Describe, is_the_records, read_item
 
 _FILE = "triggers.json"
 _SECONDS = 10

@@ -4,21 +4,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, cycle, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._bundle.manifest import Feed, Manifest, read_manifest
-from .._capture.census import WHOLE, Extent, read_items, records_of
-from .._capture.indices import Loaders
-from .._capture.spool.index import CAUGHT
+from .._bundle.manifest import CAUGHT, Feed, Manifest, read_manifest
 from .._report.model import Culprit, Value
 from .._report.report import Report
+from .census import WHOLE, Extent, read_items, records_of
+from .chosen import in_groups, is_batched
 from .field_check import field_check
+from .indices import Loaders
 from .refusal import CannotScan
-from .sweep import is_batched, sweep
+from .sweep import sweep
 
 _MOST_AT_ONCE = 2**16  # records in one sweep
 _GROWTH = 4  # from one sweep to the next, while the time allows
@@ -109,7 +109,7 @@ def _by_field(
         size = count = _known(manifest, question.report)[1].size or 1
         while len(values) < WHOLE.records and (indices := list(islice(order, count))):
             began = time.monotonic()
-            swept = sweep(loader, check, _draws(indices, size) if is_batched(loader) else indices)
+            swept = sweep(loader, check, in_groups(indices, size) if is_batched(loader) else indices)
             values |= swept.bad
             checked += min(swept.records, len(indices)) - len(swept.unexplained)
             now = time.monotonic()
@@ -121,9 +121,3 @@ def _by_field(
             count = max(int(min(affordable, count * _GROWTH, _MOST_AT_ONCE)) // size, 1) * size
         return replace(unchecked, cleared=checked - len(values), values=values) if checked > 0 else unchecked
     return unchecked
-
-
-def _draws(indices: list[int], size: int) -> Iterator[list[int]]:
-    """Each is filled up, since a collate function may rely on the size."""
-    for start in range(0, len(indices), size):
-        yield list(islice(cycle(indices[start : start + size]), size))

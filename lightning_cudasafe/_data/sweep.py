@@ -1,7 +1,5 @@
 """One pass over some records of a loader, for those that fail a check. Only their indices and bad values are kept."""
 
-import copy
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -11,8 +9,9 @@ import numpy as np
 from torch.utils.data import DataLoader, default_collate
 
 from .._base.errors import headline
-from .._capture.datasets import indices_of
 from .._report.model import Value
+from .chosen import as_list, batches_of, is_batched
+from .datasets import indices_of
 from .field_check import FieldCheck
 from .refusal import CannotScan
 
@@ -35,7 +34,7 @@ def sweep(
     """A record is listed only if it fails on its own, because a collate function may sort, pad or mix."""
     swept, suspects = Swept(), list[list[int]]()
     try:
-        for indices, batch in _batches(loader, draws):
+        for indices, batch in batches_of(loader, draws):
             advance(len(indices))
             if not (fields := check.fields(batch)):
                 if swept.records:
@@ -55,7 +54,7 @@ def sweep(
         swept.error = headline(error)
     try:
         for _ in range(_READINGS):
-            for indices, batch in _batches(loader, _alone(loader, suspects)) if suspects else ():
+            for indices, batch in batches_of(loader, _alone(loader, suspects)) if suspects else ():
                 if values := check.bad_values(check.fields(batch)):
                     swept.bad[indices[0]] = values
             suspects = [each for each in suspects if swept.bad.keys().isdisjoint(each)]
@@ -70,7 +69,7 @@ def every_record(loader: DataLoader[Any]) -> Iterator[Any]:
     dataset: Any = loader.dataset
     seen, drawn, size = np.zeros(len(dataset), np.bool_), 0, None
     for keys in loader._index_sampler:
-        indices = _as_list(keys)
+        indices = as_list(keys)
         seen[indices], drawn = True, drawn + len(indices)
         size = (loader.batch_size or 1) if type(keys) is list or np.ndim(keys) else None
         yield keys
@@ -85,33 +84,3 @@ def _alone(loader: DataLoader[Any], suspects: list[list[int]]) -> Iterator[Any]:
     """Twice in its batch, since a collate function may need a pair."""
     is_list = is_batched(loader)
     return ([index, index] if is_list else index for index in sorted(set().union(*suspects)))
-
-
-def is_batched(loader: DataLoader[Any]) -> bool:
-    """Whether it draws lists of indices."""
-    return loader.batch_sampler is not None or bool(np.ndim(next(iter(loader.sampler))))
-
-
-def _batches(loader: DataLoader[Any], draws: Iterable[Any]) -> Iterator[tuple[list[int], Any]]:
-    """From a copy of the loader, with its workers and its collate function."""
-    drawn = deque[list[int]]()
-
-    class Noting:
-        """An iterator with workers starts its sampler twice."""
-
-        def __iter__(self) -> Iterator[Any]:
-            for keys in draws:
-                drawn.append(_as_list(keys))
-                yield keys
-
-    twin = copy.copy(loader)
-    vars(twin).update(pin_memory=False, persistent_workers=False, in_order=True, _iterator=None)
-    vars(twin)["sampler" if loader.batch_sampler is None else "batch_sampler"] = Noting()
-    for batch in twin:
-        yield drawn.popleft(), batch
-
-
-def _as_list(keys: Any) -> list[int]:
-    if type(keys) is list and keys and type(keys[0]) is int:
-        return keys
-    return [int(each) for each in keys] if np.ndim(keys) else [int(keys)]

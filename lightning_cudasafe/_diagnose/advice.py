@@ -60,7 +60,7 @@ def model_fix(failure: Failure, finding: Finding) -> str | None:
             f"The draw can give {failure.value}. Keep it within 0..{failure.size - 1}: check its bounds and rounding."
         )
     is_marker = failure.value in MARKERS and not (lead and _ARITHMETIC & {link.name for link in lead.chain[1:]})
-    if failure.rule == "label_out_of_range" and (is_marker or finding.holds_the_value):
+    if failure.rule == "label_out_of_range" and (is_marker or finding.holds_the_value or trace is None):
         return _for_a_label(failure, finding, failure.value, failure.size)
     lead = lead or (trace.hits[0] if trace and trace.hits else None)
     return _for_an_index(failure, finding, lead, failure.value, failure.size)
@@ -138,6 +138,7 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
             f"No item holds {value}: the collate function or the loop writes it, probably as padding. "
             "Pad with a valid value, and mask it."
         )
+    is_copied = is_copied or finding.trace is None  # where it came from is not known
     if is_copied and value < 0:
         return f"If {value} marks padding or a missing value, map it to a valid one and mask the result."
     if is_copied:

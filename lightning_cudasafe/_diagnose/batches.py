@@ -10,9 +10,8 @@ from torch.utils.data import default_collate
 
 from .._bundle import revive
 from .._bundle.integrity import lost_files, read_collation
-from .._bundle.manifest import Feed, Manifest, StepRecord, census_file, collate_file, items_file
-from .._capture.records import OUTERMOST, OWN
-from .._capture.spool.index import CAUGHT
+from .._bundle.manifest import CAUGHT, Feed, Manifest, StepRecord, census_file, collate_file, items_file
+from .._data.records import OUTERMOST, OWN
 from .._replay.guard import kept_alive
 from .._replay.trial import Trial
 from .._report.model import Record

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from .._bundle import tensorfile
 from .._bundle.containers import is_within
-from .._bundle.manifest import BARE, Manifest, StepRecord, read_manifest
-from .._capture.spool.index import CAUGHT
+from .._bundle.manifest import BARE, CAUGHT, Manifest, StepRecord, read_manifest
 from .._report.model import Lead
 from .._report.wording import counted, number
 

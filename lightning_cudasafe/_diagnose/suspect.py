@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from .._capture.records import READINGS
+from .._data.records import READINGS
 from .._data.screening import Reread
 from .._live.fields import holds
 from .._replay.trial import Outcome, Trial

@@ -14,7 +14,7 @@ from .._bundle import jobs
 from .._bundle.bundle import read_report, save_report
 from .._bundle.manifest import BARE, BundleError, read_manifest
 from .._bundle.upload import upload
-from .._capture.indices import Loaders
+from .._data.indices import Loaders
 from .._report import delivery
 from .._report.announce import say
 from .._report.report import Report

@@ -1,6 +1,5 @@
 """Bisect a script or a bundle, from the caller's process."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -8,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .. import _attach
 from .._base.bugs import PACKAGE
 from .._base.signals import unwinding
 from .._bundle.manifest import BISECT, COLLATION, MANIFEST
@@ -20,27 +18,33 @@ from .._report.bisection import Bisection
 from .replay import investigate, open_for_replay
 
 RECORDING = "recording"
-_TIME_TO_END = 2  # seconds
 
 
 def bisect_script(command: Sequence[str], options: BisectOptions) -> Bisection:
+    """A Lightning Trainer's epoch is recorded and replayed. Any other loop is fed trial batches."""
+    from .._diagnose.bisect.record_result import result_of
+    from .._diagnose.bisect.records import RecordSearch
+    from .feeding import ScriptSearch
+
     with scratch_folder(options) as scratch:
         arguments = {"folder": str(scratch / RECORDING), "disk_limit": options.disk_limit, "find_all": options.find_all}
-        attached = _attach.environment(f"{PACKAGE}._loops.lightning.epoch:RecordEpochs", **arguments)
-        status = run_script([sys.executable, *command], attached)
-        return search_recording(scratch, f"the script {describe_exit(status)}" if status else None, status, options)
-
-
-def run_script(command: list[str], variables: dict[str, str]) -> int:
-    """What it prints must not mix with the result."""
-    with subprocess.Popen(command, env=os.environ | variables, stdout=2, close_fds=False) as script:
+        lightning = {"callback": f"{PACKAGE}._loops.lightning.epoch:RecordEpochs", "arguments": arguments}
+        search = ScriptSearch(command, scratch, RecordSearch(options.find_all), options.time_limit, **lightning)
         try:
-            return script.wait()
-        finally:
-            script.terminate()  # first, so that Lightning passes it on to its ranks
-            with suppress(subprocess.TimeoutExpired):
-                script.wait(_TIME_TO_END)
-            script.kill()
+            search.start()
+            if (scratch / RECORDING).exists() or not search.state.has_seen_a_loop:
+                status = search.status or 0
+                return search_recording(
+                    scratch, f"the script {describe_exit(status)}" if status else None, status, options
+                )
+            stopped = search.finish()
+        except subprocess.TimeoutExpired:
+            stopped = "the time limit was reached"
+        except KeyboardInterrupt:
+            if not search.state.failures:
+                raise
+            stopped = "it was interrupted"
+    return result_of(search.state, stopped)
 
 
 def bisect_bundle(bundle: Path, options: BisectOptions) -> Bisection:

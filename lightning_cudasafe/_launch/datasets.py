@@ -10,7 +10,7 @@ import torch
 
 from .._bundle.pickling import take_apart
 from .._bundle.seal import put_file
-from .._capture.indices import Loaders
+from .._data.indices import Loaders
 from .._data.screening import Question, Reread, Screening, in_dataset
 from .._replay.isolation import CAN_FORK, isolated
 from .._replay.trouble import Trouble

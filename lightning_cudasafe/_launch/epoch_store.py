@@ -21,13 +21,13 @@ from .._bundle.pickling import Pickled
 from .._bundle.step_file import Moment, take_step_apart
 from .._capture.compiled_functions import compiled_functions
 from .._capture.crash import is_unrelated, nonfinite_loss
-from .._capture.indices import LoaderIndices
 from .._capture.items import ItemSaver, Saved
 from .._capture.loop import LoopState
 from .._capture.spool.index import BETWEEN_STEPS, PHASES
 from .._capture.spool.notes import StepNote, step_record
 from .._capture.state import StatePickler
 from .._capture.surroundings import changeable_setup, describe_setup
+from .._data.indices import LoaderIndices
 from .._diagnose.options import BisectError
 from .._report.from_json import from_plain
 from .._report.model import Step
@@ -204,7 +204,7 @@ def collect(recording: Path, error: str | None, status: int) -> Path | None:
     if error is not None:
         raise BisectError(f"The run ended, but not by a failure in one of its steps: {error}")
     if not ranks:
-        raise BisectError("The run made no step with a Lightning Trainer, so there is nothing to search.")
+        raise BisectError("The run made no step with a Lightning Trainer or a DataLoader, so there is nothing to search.")
     return None
 
 

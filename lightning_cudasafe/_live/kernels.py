@@ -25,7 +25,7 @@ from .._base.errors import gist
 from .._base.uncompiled import hidden_from_dynamo
 from .._trace.ops import bind, rule_name
 from .._trace.rules.operands import OPERANDS
-from .strict import OperandError, check
+from .strict import Forgiver, OperandError, check
 from .threads import call_while_others_wait
 from .witness import Witnessing
 
@@ -79,6 +79,7 @@ class _State:
         self.lock = threading.RLock()
         self.rare, self.general = _Kernels(is_rare=True), _Kernels(is_rare=False)
         self.witnessing: Witnessing | None = None
+        self.forgiver: Forgiver | None = None
         self.witnesses = self.strict = self.debuggers = 0
 
 
@@ -112,6 +113,18 @@ def strict(*, pdb: bool = False) -> Iterator[None]:
     """
     with _in_use("strict"), _in_use("debuggers", int(pdb)):
         yield
+
+
+@contextmanager
+def forgiving(forgiver: Forgiver) -> Iterator[None]:
+    """As strict mode, but a bad value is overwritten and the loop goes on. Only for a run whose results are dropped."""
+    state, before = _state, _state.forgiver
+    state.forgiver = forgiver
+    try:
+        with _in_use("strict"):
+            yield
+    finally:
+        state.forgiver = before
 
 
 @contextmanager
@@ -218,7 +231,7 @@ def _before(rule: str, arguments: dict[str, Any], frame: FrameType | None) -> in
     if first is None or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
     if state.strict:
-        check(rule, arguments, first.device, frame, stops=state.debuggers > 0)
+        check(rule, arguments, first.device, frame, stops=state.debuggers > 0, forgiver=state.forgiver)
     elif state.witnessing is not None and first.is_cuda:
         return state.witnessing.before_kernel(rule, arguments, first.device, frame)
     return None

@@ -2,6 +2,7 @@
 
 import linecache
 import pdb
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -12,11 +13,15 @@ from .._report.announce import say
 from .._report.model import Source
 from .._report.report import Report
 from .._report.terminal import place
-from .._trace.rules.checks import first_violation
+from .._trace.rules.checks import Violation, first_violation
 from .._trace.rules.kernels import as_cuda_reads
 from .callers import Callers
 from .finding import Finding, report_of
 
+# It is told of each check, with what was found or None, and says whether the operand may be overwritten.
+Forgiver = Callable[[Finding | None], bool]
+
+_MOST_OPERANDS = 3  # of one op, that may each break a rule
 _callers = Callers()
 
 
@@ -30,7 +35,15 @@ class OperandError(IndexError, RuntimeError):
     report: Report
 
 
-def check(op: str, arguments: dict[str, Any], device: torch.device, frame: FrameType | None, *, stops: bool) -> None:
+def check(
+    op: str,
+    arguments: dict[str, Any],
+    device: torch.device,
+    frame: FrameType | None,
+    *,
+    stops: bool,
+    forgiver: Forgiver | None,
+) -> None:
     """If it `stops`, the debugger comes first."""
     with waits_allowed():
         if device.type == "cuda":
@@ -38,10 +51,14 @@ def check(op: str, arguments: dict[str, Any], device: torch.device, frame: Frame
             arguments = arguments | {"capability": torch.cuda.get_device_capability(device)[0]}
         violation = first_violation(op, arguments)
         if violation is None:
+            if forgiver is not None:
+                forgiver(None)
             return
         caller, module = _callers.find(frame)
         node = torch._C._current_autograd_node()
         finding = Finding.of(op, violation, _source(caller), module, node.name() if node else None)
+        if forgiver is not None and forgiver(finding) and _made_harmless(op, arguments, violation):
+            return
     error = OperandError(f"{finding.op}: {finding.problem}" + (f", in {place(module)}" if module else ""))
     error.report = report_of(finding, "", f"OperandError: {error}")
     if stops and caller is not None:
@@ -53,6 +70,16 @@ def check(op: str, arguments: dict[str, Any], device: torch.device, frame: Frame
         raise error
     finally:
         del error  # or it and this frame would keep each other alive, and the step's tensors with them
+
+
+def _made_harmless(op: str, arguments: dict[str, Any], violation: Violation | None) -> bool:
+    """In place, since the backward pass has saved that very tensor."""
+    for _ in range(_MOST_OPERANDS):
+        if violation is not None:
+            once = tuple(slice(1 if stride == 0 else None) for stride in violation.operand.stride())
+            violation.operand[once].masked_fill_(violation.offending[once], violation.rule == "bad_sampling_weights")
+            violation = first_violation(op, arguments)
+    return violation is None
 
 
 def _source(frame: FrameType | None) -> Source | None:

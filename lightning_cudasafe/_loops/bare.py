@@ -10,22 +10,29 @@ from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
 
+import torch
 from torch import nn
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .. import _attach
 from .._base.assertions import listen_for_assertions
 from .._base.bugs import passes_on
 from .._base.device import Device, device_in_use
 from .._base.patches import Patches
-from .._base.uncompiled import hidden_from_dynamo
-from .._bundle.manifest import BARE
+from .._bundle.containers import ROOT
+from .._bundle.manifest import BARE, loader_name
 from .._capture.recent import Options
+from .._data import tap
+from .._data.datasets import column_checksums
+from .._data.lengths import known_length
+from .._data.skip_list import SkipList, with_the_commands
+from .._data.skipping import misfit
 from .._live.kernels import witnessing
 from .plain.parts import Parts
-from .plain.session import Noted, Session, Settings, place_at
+from .plain.session import Noted, Session, Settings, place_at, warn_of_unused
 from .plain.state import PlainState
 from .plain.streams import Stream, Streams
+
+_TRAINERS = {"pytorch_lightning", "lightning.pytorch", "transformers.trainer"}
 
 
 class BareLoop:
@@ -37,10 +44,20 @@ class BareLoop:
         self._process, self._patches, self._streams = os.getpid(), Patches(), Streams()
         self._passes = weakref.WeakKeyDictionary[Any, Stream]()
         self._steps, self._is_fetching = 0, False
-        self._session = Session(Settings(Options(None, None, None, has_steps=False), diagnose=False), _no_name, bool)
-        self._patches.wrap_all(_BaseDataLoaderIter, "__next__", self._fetch, hidden_from_dynamo)
+        self._names = _Names()
+        self._skips = with_the_commands(SkipList())
+        settings = Settings(Options(None, None, None, has_steps=False), diagnose=False, skips=self._skips)
+        self._session = Session(BARE, settings, self._name_of, bool)
+        tap.listen(self._patches, fetch=self._fetch)
         _attach.when_taken_over(self._give_way)
         Finalize(None, self._finish, exitpriority=100)  # unlike `atexit`, it also runs in a spawned rank
+
+    def _name_of(self, loader: Any) -> str | None:
+        name = self._names.of(loader.dataset)
+        may_precede_a_trainer = not _TRAINERS.isdisjoint(sys.modules)  # as a pass for statistics does
+        return (
+            None if may_precede_a_trainer and name in self._skips.names and misfit(self._skips, name, loader) else name
+        )
 
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
@@ -72,6 +89,7 @@ class BareLoop:
             session.start(self._state)
         if (stream := self._passes.get(iterator)) is None:
             stream = self._passes[iterator] = self._streams.begin(None, iterator)
+            stream.number = self._names.number_of(iterator._dataset)
             weakref.finalize(iterator, self._abandon, stream).atexit = False
         self._streams.advance(stream)
         position = stream.stage, stream.epoch, stream.batch_idx, stream.number, self._steps, self._state.rank
@@ -98,6 +116,9 @@ class BareLoop:
         self._session.close(GeneratorExit())
 
     def _finish(self) -> None:
+        if self._skips.count and not self._session.is_over and not hasattr(sys, "last_value"):
+            unused = [name for name in self._skips.names if name not in self._session.skipped_names]
+            warn_of_unused(unused, self._names.given)
         if self._session.is_over or self._session.recorder is None:
             return
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
@@ -105,5 +126,27 @@ class BareLoop:
             self._session.close(error or Device(self._state.device).sticky_error(patience=0))
 
 
-def _no_name(loader: Any) -> None:
-    return None
+class _Names:
+    """Owns the names of a loop's loaders. A stage's datasets are numbered in the order in which they first came."""
+
+    def __init__(self) -> None:
+        self.given: set[str] = set()
+        self._datasets: dict[str, list[tuple[int, object, object]]] = {}  # by stage: each one's id, kind and rows
+
+    def of(self, dataset: Any) -> str:
+        self.given.add(name := loader_name(_stage(), self.number_of(dataset), ROOT))
+        return name
+
+    def number_of(self, dataset: Any) -> int:
+        """A dataset that is made again for each epoch keeps its number."""
+        known, length = self._datasets.setdefault(_stage(), []), known_length(dataset)
+        kind, rows = (type(dataset), length), column_checksums(dataset, length) if length else None
+        for number, (identity, its_kind, its_rows) in enumerate(known):
+            if its_kind == kind and (identity == id(dataset) or its_rows == rows):
+                return number
+        known.append((id(dataset), kind, rows))
+        return len(known) - 1
+
+
+def _stage() -> str:
+    return "train" if torch.is_grad_enabled() else "validate"

@@ -137,7 +137,7 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
     yield from (("lead", _lead(lead, report.step)) for lead in report.leads)
     if report.fix:
         yield "fix", report.fix
-    if resume := report.resume:
+    if (resume := report.resume) and resume.global_step:  # the first weights are worth nothing
         yield "resume", f"from global step {resume.global_step}, with {counted(resume.steps_lost, 'step')} lost"
     yield from (("caveat", caveat.message) for caveat in report.caveats if caveat.matters)
 

@@ -1,3 +1,4 @@
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,9 +53,12 @@ def bisect(
         say(str(error))
         raise typer.Exit(COULD_NOT_RUN) from None
     print(result.to_json()) if as_json else print_bisection(result, Console())
+    if output is None and result.by_loader and not result.bundle:  # the list must not be lost
+        output = dirpath / f"bisect-{datetime.now():%Y%m%d-%H%M%S}.json"
     saved = output or (result.bundle and Path(result.bundle, BISECT))
     if output is not None:
         try:
+            output.parent.mkdir(parents=True, exist_ok=True)
             output.write_text(result.to_json(), encoding="utf-8")
         except OSError as error:
             say(f"{output} cannot be written ({error.strerror}).")

@@ -5,14 +5,22 @@ import typer
 
 from .._bundle.bundle import bundle_folder
 from .._bundle.manifest import BundleError, read_manifest
-from .._recovery.rescue import is_rescued, write_checkpoint
+from .._recover.rescue import is_rescued, write_checkpoint
 from .._report.wording import counted, printable
 from .common import BundlePath, bundle_errors
+
+_HOW_TO_USE = {
+    "lightning": "Give it to `fit` as ckpt_path. With a CudaSafeCallback, the epoch goes on at the batch where it was.",
+    "huggingface": "Give it to `train` as resume_from_checkpoint.",
+}
+_STATE_DICTS = "`torch.load` gives the state dicts, under the keys models, optimizers, schedulers and scalers."
 
 
 def checkpoint(
     bundle: BundlePath,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("resume.ckpt"),
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The file, or for Hugging Face the folder, to write.")
+    ] = Path("resume.ckpt"),
 ) -> None:
     """Write a checkpoint of the run as it was before the culprit's step. Exits 0, or 2 with the reason."""
     with bundle_errors():
@@ -25,7 +33,4 @@ def checkpoint(
             raise BundleError(f"{output} cannot be written ({error.strerror}).") from error
     lost = counted(resume.steps_lost, "step")
     print(f"{printable(str(output))} resumes from global step {resume.global_step}, with {lost} lost.")
-    if read_manifest(bundle_folder(bundle)).setup.loop == "lightning":
-        print("Give it to `fit` as ckpt_path. With a CudaSafeCallback, the epoch goes on at the batch where it was.")
-    else:
-        print("`torch.load` gives the state dicts, under the keys models, optimizers, schedulers and scalers.")
+    print(_HOW_TO_USE.get(read_manifest(bundle_folder(bundle)).setup.loop, _STATE_DICTS))

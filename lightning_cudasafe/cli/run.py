@@ -1,8 +1,8 @@
+import json
 import os
 import signal
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,11 +14,13 @@ from .. import _attach
 from .._bundle.bundle import is_diagnosed
 from .._bundle.cleanup import remove_leftovers
 from .._bundle.jobs import manifests_in
-from .._bundle.manifest import BundleError
+from .._bundle.manifest import BundleError, Manifest
 from .._bundle.upload import check_url, upload
+from .._data.skip_list import SkipList, read_skip_list
 from .._launch import replay as launch
-from .._recovery.job import MAX_RESTARTS
-from .._recovery.supervise import Attempt, supervise
+from .._recover.policy import MAX_RESTARTS
+from .._recover.proof import prove
+from .._recover.supervise import Attempt, supervise
 from .._report.announce import say
 from .._report.terminal import print_report
 from .common import bundle_errors
@@ -56,6 +58,10 @@ def run(
         bool, typer.Option("--strict", help="Raise OperandError before a kernel gets a bad value. It is slower.")
     ] = False,
     pdb: Annotated[bool, typer.Option("--pdb", help="As --strict, and stop in the debugger at your line.")] = False,
+    skip: Annotated[
+        Path | None,
+        typer.Option(metavar="LIST", help="Keep out the records that this JSON file lists.", show_default=False),
+    ] = None,
     recover: Annotated[
         bool, typer.Option("--recover", help="After a crash, skip the proven records and resume.")
     ] = False,
@@ -79,21 +85,37 @@ def run(
             param_hint="--recover",
         )
     options = {"dirpath": dirpath and _resolved(dirpath), "strict": strict or pdb, "pdb": pdb}
-    start = partial(_start, [sys.executable, *script], options)
-    with bundle_errors():
+    try:
+        given = read_skip_list(skip) if skip else SkipList()
+    except (OSError, ValueError) as error:
+        raise typer.BadParameter(str(error), param_hint="--skip") from None
+    with bundle_errors(), tempfile.TemporaryDirectory(prefix="cudasafe-") as scratch:
+
+        def listing(proven: SkipList) -> str | None:
+            """In a file, since a long list would not fit into the environment."""
+            if not (skips := given.joined(proven)).count:
+                return None
+            Path(scratch, "skip.json").write_text(json.dumps(vars(skips)), encoding="utf-8")
+            return str(Path(scratch, "skip.json"))
+
+        def start(launch: dict[str, Any] | None, proven: SkipList) -> Attempt:
+            return _start([sys.executable, *script], options | {"launch": launch, "skip": listing(proven)})
+
+        def prove_record(proven: SkipList, bundle: Path, manifest: Manifest) -> None:
+            prove(script, {"skip": listing(proven)}, max_skipped, bundle, manifest)
+
         if recover:
-            status = supervise(start, MAX_RESTARTS if max_restarts is None else max_restarts, max_skipped)
+            status = supervise(start, MAX_RESTARTS if max_restarts is None else max_restarts, max_skipped, prove_record)
         else:
-            status = start(None).status
+            status = start(None, SkipList()).status
     raise typer.Exit(status if status >= 0 else 128 - status)
 
 
-def _start(command: list[str], options: dict[str, Any], launch: dict[str, Any] | None) -> Attempt:
+def _start(command: list[str], options: dict[str, Any]) -> Attempt:
     """Run the script once. If it was told to end, its crashes are left for later."""
     with tempfile.TemporaryDirectory(prefix="cudasafe-") as notes:
         callback = "lightning_cudasafe.callback:_AttachedCallback"
-        variables = _attach.environment(callback, notes=notes, launch=launch, **options)
-        variables["PYTHONPATH"] = os.pathsep.join([str(_attach.STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])
+        variables = _attach.environment(callback, {"dirpath": options["dirpath"]}, notes=notes, **options)
         status, signals = run_script(command, variables)
         watched = _attach.read_notes(Path(notes))
         if status == 0 and _attach.was_terminated(

@@ -9,8 +9,8 @@ from typer.core import TyperCommand
 from .._bundle.bundle import bundle_folder
 from .._bundle.manifest import BundleError
 from .._data.refusal import CannotScan
-from .._recovery.scan import scan_script
-from .._recovery.skip_list import SkipList, read_skip_list
+from .._data.skip_list import SkipList, read_skip_list
+from .._recover.scan import scan_script
 from .._report.skip_limit import disagreement, may_be_a_class
 from .._report.wording import command, printable
 from .common import COULD_NOT_RUN, BundlePath, bundle_errors
@@ -59,7 +59,7 @@ def scan(
         except OSError as error:
             raise BundleError(f"Found {skips}, but {output} cannot be written ({error.strerror}).") from error
     listing = f"Found {skips} in {', '.join(found.by_loader)}."
-    option = f"CudaSafeCallback(skip={str(output)!r})"
+    option = f"skip={str(output)!r} or {command('cudasafe', 'run', '--skip', str(output), *script)}"
     if may_be_a_class(found.newly_found, found.length, report.rule, report.value):
         lines = [listing, disagreement(report.model_fix), f"Only if they are all wrong, skip them with {option}."]
     else:

@@ -14,9 +14,9 @@ from lightning_cudasafe import CudaSafeCallback
 from lightning_cudasafe._base.rng import StateReader
 from lightning_cudasafe._capture import steps
 from lightning_cudasafe._capture.anchors import Anchors
-from lightning_cudasafe._capture.indices import LoaderIndices
 from lightning_cudasafe._capture.recorder import Recorder
 from lightning_cudasafe._capture.spool.slots import Spool
+from lightning_cudasafe._data.indices import LoaderIndices
 from lightning_cudasafe._loops.lightning.taps import Taps
 
 WARM_UP, STEPS = 3000, 6000

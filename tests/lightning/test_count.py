@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 from lightning_cudasafe._bundle import revive
 from lightning_cudasafe._data.screening import Question, in_dataset
-from lightning_cudasafe._recovery.limit import refusal
+from lightning_cudasafe._recover.policy import refusal
 
 RARE = list(range(45, 1000, 50))  # 20 of 1,000
 

@@ -12,13 +12,13 @@ from support import TESTS
 ROOT = TESTS.parent
 LAYERS = [
     "_loops",
-    "_recovery",
+    "_recover",
     "_launch",
     "_diagnose",
-    "_data",
     "_replay",
     "_capture",
     "_live",
+    "_data",
     "_trace",
     "_bundle",
     "_base",
@@ -76,6 +76,13 @@ def test_the_sentinel_needs_only_the_standard_library():
         seen.add(module := left.pop())
         left += set(imported(module)) - seen if module in FILES else []
     assert {module.partition(".")[0] for module in seen} - sys.stdlib_module_names == {"lightning_cudasafe"}
+
+
+def test_one_module_patches_torchs_loader():
+    patches = re.compile(r"wrap_all\(_BaseDataLoaderIter|DataLoader\.\w+ = ")
+    assert [module for module, file in FILES.items() if patches.search(file.read_text())] == [
+        "lightning_cudasafe._data.tap"
+    ]
 
 
 def test_every_class_says_what_it_is():

@@ -13,11 +13,11 @@ from typing import Any
 
 from ..._base.memfd import memory_file
 from ..._bundle.extents import Extent
+from ..._bundle.manifest import CAUGHT
 from ..._report.model import Value, as_value
 
 PHASES = ("between steps", "transfer", "forward", "backward", "optimizer")
 BETWEEN_STEPS, TRANSFER, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
-CAUGHT = "caught"  # the step raised, and the loop went on
 TURNS = (
     "train_epoch_start",
     "train_epoch_end",

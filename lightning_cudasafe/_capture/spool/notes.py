@@ -1,23 +1,10 @@
 """A step's record as plain tuples, which are several times quicker to make and to pickle. Standard library only."""
 
-from ..._bundle.manifest import Feed, StepRecord
+from ..._bundle.manifest import Feed, FeedNote, StepRecord
 from ..._report.model import Step
 
 Position = tuple[str, int, int, int, int, int]  # the fields of Step
 Place = tuple[Position, int, int | None, int, int]  # and StepRecord's loaders, epoch_length, accumulate and function
-# The fields of Feed.
-FeedNote = tuple[
-    str,
-    int,
-    bool,
-    int | None,
-    list[int] | None,
-    list[int] | None,
-    list[str] | None,
-    int | None,
-    bool,
-    dict[str, str] | None,
-]
 StepNote = tuple[int, Place, list[FeedNote], int | None]  # with `serial` before and `fetches` after
 
 

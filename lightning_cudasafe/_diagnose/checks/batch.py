@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..._capture.records import ANOTHERS, is_the_records
+from ..._data.records import ANOTHERS, is_the_records
 from ..._report.wording import listed, position
 from ..._trace.edits import others_than
 from ..._trace.layout import is_same_batch, leaves_of

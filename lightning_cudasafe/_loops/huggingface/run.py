@@ -5,7 +5,9 @@ import re
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -14,15 +16,18 @@ from ... import _attach
 from ..._base.bugs import passes_on
 from ..._base.patches import Patches
 from ..._bundle.containers import ROOT
+from ..._bundle.jobs import manifests_in
 from ..._bundle.manifest import loader_name
-from ..._capture.lengths import known_length
 from ..._capture.recent import Options
-from ..._recovery.skip_list import SkipList, stage_of
-from ..._recovery.skipping import misfit, refusal
+from ..._data.lengths import known_length
+from ..._data.skip_list import SkipList, stage_of, with_the_commands
+from ..._data.skipping import misfit, refusal
+from ..._recover.identity import supervisors_launch
 from ..._report import announce, delivery
 from ..._report.report import Report
 from ..plain.session import Noted, Session, Settings, place_at, warn_of_unused
-from .state import TrainerState
+from .recovery import Recovery
+from .state import TrainerState, default_dirpath
 
 _UNUSED = "Nothing is recorded unless `trainer.train()` is called inside a `with watch(trainer):` block."
 _NAME = re.compile(r"train|(validate|predict)( \d+)?")
@@ -35,7 +40,7 @@ def is_hugging_faces(value: Any) -> bool:
 
 def attach(trainer: Any) -> None:
     """For `cudasafe run`. The Trainer keeps its taps for good, unless the script watches it itself."""
-    run = TrainerRun(trainer, Settings(Options(None, None, None))).__enter__()
+    run = TrainerRun(trainer, Settings(Options(None, None, None), skips=with_the_commands(SkipList()))).__enter__()
     _attached[id(trainer)] = weakref.ref(run)
 
 
@@ -56,6 +61,7 @@ class TrainerRun:
         self._trainer: Any = trainer
         self._settings, self._patches = settings, Patches()
         self._session: Session | None = None
+        self._recovery: Recovery | None = None
         self._stage, self._was_last = "train", True
         self._if_unused = weakref.finalize(self, announce.insist, _UNUSED)
 
@@ -64,7 +70,7 @@ class TrainerRun:
         if (found := _attached.pop(id(self._trainer), None)) and (attached := found()):
             attached._patches.close()
         wrappers: dict[str, Callable[..., Any]] = {
-            "train": partial(self._run, "train"),
+            "train": self._train,
             "evaluate": partial(self._run, "validate"),
             "predict": partial(self._run, "predict"),
             "get_train_dataloader": self._see_loader,
@@ -91,6 +97,32 @@ class TrainerRun:
             )
 
     @passes_on
+    def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Several ranks rescue no state. Under `cudasafe run --recover` the command then keeps their list."""
+        trainer, settings, launch = self._trainer, self._settings, supervisors_launch()
+        if settings.recover and trainer.args.world_size > 1 and not launch:
+            raise ValueError(
+                "`recover=True` needs a single process. Use: cudasafe run --recover -m torch.distributed.run"
+            )
+        is_trial = kwargs.get("trial") is not None or _attach.option("scratch")
+        if not (settings.recover or launch) or trainer.args.world_size > 1 or is_trial or self._session:
+            return self._run("train", train, *args, **kwargs)
+        given = _attach.option("dirpath")
+        dirpath = settings.options.dirpath or (
+            Path(given) if given and "://" not in given else default_dirpath(trainer)
+        )
+        recovery = Recovery(trainer, dirpath, launch, settings.max_skipped)
+        with Patches() as patches:
+            checkpoint = recovery.start(args[0] if args else kwargs.pop("resume_from_checkpoint", None), patches)
+            recovered = sum(bool(each.setup.experiment) for _, each in manifests_in(dirpath))
+            options = replace(settings.options, max_bundles=settings.options.max_bundles + recovered)  # it has limits
+            self._settings = replace(settings, options=options, skips=settings.skips.joined(recovery.job.skips))
+            patches.set(self, "_recovery", recovery)
+            result = self._run("train", train, checkpoint, *args[1:], **kwargs)
+        recovery.finish()
+        return result
+
+    @passes_on
     def _run(self, stage: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The outermost call is one run: the next may have another model."""
         if self._session:
@@ -109,7 +141,11 @@ class TrainerRun:
         self._was_last = True
         self._count = self._in_window = self._evaluation = self._evaluated = 0
         self._evaluations: dict[str, list[tuple[Any, ...]]] = {}  # by stage, what each has evaluated
-        self._session = session = Session(self._settings, self._name_of, partial(setattr, self, "report"))
+        self._session = session = Session(
+            TrainerState.loop, self._settings, self._name_of, partial(setattr, self, "report")
+        )
+        if self._recovery:
+            session.after_crash = self._recovery.after_crash
         session.indices.ahead = self._trainer.args.gradient_accumulation_steps + 2  # it fetches a whole window
         try:
             result = method(*args, **kwargs)
@@ -175,7 +211,9 @@ class TrainerRun:
     def _note(self, session: Session, name: str, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Noted:
         trainer, is_training = self._trainer, name == "training_step"
         if session.recorder is None:
-            self._state = TrainerState(trainer, self._entry == "train")
+            self._state = TrainerState(
+                trainer, self._entry == "train", self._recovery.describe_job() if self._recovery else {}
+            )
             self._state.has_pending_gradients = lambda: self._in_window > 1
             session.start(self._state)
         arrival, state = session.arrivals.claim(inputs, may_guess=False), trainer.state

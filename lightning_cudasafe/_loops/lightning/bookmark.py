@@ -15,8 +15,8 @@ from ..._base.errors import explained
 from ..._base.rng import StateReader
 from ..._bundle.resume import KEY
 from ..._capture.changes import Changes, Saved
-from ..._capture.places import read_samplers
 from ..._capture.recorder import Recorder
+from ..._data.places import read_samplers
 from ..._report.announce import warn
 from .parts import bookkeeping_of, is_machinery, loaders_parts, loaders_variables, owners_of_state
 

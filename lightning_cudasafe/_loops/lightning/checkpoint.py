@@ -12,9 +12,9 @@ from ..._base.patches import Patches
 from ..._bundle import revive
 from ..._bundle.manifest import AnchorRecord, Setup
 from ..._bundle.resume import KEY, CannotResume
-from ..._recovery import peers
-from ..._recovery.rescue import Rescue
-from ..._recovery.writer import check_weights, main
+from ..._recover import peers
+from ..._recover.rescue import Rescue
+from ..._recover.writer import check_weights, main
 from ..._replay.runner import HookLog
 from ..._report.wording import listed
 from .migrate import upgraded_bookmark

@@ -7,8 +7,8 @@ from typing import Any
 from ..._base.patches import Patches
 from ..._bundle.resume import KEY
 from ..._capture.recorder import Recorder
-from ..._recovery.identity import Launch
-from ..._recovery.skip_list import SkipList
+from ..._data.skip_list import SkipList
+from ..._recover.identity import Launch
 from ..._report import delivery
 from .bookmark import Bookmarks
 from .loaders import Marks, TrainerSkips

@@ -1,19 +1,26 @@
 """Record a Trainer's current epoch for a bisect. Its private fetchers hold the loaders' place after a crash."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ... import _attach
 from ..._base.errors import frames_of
+from ..._base.patches import Patches
 from ..._capture.recorder import Recorder
 from ..._launch.epoch_store import EpochStore, Upcoming, has_ended
+from ..._replay import guard
 from ..._report.model import Step
 from .hooks import RecordingCallback
 from .state import TrainerState
 from .taps import evaluation_loops, loader_count, step_method, tap_loaders
+
+_for_good = Patches()
 
 
 class RecordEpochs(RecordingCallback):
@@ -24,8 +31,11 @@ class RecordEpochs(RecordingCallback):
 
     def __init__(self, folder: str, disk_limit: int, find_all: bool) -> None:
         self._folder, self._disk_limit, self._find_all = Path(folder), disk_limit, find_all
+        if _attach.option("scratch"):
+            _let_ranks_start()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        _attach.take_over()
         if has_ended(self._folder):
             return
         others = [each for each in trainer.callbacks if isinstance(each, RecordingCallback) and each is not self]
@@ -53,6 +63,14 @@ class RecordEpochs(RecordingCallback):
         if self._find_all:
             recorder.taps.set(trainer, "num_sanity_val_steps", 0)  # a crash there would hide the training data
             tap_loaders(trainer, recorder.taps, unpin)
+
+
+@cache
+def _let_ranks_start() -> None:
+    """The guard would take them for commands. Each sets up a guard of its own."""
+    for package in {"pytorch_lightning", "lightning.pytorch"} & sys.modules.keys():
+        launcher = sys.modules[package].strategies.launchers._SubprocessScriptLauncher
+        _for_good.wrap_all(launcher, "_call_children_scripts", lambda start, _: guard.unguarded(start))
 
 
 class _EpochState(TrainerState):

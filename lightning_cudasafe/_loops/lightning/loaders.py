@@ -14,9 +14,9 @@ from ..._base.bugs import passes_on
 from ..._base.patches import Patches
 from ..._bundle.containers import ROOT, stored_parts
 from ..._bundle.manifest import loader_name
-from ..._capture.datasets import difference, has_indices, mark_of
-from ..._recovery.skip_list import SkipList, stage_of
-from ..._recovery.skipping import Skipped, Skipping, misfit, refusal
+from ..._data.datasets import difference, has_indices, mark_of
+from ..._data.skip_list import SkipList, stage_of
+from ..._data.skipping import Skipped, Skipping, misfit, refusal
 from ..._report import announce, delivery
 from .state import lightning_package
 from .taps import evaluation_loops

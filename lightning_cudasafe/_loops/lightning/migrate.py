@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._capture.changes import MODEL, Kind, Node, Path
-from ..._capture.places import read_generator
+from ..._data.places import read_generator
 
 _SCALARS = (bool, int, float, str, type(None))
 

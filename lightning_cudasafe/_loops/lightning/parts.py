@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..._capture.changes import MODEL
 from ..._capture.owners import Owners, Variables, variables_of
-from ..._capture.places import collator_of
+from ..._data.places import collator_of
 
 LIGHTNINGS_OWN = ("pytorch_lightning.", "lightning.", "lightning_fabric.")
 

@@ -6,7 +6,6 @@ Lightning chooses its checkpoint before any hook runs, so this takes over at its
 import inspect
 import itertools
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,19 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from ..._base import rng
-from ..._base.errors import explained
 from ..._base.patches import Patches
-from ..._bundle.bundle import earlier_report
-from ..._capture.datasets import has_indices, mark_of
-from ..._recovery.identity import Facts, Identity, Launch, launches
-from ..._recovery.job import MAX_RESTARTS, Job
-from ..._recovery.matching import Matching
-from ..._recovery.peers import BookmarkFiles
-from ..._recovery.readings import save_readings
-from ..._recovery.skip_list import SkipList
-from ..._report import announce
+from ..._data.datasets import has_indices, mark_of
+from ..._data.skip_list import SkipList
+from ..._recover import restart
+from ..._recover.experiment import Experiment
+from ..._recover.identity import Facts, Identity, Launch, launches
+from ..._recover.job import Job
+from ..._recover.matching import Matching
+from ..._recover.peers import BookmarkFiles
+from ..._recover.readings import save_readings
 from .bookmark import Bookmark
-from .experiment import Experiment
+from .experiment import add_optimizers, experiment_of
 from .loaders import TrainerSkips, named
 from .loggers import log_text
 from .state import lightning_package
@@ -113,7 +111,7 @@ class Recovery:
 
     def _describe(self) -> None:
         if self._trainer.is_global_zero and self._experiment is None:
-            self._experiment = Experiment(self._trainer)
+            self._experiment = experiment_of(self._trainer)
 
     def _describe_data(self, make_loaders: Callable[[], Any]) -> Any:
         """The first time that the script makes them. Those of later epochs may be others."""
@@ -122,7 +120,7 @@ class Recovery:
             self._data = self._experiment.data(self._by_name("train", loaders))
             if self._job and self._job.state.identity and not self._job.state.identity.data:
                 self._job.state.identity.data = self._data
-                self._save(self._job)
+                restart.save(self._job)
         return loaders
 
     def _start(self) -> str | None:
@@ -141,6 +139,7 @@ class Recovery:
         assert self._experiment is not None
         checkpoint = self._given and os.path.realpath(self._given)
         global_step = self._trainer._checkpoint_connector._loaded_checkpoint.get("global_step", 0)
+        add_optimizers(self._experiment, self._trainer)
         self._identity = Identity(self._experiment.script(checkpoint, global_step), launches(self._launch), self._fit)
         homes = map(Path, self._launch.homes.values()) if self._launch else ()
         self._matching = Matching(self._dirpath, homes, self._identity, checkpoint)
@@ -182,80 +181,25 @@ class Recovery:
         """The job's name, whether it has crashed, its records to skip, and the checkpoint to load."""
         self._job = job = self._matching.choose(loaders, self._data)
         job.take_over(replace(self._identity, data=self._data), self._max_skipped)
-        for bundle, manifest in job.crashes:
-            if manifest.run_id not in job.state.handled and not job.state.stopped:
-                job.settle(bundle, manifest, None if self._launch else MAX_RESTARTS)
-        if job.state.stopped:
-            raise self._stop(job, *job.state.stopped)
-        checkpoint = self._choose(job) if job.state.restarts else None
-        if job.skips.count and not job.state.restarts:
-            job.tell(f"Skipping {job.skips}, as proven earlier in this launch.")
-        job.state.began, job.state.is_unused = time.time() - 1, False  # a file's time is coarse
-        self._save(job)
+        connector = self._trainer._checkpoint_connector
+        loaded = connector._loaded_checkpoint
+        given = restart.Checkpoint(str(connector._ckpt_path), loaded.get("global_step", 0)) if loaded else None
+        checkpoint = restart.go_on(job, given, is_supervised=self._launch is not None)
         for logger in self._trainer.loggers if job.told else ():
             with suppress(Exception):  # the file has it all
                 log_text(logger, self._trainer, _TAG, "\n".join(job.told))
         return job.name, job.has_crashed, job.skips, checkpoint
 
-    def _choose(self, job: Job) -> str | None:
-        """The latest sound checkpoint, unless that is the one which the script has loaded."""
-        state, connector = job.state, self._trainer._checkpoint_connector
-        ours = [(str(job.checkpoint), state.rescued)] if state.rescued is not None and job.checkpoint.exists() else []
-        given = (
-            [(str(connector._ckpt_path), connector._loaded_checkpoint.get("global_step", 0))]
-            if connector._loaded_checkpoint
-            else []
-        )
-        saved = [(state.saved[0], state.saved[1])] if state.saved and os.path.exists(state.saved[0]) else []
-        sound = [each for each in (*given, *saved * (not state.is_unused)) if not job.is_spoiled(*each)]
-        for path, step in given:
-            if job.is_spoiled(path, step):
-                if not (ours or sound):
-                    raise RuntimeError(
-                        f"The checkpoint {path} was written after the culprit's step, and there is no earlier one to "
-                        "go on from. Give an earlier one as ckpt_path."
-                    )
-                job.tell(f"The checkpoint {path} is passed over: it was written after the culprit's step.")
-        if not (ours or sound):
-            job.count_lost_steps(resumed_at=0)
-            job.tell(f"Restart {state.restarts} begins at the beginning, with {job.skips} skipped.")
-            return None
-        path, step = best = max([*ours, *sound], key=lambda each: each[1])
-        job.count_lost_steps(resumed_at=step)
-        source = "the rescued state" if best in ours else f"your own checkpoint {path}"
-        job.tell(f"Restart {state.restarts} resumes from {source} at global step {step}, with {job.skips} skipped.")
-        return None if best in given else path
-
-    def _stop(self, job: Job, bundle: str, reason: str) -> Exception:
-        summary = job.summary("has stopped")
-        job.tell(summary) if job.told else announce.say(summary)
-        error = RuntimeError(
-            f"This job does not go on after its crash, because {reason}. "
-            f"Correct the model, or to start it again as it is, move or delete {bundle}"
-        )
-        if report := earlier_report(Path(bundle)):
-            error.add_note(f"\n{report}")
-        return error
-
     def _run(self, run: Callable[[], None]) -> None:
         run()
         self._trainer.strategy.barrier()  # the others have written their last files
-        if job := self._job:
-            if job.state.restarts and not self._launch:
-                job.tell(job.summary("has finished"))
-            try:
-                job.finish()
-            except OSError as error:
-                announce.warn(f"The job could not be marked as finished ({explained(error)}). Delete {job.folder}.")
+        if self._job:
+            restart.finish(self._job, is_supervised=self._launch is not None)
 
     def _save_checkpoint(self, save: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-        """A job that is preempted long after a crash must not go back to that."""
         save(path, *args, **kwargs)
         if self._job and not (kwargs.get("weights_only") or any(args[:1])) and "://" not in str(path):
-            state = self._job.state
-            state.saved = os.path.abspath(path), self._trainer.global_step
-            state.written = list(dict.fromkeys([*state.written, os.path.realpath(path)]))
-            self._save(self._job)
+            restart.note_checkpoint(self._job, path, self._trainer.global_step)
 
     def _mark_datasets(self, setup_data: Callable[[], None]) -> None:
         """So that a later start can tell whether the indices that it is to skip are still the same records."""
@@ -266,10 +210,4 @@ class Recovery:
             is_open = has_indices(loader) and name not in job.state.by_loader
             if is_open and job.state.datasets.get(name) != (mark := mark_of(loader.dataset)):
                 job.state.datasets[name] = mark
-                self._save(job)
-
-    def _save(self, job: Job) -> None:
-        try:
-            job.save()
-        except OSError as error:
-            announce.warn(f"{job.folder} cannot be written to ({error.strerror}), so the job may not recover.")
+                restart.save(job)

@@ -15,9 +15,9 @@ from ..._base.secrets import is_withheld
 from ..._bundle.resume import KEY
 from ..._bundle.revive import CPU
 from ..._capture.apply_changes import apply_changes
-from ..._capture.datasets import has_indices
-from ..._capture.places import collator_of, set_attributes, set_samplers
 from ..._capture.recorder import Recorder
+from ..._data.datasets import has_indices
+from ..._data.places import collator_of, set_attributes, set_samplers
 from ..._report.announce import say
 from .migrate import upgraded_bookmark
 from .parts import loaders_parts, owners_of_state

@@ -13,8 +13,9 @@ from torch import Tensor
 from ..._base.bugs import passes_on
 from ..._base.patches import Patches
 from ..._bundle.containers import ROOT, stored_parts
-from ..._capture.indices import LoaderIndices
-from ..._capture.spool.notes import FeedNote, as_part
+from ..._bundle.manifest import FeedNote
+from ..._capture.spool.notes import as_part
+from ..._data.indices import LoaderIndices
 
 _MOVERS = {
     "accelerate.data_loader": "send_to_device",

@@ -5,8 +5,8 @@ from typing import Any
 
 from ..._bundle.manifest import Setup
 from ..._bundle.resume import KEY
-from ..._recovery.rescue import Rescue
-from ..._recovery.writer import check_weights, main
+from ..._recover.rescue import Rescue
+from ..._recover.writer import check_weights, main
 
 
 def dump(rescue: Rescue, setup: Setup, anchor: dict[str, Any], scratch: Path) -> dict[str, Any]:

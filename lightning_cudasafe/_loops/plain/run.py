@@ -9,7 +9,7 @@ import torch
 
 from ... import _attach
 from ..._base.bugs import passes_on
-from ..._recovery.skipping import refusal
+from ..._data.skipping import refusal
 from ..._report import announce, delivery
 from ..._report.report import Report
 from .arrivals import tensors_of, trace_back
@@ -54,10 +54,12 @@ class Run:
         self._latest_batch: tuple[Stream, int] | None = None
         self._functions = Functions(self._parts.optimizers)
         self._calls = Calls(self._functions, self._parts.optimizers)
-        self._training_steps = self._batches = 0
+        self._training_steps = self._accumulated = self._batches = 0
         self._modes: list[bool] = []
         self._children: list[int] = []
-        self._session = Session(self._settings, self._streams.name_of, partial(setattr, self, "report"))
+        self._session = Session(
+            PlainState.loop, self._settings, self._streams.name_of, partial(setattr, self, "report")
+        )
         self._updates = Updates(self._parts, self._session)
         return self
 
@@ -223,10 +225,12 @@ class Run:
             arrival = session.arrivals.claim(batch, may_guess=True)
             stream = Stream("train" if call["has_gradients"] else "validate", 0, 0, call["count"] - 1)
             on_host, feeds = arrival.on_host, arrival.feeds
-        position = stream.stage, stream.epoch, stream.batch_idx, stream.number, self._training_steps, self._state.rank
         is_training = stream.stage == "train"
         self._updates.begin_step(begins_batch=(stream, stream.batch_idx) != self._latest_batch)
         self._latest_batch = stream, stream.batch_idx
+        self._accumulated += is_training and self._updates.goes_on_accumulating
+        global_step = self._training_steps - self._accumulated
+        position = stream.stage, stream.epoch, stream.batch_idx, stream.number, global_step, self._state.rank
         self._state.is_mid_update = self._updates.is_mid_update
         may_anchor = self._updates.may_anchor and (is_training or not self._training_steps)
         self._training_steps += is_training

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from ..._base.bugs import passes_on
 from ..._base.patches import Patches
 from ..._bundle.containers import replace_parts
-from ..._bundle.manifest import BundleError, Setup, StepRecord
+from ..._bundle.manifest import CAUGHT, BundleError, Setup, StepRecord
 from ..._capture.attributes import apply_attributes
-from ..._capture.spool.index import CAUGHT
 from ..._replay.fresh_model import with_saved_weights
 from ..._replay.runner import HookLog, fit_optimizers
 from ..._report.model import Step

@@ -13,17 +13,18 @@ from ..._base.bugs import passes_on
 from ..._base.device import Device
 from ..._base.errors import explained, leak
 from ..._base.patches import Patches
+from ..._bundle.manifest import CAUGHT, FeedNote
 from ..._bundle.seal import bundles_in
-from ..._capture.datasets import difference, mark_of
-from ..._capture.indices import LoaderIndices
 from ..._capture.recent import Options, RecentStore
 from ..._capture.recorder import Recorder, warn_of_stopping
-from ..._capture.spool.index import CAUGHT, FORWARD
-from ..._capture.spool.notes import FeedNote, Place, Position
+from ..._capture.spool.index import FORWARD
+from ..._capture.spool.notes import Place, Position
+from ..._data.datasets import difference, mark_of
+from ..._data.indices import LoaderIndices
+from ..._data.skip_list import SkipList, stage_of
+from ..._data.skipping import Skipped, Skipping, misfit, refusal
 from ..._diagnose.options import DEFAULT_TIME_LIMIT
 from ..._launch.after_crash import Aftermath
-from ..._recovery.skip_list import SkipList, stage_of
-from ..._recovery.skipping import Skipped, Skipping, misfit, refusal
 from ..._report import announce, delivery
 from ..._report.report import Report
 from .arrivals import Arrivals
@@ -42,6 +43,8 @@ class Settings:
     time_limit: float = DEFAULT_TIME_LIMIT
     on_report: Callable[[Report], Any] | None = None
     skips: SkipList = field(default_factory=SkipList)
+    recover: bool = False
+    max_skipped: int | None = None
 
 
 @dataclass
@@ -71,8 +74,10 @@ def agreed_with_command(options: Options, state: PlainState) -> Options:
 class Session:
     """Owns the taps on loaders and losses, and from the first step on a Recorder: only then is the device known."""
 
-    def __init__(self, settings: Settings, name_of: Callable[[Any], str | None], keep: Callable[[Report], Any]) -> None:
-        """`name_of` gives a loader's name in skip lists, as it starts. `keep` gets the report."""
+    def __init__(
+        self, loop: str, settings: Settings, name_of: Callable[[Any], str | None], keep: Callable[[Report], Any]
+    ) -> None:
+        """`loop` is as in a manifest. `name_of` names a starting loader for skip lists. `keep` gets the report."""
         self._settings, self._name_of, self._keep = settings, name_of, keep
         self.patches, self._running = Patches(), ExitStack()
         if settings.skips.count:  # first, so that the recorded indices are those that were loaded
@@ -85,6 +90,10 @@ class Session:
         self._marks: dict[str, dict[str, Any]] = {}  # of the dataset that each name has stood for
         self.on_backward: Callable[[], object] = bool  # also outside a step
         self._raised: int | None = None  # the id of the exception that ended the latest step
+        self.after_crash: Callable[[Path], object] = bool
+        if visitor := _attach.option("visitor"):  # a trial run, in which nothing is recorded
+            self.is_over = True
+            _attach.imported(visitor)().connect(self.patches, loop, name_of, self.indices, settings.skips)
 
     @property
     def skipped_names(self) -> set[str]:
@@ -99,7 +108,12 @@ class Session:
         aftermath = Aftermath(settings.diagnose, settings.time_limit, options.url, listeners, options.has_steps)
         options = replace(options, counts_here=settings.diagnose)
         self._device = Device(state.device)
-        self.recorder = Recorder(state, partial(RecentStore, state, options), aftermath, self.indices)
+
+        def on_bundle(folder: Path, *crash: Any) -> None:
+            aftermath(folder, *crash)
+            self.after_crash(folder)
+
+        self.recorder = Recorder(state, partial(RecentStore, state, options), on_bundle, self.indices)
         self._running.enter_context(self.recorder.running())
         if options.has_steps:
             LossTap(self.patches, self._begin_backward, is_ours=self.indices.is_own_thread)

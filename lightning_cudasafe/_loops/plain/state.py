@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from ..._base.signals import terminate_soon
 from ..._bundle.process_state import SCRIPTS
 from ..._bundle.revive import DataPlaceholder, Muted, Placeholder, Unwatched
-from ..._capture.lengths import known_length
 from ..._capture.loop import Lighten
+from ..._data.lengths import known_length
 from .parts import Parts, is_part
 from .variables import Variables, variables_of
 

@@ -45,7 +45,7 @@ class Updates:
         self._inside = self._outside = self._stepped_at = self._steps_in_batch = 0
         self._has_run_backward = False  # since the latest update
         self._has_warned = False
-        self.is_mid_update = False
+        self.is_mid_update = self.goes_on_accumulating = False
         session.on_backward = self._note_backward
         # Torch calls this empty method after every optimizer's step. Its public hooks are not safe among threads.
         session.patches.wrap_all(Optimizer, "_optimizer_step_code", self._note_call)
@@ -86,6 +86,7 @@ class Updates:
         has_gradients = self._has_run_backward and any(
             weight.grad is not None for group in self._groups for weight in group.weights
         )
+        self.goes_on_accumulating = begins_batch and is_accumulating and bool(self._parts.optimizers)
         self.is_mid_update = not begins_batch or is_accumulating or has_gradients
         for group in self._groups if begins_batch else ():
             group.has_stepped_in_batch = False

@@ -41,8 +41,13 @@ def install(scratch: Path, bundle: Path, drivers_files: Iterable[str] = ()) -> N
     start_unguarded_thread()
     writable = _installed.enter_context(guarded(scratch))
     keep_readable(bundle)
+    confine([*writable, *drivers_files])
+
+
+def confine(writable: Iterable[str]) -> None:
+    """Add Landlock to the layer in Python. `writable` are the folders that that has given."""
     with exempt():
-        landlock.confine([*writable, *_FOR_DRIVERS, *drivers_files])
+        landlock.confine([*writable, *_FOR_DRIVERS])
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from lightning_cudasafe._recovery.limit import refusal
+from lightning_cudasafe._recover.policy import refusal
 from lightning_cudasafe._report.bisection import Bisection, Fault
 from lightning_cudasafe._report.model import Culprit, Prevalence, Step, Trigger
 from lightning_cudasafe._report.report import Report

@@ -1,6 +1,6 @@
 """Keep skipped records from a loader's dataset, on their way there from the sampler.
 
-The sampler draws what it would have drawn, once. Torch has no hook there, so this wraps its iterators' private methods.
+The sampler draws what it would have drawn, once.
 """
 
 import copy
@@ -12,12 +12,13 @@ from itertools import islice
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .._base.bugs import passes_on
 from .._base.patches import Patches
-from .._capture.census import skipped_by_loader
-from .._capture.datasets import difference, has_indices, indices_of
+from . import tap
+from .census import skipped_by_loader
+from .chosen import is_our_copy
+from .datasets import difference, has_indices, indices_of
 from .draws import left_out, left_out_in_step, rebatched, substituted
 from .skip_list import SkipList
 
@@ -63,15 +64,14 @@ class Skipping:
         self._passes = weakref.WeakKeyDictionary[Any, _Pass]()
         self._loaders: set[int] = set()
         patches.callback(lambda: [skipped_by_loader.pop(each, None) for each in self._loaders])
-        patches.wrap_all(_BaseDataLoaderIter, "__init__", self._start)
-        patches.wrap_all(_BaseDataLoaderIter, "_reset", self._start)  # for workers
-        patches.wrap_all(_BaseDataLoaderIter, "_next_index", self._draw)
-        patches.wrap_all(_BaseDataLoaderIter, "__next__", self._fetch)
+        tap.listen(patches, start=self._start, restart=self._start, draw=self._draw, fetch=self._fetch)
 
     @passes_on
     def _start(self, start: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        is_part_of_init = any(args) or kwargs.get("first_iter")
-        skipped = self._passes[iterator].skipped if is_part_of_init else self._skipped_in(loader)
+        if tap.is_part_of_start(args, kwargs):
+            skipped = self._passes[iterator].skipped
+        else:
+            skipped = None if is_our_copy(loader) else self._skipped_in(loader)
         self._passes[iterator] = this = _Pass(id(loader), skipped)
         start(loader, *args, **kwargs)
         if skipped is None:

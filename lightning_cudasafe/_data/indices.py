@@ -1,4 +1,4 @@
-"""Learn the dataset indices of each batch. Torch offers no way, so this listens to its iterators' private methods.
+"""Learn the dataset indices of each batch. Torch offers no way, so this listens at the tap.
 
 Loaders, samplers and iterators stay the user's own objects, and nothing of theirs is called.
 """
@@ -15,19 +15,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .._base.bugs import passes_on
 from .._base.patches import Patches
 from .._base.rng import StateReader
-from .._base.uncompiled import hidden_from_dynamo
 from .._bundle.containers import ROOT, stored_parts
+from .._bundle.manifest import FeedNote
 from .._bundle.revive import CPU
+from . import tap
 from .datasets import column_checksums, from_the_start
 from .lengths import known_length
 from .places import LoaderPlace, Plain
 from .records import is_wrapper, locate
-from .spool.notes import FeedNote
 
 Indices = list[int] | None
 Loaders = dict[int, DataLoader[Any]]  # by the number that a Feed gives each
@@ -80,12 +79,7 @@ class LoaderIndices:
         if watches_all:
             _open.append(self)
             self._patches.callback(_open.remove, self)
-        self._patches.wrap_all(_BaseDataLoaderIter, "__init__", self._start, hidden_from_dynamo)
-        self._patches.wrap_all(
-            _BaseDataLoaderIter, "_reset", self._restart, hidden_from_dynamo
-        )  # for persistent workers
-        self._patches.wrap_all(_BaseDataLoaderIter, "_next_index", self._draw, hidden_from_dynamo)
-        self._patches.wrap_all(_BaseDataLoaderIter, "__next__", self._fetch, hidden_from_dynamo)
+        tap.listen(self._patches, start=self._start, restart=self._restart, draw=self._draw, fetch=self._fetch)
 
     def claim_thread(self) -> None:
         """The run's loop goes on in the calling thread, which need not be the one that began it."""
@@ -192,7 +186,7 @@ class LoaderIndices:
 
     @passes_on
     def _restart(self, reset: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        if not any(args) and not kwargs.get("first_iter"):  # else it is a part of `__init__`
+        if not tap.is_part_of_start(args, kwargs):
             self._start(lambda _: None, iterator, loader)
         if (known := self._iterators.get(id(iterator))) and known.place:
             known.place.before_reset()

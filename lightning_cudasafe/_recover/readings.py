@@ -23,10 +23,10 @@ from .._bundle.containers import children
 from .._bundle.manifest import Manifest, loader_name, read_manifest
 from .._bundle.revive import CPU
 from .._bundle.seal import add_file
-from .._capture.datasets import has_indices, indices_of
+from .._data.datasets import has_indices, indices_of
+from .._data.skip_list import stage_of
 from .digest import Digester, short
 from .job import Crash
-from .skip_list import stage_of
 
 Reading = dict[str, str | None]  # the digest of each field of an item, or None for one that is random
 Readings = dict[str, Reading]  # by dataset index, as JSON has it

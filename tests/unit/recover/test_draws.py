@@ -12,9 +12,9 @@ import pytest
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from lightning_cudasafe._capture.datasets import difference, mark_of
-from lightning_cudasafe._recovery.draws import left_out, left_out_in_step, substituted
-from lightning_cudasafe._recovery.skip_list import read_skip_list
+from lightning_cudasafe._data.datasets import difference, mark_of
+from lightning_cudasafe._data.draws import left_out, left_out_in_step, substituted
+from lightning_cudasafe._data.skip_list import read_skip_list
 
 
 def cases():

@@ -9,10 +9,11 @@ from typing import Any
 
 from .._base.signals import Terminated, unwinding
 from .._bundle.manifest import Manifest
+from .._data.skip_list import SkipList
 from .._report.announce import say
-from .._report.wording import counted
 from .identity import Launch
 from .job import Crash, Job
+from .policy import against_restarting
 
 
 @dataclass(frozen=True)
@@ -24,27 +25,34 @@ class Attempt:
     interrupted_by: signal.Signals | None = None  # the signal that told it to end
 
 
-Start = Callable[[dict[str, Any]], Attempt]
+Start = Callable[
+    [dict[str, Any], SkipList], Attempt
+]  # it runs the script once, as this launch and without those records
+Prove = Callable[[SkipList, Path, Manifest], None]  # it may add the record to a bundle's report
 
 
-def supervise(start: Start, max_restarts: int, max_skipped: int | None = None) -> int:
-    """`start` runs the script once. Returns the job's exit status."""
+def supervise(start: Start, max_restarts: int, max_skipped: int | None = None, prove: Prove = lambda *_: None) -> int:
+    """Returns the job's exit status."""
     homes: dict[str, str] = {}
     try:
         with unwinding(passes_on=False):  # A signal may also come between two starts.
-            return _keep_starting(start, max_restarts, max_skipped, homes)
+            return _keep_starting(start, prove, max_restarts, max_skipped, homes)
     except Terminated:
         return _end_interrupted(homes, signal.SIGTERM)
     except KeyboardInterrupt:
         return _end_interrupted(homes, signal.SIGINT)
 
 
-def _keep_starting(start: Start, max_restarts: int, max_skipped: int | None, homes: dict[str, str]) -> int:
+def _keep_starting(
+    start: Start, prove: Prove, max_restarts: int, max_skipped: int | None, homes: dict[str, str]
+) -> int:
     name = uuid.uuid4().hex
     restarts = 0
     while True:
-        awaited = {each: Job(Path(home), each).state.began for each, home in homes.items()}
-        attempt = start(asdict(Launch(name, restarts, homes, max_skipped)))
+        jobs = [Job(Path(home), each) for each, home in homes.items()]
+        awaited = {job.name: job.state.began for job in jobs if not job.state.resumes_itself}
+        skips = next((job.skips for job in jobs if job.state.resumes_itself), SkipList())
+        attempt = start(asdict(Launch(name, restarts, homes, max_skipped)), skips)
         if attempt.interrupted_by:
             return _end_interrupted(homes, attempt.interrupted_by, attempt.status)
         status, crashes = attempt.status, attempt.crashes
@@ -53,27 +61,34 @@ def _keep_starting(start: Start, max_restarts: int, max_skipped: int | None, hom
         is_resumed = not awaited or any(Job(Path(homes[each]), each).state.began > at for each, at in awaited.items())
         if status == 0:
             return _end(homes, "has finished", "the script caught its crash and exited 0" if crashes else None, status)
-        settled = [_settle(bundle, manifest, homes) for bundle, manifest in crashes if manifest.setup.experiment]
+        settled = []
+        for bundle, manifest in crashes:
+            if manifest.setup.experiment:
+                settled.append(_settle(bundle, manifest, _job(manifest.setup.experiment, bundle, homes)))
+            elif manifest.setup.loop != "lightning":
+                job = _job(name[:12], bundle, homes)
+                job.state.resumes_itself, job.state.max_skipped = True, max_skipped
+                prove(skips, bundle, manifest)
+                settled.append(_settle(bundle, manifest, job))
         if any(job.state.stopped for job in settled):
             return _end(homes, "has stopped", None, status)
         if not settled:
             reason = "its crash came outside `fit`" if crashes else "it ended with no crash to recover from"
-            if any(manifest.setup.loop != "lightning" for _, manifest in crashes):
-                reason = "only a Lightning run can be recovered"
             return _end(homes, "has stopped", reason, status)
         if not is_resumed:
             reason = "it makes no progress: the restart was not the same job. Seed its data and its split"
             return _end(homes, "has stopped", reason, status)
-        if restarts >= max_restarts:
-            reason = f"it has reached the limit of {counted(max_restarts, 'restart')} (--max-restarts)"
-            return _end(homes, "has stopped", reason, status)
+        if limit := against_restarting(restarts, max_restarts):
+            return _end(homes, "has stopped", f"{limit} (--max-restarts)", status)
         restarts += 1
         say(f"Starting the script again: restart {restarts} of at most {max_restarts}.")
 
 
-def _settle(bundle: Path, manifest: Manifest, homes: dict[str, str]) -> Job:
-    experiment = str(manifest.setup.experiment)
-    job = Job(Path(homes.setdefault(experiment, str(bundle.parent))), experiment)
+def _job(name: str, bundle: Path, homes: dict[str, str]) -> Job:
+    return Job(Path(homes.setdefault(name, str(bundle.parent))), name)
+
+
+def _settle(bundle: Path, manifest: Manifest, job: Job) -> Job:
     if manifest.run_id not in job.state.handled and not job.state.stopped:
         job.settle(bundle, manifest, None)
     return job
@@ -89,6 +104,8 @@ def _end(homes: dict[str, str], ending: str, reason: str | None, status: int) ->
         if reason:
             job.tell(f"The job is not started again, because {reason}.")
         job.tell(job.summary(ending))
+        if job.state.resumes_itself:  # no later start can take it up
+            job.finish()
     if not homes:
         say(f"Summary: the job {ending} with no restart" + (f", because {reason}." if reason else "."))
     return status

@@ -21,7 +21,8 @@ from .._replay.ranks import join_group
 from .._replay.redirect import redirected_to_cpu
 from .rescue import Rescue
 
-Dump = Callable[[Rescue, Setup, dict[str, Any], Path], dict[str, Any]]  # it gets the anchor and the scratch folder
+# It gets the anchor and the scratch folder, and returns what to save, or None if it has written the output itself.
+Dump = Callable[[Rescue, Setup, dict[str, Any], Path], dict[str, Any] | None]
 
 
 def main(dump: Dump) -> None:
@@ -39,7 +40,8 @@ def _write(dump: Dump, rescue: Rescue, scratch: Path) -> str | None:
             raise CannotResume(
                 f"its model does not load here ({headline(error)}). Run this in the project's environment"
             )
-        _save(_checkpoint(rescue, dump, scratch), rescue.output)
+        if checkpoint := _checkpoint(rescue, dump, scratch):
+            _save(checkpoint, rescue.output)
     except CannotResume as refusal:
         return refusal.reason
     return None
@@ -53,7 +55,7 @@ def check_weights(module: nn.Module) -> None:
             raise CannotResume(f"its weights are non-finite: {name} holds NaN or infinity")
 
 
-def _checkpoint(rescue: Rescue, dump: Dump, scratch: Path) -> dict[str, Any]:
+def _checkpoint(rescue: Rescue, dump: Dump, scratch: Path) -> dict[str, Any] | None:
     setup = read_manifest(rescue.bundle).setup
     with Patches() as patches:
         join_group(setup, rescue.anchor.step.rank, patches)

@@ -11,37 +11,27 @@ from pathlib import Path
 from typing import Any
 
 from .._bundle import jobs
-from .._bundle.manifest import BundleError, Manifest, loader_name
+from .._bundle.manifest import BundleError, Feed, Manifest, loader_name
 from .._bundle.resume import CannotResume, first_spoiled
 from .._bundle.seal import put_file
+from .._data.skip_list import SkipList
 from .._report import delivery
 from .._report.from_json import from_plain
 from .._report.model import Value
 from .._report.report import Report
-from .._report.wording import counted, listed, position, printable
-from . import limit
+from .._report.wording import counted, position, printable
+from . import policy
 from .identity import Identity
-from .rescue import diagnosed, write_checkpoint
-from .skip_list import SkipList
+from .rescue import diagnosed, remove_checkpoint, write_checkpoint
 
 Crash = tuple[Path, Manifest]
 
-MAX_RESTARTS = 10
 LOG, RANKS = "recovery.log", "ranks"
 
 _STATES = ".recovery"
 _STATE, _CHECKPOINT = "job.json", "resume.ckpt"
-_BETWEEN_TRANSIENTS = 1000  # steps; a fault that is back sooner has had its retry
 _TIME_TO_SEAL = 600  # seconds
 _TIME_TO_RESCUE = 900  # the user's hooks run, and the other ranks are waiting
-_NOT_A_RECORDS = {
-    "model": "the fault is the model's",
-    "mismatch": "the model and the data disagree",
-    "state": "the fault lies in the model's state",
-    "shape": "the fault is a shape's",
-    "random_draw": "the fault is a random draw's",
-    "batch": "no record of the batch could be singled out",
-}
 
 
 def folder_of(dirpath: Path, name: str) -> Path:
@@ -91,6 +81,8 @@ class State:
     began: float = 0  # the time of the latest start
     is_finished: bool = False
     made_dirpath: bool = False
+    cannot_rescue: str | None = None  # why not, where that is known beforehand
+    resumes_itself: bool = False  # the script has no Trainer of ours to resume, so `cudasafe run` keeps its list
 
 
 class Job:
@@ -162,10 +154,11 @@ class Job:
             reason = self._obstacle(manifest, report)
         except BundleError as error:
             reason = f"its bundle cannot be used ({str(error).removesuffix('.')})"
-        if reason is None and max_restarts is not None and state.restarts >= max_restarts:
-            reason = f"it has reached the limit of {counted(max_restarts, 'restart')}"
+        reason = reason or policy.against_restarting(state.restarts, max_restarts)
         if reason is None:
-            self._skip(bundle, manifest, report) if _is_proven(report) else self._retry(bundle, manifest)
+            self._skip(bundle, manifest, report) if policy.is_proven(manifest, report) else self._retry(
+                bundle, manifest
+            )
             self._rescue(bundle, manifest, report)
             state.restarts += 1
             state.reached = (report.step or manifest.cause.step).global_step
@@ -196,6 +189,7 @@ class Job:
         state = self.state
         steps = "at least " * state.is_undercounted + counted(state.steps_lost, "step")
         done = f"{counted(state.restarts, 'restart')}, with {steps} repeated"
+        done = f"{counted(state.restarts, 'restart')}, with no state rescued" if state.resumes_itself else done
         listing = f" The list for skip= is {self.dirpath / state.listing}." if state.listing else ""
         log = self.dirpath / LOG
         return f"Summary: the job {ending} after {done} and {self.skips} skipped.{listing} The log is {log}."
@@ -205,7 +199,7 @@ class Job:
         if self.state.handled:
             self.state = replace(self.state, is_finished=True, rescued=None)
             self.save()
-            self.checkpoint.unlink(missing_ok=True)
+            remove_checkpoint(self.checkpoint)
             shutil.rmtree(self.folder / RANKS, ignore_errors=True)
             return
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -215,34 +209,22 @@ class Job:
                 self.dirpath.rmdir()
 
     def _obstacle(self, manifest: Manifest, report: Report) -> str | None:
-        if _is_proven(report):
-            name, indices, length = _accused(manifest, report)
-            known = set(self.state.by_loader.get(name, ()))
-            if known.issuperset(indices):
-                return f"it makes no progress: {listed(indices)} of {name} failed although skipped"
-            values = self.state.values + [None] * (self.skips.count - len(self.state.values))
-            new = len(set(indices) - known)
-            return limit.refusal(report, skipped=values, new=new, length=length, max_skipped=self.state.max_skipped)
-        is_unexplained = report.verdict == "not_reproduced" or (report.verdict == "witnessed" and not report.blame)
-        if is_unexplained and not report.divergence:
-            before, now = self.state.transient, manifest.cause.step.global_step
-            is_back = before is not None and now - before < _BETWEEN_TRANSIENTS
-            return (
-                "it makes no progress: a fault that does not reproduce has come back after its retry"
-                if is_back
-                else None
-            )
-        if report.blame in ("sample", "mismatch") and report.culprit and report.culprit.samples:
-            has_index = report.culprit.dataset_indices
-            return "the accusation is not confirmed" if has_index else "the guilty sample has no dataset index"
-        return _NOT_A_RECORDS.get(report.blame or ("model" if report.divergence else ""), "the cause is not known")
+        state = self.state
+        if not policy.is_proven(manifest, report):
+            return policy.against_retrying(manifest, report, state.transient)
+        name, _, feed = _accused(manifest, report)
+        values = state.values + [None] * (self.skips.count - len(state.values))
+        return policy.against_skipping(
+            report, name, state.by_loader.get(name, ()), values, feed.length, state.max_skipped
+        )
 
     def _skip(self, bundle: Path, manifest: Manifest, report: Report) -> None:
         assert report.culprit is not None
-        (name, indices, length), state = _accused(manifest, report), self.state
+        (name, indices, feed), state = _accused(manifest, report), self.state
         state.values += [report.value] * len(set(indices).difference(state.by_loader.get(name, ())))
         state.by_loader[name] = sorted({*state.by_loader.get(name, ()), *indices})
-        state.datasets.setdefault(name, {"length": length})
+        within = dict(zip(map(str, feed.indices or ()), feed.within or (), strict=False))
+        state.datasets.setdefault(name, {"length": feed.length, "within": within, "columns": feed.columns or {}})
         state.listing = state.listing or f"skipped-{manifest.run_id[:6]}.json"
         with suppress(OSError):
             put_file(self.dirpath, state.listing, [json.dumps(vars(self.skips), indent=2).encode()])
@@ -262,7 +244,14 @@ class Job:
             state.spoiled.append(Spoiled(state.began, manifest.sealed + 1, first.step.global_step))
         if manifest.cause.step.stage == "sanity_check":  # nothing has been lost
             return
+        if state.resumes_itself:
+            self.tell(
+                "No state was rescued. The script starts from its first line, and resumes only if it does so itself."
+            )
+            return
         try:
+            if state.cannot_rescue:
+                raise CannotResume(state.cannot_rescue)
             self.folder.mkdir(parents=True, exist_ok=True)
             resume = write_checkpoint(bundle, self.checkpoint, _TIME_TO_RESCUE)
             state.rescued, state.is_unused = resume.global_step, True
@@ -271,16 +260,9 @@ class Job:
             self.tell(f"The run's state could not be rescued ({reason}), so it goes on from an earlier one.")
 
 
-def _is_proven(report: Report) -> bool:
-    culprit = report.culprit
-    return report.blame in ("sample", "mismatch") and bool(
-        culprit and culprit.confirmed is True and culprit.dataset_indices
-    )
-
-
-def _accused(manifest: Manifest, report: Report) -> tuple[str, list[int], int | None]:
-    """The loader's name, the indices, and the length of its dataset."""
+def _accused(manifest: Manifest, report: Report) -> tuple[str, list[int], Feed]:
+    """The loader's name, the indices, and what that loader gave."""
     culprit = report.culprit
     assert culprit and culprit.dataset_indices
     feed = manifest.feed_of(culprit)
-    return loader_name(culprit.step.stage, culprit.step.dataloader_idx, feed.path), culprit.dataset_indices, feed.length
+    return loader_name(culprit.step.stage, culprit.step.dataloader_idx, feed.path), culprit.dataset_indices, feed

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .. import _attach
 from .._report.wording import counted, listed
 
 _NAME = re.compile(r"(train|validate|test|predict)( [1-9]\d*)?( batch[\[.].*)?")
@@ -32,9 +33,19 @@ class SkipList:
         """Of the loaders that have records to skip."""
         return [name for name, indices in self.by_loader.items() if indices]
 
+    def joined(self, other: "SkipList") -> "SkipList":
+        names = self.by_loader | other.by_loader
+        both = {name: sorted({*self.by_loader.get(name, ()), *other.by_loader.get(name, ())}) for name in names}
+        return SkipList(both, other.datasets | self.datasets)
+
     def __str__(self) -> str:
         parts = [f"{name}: {listed(indices)}" for name, indices in self.by_loader.items() if indices]
         return counted(self.count, "record") + (f" ({'; '.join(parts)})" if parts else "")
+
+
+def with_the_commands(own: SkipList) -> SkipList:
+    """And the records that `cudasafe run` was given, or has proven."""
+    return own.joined(read_skip_list(path)) if (path := _attach.option("skip")) else own
 
 
 def stage_of(name: str) -> str:

@@ -7,13 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from .._data.skip_list import stage_of
 from .._report.announce import say
 from .._report.wording import listed
 from .digest import short
 from .identity import RESUME_VARIABLE, Facts, Identity
 from .job import Job, jobs_in
 from .readings import compare, loaders_to_compare, opens_no_file
-from .skip_list import stage_of
 
 CHECKPOINT = "the checkpoint that it starts from"
 

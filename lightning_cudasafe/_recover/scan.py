@@ -13,8 +13,8 @@ from .._base.bugs import PACKAGE
 from .._base.signals import unwinding
 from .._bundle.manifest import BundleError, read_manifest
 from .._data.refusal import CannotScan
-from .._launch.bisect import run_script
 from .._launch.replay import open_for_replay, replay
+from .._launch.script import run_script
 from .._replay.spawn import describe_exit
 from .._report.from_json import from_plain
 from .._report.report import Report
@@ -22,7 +22,8 @@ from .rescue import diagnosed
 
 FINDINGS = "findings.json"
 
-_SCANNERS = {"lightning": "_loops.lightning.scan:attach"}  # by the manifest's `loop`
+_IN_LIGHTNING = f"{PACKAGE}._loops.lightning.scan:attach"
+_IN_OTHER_LOOPS = f"{PACKAGE}._loops.trial_run.scan:visitor"
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Findings:
 
 def _check_scannable(report: Report) -> None:
     culprit = report.culprit
-    if not (culprit and culprit.samples):
+    if not (culprit and (culprit.samples or culprit.dataset_indices)):
         raise CannotScan("no sample is to blame for this crash")
     if not (report.is_copied and culprit.inputs):
         raise CannotScan("the bad value was computed, and not copied from a field of the batch")
@@ -59,7 +60,7 @@ def _check_scannable(report: Report) -> None:
         raise CannotScan(f"what {report.op} accepts is not a range of values")
     if not culprit.dataset_indices:
         raise CannotScan("the guilty sample has no dataset index")
-    if not culprit.confirmed:
+    if not (culprit.confirmed or report.verdict == "witnessed"):
         raise CannotScan("the accusation is not confirmed")
 
 
@@ -70,21 +71,20 @@ def scan_script(bundle: Path, command: Sequence[str]) -> tuple[Report, Findings]
     """
     if leader := read_manifest(bundle).follows:
         bundle = bundle.with_name(leader)
-    loop = open_for_replay(bundle, has_model=False)[0].setup.loop
-    if loop not in _SCANNERS:
-        raise CannotScan(f"the crash was in a {loop!r} loop, whose loaders cannot be found")
+    is_lightning = open_for_replay(bundle, has_model=False)[0].setup.loop == "lightning"
     report = diagnosed(bundle)
     if report.is_copied and report.valid is None:  # the reports of earlier releases lack the range
         report = replay(bundle)
     _check_scannable(report)
     with unwinding(), tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:
-        arguments = {"bundle": str(bundle), "report": str(Path(scratch, "report.json")), "scratch": scratch}
+        arguments = {"bundle": str(bundle), "report": str(Path(scratch, "report.json"))}
         Path(arguments["report"]).write_text(report.to_json(), encoding="utf-8")  # the bundle may be read-only
-        attached = _attach.environment(f"{PACKAGE}.{_SCANNERS[loop]}", **arguments)
+        callback = _IN_LIGHTNING if is_lightning else None
+        attached = _attach.environment(callback, arguments, scratch=scratch, visitor=_IN_OTHER_LOOPS, scan=arguments)
         status = run_script([sys.executable, *command], attached)
         if not (file := Path(scratch, FINDINGS)).exists():
             ending = describe_exit(status) if status else "ended"
-            raise BundleError(f"Nothing was scanned: the script {ending} before a Trainer had its loaders.")
+            raise BundleError(f"Nothing was scanned: the script {ending} before it had used a loader.")
         findings = from_plain(Findings, json.loads(file.read_bytes()))
     if findings.refusal:
         raise CannotScan(findings.refusal)

@@ -9,6 +9,8 @@ import platform
 import time
 from dataclasses import dataclass, field
 
+from .. import _attach
+
 LAUNCH_VARIABLE = "CUDASAFE_LAUNCH"
 RESUME_VARIABLE = "CUDASAFE_RESUME"
 
@@ -58,6 +60,10 @@ class Identity:
 
     def _restarted_by(self, earlier: "Identity") -> list[str]:
         return [name for name, count in self.launches.items() if count > earlier.launches.get(name, count)]
+
+
+def supervisors_launch() -> Launch | None:
+    return Launch(**launch) if (launch := _attach.option("launch")) else None
 
 
 def launches(supervisor: Launch | None) -> dict[str, int]:

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from lightning_cudasafe._recovery.digest import Digester
-from lightning_cudasafe._recovery.identity import Facts, Identity, launches
+from lightning_cudasafe._recover.digest import Digester
+from lightning_cudasafe._recover.identity import Facts, Identity, launches
 
 
 def digest(value):

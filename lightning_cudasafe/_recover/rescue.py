@@ -1,6 +1,7 @@
 """Write the checkpoint that a bundle can give. A fresh process does it, because that runs the bundle's code."""
 
 import os
+import shutil
 import tempfile
 import zipfile
 from contextlib import suppress
@@ -21,7 +22,7 @@ from .._report.report import Report
 _WRITERS = {  # by the manifest's `loop`
     "lightning": "_loops.lightning.checkpoint",
     "plain": "_loops.plain.checkpoint",
-    "huggingface": "_loops.plain.checkpoint",
+    "huggingface": "_loops.huggingface.checkpoint",
 }
 
 
@@ -43,7 +44,7 @@ def diagnosed(bundle: Path) -> Report:
 
 
 def write_checkpoint(bundle: Path, output: Path, time_limit: float = spawn.NO_LIMIT) -> Resume:
-    """The file appears whole or not at all. Raises CannotResume, and BundleError for a damaged bundle."""
+    """The file or folder appears whole or not at all. Raises CannotResume, and BundleError for a damaged bundle."""
     check_resumable(bundle, read_manifest(bundle))
     manifest, _ = open_for_replay(bundle, has_model=False)
     if manifest.setup.loop not in _WRITERS:
@@ -60,13 +61,21 @@ def write_checkpoint(bundle: Path, output: Path, time_limit: float = spawn.NO_LI
             raise CannotResume(refusal)
         if ending.trouble:
             raise BundleError(f"The checkpoint could not be written: {ending.trouble}.")
+        if output.is_dir() or written.is_dir():  # a folder cannot be replaced in one move
+            remove_checkpoint(output)
         written.replace(output)
     assert resume is not None
     return resume
 
 
+def remove_checkpoint(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
 def is_rescued(file: Path) -> bool:
     """Whether `write_checkpoint` made it. Unpickles nothing."""
+    if file.is_dir():
+        return (file / KEY).exists()
     with suppress(OSError, zipfile.BadZipFile, StopIteration), zipfile.ZipFile(file) as archive:
         return KEY.encode() in archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
     return False

@@ -1,0 +1,54 @@
+"""Load chosen records as a loader would, without touching that loader or its place."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+
+class _Chosen:
+    """A sampler of ours. An iterator with workers starts its sampler twice, so this is no generator."""
+
+    def __init__(self, draws: Iterable[Any]) -> None:
+        self._draws = draws
+        self.drawn = deque[list[int]]()
+
+    def __iter__(self) -> Iterator[Any]:
+        for keys in self._draws:
+            self.drawn.append(as_list(keys))
+            yield keys
+
+
+def batches_of(loader: DataLoader[Any], draws: Iterable[Any], **changes: Any) -> Iterator[tuple[list[int], Any]]:
+    """Each with its indices. They come from a copy of the loader, with its workers and its collate function."""
+    sampler, own = _Chosen(draws), copy.copy(loader)
+    vars(own).update(pin_memory=False, persistent_workers=False, in_order=True, _iterator=None, **changes)
+    vars(own)["sampler" if loader.batch_sampler is None else "batch_sampler"] = sampler
+    for batch in own:
+        yield sampler.drawn.popleft(), batch
+
+
+def is_our_copy(loader: Any) -> bool:
+    return any(isinstance(vars(loader).get(name), _Chosen) for name in ("batch_sampler", "sampler"))
+
+
+def in_groups(indices: Iterable[int], size: int) -> Iterator[list[int]]:
+    """The last is filled up, since a collate function or a step may rely on the size."""
+    left = iter(indices)
+    while group := list(islice(left, size)):
+        yield list(islice(cycle(group), size))
+
+
+def is_batched(loader: DataLoader[Any]) -> bool:
+    """Whether it draws lists of indices."""
+    return loader.batch_sampler is not None or bool(np.ndim(next(iter(loader.sampler))))
+
+
+def as_list(keys: Any) -> list[int]:
+    if type(keys) is list and keys and type(keys[0]) is int:
+        return keys
+    return [int(each) for each in keys] if np.ndim(keys) else [int(keys)]

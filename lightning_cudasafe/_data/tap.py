@@ -1,0 +1,52 @@
+"""The one module that patches torch's DataLoader. Every framework reads through that, so all of ours listen here.
+
+Torch has no hooks for it, so these are its private methods. This module imports no torch until it is used.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from .._base.patches import Patches, Wrapper
+
+
+def listen(
+    patches: Patches,
+    *,
+    start: Wrapper | None = None,
+    restart: Wrapper | None = None,
+    draw: Wrapper | None = None,
+    fetch: Wrapper | None = None,
+) -> None:
+    """Each wrapper gets the original method, the iterator, and then the arguments. A later one encloses an earlier.
+
+    Args:
+        start: An iterator is made. Its first argument is the loader.
+        restart: An iterator with workers begins a pass, also as a part of `start`.
+        draw: The sampler is asked for the next indices, which workers do ahead of time.
+        fetch: The loop asks for the next batch.
+    """
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    from .._base.uncompiled import hidden_from_dynamo
+
+    for name, wrapper in {"__init__": start, "_reset": restart, "_next_index": draw, "__next__": fetch}.items():
+        if wrapper is not None:
+            patches.wrap_all(_BaseDataLoaderIter, name, wrapper, hidden_from_dynamo)
+
+
+def is_part_of_start(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """Of a `restart` with these, after the loader."""
+    return any(arguments) or bool(keywords.get("first_iter"))
+
+
+def before_each_iterator(module: Any, call: Callable[[], None]) -> None:
+    """For good. `module` is torch's, which has only just been run, so that `listen` could not import it yet."""
+    make = module.DataLoader._get_iterator
+
+    @wraps(make)
+    def _get_iterator(loader: Any) -> Any:
+        call()
+        return make(loader)
+
+    module.DataLoader._get_iterator = _get_iterator

@@ -1,0 +1,127 @@
+"""What a search through a script's own loop has found, as a Bisection with a report."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..._report.bisection import Bisection, Fault, Sample
+from ..._report.model import Culprit, Prevalence, Trigger
+from ..._report.report import Report
+from ..._report.skip_limit import is_common
+from ..._report.wording import counted
+from ..conclusion import CheckResult, failed
+from ..count import Count, bad_values, needed_size
+from ..finding import Finding
+from ..reports import with_finding
+from .records import Answer, FailingBatches, Needs, RecordSearch, Seen, search
+
+_UNFINISHED = failed(None, "The search was stopped before it had tried the records of this batch.")
+
+
+class _Proved(NamedTuple):
+    """One record."""
+
+    sample: Sample
+    seen: Seen
+    result: CheckResult
+
+
+def result_of(state: RecordSearch, stopped: str | None, of_the_crash: Report | None = None) -> Bisection:
+    """`stopped` says why the search did not end by itself. `of_the_crash` is the report to add the finding to."""
+    if not state.failures:
+        if stopped:
+            return Bisection("replay_failed", f"No step had failed when {stopped}.", minimal=False)
+        return Bisection("not_reproduced", "No step failed.")
+    answers = [_answer(each) for each in state.failures]
+    proved = [
+        each for failing, answer in zip(state.failures, answers, strict=True) for each in _proved(failing, answer)
+    ]
+    samples = [each.sample for each in proved]
+    by_loader = {name: sorted(_indices(samples, name)) for name in sorted({sample.loader for sample in samples})}
+    steps = [sample.step for sample in samples] or [batch.step for batch in state.failures[0].batches]
+    found = f"Found {counted(len(samples), 'record')}." if samples else answers[0].result.reason
+    return Bisection(
+        verdict="reproduced",
+        explanation=f"{found} That may not be all, because {stopped}." if stopped else found,
+        steps=list(dict.fromkeys(steps)),
+        dataset_indices=sorted({index for indices in by_loader.values() for index in indices}),
+        by_loader=by_loader,
+        faults=_faults(proved),
+        minimal=stopped is None,
+        trials=state.trials,
+        report=_report(state, proved, answers[0].result, of_the_crash),
+        datasets={name: state.marks[name] for name in by_loader if name in state.marks},
+    )
+
+
+def _answer(failing: FailingBatches) -> Answer:
+    with suppress(Needs):
+        return search(failing)
+    return Answer(_UNFINISHED, {})
+
+
+def _proved(failing: FailingBatches, answer: Answer) -> list[_Proved]:
+    found = []
+    for index, seen in answer.guilty.items():
+        step, indices = next(batch for batch in failing.batches if index in batch.indices)
+        found.append(_Proved(Sample(step, str(failing.loader), indices.index(index), index, {}), seen, answer.result))
+    return found
+
+
+def _indices(samples: list[Sample], loader: str) -> set[int]:
+    return {each.dataset_index for each in samples if each.loader == loader and each.dataset_index is not None}
+
+
+def _faults(proved: list[_Proved]) -> list[Fault]:
+    faults = []
+    while proved:
+        like = proved[0].seen.failure
+        samples = [each.sample for each in proved if each.seen.failure.is_same(like)]
+        proved = [each for each in proved if not each.seen.failure.is_same(like)]
+        steps = list(dict.fromkeys(sample.step for sample in samples))
+        indices = sorted({sample.dataset_index for sample in samples if sample.dataset_index is not None})
+        faults.append(
+            Fault(
+                like.site.module,
+                like.site.op,
+                like.rule,
+                like.problem,
+                like.site.source,
+                steps,
+                samples,
+                indices,
+                False,
+            )
+        )
+    return faults
+
+
+def _report(state: RecordSearch, proved: list[_Proved], otherwise: CheckResult, base: Report | None) -> Report | None:
+    if not proved:
+        seen = state.failures[0].seen
+        return seen and with_finding(seen.report, seen.failure, Finding([otherwise]))
+    sample, seen, result = proved[0]
+    alike = [each for each in proved if each.sample.loader == sample.loader and each.seen.failure.is_same(seen.failure)]
+    first = [each.sample for each in alike if each.sample.step == sample.step]
+    indices = [each.dataset_index for each in first if each.dataset_index is not None]
+    records = [state.records[key] for index in indices if (key := (sample.loader, index)) in state.records]
+    places = [each.position for each in first]
+    candidate = Culprit(sample.step, [], places, indices, None, [], records if len(records) == len(indices) else [])
+    finding = Finding([result], candidate, count=_count(state, alike) if state.find_all else None)
+    report = replace(base or seen.report, step=sample.step, element=None)
+    return with_finding(report, seen.failure, finding)
+
+
+def _count(state: RecordSearch, alike: list[_Proved]) -> Count:
+    loader, failure = alike[0].sample.loader, alike[0].seen.failure
+    size = max(len(batch.indices) for each in state.failures if each.loader == loader for batch in each.batches)
+    checked = state.totals.get(loader) or max(state.batches_swept.get(loader, 0) * size, size, len(alike))
+    length = state.marks.get(loader, {}).get("length")
+    triggers = [Trigger(each.sample.dataset_index or 0, each.seen.failure.value) for each in alike]
+    values = [trigger.value for trigger in triggers]
+    return Count(
+        Prevalence(len(alike), checked, loader in state.totals),
+        sorted(triggers, key=lambda trigger: trigger.dataset_index),
+        needed_size(failure, [value for each in alike for value in bad_values(each.seen.failure)]),
+        is_common(failure.rule, values, len(alike) * max((length or 0) / checked, 1), length),
+    )

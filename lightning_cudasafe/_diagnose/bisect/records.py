@@ -1,0 +1,132 @@
+"""Search a failing batch for its guilty records, where trials can only be had from the script's own loop.
+
+The loop asks for a batch, and cannot be called. So the search raises `Needs` for a trial whose outcome it lacks, and is
+run again from the start once that is known. Its state is plain data, and outlives a script that ends too soon.
+"""
+
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+from ..._report.model import Record, Step
+from ..._report.report import Report
+from ..._report.skip_limit import ALWAYS_ALLOWED
+from ..._trace.failure import Failure
+from ..conclusion import CheckResult, failed, passed
+from ..search import all_causes
+
+STATE = "search.pickle"  # in the scratch folder
+
+_REPEATS = 3  # of a record's failure, before it is believed
+
+
+class Feeding(NamedTuple):
+    """One trial: a batch of these records."""
+
+    indices: tuple[int, ...]
+    repeat: int = 0
+
+
+class Needs(Exception):
+    """The search cannot go on without this trial."""
+
+    def __init__(self, feeding: Feeding) -> None:
+        self.feeding = feeding
+
+
+class Seen(NamedTuple):
+    """A rule that the live check saw broken."""
+
+    report: Report
+    failure: Failure
+
+
+class Fed(NamedTuple):
+    """A batch that the loop was given."""
+
+    step: Step
+    indices: list[int]
+
+
+@dataclass
+class FailingBatches:
+    """The latest batches of one loader when a rule was broken. There are several if the loop fetches ahead."""
+
+    loader: str | None
+    batches: list[Fed]
+    donors: list[int]  # records of a batch that passed
+    seen: Seen | None
+    known: frozenset[int] = frozenset()  # records that were already proved
+    outcomes: dict[Feeding, Seen | None] = field(default_factory=dict)
+    fatal: set[Feeding] = field(default_factory=set)  # the script died of these in some other way
+
+
+@dataclass
+class RecordSearch:
+    """All that the script's processes hand on."""
+
+    find_all: bool
+    enough: int | None = None  # with `find_all`, it ends once it has proved more records than a job may skip
+    failures: list[FailingBatches] = field(default_factory=list)
+    is_given: bool = False  # the first failure is from an earlier run
+    batches_swept: dict[str, int] = field(default_factory=dict)  # by loader
+    totals: dict[str, int] = field(default_factory=dict)  # of the loaders whose sweeps have ended
+    marks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    records: dict[tuple[str, int], Record] = field(default_factory=dict)
+    under_way: Feeding | None = None
+    has_seen_a_loop: bool = False
+    is_over: bool = False
+
+    @property
+    def trials(self) -> int:
+        return sum(len(each.outcomes) for each in self.failures)
+
+
+class Answer(NamedTuple):
+    """Of the search in one FailingBatches."""
+
+    result: CheckResult
+    guilty: dict[int, Seen]  # by dataset index
+
+
+def search(failing: FailingBatches) -> Answer:
+    """Raises Needs."""
+    size = max((len(batch.indices) for batch in failing.batches), default=0)
+    donors = [index for index in failing.donors if all(index not in batch.indices for batch in failing.batches)]
+
+    def outcome(indices: list[int], repeat: int = 0) -> Seen | None:
+        if (feeding := Feeding(tuple(indices), repeat)) not in failing.outcomes:
+            raise Needs(feeding)
+        return failing.outcomes[feeding]
+
+    def among_donors(records: list[int], repeat: int = 0) -> Seen | None:
+        """They go last, where an index into the batch's own nodes or tokens has nothing behind it."""
+        return outcome([*islice(cycle(donors or records), size - len(records)), *records], repeat)
+
+    if not size:
+        return Answer(failed("batch", "The batch has no dataset indices, so no record can be tried."), {})
+    if donors and among_donors([]):
+        return Answer(failed("model", "The model is at fault, not a record: a batch that passed fails now."), {})
+    groups = [[i for i in dict.fromkeys(batch.indices) if i not in failing.known] for batch in failing.batches]
+    causes = [cause for group in groups for cause in _causes(group, among_donors)]
+    singles = list(dict.fromkeys(cause[0] for cause in causes if len(cause) == 1))
+    steady = [index for index in singles if all(among_donors([index], repeat) for repeat in range(_REPEATS))]
+    # One that only added to a total passes alone. A step may also refuse a batch of one, which says nothing.
+    guilty = [index for index in steady if outcome([index]) or Feeding((index,)) in failing.fatal]
+    if donors and among_donors([], repeat=1):
+        return Answer(failed("model", "The model is at fault, not a record: a batch that passed fails now."), {})
+    if not causes or len(steady) < len(singles):
+        return Answer(failed(None, "The same records both fail and pass, so nobody is accused."), {})
+    if not guilty:
+        return Answer(failed("batch", "No one sample is the cause: they fail together, so none is accused."), {})
+    if all(failing.outcomes.values()):
+        reason = "Every record fails, and no batch has passed, so none is singled out."
+        return Answer(failed("mismatch" if len(guilty) > ALWAYS_ALLOWED else None, reason), {})
+    reason = "Fed to the script among sound records, each of these fails every time, and the others pass."
+    return Answer(passed(reason), {index: seen for index in guilty if (seen := among_donors([index]))})
+
+
+def _causes(group: list[int], fails: Any) -> list[list[int]]:
+    """By their places, so that the records keep the order in which they failed."""
+    causes = all_causes(range(len(group)), lambda places: bool(fails([group[at] for at in places])))
+    return [[group[at] for at in cause] for cause in causes]

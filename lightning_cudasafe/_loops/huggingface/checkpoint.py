@@ -1,0 +1,50 @@
+"""Turn an anchor into a folder that `resume_from_checkpoint` accepts, in a process of its own."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._base import rng
+from ..._base.errors import headline
+from ..._bundle import revive
+from ..._bundle.manifest import Setup, read_manifest
+from ..._bundle.resume import KEY, CannotResume
+from ..._recover.rescue import Rescue
+from ..._recover.writer import check_weights, main
+
+
+def dump(rescue: Rescue, setup: Setup, anchor: dict[str, Any], scratch: Path) -> None:
+    """The Trainer saves the model, so that peft gives only its adapters. The other names are the Trainer's own."""
+    check_weights(anchor["module"])
+    trainer, folder = anchor["trainer"], rescue.output
+    try:
+        trainer.save_model(str(folder), _internal_call=True)  # or it would push to the Hub
+        trainer.state.save_to_json(str(folder / "trainer_state.json"))
+        for name, parts in (("optimizer", "optimizers"), ("scheduler", "schedulers"), ("scaler", "scalers")):
+            for part in anchor[parts][:1]:
+                torch.save(part.state_dict(), folder / f"{name}.pt")
+    except Exception as error:  # a subclass of the user's has run
+        raise CannotResume(f"saving its state raised {headline(error)}") from error
+    if setup.world_size == 1 and (states := _random_states(rescue, setup)):
+        torch.save(states, folder / "rng_state.pth")
+    (folder / KEY).touch()
+
+
+def _random_states(rescue: Rescue, setup: Setup) -> dict[str, Any] | None:
+    """Those just before the anchor's step."""
+    record = next((each for each in read_manifest(rescue.bundle).steps if each.serial == rescue.anchor.serial), None)
+    if record is None:
+        return None
+    saved = revive.load_step(rescue.bundle / record.file)["rng"]
+    rng.set_states(saved, revive.CPU)
+    states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    if saved["device"] is not None:
+        states[setup.device_type] = torch.frombuffer(bytearray(saved["device"]), dtype=torch.uint8)
+    return states
+
+
+if __name__ == "__main__":
+    main(dump)

@@ -1,0 +1,187 @@
+"""`cudasafe bisect` in a loop without Lightning: feed it trial batches, and read each outcome from the live check."""
+
+import atexit
+import pickle
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ... import _attach
+from ..._base import secrets
+from ..._base.bugs import passes_on
+from ..._base.patches import Patches
+from ..._bundle.manifest import Feed
+from ..._bundle.seal import put_file
+from ..._data import tap
+from ..._data.chosen import is_our_copy
+from ..._data.datasets import has_indices, mark_of
+from ..._data.indices import LoaderIndices
+from ..._data.records import read_item
+from ..._data.skip_list import SkipList, stage_of
+from ..._diagnose.bisect.records import STATE, FailingBatches, Needs, RecordSearch, Seen, search
+from ..._live.finding import Finding, report_of
+from ..._live.kernels import forgiving
+from ..._report.skip_limit import most_skipped
+from ..._trace.failure import Failure
+from ..._trace.sites import Site
+from .feed import Pass
+from .start import NameOf, confine, end_script
+
+
+class BisectVisitor:
+    """Owns the search's state while this process lives, and saves it whenever that has grown."""
+
+    def __init__(self) -> None:
+        self._scratch = Path(_attach.option("scratch"))
+        self._state: RecordSearch = pickle.loads((self._scratch / STATE).read_bytes())
+        self._passes = weakref.WeakKeyDictionary[Any, Pass]()
+        self._latest: Pass | None = None
+        self._starts, self._donors = Counter[str](), dict[str, list[int]]()
+        self._proved: dict[str | None, set[int]] = {}
+        self._open = list(self._state.failures)  # those whose search may not have ended
+        self._is_fetching = False
+        register_optimizer_step_pre_hook(self._hold_weights)
+        atexit.register(self._save)
+
+    def connect(self, patches: Patches, loop: str, name_of: NameOf, indices: LoaderIndices, skips: SkipList) -> None:
+        @passes_on
+        def start(method: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            if not (tap.is_part_of_start(args, kwargs) or is_our_copy(loader)) and (name := name_of(loader)):
+                self._passes[iterator] = self._begin_pass(name, loader)
+            method(loader, *args, **kwargs)
+
+        self._indices = indices
+        patches.enter_context(forgiving(self._see))
+        tap.listen(patches, start=start, restart=start, fetch=self._fetch)
+
+    def _begin_pass(self, name: str, loader: Any) -> Pass:
+        state = self._state
+        self._settle()
+        has_come_round = name in state.totals and stage_of(name) == "train" and self._starts[name]
+        if state.failures and not self._open and has_come_round:
+            self._end()
+        self._starts[name] += 1
+        return Pass(name, loader, self._starts[name] - 1)
+
+    @passes_on
+    def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
+        if (this := self._passes.get(iterator)) is None or self._is_fetching:
+            return fetch()
+        self._latest, self._is_fetching = this, True
+        try:
+            return self._next(this, fetch)
+        finally:
+            self._is_fetching = False
+
+    def _next(self, this: Pass, fetch: Callable[[], Any]) -> Any:
+        state = self._state
+        if this.has_outcome:
+            self._end_trial(this)
+        this.begin_fetch()
+        if needs := self._settle(this):
+            if state.under_way != needs.feeding:
+                state.under_way = needs.feeding
+                self._save()
+            return this.next_of_trial(needs.feeding)
+        self._donors[this.name] = this.passed or self._donors.get(this.name, [])
+        if not (state.find_all and this.has_ops and this.size) or this.name in state.totals:
+            batch = fetch()
+            this.give([index for feed in self._indices.of(batch) for index in Feed(*feed).indices or ()])
+            return batch
+        done = state.batches_swept[this.name] = max(state.batches_swept.get(this.name, 0), this.swept - this.ahead + 1)
+        try:
+            return this.next_of_sweep(first=done)
+        except StopIteration:
+            state.totals[this.name] = this.total
+            self._save()
+            raise
+
+    def _settle(self, this: Pass | None = None) -> Needs | None:
+        """Closes the searches that have all their outcomes. Returns what one of this loader's still needs."""
+        state = self._state
+        for failing in list(self._open):
+            try:
+                guilty = search(failing).guilty
+            except Needs as needs:
+                if this is not None and failing.loader == this.name:
+                    self._failing = failing
+                    return needs
+                continue
+            self._open.remove(failing)
+            self._proved.setdefault(failing.loader, set()).update(guilty)
+            if this is not None and failing.loader == this.name:
+                self._describe(this, list(guilty))
+            length = state.marks.get(str(failing.loader), {}).get("length")
+            has_enough = state.is_given and sum(map(len, self._proved.values())) > most_skipped(length, state.enough)
+            if not state.find_all or has_enough or (failing is state.failures[0] and not guilty):
+                self._end()
+        return None
+
+    def _end_trial(self, this: Pass) -> None:
+        assert this.feeding is not None
+        feeding, self._state.under_way = this.feeding, None
+        self._failing.outcomes[feeding] = this.end_trial()
+
+    def _describe(self, this: Pass, guilty: list[int]) -> None:
+        dataset, state = this.loader.dataset, self._state
+        if guilty and has_indices(this.loader):
+            state.marks[this.name] = mark_of(dataset, sorted(self._proved[this.name])[:64])
+        for index in guilty:
+            with suppress(Exception):  # the dataset may not work outside its workers
+                state.records[this.name, index] = secrets.known().scrub_fields(read_item(dataset, index, None)[1])
+        self._save()
+
+    def _see(self, finding: Finding | None) -> bool:
+        """For each op that has a rule. Returns whether its operand may be changed."""
+        if self._is_fetching:  # the dataset's own code, which may catch the error
+            return False
+        state, this, seen = self._state, self._latest, _as_seen(finding) if finding else None
+        if not state.has_seen_a_loop:
+            confine()
+            state.has_seen_a_loop = True
+            self._save()
+        if this is not None:
+            this.note(seen)
+        is_searching = any(failing.loader == (this and this.name) for failing in self._open)
+        if seen and not is_searching and not (state.failures and this and this.name in state.totals and not this.swept):
+            name, batches = (this.name, this.in_hand) if this else (None, [])
+            known = frozenset(self._proved.get(name, ()))
+            state.failures.append(FailingBatches(name, batches, self._donors.get(str(name), []), seen, known))
+            self._open.append(state.failures[-1])
+            self._save()
+            self._settle()
+        return True
+
+    def _hold_weights(self, optimizer: Optimizer, *arguments: Any) -> None:
+        """After the first failure the outputs are made up, and a NaN among them would spoil every later trial."""
+        if self._state.failures:
+            optimizer.zero_grad()
+
+    def _end(self) -> None:
+        self._state.is_over = True
+        self._save()
+        end_script()
+
+    def _save(self) -> None:
+        this = self._latest
+        if (
+            this and this.feeding and not self._is_fetching and this.has_failed
+        ):  # it may not have been possible to go on
+            self._end_trial(this)
+        put_file(self._scratch, STATE, [pickle.dumps(self._state)])
+
+
+def _as_seen(finding: Finding) -> Seen:
+    report = report_of(finding, "", f"{finding.op}: {finding.problem}")
+    failure = Failure.of(finding.violation, 0, Site(finding.op, finding.module, finding.source))
+    return Seen(secrets.known().scrub_fields(report), failure)
+
+
+visitor = cache(BisectVisitor)

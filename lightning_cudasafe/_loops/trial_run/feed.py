@@ -1,0 +1,110 @@
+"""One pass of a loop over a loader, in which batches of our choice can be given and their outcomes told apart.
+
+A loop may fetch several batches before it runs the first. The longest run of fetches with no op between them says how
+many, and a trial's batch is given for long enough that no earlier one can still be on its way.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from ..._data.census import records_of
+from ..._data.chosen import batches_of, in_groups
+from ..._data.skip_list import stage_of
+from ..._diagnose.bisect.records import Fed, Feeding, Seen
+from ..._report.model import Step
+
+_MOST_AHEAD = 256
+
+
+@dataclass
+class _Interval:
+    """From one fetch to the next."""
+
+    has_ops: bool = False
+    seen: Seen | None = None
+
+
+class Pass:
+    """Owns what the loop has been given, and what the live check has seen since."""
+
+    def __init__(self, name: str, loader: Any, epoch: int) -> None:
+        self.name, self.loader, self._epoch = name, loader, epoch
+        self.feeding: Feeding | None = None  # the trial under way
+        self.has_ops = False
+        self.ahead = self._run = 1  # batches that the loop may hold at once
+        self._interval: _Interval | None = None
+        self._of_trial: list[_Interval] = []
+        self._recent: deque[Fed] = deque(maxlen=_MOST_AHEAD)
+        self._count = self._clean = 0  # of the batches that were no trials, and of those since a rule was broken
+        self._sweep: Iterator[tuple[list[int], Any]] | None = None
+        self.total = self.swept = 0  # the records that a sweep covers, and the batches that it has given
+
+    def note(self, seen: Seen | None) -> None:
+        """For each op that has a rule."""
+        self.has_ops = True
+        if self._interval is not None:
+            self._interval.has_ops = True
+            self._interval.seen = self._interval.seen or seen
+        self._clean *= seen is None
+
+    def begin_fetch(self) -> None:
+        self._run = 1 if self._interval is None or self._interval.has_ops else self._run + 1
+        self.ahead = min(max(self.ahead, self._run), _MOST_AHEAD)
+        self._interval = _Interval()
+
+    @property
+    def in_hand(self) -> list[Fed]:
+        """The batches that the loop may be working on."""
+        return list(self._recent)[-self.ahead :]
+
+    @property
+    def size(self) -> int:
+        return max((len(each.indices) for each in self._recent), default=0)
+
+    @property
+    def passed(self) -> list[int]:
+        """The records of a batch that the loop has finished with no rule broken."""
+        return self._recent[-self.ahead - 1].indices if self.ahead < min(self._clean, len(self._recent)) else []
+
+    def give(self, indices: list[int]) -> None:
+        number = self.name.partition(" ")[2]
+        step = Step(stage_of(self.name), self._epoch, self._count, int(number) if number.isdecimal() else 0, 0, 0)
+        self._recent.append(Fed(step, indices))
+        self._count += 1
+        self._clean += 1
+
+    def next_of_sweep(self, first: int) -> Any:
+        """Every record in turn, from the `first` batch on. A loop's own pass may leave some out, or end too soon."""
+        if self._sweep is None:
+            order, self.total = records_of(self.loader, left_out=())
+            self._sweep = batches_of(self.loader, islice(in_groups(order, self.size), first, None))
+            self.swept = first
+        indices, batch = next(self._sweep)
+        self.swept += 1
+        self.give(indices)
+        return batch
+
+    def next_of_trial(self, feeding: Feeding) -> Any:
+        if feeding != self.feeding:
+            self.feeding, self._of_trial = feeding, []
+        assert self._interval is not None
+        self._of_trial.append(self._interval)
+        needs_worker = self.loader.num_workers and self.loader.worker_init_fn
+        changes = {"num_workers": 1} if needs_worker else {"num_workers": 0, "prefetch_factor": None}
+        return next(batches_of(self.loader, [list(feeding.indices)], **changes))[1]
+
+    @property
+    def has_outcome(self) -> bool:
+        own = self._of_trial[self.ahead - 1 :]
+        return self.feeding is not None and len(own) >= self.ahead and any(each.has_ops for each in own)
+
+    def end_trial(self) -> Seen | None:
+        self.feeding = None
+        return next((each.seen for each in self._of_trial[self.ahead - 1 :] if each.seen), None)
+
+    @property
+    def has_failed(self) -> bool:
+        return any(each.seen for each in self._of_trial[self.ahead - 1 :])

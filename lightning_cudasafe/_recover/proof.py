@@ -1,0 +1,38 @@
+"""Prove the record of a crash that has no step to replay, by feeding its batch to the script again."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .._bundle.bundle import save_report
+from .._bundle.manifest import BARE, Manifest
+from .._report.announce import say
+from .policy import is_proven
+from .rescue import diagnosed
+
+_SECONDS = 240  # of which most go to counting the other records
+
+
+def prove(
+    command: Sequence[str], options: dict[str, Any], max_skipped: int | None, bundle: Path, manifest: Manifest
+) -> None:
+    """The bundle's report gets what is found. `options` are those of `_attach.environment`."""
+    report = diagnosed(bundle)
+    if manifest.setup.loop != BARE or report.verdict != "witnessed" or is_proven(manifest, report):
+        return
+    from .._diagnose.bisect.record_result import result_of
+    from .._diagnose.bisect.records import RecordSearch
+    from .._launch.feeding import ScriptSearch, as_in_the_crash
+
+    if report.blame == "mismatch" or (failing := as_in_the_crash(manifest, report)) is None:
+        return
+    say("To prove the record, the script is run with trial batches. That run changes none of your files.")
+    state = RecordSearch(find_all=True, enough=max_skipped, failures=[failing], is_given=True)
+    with tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:
+        search = ScriptSearch(command, Path(scratch), state, _SECONDS, **options)
+        stopped = search.finish()
+    result = result_of(search.state, stopped, report)
+    say(result.explanation)
+    if result.report is not None:
+        save_report(bundle, result.report, None)

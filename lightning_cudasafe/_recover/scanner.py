@@ -1,0 +1,88 @@
+"""In the script's process, scan loaders for `cudasafe scan`, and leave what is found for the command."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from .. import _attach
+from .._bundle.containers import ROOT
+from .._bundle.manifest import read_manifest
+from .._bundle.seal import put_file
+from .._data.datasets import has_indices, indices_of, mark_of
+from .._data.field_check import FieldCheck, field_check
+from .._data.refusal import CannotScan
+from .._data.skip_list import SkipList
+from .._data.skipping import misfit
+from .._data.sweep import every_record, sweep
+from .._replay import guard
+from .._report import announce
+from .._report.report import parse_report
+from .._report.wording import counted
+from .scan import FINDINGS, Findings
+
+
+class Scanner:
+    """Owns the findings."""
+
+    def __init__(self, bundle: str, report: str) -> None:
+        guard.keep_readable(Path(bundle))
+        self._bundle, self.manifest = Path(bundle), read_manifest(Path(bundle))
+        self.loop = self.manifest.setup.loop
+        self.seen: set[str] = set()
+        self._report = parse_report(Path(report).read_text(encoding="utf-8"))
+        self._findings = Findings(is_whole=True)
+        self._check: FieldCheck | None = None
+
+    def scan(self, loaders: Mapping[str, Any], lists: list[SkipList]) -> bool:
+        """Those that are new. `lists` are the script's own. Returns False if no scan can find such records."""
+        findings = self._findings
+        try:
+            self._check = self._check or field_check(self._bundle, self.manifest, self._report)
+            findings.check = str(self._check)
+            for name, loader in loaders.items():
+                if name not in self.seen:
+                    self.seen.add(name)
+                    self._scan(name, loader, self._check, lists)
+        except CannotScan as refusal:
+            findings.refusal = str(refusal)
+        for skips in lists:
+            findings.skipped |= {name: [each, skips.datasets.get(name, {})] for name, each in skips.by_loader.items()}
+        self._save()
+        return findings.refusal is None
+
+    def _scan(self, name: str, loader: Any, check: FieldCheck, lists: list[SkipList]) -> None:
+        findings, root = self._findings, name[name.find(ROOT) :] if ROOT in name else ROOT
+        if not has_indices(loader):
+            return findings.notes.append(f"{name} was not scanned: it is no DataLoader over a dataset with indices.")
+        if root != check.root:
+            return findings.notes.append(f"{name} was not scanned: it gives another part of the batch.")
+        was_whole, findings.is_whole = findings.is_whole, False
+        self._save()  # the process may be killed
+        with announce.progress_bar(f"scanning {name}", len(indices_of(loader))) as advance:
+            swept = sweep(loader, check, every_record(loader), advance)
+        findings.is_whole = was_whole and not swept.error
+        if swept.error:
+            findings.notes.append(f"{name} was scanned only in part: it raised {swept.error}")
+        elif not swept.records:
+            return findings.notes.append(f"{name} was not scanned: its batches lack that field.")
+        if swept.unexplained:
+            among = counted(len(swept.unexplained), "record")
+            findings.notes.append(f"{name} gave a bad value among {among}, none of which holds it on its own.")
+        if 2 * len(swept.bad) > swept.records and not swept.error:
+            text = f"most of its records fail ({len(swept.bad)}), so it has other labels, or the model is at fault"
+            return findings.notes.append(f"{name} is not listed: {text}.")
+        bad = set(swept.bad)
+        for skips in lists:  # what the script skips already may be for another fault
+            if skips.by_loader.get(name) and not misfit(skips, name, loader):
+                bad.update(skips.by_loader[name])
+        findings.by_loader[name] = sorted(bad)
+        findings.datasets[name] = mark_of(loader.dataset, findings.by_loader[name][:64])
+
+    def _save(self) -> None:
+        put_file(Path(_attach.option("scratch")), FINDINGS, [json.dumps(asdict(self._findings)).encode()])
+
+
+scanner = cache(Scanner)
