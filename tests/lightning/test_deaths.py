@@ -22,6 +22,7 @@ from support import (
     run_program,
 )
 from support.markers import marker_for_trials
+from support.rig.warm import WITH_STARTUP_CODE
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -228,11 +229,15 @@ def test_an_import_that_touches_cuda_stops_neither_kind_of_trial(name, bad, verd
 
 def test_device_trials_work_where_every_python_starts_cuda(standin, tmp_path):
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text("import ctypes, torch; ctypes.CDLL('libcuda.so.1').cuInit(0)")
+    starts = tmp_path / "starts.txt"
+    startup_code = "import ctypes, sys, torch; ctypes.CDLL('libcuda.so.1').cuInit(0)\n"
+    startup_code += f"with open({str(starts)!r}, 'a') as file: print(sys.argv[0], file=file)"
+    (tmp_path / "site" / "sitecustomize.py").write_text(startup_code)
     bundle = crash(tmp_path, "gpu", Classifier(), loader(bad=[1], batch_size=1))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
-    report = json.loads(run_program("replay_on_device", bundle, cwd=tmp_path, cold=True).stdout)
+    report = json.loads(run_program("replay_on_device", bundle, cwd=tmp_path, **{WITH_STARTUP_CODE: "1"}).stdout)
     assert (report["verdict"], report["culprit"]["dataset_indices"]) == ("device_only", [1])
+    assert starts.read_text().count("_replay.worker") > 1  # A worker that could fork would have served every trial.
 
 
 def test_cpu_trials_see_no_gpu_by_any_vendors_variable_and_device_trials_see_the_runs(gpu, tmp_path):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 import torch
-from support import Classifier, copy_program, crash, cudasafe, loader, only_report, trainer
+from support import Classifier, copy_program, crash, cudasafe, loader, only_report, run_attached, trainer
 from support.processes import environment
 from support.rig.warm import COLD_PYTHON
 
@@ -14,9 +14,9 @@ from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 
 @pytest.fixture
 def crashed(gpu, tmp_path):
-    def run(*arguments, options=()):
+    def run(*arguments, cold=False):
         copy_program("unedited", tmp_path)
-        done = cudasafe("run", *options, "train.py", *arguments, cold=True)
+        done = run_attached("train.py", *arguments, cold=cold)
         return only_report(tmp_path), done.stderr
 
     return run
@@ -67,7 +67,7 @@ def test_a_crash_past_max_bundles_is_still_explained(capfd):
 
 @pytest.mark.parametrize("ending", ["raise", "abort"])
 def test_a_script_with_no_loader(ending, crashed):
-    report, _ = crashed("generate", ending)
+    report, _ = crashed("generate", ending, cold=ending == "abort")
     assert (report["verdict"], report["op"], report["module"]) == ("witnessed", "embedding", "positions")
     assert (report["value"], report["element"], report["step"]) == (8, [8], None)
     assert report["source"]["code"] == "return self.words(ids) + self.positions(positions)"

@@ -1,7 +1,7 @@
 """`cudasafe run` on a script that only iterates a DataLoader."""
 
 import pytest
-from support import copy_program, cudasafe, only_report, run
+from support import copy_program, cudasafe, only_report, run, run_attached
 from support.planted import bundles
 
 LEAD = "batch['y'] was 0..3 in 40 healthy steps, and is 40 in dataset index 356."
@@ -18,7 +18,8 @@ def script(tmp_path):
     indirect=["device"],
 )
 def test_a_crash_gives_the_op_line_value_and_record(device, ending, status, tmp_path):
-    done = cudasafe("run", "train.py", device.replace("gpu", "cuda"), ending, cold=True)
+    cold = ending == "raise"  # On each device, one case has the start-up code wait for real imports.
+    done = run_attached("train.py", device.replace("gpu", "cuda"), ending, cold=cold)
     report = only_report(tmp_path)
     assert done.returncode == status
     if ending == "abort" and device == "cpu":  # no kernel was under way, so there are only the batches
@@ -46,7 +47,7 @@ for steps in (4, 4, 100):
 
 def test_no_step_gains_a_synchronisation(standin, tmp_path):
     (tmp_path / "counts.py").write_text(COUNTS)
-    done = cudasafe("run", "counts.py", cold=True)
+    done = run_attached("counts.py")
     assert (done.stdout.split()[1:], done.stderr) == (["0", "0"], "")
 
 

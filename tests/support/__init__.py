@@ -15,6 +15,7 @@ _HOMES = {
     **dict.fromkeys(("CLASSES", "QUIET", "Classifier", "Computes", "torchscript"), ".training"),
     **dict.fromkeys(("crash", "labelled", "loader", "trainer", "unwitnessed"), ".training"),
     **dict.fromkeys(("copy_program", "cudasafe", "only_report", "run", "run_program", "run_script"), ".processes"),
+    "run_attached": ".processes",
 }
 
 

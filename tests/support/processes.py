@@ -13,7 +13,7 @@ from pathlib import Path
 
 from . import PROGRAMS, TESTS
 from .rig.our_warnings import relay
-from .rig.warm import COLD_PYTHON
+from .rig.warm import COLD_PYTHON, WITH_STARTUP_CODE
 
 
 def environment(**variables):
@@ -51,6 +51,11 @@ def run_script(folder, source, **variables):
 
 def cudasafe(*arguments, cwd=None, **variables):
     return run("-m", "lightning_cudasafe", *arguments, cwd=cwd, **variables)
+
+
+def run_attached(*arguments, **options):
+    """`cudasafe run`, for a script with no Lightning Trainer. Only its start-up code reaches that, so it is run too."""
+    return cudasafe("run", *arguments, **options, **{WITH_STARTUP_CODE: "1"})
 
 
 def only_report(folder):

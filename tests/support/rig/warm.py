@@ -8,9 +8,9 @@ import atexit
 import builtins
 import ctypes
 import gc
-import importlib
+import importlib.util
 import io
-import json
+import marshal
 import os
 import runpy
 import select
@@ -19,13 +19,16 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
+import threading
 import types
 from collections.abc import Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 COLD_PYTHON = sys.executable
+WITH_STARTUP_CODE = "WARM_WITH_STARTUP_CODE"  # a variable, so that a command's script inherits it
 
 _IMPORTS = (
     "pytorch_lightning",
@@ -45,6 +48,8 @@ _IMPORTS = (
     "lightning_cudasafe._loops.lightning.runner",
     "lightning_cudasafe._loops.plain.runner",
     "lightning_cudasafe._watch",
+    "lightning_cudasafe._loops.bare",
+    "lightning_cudasafe._loops.script",
 )
 _MADV_COLLAPSE = 25  # since Linux 6.1
 _HUGE_PAGE = 2**21
@@ -77,6 +82,7 @@ def make_forks_cheap():
     _check_requirements()
     _look_up_ops()
     _fill_abc_caches()
+    sysconfig.get_paths()  # the first call reads Python's build settings
     gc.freeze()  # or each fork's first full collection would copy every page
     _use_huge_pages()
 
@@ -86,7 +92,8 @@ def _check_requirements():
     for name, module in list(sys.modules.items()):
         if name.startswith(("lightning.", "lightning_fabric.", "pytorch_lightning.")):
             for value in list(vars(module).values()):
-                if type(value).__name__ == "RequirementCache" and value.module is None:  # else it would be imported
+                # One that names a module imports it. Every Trainer asks for XLA's anyway.
+                if type(value).__name__ == "RequirementCache" and value.module in (None, "torch_xla"):
                     bool(value)
 
 
@@ -131,60 +138,118 @@ def _skip_static_destructors():
 
 def _next_request(listener):
     """Returns only in the process that is to run it."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while listener in select.select([listener, sys.stdin], [], [])[0]:  # the input ends when pytest does
-        with listener.accept()[0] as line:
-            if os.fork() == 0:
-                listener.close()
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                return _start(line)
-    os._exit(0)
-
-
-def _start(line):
-    _, files, _, _ = socket.recv_fds(line, 1, 3)
-    with line.makefile() as text:
-        request = json.loads(text.readline())
-    if pid := os.fork():
-        _watch(pid, line, files)
-    os.setsid()
-    for number, file in enumerate(files):
-        os.dup2(file, number)
-        os.close(file)
-    return request
-
-
-def _watch(pid, line, files):
-    """Tell the client how the process ended, or end it if the client is killed first."""
-    with suppress(OSError):
+    jobs = []
+    while True:
+        ready, _, _ = select.select([listener, sys.stdin, *(each for job in jobs for each in job.files)], [], [])
+        if sys.stdin in ready:  # the input ends when pytest does
+            os._exit(0)
+        jobs = [job for job in jobs if job.goes_on(ready)]
+        if listener not in ready:
+            continue
+        line, _ = listener.accept()
+        files, request = _receive(line)
+        if request and (pid := os.fork()) == 0:
+            for each in (listener, line, *(each for job in jobs for each in job.files)):
+                each.close()
+            os.setsid()
+            for number, file in enumerate(files):
+                os.dup2(file, number)
+                os.close(file)
+            return request
         for file in files:
             os.close(file)
-        line.sendall(b"%d\n" % pid)
-        if line in select.select([line, os.pidfd_open(pid)], [], [])[0]:
-            os.killpg(pid, signal.SIGKILL)
-        line.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-    os._exit(0)
+        if request:
+            jobs.append(_Job(pid, line))
+        else:
+            line.close()
+
+
+def _receive(line):
+    """The client's standard files, and its request. That is None if the client was killed before it had sent it."""
+    _, files, _, _ = socket.recv_fds(line, 1, 3)
+    with suppress(EOFError, OSError), line.makefile("rb") as sent:
+        return files, marshal.load(sent)
+    return files, None
+
+
+class _Job:
+    """Tells a client how its process ended, or ends that process if the client is killed first."""
+
+    def __init__(self, pid, line):
+        self._pid = pid
+        self._line = line
+        self._ending = io.FileIO(os.pidfd_open(pid))
+        self.files = [line, self._ending]  # those to wait for
+        self._tell(pid)
+
+    def goes_on(self, ready):
+        if self._line in ready:
+            self.files.remove(self._line)
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)  # it may not have its group yet
+                os.killpg(self._pid, signal.SIGKILL)
+            self._line.close()
+        if self._ending not in ready:
+            return True
+        self._tell(os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1]))
+        self._line.close()
+        self._ending.close()
+        return False
+
+    def _tell(self, number):
+        with suppress(OSError):
+            self._line.sendall(b"%d\n" % number)
+
+
+def _run_startup_code():
+    """Import `sitecustomize`. That of `cudasafe run` waits for imports that are done here, so its taps are called."""
+    attach = importlib.import_module("lightning_cudasafe._attach")
+    is_attached = str(attach.STARTUP) in sys.path
+    sys.modules.pop("sitecustomize", None)
+    if importlib.util.find_spec("sitecustomize"):
+        importlib.import_module("sitecustomize")
+    if is_attached:
+        for name, tap in attach._TAPS.items():
+            if name in sys.modules:
+                tap(sys.modules[name])
+
+
+def _run_our_command():
+    """Tearing the modules down takes longer than most commands, so that is left to the cold tests."""
+    try:
+        runpy._run_module_as_main("lightning_cudasafe")
+    except SystemExit as ending:
+        is_simple = type(ending.code) is int and threading.active_count() == 1
+        if not is_simple or sys.modules["torch"].cuda.is_initialized():
+            raise
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(ending.code)
 
 
 def _run(request):
     os.chdir(request["folder"])
     os.environ.clear()
-    os.environ.update(request["environment"])
+    os.environb.update(request["environment"])
     tempfile.tempdir, sys.dont_write_bytecode = None, True
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     if request["unbuffered"]:
         sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)
-    importlib.invalidate_caches()
     arguments, given_path = request["arguments"], os.environ.get("PYTHONPATH", "").split(os.pathsep)
     is_module = arguments[0] == "-m"
     script = None if is_module else os.path.abspath(arguments[0])
     sys.path[:0] = [os.getcwd() if is_module else os.path.dirname(script), *filter(None, given_path)]
     sys.argv = arguments[is_module:]
+    if os.environ.get(WITH_STARTUP_CODE):
+        _run_startup_code()
     sys.modules["the server"] = sys.modules["__main__"]  # keeps this function's globals alive
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__builtins__ = builtins
-    if is_module:
+    if arguments[:2] == ["-m", "lightning_cudasafe"]:
+        _run_our_command()
+    elif is_module:
         runpy._run_module_as_main(arguments[1])
     else:
         main.__file__ = script

@@ -1,27 +1,32 @@
-"""warm_client.py SOCKET ARGUMENTS: stand for the process that warm.py forks, and end as it does."""
+"""warm_client.py SOCKET ARGUMENTS: stand for the process that warm.py forks, and end as it does.
 
-import json
-import os
-import signal
-import socket
+Every sentinel, script and replay starts with this, so it uses the C modules, which take half as long to import.
+"""
+
+import _signal as signal
+import _socket as socket
+import marshal
+import posix as os
 import sys
 
 address, *given = sys.argv[1:]
 arguments = given[given[0] == "-B" :]
-folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-has_startup_code = any(os.path.exists(f"{folder}/sitecustomize.py") for folder in folders)
-is_unbuffered = arguments[0] == "-u" and not has_startup_code  # as torchrun starts its ranks
+is_unbuffered = arguments[0] == "-u"  # as torchrun starts its ranks
 if is_unbuffered:
     arguments = arguments[1:]
-if arguments[0] != "-m" and not arguments[0].endswith(".py"):  # other options need an interpreter of their own
+folders = filter(None, os.environ.get(b"PYTHONPATH", b"").split(b":"))
+has_startup_code = any(os.access(folder + b"/sitecustomize.py", os.F_OK) for folder in folders)
+has_other_options = arguments[0] != "-m" and not arguments[0].endswith(".py")
+if has_other_options or (is_unbuffered and has_startup_code):
     os.execv(sys.executable, [sys.executable, *given])
 
 line = socket.socket(socket.AF_UNIX)
 line.connect(address)
-socket.send_fds(line, [b"."], [0, 1, 2])
-request = {"arguments": arguments, "folder": os.getcwd(), "environment": {**os.environ}, "unbuffered": is_unbuffered}
-line.sendall(json.dumps(request).encode() + b"\n")
-answers = line.makefile()
+files = b"".join(number.to_bytes(4, sys.byteorder) for number in (0, 1, 2))
+line.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, files)])
+request = {"arguments": arguments, "folder": os.getcwd(), "environment": os.environ, "unbuffered": is_unbuffered}
+line.sendall(marshal.dumps(request))
+answers = open(line.fileno(), "rb", closefd=False)  # noqa: SIM115
 pid = int(answers.readline())
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
     signal.signal(number, lambda sent, frame: os.kill(pid, sent))
