@@ -1,20 +1,20 @@
 """Count the records that break the same rule. One record cannot show whether it is a typo or a missing class."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import cycle, islice
 
 from .._data.screening import Screening
-from .._replay.trial import Outcome
+from .._replay.trial import Outcome, Trial
 from .._replay.trouble import Obstacle, Trouble
 from .._report.model import Prevalence, Trigger, Value
 from .._report.report import Report
 from .._report.skip_limit import is_common
 from .._trace.failure import Failure
-from .._trace.layout import leaves_of
 from .._trace.rules.fixes import MARKERS
 from .samples import Items
 from .suspect import Suspect
@@ -22,12 +22,13 @@ from .trials import Stopped
 
 SECONDS = 30  # at most, out of the diagnosis's time limit
 
+_PURPOSE = "counting the records that do the same"
 _MOST_LISTED = 1000
 _TRIED_OF_A_KIND = 3  # records with a bad value; if none of them passes, the step does not mask such values
-_MOST_FOUND_BY_TRIALS = 32  # each costs several, and by then the share is known
-_MOST_UNANSWERED = 3
-_QUICK = 0.5  # seconds; after a trial that takes no longer, the next may have more records
-_GROWTH = 4
+_MOST_FOUND_BY_TRIALS = 100  # each costs two, and by then the share is known
+_MOST_UNANSWERED = 3  # in a row
+_QUICK = 1  # seconds; after a trial that takes no longer, the next may have more batches
+_MOST_BATCHES = 128  # in one trial
 _OUTLIER = 10  # times the next smaller value
 
 
@@ -114,9 +115,11 @@ class Trier:
 
     def __init__(self, suspect: Suspect, records: Items, deadline: float) -> None:
         self._suspect, self._records, self._deadline = suspect, records, deadline
+        self._failure = suspect.case.failure
         self._places = {index: place for place, index in enumerate(records.indices)}
         self._batch_size = len(suspect.batch.feed.indices or ()) if records.items else 1
-        self._may_widen = bool(records.items)
+        # A record that spoils a later step needs that step too, so such trials cannot be strung together.
+        self._most_batches = _MOST_BATCHES if suspect.batch.record.serial == self._failure.serial else 1
 
     def maybe_masked(self, values: dict[int, list[Value]]) -> list[int]:
         """The records that need trials of their own, because one with the same kind of bad value has passed."""
@@ -128,57 +131,60 @@ class Trier:
         with suppress(Stopped):
             for indices in kinds.values():
                 at_hand = [index for index in indices if index in self._places]
-                if any(self._try([index]).passed for index in at_hand[:_TRIED_OF_A_KIND]):
+                if any(self._try([[index]]).passed for index in at_hand[:_TRIED_OF_A_KIND]):
                     untried += indices
         return untried
 
     def outcomes(self, indices: list[int]) -> Iterator[tuple[int, Outcome]]:
-        """In their order, for as many as it is worth trying."""
-        waiting = (index for index in indices if index in self._places)
-        width, found, unanswered = self._batch_size, 0, 0
+        """For as many as it is worth trying. The records of a batch that does not pass are tried one by one."""
+        at_hand = [index for index in indices if index in self._places]
+        groups = deque(at_hand[at : at + self._batch_size] for at in range(0, len(at_hand), self._batch_size))
+        length, found, unanswered = min(4, self._most_batches), 0, 0
         with suppress(Stopped):
-            while group := list(islice(waiting, width)):
-                outcome = self._try(group)
-                for index, own in self._by_halving(group, outcome):
-                    yield index, own
-                    is_found = own.fails_like(self._suspect.case.failure)
-                    found += is_found
-                    unanswered = 0 if own.passed or is_found else unanswered + 1
-                    if found >= _MOST_FOUND_BY_TRIALS or unanswered >= _MOST_UNANSWERED:
-                        return
-                is_easy = outcome.passed and outcome.seconds < _QUICK and self._may_widen
-                width = width * _GROWTH if is_easy else max(width // _GROWTH, self._batch_size)
+            while groups and found < _MOST_FOUND_BY_TRIALS and unanswered < _MOST_UNANSWERED:
+                tried = list(islice(groups, length))
+                outcome = self._try(tried)
+                sound = len(tried) if outcome.passed else outcome.further_batches if outcome.failure else 0
+                yield from ((index, Outcome()) for _ in range(sound) for index in groups.popleft())
+                length = min(length * 4, self._most_batches) if outcome.seconds < _QUICK else length
+                if outcome.trouble and len(tried) > 1:  # it is not known which of them that was due to
+                    length = self._most_batches = 1
+                elif outcome.passed or (sound and self._failure.is_nonfinite):  # an earlier one may have left the NaN
+                    continue
+                elif len(group := groups.popleft()) > 1:
+                    groups.extendleft([index] for index in reversed(group))
+                else:
+                    if self._suspect.may_be_a_total:  # its copies that filled the batch have added to it
+                        outcome = self._try([group], size=1)
+                    yield group[0], outcome
+                    found += outcome.fails_like(self._failure)
+                    unanswered = 0 if outcome.passed or outcome.fails_like(self._failure) else unanswered + 1
 
-    def _by_halving(self, group: list[int], outcome: Outcome | None) -> Iterator[tuple[int, Outcome]]:
-        """An `outcome` of None stands for a failure that needs no trial: the other half of the group has passed."""
-        if len(group) == 1:
-            outcome = outcome or self._try(group)
-            if outcome.failure and self._suspect.may_be_a_total:  # its copies that filled the batch have added to it
-                outcome = self._try(group, size=1)
-            yield group[0], outcome
-        elif outcome and outcome.passed:
-            yield from ((index, outcome) for index in group)
-        else:
-            first, second = group[: len(group) // 2], group[len(group) // 2 :]
-            of_first = self._try(first)
-            yield from self._by_halving(first, of_first)
-            must_fail = of_first.passed and len(group) <= self._batch_size
-            yield from self._by_halving(second, None if must_fail else self._try(second))
-
-    def _try(self, group: list[int], size: int | None = None) -> Outcome:
-        """They are repeated to fill the batch, whose size the step may rely on."""
+    def _try(self, groups: list[list[int]], size: int | None = None) -> Outcome:
+        """One batch after another, up to the first that fails."""
         left, trials = self._deadline - time.monotonic(), self._suspect.case.trials
         if left <= 0:
             raise Stopped
-        items, is_wide = self._records.items, len(group) > self._batch_size
-        places = list(islice(cycle(self._places[index] for index in group), size or max(self._batch_size, len(group))))
-        batch = self._records.collated([items[at] for at in places]) if items else self._records.alone[places[0]]
-        is_cut_short = is_wide and not any(len(group) in leaf.shape for leaf in leaves_of(batch).values())
-        if batch is None or is_cut_short or (is_wide and not self._may_widen):
-            outcome = Outcome(trouble=Trouble(Obstacle.OTHER, "the items could not be collated"))
-        else:
-            share = min(left / max(trials.seconds_left, left), 1)
-            outcome = self._suspect.run(batch, "counting the records that do the same", share)
-        if is_wide and not (outcome.passed or outcome.fails_like(self._suspect.case.failure)):
-            self._may_widen = False
-        return outcome
+        first, *further = batches = [self._collated(group, size or self._batch_size) for group in groups]
+        if any(batch is None for batch in batches):
+            return Outcome(trouble=Trouble(Obstacle.OTHER, "the items could not be collated"))
+        trial = self._trial
+        trial = replace(
+            trial, batches={**trial.batches, self._suspect.batch.record.serial: first}, further_batches=further
+        )
+        return trials.run(trial, _PURPOSE, share_of_time=min(left / max(trials.seconds_left, left), 1))
+
+    def _collated(self, group: list[int], size: int) -> object:
+        """They are repeated to fill the batch, whose size the step may rely on."""
+        places, items = [self._places[index] for index in islice(cycle(group), size)], self._records.items
+        return self._records.collated([items[at] for at in places]) if items else self._records.alone[places[0]]
+
+    @cached_property
+    def _trial(self) -> Trial:
+        """Without the steps that lead up to the failing one, unless the failure needs them."""
+        trial = self._suspect.trial
+        alone = replace(trial, steps=trial.steps[-1:])
+        is_needless = len(trial.steps) > 1 and self._suspect.batch.record.serial == self._failure.serial
+        return (
+            alone if is_needless and self._suspect.case.trials.run(alone, _PURPOSE).failure == self._failure else trial
+        )

@@ -102,10 +102,10 @@ class Suspect:
         is_index = isinstance(self.case.failure.value, int) and not self.case.failure.is_nonfinite
         return is_index and not self.holders and not self._rows.issuperset(self.traced_rows or ())
 
-    def run(self, batch: object, purpose: str, share_of_time: float = 1) -> Outcome:
+    def run(self, batch: object, purpose: str) -> Outcome:
         """The trial, with this in the batch's place."""
         batches = {**self.trial.batches, self.batch.record.serial: batch}
-        return self.case.trials.run(replace(self.trial, batches=batches), purpose, share_of_time)
+        return self.case.trials.run(replace(self.trial, batches=batches), purpose)
 
     def prover_for(self, samples: Samples) -> Prover:
         serial = self.batch.record.serial

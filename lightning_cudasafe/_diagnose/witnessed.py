@@ -13,7 +13,7 @@ from .._live.finding import Finding as Sighting
 from .._live.finding import find_fault, report_of
 from .._report.model import NOT_WITNESSED, Advice, Caveat, Culprit, Lead, Link, Record, Step
 from .._report.report import Report
-from .._report.wording import command, counted, number
+from .._report.wording import command, number
 from .._trace.failure import Failure
 from .._trace.provenance import Hit
 from .._trace.sites import Site
@@ -157,7 +157,7 @@ def _unwitnessed(report: Report, manifest: Manifest) -> Report:
     if cause.testimony is None or cause.kind != "device_fault":
         return report
     if passed_over := cause.testimony.passed_over:
-        message = f"To keep its cost low, the witness passed over the last {counted(passed_over, 'call')} of such ops."
+        message = "To keep its cost low, the witness passed over some of the last calls of such ops."
         advice = Advice(
             "To check every one, run this with your arguments:", command("cudasafe", "run", "--strict", script)
         )

@@ -4,7 +4,7 @@ import math
 import pickle
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -66,6 +66,7 @@ class Trial:
     weightless: bool = False  # on the CPU
     must_reach: Site | None = None  # a weightless trial has not passed unless its last step checked this op
     batches: Mapping[int, Any] = field(default_factory=dict)  # by serial, instead of the recorded ones
+    further_batches: Sequence[Any] = ()  # the last step is run again with each, which is quicker than a trial each
     seed: int | None = None  # for the last step, instead of its recorded random states
     halt_at_silent: bool = False
     passes_missing_kernels: bool = False  # a step that the CPU cannot finish counts for as far as it got
@@ -101,6 +102,7 @@ class Outcome:
     rates: dict[int, float | None] = field(default_factory=dict)
     weights: dict[int, float] = field(default_factory=dict)  # the largest, in a trial that is traced
     seconds: float = 0
+    further_batches: int = 0  # how many of those it began
     withheld: frozenset[str] = frozenset()  # the names of the secrets whose placeholders were read
 
     @property
@@ -251,11 +253,12 @@ class Replayer:
         # Anomaly mode's own NaN check would fire on a gradient scaler's routine overflows.
         could_be_backward = trial.must_reach is None or trial.must_reach.backward  # no weights, no NaN to trace
         with torch.autograd.set_detect_anomaly(tape is not None and could_be_backward, check_nan=False):
-            for record in trial.steps:
+            for number, record in enumerate([*trial.steps, *trial.steps[-1:] * len(trial.further_batches)]):
                 batch = self._prepare(runner, record, device)
                 if trial.before_step:
                     trial.before_step(record, runner.state)
-                batch = trial.batches.get(record.serial, batch)
+                outcome.further_batches = further = max(number + 1 - len(trial.steps), 0)
+                batch = trial.further_batches[further - 1] if further else trial.batches.get(record.serial, batch)
                 if trial.seed is not None and record is trial.steps[-1]:
                     rng.reseed(trial.seed, device)
                 if tape is not None and record.step.stage == "train":
@@ -273,7 +276,7 @@ class Replayer:
                     if not (trial.passes_missing_kernels and kernels.imitates_device and lacks_kernel(error, True)):
                         raise
                     outcome.missing_kernel = Trouble.of(error)
-                if watcher.caught is not None:
+                if watcher.caught is not None or (trial.further_batches and watcher.silent):
                     break
                 if outcome.poisoned_at is None and record is not trial.steps[-1] and _nonfinite(runner) - nonfinite:
                     outcome.poisoned_at = record.serial

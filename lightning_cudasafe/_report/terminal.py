@@ -99,7 +99,9 @@ def headline(report: Diagnosis) -> str:
 
 
 def place(module: str | None) -> str:
-    return "the step" if module is None else module or "the model itself"
+    if module is None:
+        return "the step"
+    return f"module {module}" if module.isdecimal() else module or "the top-level module"
 
 
 def _rows(report: Diagnosis) -> Iterator[Row]:
@@ -144,7 +146,9 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
 
 def _count(prevalence: Prevalence, triggers: list[Trigger]) -> str:
     indices = [trigger.dataset_index for trigger in triggers]
-    return share(prevalence) + (f": dataset indices {listed(indices)}" if len(indices) > 1 else "")
+    more = f" and {prevalence.records - _MOST_ROWS:,} more" if prevalence.records > _MOST_ROWS else ""
+    which = f": dataset indices {listed(indices[:_MOST_ROWS])}{more}" if len(indices) > 1 else ""
+    return f"{share(prevalence)}{which}" + ("" if prevalence.complete else ". The count did not reach the rest")
 
 
 def _source(source: Source) -> str:

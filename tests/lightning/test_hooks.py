@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -159,8 +160,12 @@ def test_a_guard_in_a_plugin_or_a_strategy_is_replayed(tmp_path, option):
 
 def test_a_plugin_whose_class_is_the_scripts_own_is_saved_without_our_wrappers(tmp_path):
     class Local(pl.plugins.Precision):
+        def __init__(self):
+            self.lock, self.convert = threading.Lock(), masked
+
         def convert_input(self, data):
-            return masked(data)
+            with self.lock:
+                return self.convert(data)
 
     assert_proves(replay(crash(tmp_path, "cpu", Classifier(), with_a_harmless_255(), plugins=[Local()])))
 

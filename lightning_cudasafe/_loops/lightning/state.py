@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from ..._base.code import functions_in, users_bases
 from ..._base.patches import Patches
 from ..._base.signals import terminate_soon
 from ..._bundle.revive import Muted, Placeholder, optional_from_here
@@ -161,7 +162,11 @@ def _loaders(given: Any) -> Any:
 
 
 def _settings(plugin: Any) -> dict[str, Any]:
-    """A replay has its own scaler, devices and optimizers."""
+    """Its plain values, and what the user's own methods name. A replay has its own scaler and devices."""
+    members = [member for base in users_bases(type(plugin)) for member in vars(base).values()]
+    named = {name for member in members for each in functions_in(member) for name in each.__code__.co_names}
     return {
-        name: value for name, value in vars(plugin).items() if isinstance(value, (bool, int, float, str, type(None)))
+        name: value
+        for name, value in vars(plugin).items()
+        if isinstance(value, (bool, int, float, str, type(None))) or (name in named and name != "scaler")
     }
