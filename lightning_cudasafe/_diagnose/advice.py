@@ -87,7 +87,11 @@ def _for_a_label(failure: Failure, finding: Finding, value: int, classes: int) -
     if value not in MARKERS:
         if (size := size_for(failure, finding)) is None:
             return f"If {value} is a real class, map the labels to 0..{classes - 1}, and give each class an output."
-        other = "number the classes from 0" if size == classes + 1 else f"map the labels to 0..{classes - 1}"
+        other = (
+            "subtract 1 if the classes are numbered from 1"
+            if size == classes + 1
+            else f"map the labels to 0..{classes - 1}"
+        )
         return (
             f"Labels reach {size - 1}, so if that is a real class, the head needs "
             f"{_needed(failure, finding, 'outputs')} and has {classes}. Enlarge it, or {other}."
@@ -145,12 +149,11 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
         return f"If such values are real, what they index needs {rows}, and has {size}."
     if finding.conclusion.blame == "batch":
         return None
+    computed = f"The value is computed {f'from {lead.path}' if lead else 'in the step'}"
     larger = f" If the value is right, what it indexes needs {rows}." if value >= size else ""
+    if finding.conclusion.blame == "mismatch" and larger:
+        return f"{computed}. If that is right, what it indexes needs {rows}, and has {size}."
     if value == size and ops & _ROUNDING and lead:
-        return (
-            f"{number(lead.chain[0].value)} gives an index one past the end. "
-            f"Look for rounding up or an inclusive bound.{larger}"
-        )
-    computed = f"from {lead.path}" if lead else "in the step"
-    check = "Check that computation against the size."
-    return f"The value is computed {computed}, and must lie in 0..{size - 1}. {check}{larger}"
+        first = number(lead.chain[0].value)
+        return f"{first} gives an index one past the end, as rounding up or an inclusive bound would.{larger}"
+    return f"{computed}, and must lie in {failure.valid or f'0..{size - 1}'}. Check that against the size.{larger}"

@@ -130,7 +130,11 @@ def _too_long(case: Case) -> Finding | None:
                 f"The fault is a shape, not a value: dim {found.dim} of {found.paths[0]} is {found.width} long. "
                 f"Cut to {found.allowed}, the step passes."
             )
-            named = _examine(_suspect(case, batch)) if batch.items and not batch.feed.default_collate else None
+            may_be_a_total = found.width <= (case.failure.size or 0)
+            has_own_widths = batch.items is not None and not batch.feed.default_collate
+            named = _examine(_suspect(case, batch)) if has_own_widths or may_be_a_total else None
+            if named and named.has_found(Cause.TOGETHER):
+                return named
             if named and named.suspect and named.conclusion.confirmed:
                 results = [replace(passed(reason), cause=Cause.TOO_LONG), *named.results]
                 return replace(named, results=results, candidate=named.suspect.as_culprit(found.paths))

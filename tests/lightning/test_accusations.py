@@ -164,19 +164,22 @@ REORDERED = {
 }
 
 
+# The dataset gave the bad record for another index, so the sample is all that can be named.
+GIVEN_FOR_ANOTHER = {"failed_read_redrawn", "dataset_asks_itself_again", "dataset_mixes_records", "wrapper_asks_again"}
+
+
 @pytest.mark.parametrize("case", REORDERED)
 def test_the_index_is_true_or_absent_when_rows_are_not_the_samplers_indices(tmp_path, case):
     report = replay(crash(tmp_path, "cpu", *REORDERED[case]()))
     assert (report.verdict, report.value) == ("reproduced", BAD_LABEL)
-    assert accused(report) == [BAD]
+    assert accused(report) == (None if case in GIVEN_FOR_ANOTHER else [BAD])
 
 
 def test_a_key_of_start_and_stop_is_not_taken_for_two_samples(tmp_path):
     data = DataLoader(Slices(), batch_size=None, sampler=[(at, at + 8) for at in range(0, 48, 8)])
     report = replay(crash(tmp_path, "cpu", Classifier(), data))
     assert (report.verdict, report.value) == ("reproduced", BAD_LABEL)
-    assert accused(report) == [BAD]
-    assert report.culprit.samples == [BAD % 8]
+    assert (report.culprit.samples, accused(report)) == ([BAD % 8], None)  # its keys are no indices
 
 
 PARTNERS = {
@@ -395,7 +398,7 @@ def test_an_item_that_overflows_only_under_the_cpus_autocast_is_not_accused(tmp_
     """Item 22 does overflow on the device."""
     trail_by(0)
     x = one_large_item()
-    x[22, 3] = 5.0
+    x[22, 3] = 50.0
     report = replay(crash(tmp_path, "gpu", model(), DataLoader(x, 4), precision="16-mixed"))
     assert report.verdict in ("reproduced", "device_only")
     assert accused(report) == [22]
@@ -459,3 +462,14 @@ def test_records_that_pass_a_limit_together_are_not_accused(tmp_path):
     report = replay(crash(tmp_path, "cpu", FillsABuffer(), DataLoader(lengths, 8)))
     assert_accuses_nobody(report)
     assert "fail together" in report.explanation and "need 56 rows" in report.fix
+
+
+def test_packed_texts_that_each_fit_are_not_called_too_long(tmp_path):
+    class Packs(Embeds):
+        def training_step(self, batch, batch_idx):
+            return self.table(torch.arange(int((batch[0] > 0).sum()))).mean()
+
+    texts = [torch.ones(30 if at == BAD else 4, dtype=torch.long) for at in range(48)]
+    report = replay(crash(tmp_path, "cpu", Packs(), DataLoader(texts, 8, collate_fn=padded_longest_first)))
+    assert_accuses_nobody(report)
+    assert "fail together" in report.explanation and "too long" not in report.fix

@@ -99,12 +99,16 @@ class FakeRun:
         return judge(self.case(**options))
 
     def run(self, replayer, trial, seconds, purpose):
-        for age, record in enumerate(trial.steps):
-            batch = trial.batches.get(record.serial, self.batches[record.serial])
-            moment = Moment(age, trial.seed)
-            if failure := self._failure(record.serial, batch, moment):
-                trace = None if trial.traced is None else self._trace(record.serial, batch, moment)
-                return replace(Outcome(failure, trace=trace), **self.outcome)
+        runs = [
+            (record.serial, trial.batches.get(record.serial, self.batches[record.serial])) for record in trial.steps
+        ]
+        runs += [(trial.steps[-1].serial, batch) for batch in trial.further_batches]
+        for number, (serial, batch) in enumerate(runs):
+            further = max(number + 1 - len(trial.steps), 0)
+            moment = Moment(number - further, trial.seed)
+            if failure := self._failure(serial, batch, moment):
+                trace = None if trial.traced is None else self._trace(serial, batch, moment)
+                return replace(Outcome(failure, trace=trace, further_batches=further), **self.outcome)
         return Outcome()
 
     def ask_the_run(self, question):
