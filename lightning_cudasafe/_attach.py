@@ -18,7 +18,7 @@ from ._base import fault_handler
 
 _VARIABLE = "CUDASAFE_ATTACH"
 _TERMINATED = "terminated"  # an empty note
-_STARTUP = Path(__file__).with_name("_startup")
+STARTUP = Path(__file__).with_name("_startup")
 
 _is_taken_over = False
 _giving_way: list[Callable[[], None]] = []
@@ -31,7 +31,7 @@ def environment(callback: str | None = None, arguments: dict[str, Any] | None = 
         callback: What each Lightning Trainer gets, as "module:name". It is called with `arguments`.
         options: For `option`. With a `scratch` folder, it is a trial run under the guard.
     """
-    path = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [str(STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {_VARIABLE: json.dumps([callback, arguments or {}, options]), "PYTHONPATH": os.pathsep.join(path)}
 
 

@@ -204,7 +204,9 @@ def collect(recording: Path, error: str | None, status: int) -> Path | None:
     if error is not None:
         raise BisectError(f"The run ended, but not by a failure in one of its steps: {error}")
     if not ranks:
-        raise BisectError("The run made no step with a Lightning Trainer or a DataLoader, so there is nothing to search.")
+        raise BisectError(
+            "The run made no step with a Lightning Trainer or a DataLoader, so there is nothing to search."
+        )
     return None
 
 

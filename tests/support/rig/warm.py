@@ -51,6 +51,8 @@ _IMPORTS = (
     "lightning_cudasafe._watch",
     "lightning_cudasafe._loops.bare",
     "lightning_cudasafe._loops.script",
+    "lightning_cudasafe._loops.trial_run.bisect",
+    "lightning_cudasafe._loops.trial_run.scan",
 )
 _MADV_COLLAPSE = 25  # since Linux 6.1
 _HUGE_PAGE = 2**21
@@ -243,7 +245,7 @@ def _run(request):
     script = None if is_module else os.path.abspath(arguments[0])
     sys.path[:0] = [os.getcwd() if is_module else os.path.dirname(script), *filter(None, given_path)]
     sys.argv = arguments[is_module:]
-    if os.environ.get(WITH_STARTUP_CODE):
+    if os.environ.get(WITH_STARTUP_CODE) or sys.modules["lightning_cudasafe._attach"].option("scratch"):
         _run_startup_code()
     sys.modules["the server"] = sys.modules["__main__"]  # keeps this function's globals alive
     main = sys.modules["__main__"] = types.ModuleType("__main__")
