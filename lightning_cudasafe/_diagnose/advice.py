@@ -89,7 +89,7 @@ def _for_a_label(failure: Failure, finding: Finding, value: int, classes: int) -
             return f"If {value} is a real class, map the labels to 0..{classes - 1}, and give each class an output."
         other = (
             "subtract 1 if the classes are numbered from 1"
-            if size == classes + 1
+            if size == classes + 1 and 0 not in failure.also_holds
             else f"map the labels to 0..{classes - 1}"
         )
         return (
@@ -110,8 +110,8 @@ def _for_a_label(failure: Failure, finding: Finding, value: int, classes: int) -
 
 def _is_ignored_label_in_use(failure: Failure, finding: Finding) -> bool:
     """Here or in a healthy batch."""
-    if failure.holds_ignored or not (finding.suspect and finding.lead):
-        return failure.holds_ignored
+    if failure.ignored in failure.also_holds or not (finding.suspect and finding.lead):
+        return failure.ignored in failure.also_holds
     leaves = (leaves_of(peer.batch).get(finding.lead.path) for peer in finding.suspect.batch.healthy[:_HEALTHY_STEPS])
     return any(leaf is not None and failure.ignored in leaf.long() for leaf in leaves)
 
@@ -119,7 +119,7 @@ def _is_ignored_label_in_use(failure: Failure, finding: Finding) -> bool:
 def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: int, size: int) -> str | None:
     ops = {link.name for link in lead.chain[1:]} if lead else set()
     is_copied = lead is not None and lead.copied
-    rows = _needed(failure, finding, "rows")
+    rows = _needed(failure, finding, "rows" if "embedding" in str(failure.site.op) else "entries")
     if finding.has_found(Cause.TOGETHER) and value >= size:
         return (
             f"Together they need {rows}, and there are {size}. Raise that limit, or make batches that stay within it."

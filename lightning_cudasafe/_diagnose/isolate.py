@@ -56,7 +56,8 @@ def _among_items(suspect: Suspect, items: Items, rows: list[int] | None) -> Susp
         again = items.readings[1:2]
         if not (again and prover.fails_among_donors({item: (again[0], item) for item in proof.samples})):
             return None  # that reading may have been unlucky, and the run's in another item
-    accused = [Accused(matcher.row_of(item) if matcher else item, item, matcher is not None) for item in proof.samples]
+    row_of = {item: matcher.row_of(item) if matcher else None for item in proof.samples}
+    accused = [Accused(item if row is None else row, item, row is not None) for item, row in row_of.items()]
     return replace(suspect, accused=sorted(accused, key=lambda each: each.position), proof=proof, prover=prover)
 
 

@@ -20,10 +20,14 @@ class Matcher:
         self._rows = [_parts(layout, row) for row in range(layout.size)]
         self._alone = [{} if batch is None else _parts(layout.of_one(batch), 0) for batch in items.alone]
 
-    def row_of(self, item: int) -> int:
-        """Its place in the sampler's list, unless another row is more like it. Packed items have no row."""
-        scores = [sum(self._is(row, item, name) for name in self._alone[item]) for row in range(self._layout.size)]
-        return item if max(scores) in (0, *scores[item : item + 1]) else scores.index(max(scores))
+    def row_of(self, item: int) -> int | None:
+        """The row that is most like it, and of several such its place in the sampler's list. Packed items have none.
+
+        Only steady fields count. Collated alone, every item has the offset 0, as the first row has.
+        """
+        scores = [sum(self._is(row, item, name) for name in self._steady) for row in range(self._layout.size)]
+        best = [row for row, score in enumerate(scores) if score == max(scores)]
+        return item if item in best else best[0] if len(best) == 1 else None
 
     def is_refuted(self, row: int) -> bool:
         """For a batch that torch stacked. A dataset may have given another item in place of one that failed to load."""

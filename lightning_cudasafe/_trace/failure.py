@@ -34,14 +34,14 @@ class Failure:
     deaths: tuple[Death, ...] = ()  # how it could kill a device
     size: int | None = None  # this and the next three are as in Violation
     ignored: int | None = None
-    holds_ignored: bool = False
+    also_holds: tuple[int, ...] = ()
     valid: ValidRange | None = None
     is_token_table: bool = False
     token: str | None = None  # the value, as the module's tokenizer reads it
 
     @classmethod
     def of(cls, violation: Violation, serial: int, site: Site) -> "Failure":
-        shared = ("rule", "problem", "value", "fix", "excess", "deaths", "size", "ignored", "holds_ignored", "valid")
+        shared = ("rule", "problem", "value", "fix", "excess", "deaths", "size", "ignored", "also_holds", "valid")
         return cls(serial, site, **{name: getattr(violation, name) for name in shared})
 
     @property

@@ -451,6 +451,20 @@ def test_no_index_is_named_in_a_dataset_that_draws_at_random(tmp_path):
     assert "skip" not in report.fix
 
 
+def test_a_flat_batch_with_offsets_gives_the_sample_its_own_place(tmp_path):
+    class Bags(Embeds):
+        def training_step(self, batch, batch_idx):
+            return F.embedding_bag(batch[0], self.table.weight, batch[1]).mean()
+
+    def collate(texts):
+        return torch.cat(texts), torch.tensor([0, *map(len, texts[:-1])]).cumsum(0)
+
+    texts = [torch.arange(2 + index % 5) for index in range(48)]
+    texts[21][1] = -1
+    culprit = replay(crash(tmp_path, "cpu", Bags(), DataLoader(texts, 8, collate_fn=collate))).culprit
+    assert (culprit.samples, culprit.dataset_indices, culprit.confirmed) == ([5], [21], True)
+
+
 class FillsABuffer(Embeds):
     def training_step(self, lengths, batch_idx):
         return self.table(lengths.cumsum(0)).mean()

@@ -33,7 +33,7 @@ class Violation:
     deaths: tuple[Death, ...] = (Death.ASSERT,)  # none if the host makes the check
     size: int | None = None  # of what an index or a label picks from
     ignored: int | None = None  # the loss's ignore_index, if it has one
-    holds_ignored: bool = False
+    also_holds: tuple[int, ...] = ()  # which of 0 and the ignored label are in the operand
     valid: ValidRange | None = None
     statement: str = ""  # the problem without its count of elements
 
@@ -151,8 +151,8 @@ def _labels(target: Tensor, classes: int, *, ignored: int | None = None, is_sett
     if ignored is not None:
         offending = offending & (target.long() != ignored)
     for found in _broken("label_out_of_range", target, offending, "label", ValidRange(0, classes - 1, ignored)):
-        holds_ignored = is_settable and ignored in target.long()
-        yield replace(found, size=classes, ignored=ignored if is_settable else None, holds_ignored=holds_ignored)
+        also_holds = tuple(label for label in (0, ignored) if label is not None and label in target.long())
+        yield replace(found, size=classes, ignored=ignored if is_settable else None, also_holds=also_holds)
 
 
 def _nll_loss(a: Arguments) -> Found:
