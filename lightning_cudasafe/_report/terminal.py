@@ -105,7 +105,8 @@ def place(module: str | None) -> str:
 
 
 def _rows(report: Diagnosis) -> Iterator[Row]:
-    if report.verdict not in ("reproduced", "device_only", "witnessed") or _ASSERT not in report.error:
+    says_no_more = _ASSERT in report.error or report.error == f"{report.op}: {report.problem}"
+    if report.verdict not in ("reproduced", "device_only", "witnessed") or not says_no_more:
         yield "crash", report.error
     if report.device_error and report.device_error not in report.error:
         yield "crash", f"The device itself says: {report.device_error}"

@@ -27,7 +27,7 @@ def refusal(bundle):
 
 
 def test_a_plain_callbacks_bundle_gives_a_checkpoint_that_needs_nothing_of_ours(gpu, tmp_path):
-    options = {"bad": [101], "callback": {}, "trainer": {"accelerator": gpu}}
+    options = {"bad": [101], "callback": {"anchor_every": 4}, "trainer": {"accelerator": gpu}}
     crashed = run_program("recovering_job", json.dumps(options), cwd=tmp_path)
     report = only_report(tmp_path)
     step, lost = report["resume"]["global_step"], report["resume"]["steps_lost"]

@@ -32,7 +32,8 @@ def test_program(command, expected, gpu, tmp_path):
 
 def test_pinned_batches_and_anchors_do_not_abort_the_exit(gpu, tmp_path):
     result = run_program("pinned_workers", cwd=tmp_path)
-    assert (result.returncode, result.stderr.count("dataset index 3001")) == (1, 1)
+    final = result.stderr.rpartition("are still being counted")[2]  # a slow count has a report before it too
+    assert (result.returncode, final.count("dataset index 3001")) == (1, 1)
     (bundle,) = tmp_path.glob("cudasafe/*")
     on_device = cudasafe("replay", bundle, "--device", "cuda", "--json", cwd=tmp_path, cold=True)
     assert (on_device.returncode, json.loads(on_device.stdout)["culprit"]["dataset_indices"]) == (3, [3001])

@@ -126,11 +126,11 @@ def test_torchrun_restarts_a_job_whose_rank_aborted():
     assert same_weights(torch.load("job/weights.pt"), reference(options, {"train": [17]}))
 
 
-def test_a_fault_of_the_model_stops_with_its_report():
+def test_a_model_that_is_too_small_stops_with_its_report():
     done = recover({"classes": 1})
     assert (done.returncode, starts()) == (1, 1)
     assert "label out of range" in done.stderr
-    assert "because the fault is the model's" in log()
+    assert "it would have to skip 35 records" in log() and "the head needs 4 outputs and has 1" in log()
     assert "Skipping" not in log()
 
 

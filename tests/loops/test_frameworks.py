@@ -125,10 +125,11 @@ def test_a_trainer_skips_records_and_gives_a_checkpoint():
     with crashes(), watch(trainer, skip={"train": [50], "validate": [3]}, anchor_every=1) as watched:
         trainer.train()
     assert_proves(watched.report)
-    assert cudasafe("checkpoint", only_bundle(), "-o", "resume.pt").returncode == 0
-    saved = torch.load("resume.pt")
-    assert saved["global_step"] == trainer.state.global_step
-    torch.testing.assert_close(saved["models"]["model"], trainer.model.state_dict(), rtol=0, atol=0)
+    assert cudasafe("checkpoint", only_bundle(), "-o", "resume").returncode == 0
+    resumed = hugging_face_trainer("cpu", labelled(96))
+    resumed._load_from_checkpoint("resume")
+    assert json.loads(Path("resume/trainer_state.json").read_text())["global_step"] == trainer.state.global_step
+    torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_peft_model_with_an_added_token(gpu_or_cpu):
@@ -142,10 +143,16 @@ def test_a_peft_model_with_an_added_token(gpu_or_cpu):
     arguments = TrainingArguments(".", gradient_accumulation_steps=3, report_to=[], use_cpu=gpu_or_cpu == "cpu")
     records = [{"input_ids": row, "labels": row} for row in tokens]
     trainer = Trainer(get_peft_model(model, LoraConfig(task_type="CAUSAL_LM")), arguments, train_dataset=records)
-    with crashes(), watch(trainer) as watched:
+    with crashes(), watch(trainer, anchor_every=1) as watched:
         trainer.train()
     assert_proves(watched.report)
     assert watched.report.module.endswith("transformer.wte") and "resize_token_embeddings" in watched.report.fix
+
+    if gpu_or_cpu == "cpu":  # a dead device cannot resume
+        assert cudasafe("checkpoint", watched.report.bundle, "-o", "resume").returncode == 0
+        assert [file.name for file in Path("resume").glob("*.safetensors")] == ["adapter_model.safetensors"]
+        tokens[BAD, 3] = 0
+        assert trainer.train(resume_from_checkpoint="resume").global_step == 9
 
 
 def test_the_command_attaches_to_an_unmodified_trainer(tmp_path, gpu_or_cpu):

@@ -81,7 +81,7 @@ class Pass:
         if self._sweep is None:
             order, self.total = records_of(self.loader, left_out=())
             self._sweep = batches_of(self.loader, islice(in_groups(order, self.size), first, None))
-            self.swept = first
+            self.swept = self._count = first
         indices, batch = next(self._sweep)
         self.swept += 1
         self.give(indices)

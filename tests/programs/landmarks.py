@@ -1,0 +1,40 @@
+"""A loop that knows nothing of us: train.py OPTIONS. It logs, saves and resumes by itself, and its index is computed."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+options = json.loads(sys.argv[1])
+torch.manual_seed(0)
+points, labels = torch.rand(64) * 0.9, torch.arange(64) % 3
+points[options.get("points", [])] = 1.0  # which is scaled to one past the end
+labels[options.get("labels", [])] = 3
+loader = DataLoader(TensorDataset(torch.randn(64, 4), points, labels), 8, True, num_workers=options.get("workers", 0))
+model = nn.Linear(4, 10).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+
+def one_ahead(batches):
+    following = next(batches)
+    for batch in batches:
+        yield following
+        following = batch
+    yield following
+
+
+with open("log.txt", "a") as log:
+    log.write("started\n")
+for epoch in range(2):
+    for x, point, label in one_ahead(iter(loader)) if options.get("prefetch") else loader:
+        heat = model(x.cuda())
+        loss = F.cross_entropy(heat[:, :3], label.cuda()) + heat.gather(1, (point.cuda() * 10).long()[:, None]).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        Path("loss.txt").write_text(str(loss.item()))
+    torch.save({"epoch": epoch, "weights": model.state_dict()}, "weights.pt")
