@@ -45,7 +45,18 @@ class SkipList:
 
 def with_the_commands(own: SkipList) -> SkipList:
     """And the records that `cudasafe run` was given, or has proven."""
-    return own.joined(read_skip_list(path)) if (path := _attach.option("skip")) else own
+    if not (path := _attach.option("skip")):
+        return own
+    given = read_skip_list(path)
+    for name in own.datasets.keys() & given.datasets.keys() & {*own.names} & {*given.names}:
+        if not _may_be_one_dataset(own.datasets[name], given.datasets[name]):  # only one mark is checked later
+            raise ValueError(f"The script's skip list and the command's were made for different datasets in {name}.")
+    return own.joined(given)
+
+
+def _may_be_one_dataset(mark: dict[str, Any], other: dict[str, Any]) -> bool:
+    within, others = mark.get("within", {}), other.get("within", {})
+    return mark.get("length") == other.get("length") and all(others.get(at, to) == to for at, to in within.items())
 
 
 def stage_of(name: str) -> str:

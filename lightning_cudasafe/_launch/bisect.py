@@ -26,10 +26,12 @@ def bisect_script(command: Sequence[str], options: BisectOptions) -> Bisection:
     from .._diagnose.bisect.records import RecordSearch
     from .feeding import ScriptSearch
 
-    with scratch_folder(options) as scratch:
+    with scratch_folder(options) as scratch, tempfile.TemporaryDirectory(prefix="cudasafe-") as links:
+        short = Path(links, "s")  # A loader's workers have sockets in it, whose paths may have 107 bytes.
+        short.symlink_to(scratch.absolute())
         arguments = {"folder": str(scratch / RECORDING), "disk_limit": options.disk_limit, "find_all": options.find_all}
         lightning = {"callback": f"{PACKAGE}._loops.lightning.epoch:RecordEpochs", "arguments": arguments}
-        search = ScriptSearch(command, scratch, RecordSearch(options.find_all), options.time_limit, **lightning)
+        search = ScriptSearch(command, short, RecordSearch(options.find_all), options.time_limit, **lightning)
         try:
             search.start()
             if (scratch / RECORDING).exists() or not search.state.has_seen_a_loop:

@@ -27,7 +27,8 @@ class ScriptSearch:
 
     def __init__(self, command: Sequence[str], scratch: Path, state: RecordSearch, seconds: float, **options: Any):
         """`options` are those of `_attach.environment`."""
-        self.state, self._file, self._deadline = state, scratch / STATE, time.monotonic() + seconds
+        self.state, self._file, self._seconds = state, scratch / STATE, seconds
+        self._deadline: float | None = None
         self._command = [sys.executable, *command]
         self._variables = _attach.environment(scratch=str(scratch), visitor=_VISITOR, **options)
         self.status: int | None = None  # of the latest start
@@ -64,10 +65,12 @@ class ScriptSearch:
 
     def _is_late(self) -> bool:
         """Until something fails the script is only training, which takes as long as it takes."""
-        if time.monotonic() < self._deadline:
-            return False
+        if self._deadline is not None:
+            return time.monotonic() > self._deadline
         state: RecordSearch = pickle.loads(self._file.read_bytes())
-        return bool(state.failures or state.batches_swept)
+        if state.failures or state.batches_swept:
+            self._deadline = time.monotonic() + self._seconds
+        return False
 
 
 def as_in_the_crash(manifest: Manifest, report: Report) -> FailingBatches | None:

@@ -2,11 +2,13 @@
 
 import linecache
 import pdb
+from collections import deque
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._base.device import waits_allowed
 from .._report.announce import say
@@ -23,6 +25,7 @@ Forgiver = Callable[[Finding | None], bool]
 
 _MOST_OPERANDS = 3  # of one op, that may each break a rule
 _callers = Callers()
+_overwritten: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=1024)  # an operand, a mask, and the values there
 
 
 class OperandError(IndexError, RuntimeError):
@@ -77,9 +80,19 @@ def _made_harmless(op: str, arguments: dict[str, Any], violation: Violation | No
     for _ in range(_MOST_OPERANDS):
         if violation is not None:
             once = tuple(slice(1 if stride == 0 else None) for stride in violation.operand.stride())
-            violation.operand[once].masked_fill_(violation.offending[once], violation.rule == "bad_sampling_weights")
+            operand, offending = violation.operand[once], violation.offending[once]
+            _overwritten.append((operand, offending, operand[offending]))
+            operand.masked_fill_(offending, violation.rule == "bad_sampling_weights")
             violation = first_violation(op, arguments)
     return violation is None
+
+
+def restore_operands() -> None:
+    """Between steps. An operand may be a buffer of the model, or a view of the dataset."""
+    while _overwritten:
+        operand, offending, values = _overwritten.pop()
+        with torch.inference_mode(operand.is_inference()):
+            operand.data.copy_(operand.detach().masked_scatter(offending, values))
 
 
 def _source(frame: FrameType | None) -> Source | None:

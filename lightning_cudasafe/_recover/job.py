@@ -156,9 +156,10 @@ class Job:
             reason = f"its bundle cannot be used ({str(error).removesuffix('.')})"
         reason = reason or policy.against_restarting(state.restarts, max_restarts)
         if reason is None:
-            self._skip(bundle, manifest, report) if policy.is_proven(manifest, report) else self._retry(
-                bundle, manifest
-            )
+            if policy.is_proven(report):
+                self._skip(bundle, manifest, report)
+            else:
+                self._retry(bundle, manifest)
             self._rescue(bundle, manifest, report)
             state.restarts += 1
             state.reached = (report.step or manifest.cause.step).global_step
@@ -210,7 +211,7 @@ class Job:
 
     def _obstacle(self, manifest: Manifest, report: Report) -> str | None:
         state = self.state
-        if not policy.is_proven(manifest, report):
+        if not policy.is_proven(report):
             return policy.against_retrying(manifest, report, state.transient)
         name, _, feed = _accused(manifest, report)
         values = state.values + [None] * (self.skips.count - len(state.values))

@@ -22,15 +22,14 @@ _NOT_A_RECORDS = {
 }
 
 
-def is_proven(manifest: Manifest, report: Report) -> bool:
-    """A loop without a step has no replay. There it is enough that the op was seen to get the record's own value.
-
-    The count has then read that record again, and has found the value in it.
-    """
+def is_proven(report: Report) -> bool:
     culprit = report.culprit
-    if not (report.blame in ("sample", "mismatch") and culprit and culprit.dataset_indices):
-        return False
-    return culprit.confirmed is True or (manifest.setup.loop == BARE and report.prevalence is not None)
+    return bool(report.blame in ("sample", "mismatch") and culprit and culprit.dataset_indices and culprit.confirmed)
+
+
+def needs_proof(manifest: Manifest, report: Report) -> bool:
+    """A loop without a step has no replay, so its record is proved with trial batches."""
+    return manifest.setup.loop == BARE and report.verdict == "witnessed" and not is_proven(report)
 
 
 def against_skipping(

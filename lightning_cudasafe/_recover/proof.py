@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from .._bundle.bundle import save_report
-from .._bundle.manifest import BARE, Manifest
+from .._bundle.manifest import Manifest
 from .._report.announce import say
-from .policy import is_proven
+from .policy import needs_proof
 from .rescue import diagnosed
 
 _SECONDS = 240  # of which most go to counting the other records
@@ -19,16 +19,17 @@ def prove(
 ) -> None:
     """The bundle's report gets what is found. `options` are those of `_attach.environment`."""
     report = diagnosed(bundle)
-    if manifest.setup.loop != BARE or report.verdict != "witnessed" or is_proven(manifest, report):
+    if not needs_proof(manifest, report):
         return
     from .._diagnose.bisect.record_result import result_of
     from .._diagnose.bisect.records import RecordSearch
     from .._launch.feeding import ScriptSearch, as_in_the_crash
 
-    if report.blame == "mismatch" or (failing := as_in_the_crash(manifest, report)) is None:
+    if (failing := as_in_the_crash(manifest, report)) is None:
         return
     say("To prove the record, the script is run with trial batches. That run changes none of your files.")
-    state = RecordSearch(find_all=True, enough=max_skipped, failures=[failing], is_given=True)
+    is_counted = report.prevalence is not None
+    state = RecordSearch(find_all=not is_counted, enough=max_skipped, failures=[failing], is_given=True)
     with tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:
         search = ScriptSearch(command, Path(scratch), state, _SECONDS, **options)
         stopped = search.finish()

@@ -75,7 +75,8 @@ def remove_checkpoint(path: Path) -> None:
 def is_rescued(file: Path) -> bool:
     """Whether `write_checkpoint` made it. Unpickles nothing."""
     if file.is_dir():
-        return (file / KEY).exists()
+        marker = file / KEY  # It was written last. A later run may have saved its own work in the folder.
+        return marker.exists() and all(each.stat().st_ctime_ns <= marker.stat().st_ctime_ns for each in file.iterdir())
     with suppress(OSError, zipfile.BadZipFile, StopIteration), zipfile.ZipFile(file) as archive:
         return KEY.encode() in archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
     return False

@@ -33,6 +33,7 @@ class Findings:
     by_loader: dict[str, list[int]] = field(default_factory=dict)
     datasets: dict[str, dict[str, Any]] = field(default_factory=dict)
     skipped: dict[str, list[Any]] = field(default_factory=dict)  # the script's own indices and mark, by loader
+    stages: list[str] = field(default_factory=list)  # of the loaders that were met
     check: str = ""
     notes: list[str] = field(default_factory=list)
     refusal: str | None = None
@@ -90,4 +91,7 @@ def scan_script(bundle: Path, command: Sequence[str]) -> tuple[Report, Findings]
         raise CannotScan(findings.refusal)
     if status:
         findings.notes.append(f"The script then {describe_exit(status)}, so any later loader was not scanned.")
+    if report.step and report.step.stage not in findings.stages and not is_lightning:
+        findings.notes.append(f"The crash's own loader was not scanned: the script did not get to {report.step.stage}.")
+        findings.is_whole = False
     return report, findings

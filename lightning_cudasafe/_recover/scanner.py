@@ -14,7 +14,7 @@ from .._bundle.seal import put_file
 from .._data.datasets import has_indices, indices_of, mark_of
 from .._data.field_check import FieldCheck, field_check
 from .._data.refusal import CannotScan
-from .._data.skip_list import SkipList
+from .._data.skip_list import SkipList, stage_of
 from .._data.skipping import misfit
 from .._data.sweep import every_record, sweep
 from .._replay import guard
@@ -45,6 +45,7 @@ class Scanner:
             for name, loader in loaders.items():
                 if name not in self.seen:
                     self.seen.add(name)
+                    findings.stages.append(stage_of(name))
                     self._scan(name, loader, self._check, lists)
         except CannotScan as refusal:
             findings.refusal = str(refusal)

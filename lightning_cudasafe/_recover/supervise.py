@@ -25,9 +25,7 @@ class Attempt:
     interrupted_by: signal.Signals | None = None  # the signal that told it to end
 
 
-Start = Callable[
-    [dict[str, Any], SkipList], Attempt
-]  # it runs the script once, as this launch and without those records
+Start = Callable[[dict[str, Any], SkipList], Attempt]  # it runs the script once, without those records
 Prove = Callable[[SkipList, Path, Manifest], None]  # it may add the record to a bundle's report
 
 

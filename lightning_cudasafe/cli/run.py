@@ -118,9 +118,8 @@ def _start(command: list[str], options: dict[str, Any]) -> Attempt:
         variables = _attach.environment(callback, {"dirpath": options["dirpath"]}, notes=notes, **options)
         status, signals = run_script(command, variables)
         watched = _attach.read_notes(Path(notes))
-        if status == 0 and _attach.was_terminated(
-            Path(notes)
-        ):  # After a crash, a launcher sends it to the other ranks.
+        # After a crash, a launcher sends SIGTERM to the other ranks, so that alone is no interruption.
+        if status == 0 and _attach.was_terminated(Path(notes)):
             signals.add(signal.SIGTERM)
     for folder in watched:
         remove_leftovers(folder)

@@ -1,6 +1,8 @@
 """Bisect, scan, skip and recover in loops other than Lightning's."""
 
 import json
+import socket
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -26,10 +28,22 @@ def test_a_bisect_proves_a_computed_index_and_its_list_lets_the_script_finish(sc
     job = script(points=[13, 50], workers=1, prefetch=True)
     Path("weights.pt").write_text("of an earlier run")
     before = files()
-    done = cudasafe("bisect", "--all", "--output", "bad.json", *job)
+    done = cudasafe("bisect", "--all", "--output", "bad.json", *job, timeout=90)
     assert (done.returncode, listed()) == (3, {"train": [13, 50]}), done.stderr
     assert files() == before
     assert run_attached("--skip", "bad.json", *job).returncode == 0
+
+
+def test_a_trial_run_loads_its_data_through_the_network_and_uploads_nothing(script):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        done = cudasafe("bisect", *script(points=[50], port=server.getsockname()[1]))
+        server.setblocking(False)
+        sent = set()
+        with suppress(BlockingIOError):
+            while True:
+                with server.accept()[0] as line:
+                    sent.add(line.recv(99))
+    assert (done.returncode, "dataset index 50" in done.stdout, sent) == (3, True, {b"set-up", b"batch"}), done.stderr
 
 
 def test_a_bisect_of_a_healthy_script_finds_nothing(script):
@@ -51,7 +65,7 @@ def test_a_plain_loop_is_started_again_without_the_proved_records(script):
     (skipped,) = Path("cudasafe").glob("skipped-*.json")
     assert (done.returncode, listed(skipped)) == (0, {"train": [13, 41]}), done.stderr
     assert "No state was rescued" in done.stderr
-    assert Path("log.txt").read_text() == "started\n" * 3  # and the run that proved the point left no line
+    assert Path("log.txt").read_text() == "started\n" * 3  # and the runs that proved them left no line
 
 
 @pytest.mark.parametrize("field", ["labels", "points"])
@@ -64,7 +78,7 @@ def test_a_plain_loop_stops_if_its_model_is_too_small(field, script, tmp_path):
 def test_a_trainer_finishes_by_itself_with_the_bits_of_one_that_skipped_from_the_start(tmp_path):
     copy_program("recovering_trainer", tmp_path)
     done = run_attached("--recover", "train.py")
-    assert done.returncode == 0 and "after 3 restarts" in done.stderr, done.stderr
+    assert done.returncode == 0 and "3 records (train: 5, 22, 47) skipped" in done.stderr, done.stderr
     recovered = torch.load("weights.pt")
     assert run("train.py", json.dumps({"skip": {"train": [5, 22, 47]}})).returncode == 0
     torch.testing.assert_close(recovered, torch.load("weights.pt"), rtol=0, atol=0)

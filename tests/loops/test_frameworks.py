@@ -131,8 +131,12 @@ def test_a_trainer_skips_records_and_gives_a_checkpoint():
     assert json.loads(Path("resume/trainer_state.json").read_text())["global_step"] == trainer.state.global_step
     torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
 
+    Path("resume/checkpoint-500").mkdir()  # a later run's
+    assert cudasafe("checkpoint", only_bundle(), "-o", "resume").returncode == 2
+    assert Path("resume/checkpoint-500").exists()
 
-def test_a_peft_model_with_an_added_token(gpu_or_cpu):
+
+def test_a_peft_model_with_an_added_token(device):
     from peft import LoraConfig, get_peft_model
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -140,7 +144,7 @@ def test_a_peft_model_with_an_added_token(gpu_or_cpu):
     model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_layer=1, n_embd=8, n_head=2, bos_token_id=0, eos_token_id=0))
     tokens = torch.randint(50, (64, 7))
     tokens[BAD, 3] = 50
-    arguments = TrainingArguments(".", gradient_accumulation_steps=3, report_to=[], use_cpu=gpu_or_cpu == "cpu")
+    arguments = TrainingArguments(".", gradient_accumulation_steps=3, report_to=[], use_cpu=device == "cpu")
     records = [{"input_ids": row, "labels": row} for row in tokens]
     trainer = Trainer(get_peft_model(model, LoraConfig(task_type="CAUSAL_LM")), arguments, train_dataset=records)
     with crashes(), watch(trainer, anchor_every=1) as watched:
@@ -148,7 +152,7 @@ def test_a_peft_model_with_an_added_token(gpu_or_cpu):
     assert_proves(watched.report)
     assert watched.report.module.endswith("transformer.wte") and "resize_token_embeddings" in watched.report.fix
 
-    if gpu_or_cpu == "cpu":  # a dead device cannot resume
+    if device == "cpu":  # a dead device cannot resume
         assert cudasafe("checkpoint", watched.report.bundle, "-o", "resume").returncode == 0
         assert [file.name for file in Path("resume").glob("*.safetensors")] == ["adapter_model.safetensors"]
         tokens[BAD, 3] = 0

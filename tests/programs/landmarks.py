@@ -1,20 +1,37 @@
-"""A loop that knows nothing of us: train.py OPTIONS. It logs, saves and resumes by itself, and its index is computed."""
+"""A loop that knows nothing of us: train.py OPTIONS. It logs and saves, and computes an index."""
 
 import json
+import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 options = json.loads(sys.argv[1])
+
+
+def send(words):
+    if "port" in options:
+        with socket.create_connection(("127.0.0.1", options["port"])) as line:
+            line.sendall(words)
+
+
+def collate(items):
+    send(b"batch")
+    return default_collate(items)
+
+
+send(b"set-up")
 torch.manual_seed(0)
 points, labels = torch.rand(64) * 0.9, torch.arange(64) % 3
 points[options.get("points", [])] = 1.0  # which is scaled to one past the end
 labels[options.get("labels", [])] = 3
-loader = DataLoader(TensorDataset(torch.randn(64, 4), points, labels), 8, True, num_workers=options.get("workers", 0))
+data = TensorDataset(torch.randn(64, 4), points, labels)
+loader = DataLoader(data, 8, True, num_workers=options.get("workers", 0), collate_fn=collate)
 model = nn.Linear(4, 10).cuda()
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
@@ -37,4 +54,6 @@ for epoch in range(2):
         loss.backward()
         optimizer.step()
         Path("loss.txt").write_text(str(loss.item()))
+        with suppress(OSError):
+            send(b"loss")
     torch.save({"epoch": epoch, "weights": model.state_dict()}, "weights.pt")

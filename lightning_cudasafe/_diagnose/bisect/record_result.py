@@ -10,7 +10,7 @@ from ..._report.report import Report
 from ..._report.skip_limit import is_common
 from ..._report.wording import counted
 from ..conclusion import CheckResult, failed
-from ..count import Count, bad_values, needed_size
+from ..count import Count, bad_values, earlier_count, needed_size
 from ..finding import Finding
 from ..reports import with_finding
 from .records import Answer, FailingBatches, Needs, RecordSearch, Seen, search
@@ -106,10 +106,14 @@ def _report(state: RecordSearch, proved: list[_Proved], otherwise: CheckResult, 
     indices = [each.dataset_index for each in first if each.dataset_index is not None]
     records = [state.records[key] for index in indices if (key := (sample.loader, index)) in state.records]
     places = [each.position for each in first]
-    candidate = Culprit(sample.step, [], places, indices, None, [], records if len(records) == len(indices) else [])
-    finding = Finding([result], candidate, count=_count(state, alike) if state.find_all else None)
+    inputs = base.culprit.inputs if base and base.culprit else []
+    candidate = Culprit(sample.step, inputs, places, indices, None, [], records if len(records) == len(indices) else [])
     report = replace(base or seen.report, step=sample.step, element=None)
-    return with_finding(report, seen.failure, finding)
+    count = _count(state, alike) if state.find_all else earlier_count(base, report)
+    judged = with_finding(report, seen.failure, Finding([result], candidate, count=count))
+    if base and base.culprit and base.culprit.dataset_indices == indices:  # the witness has shown more of that record
+        return replace(judged, chain=base.chain, picture=base.picture, fix=base.fix, model_fix=base.model_fix)
+    return judged
 
 
 def _count(state: RecordSearch, alike: list[_Proved]) -> Count:

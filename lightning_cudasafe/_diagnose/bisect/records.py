@@ -103,6 +103,11 @@ def search(failing: FailingBatches) -> Answer:
         """They go last, where an index into the batch's own nodes or tokens has nothing behind it."""
         return outcome([*islice(cycle(donors or records), size - len(records)), *records], repeat)
 
+    def fails_alone(index: int) -> Seen | None:
+        """Or beside one other, since batch norm refuses a batch of one."""
+        alone = outcome([index])
+        return outcome([*(donors[:1] or [index]), index]) if Feeding((index,)) in failing.fatal else alone
+
     if not size:
         return Answer(failed("batch", "The batch has no dataset indices, so no record can be tried."), {})
     if donors and among_donors([]):
@@ -111,15 +116,14 @@ def search(failing: FailingBatches) -> Answer:
     causes = [cause for group in groups for cause in _causes(group, among_donors)]
     singles = list(dict.fromkeys(cause[0] for cause in causes if len(cause) == 1))
     steady = [index for index in singles if all(among_donors([index], repeat) for repeat in range(_REPEATS))]
-    # One that only added to a total passes alone. A step may also refuse a batch of one, which says nothing.
-    guilty = [index for index in steady if outcome([index]) or Feeding((index,)) in failing.fatal]
+    guilty = list(filter(fails_alone, steady))  # one that only added to a total does not
     if donors and among_donors([], repeat=1):
         return Answer(failed("model", "The model is at fault, not a record: a batch that passed fails now."), {})
     if not causes or len(steady) < len(singles):
         return Answer(failed(None, "The same records both fail and pass, so nobody is accused."), {})
     if not guilty:
         return Answer(failed("batch", "No one sample is the cause: they fail together, so none is accused."), {})
-    if all(failing.outcomes.values()):
+    if all(seen for feeding, seen in failing.outcomes.items() if feeding not in failing.fatal):
         reason = "Every record fails, and no batch has passed, so none is singled out."
         return Answer(failed("mismatch" if len(guilty) > ALWAYS_ALLOWED else None, reason), {})
     reason = "Fed to the script among sound records, each of these fails every time, and the others pass."

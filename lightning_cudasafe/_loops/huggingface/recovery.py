@@ -50,7 +50,7 @@ class Recovery:
         self._resumed = instead if instead == str(job.checkpoint) else None
         patches.wrap_own(self._trainer, "_save_checkpoint", self._save_checkpoint)
         patches.wrap_own(self._trainer, "training_step", self._training_step)
-        return instead or (given if own or given is not True else None)
+        return instead or given
 
     def describe_job(self) -> dict[str, Any]:
         """The fields of a bundle's Setup."""

@@ -33,6 +33,8 @@ _UNUSED = "Nothing is recorded unless `trainer.train()` is called inside a `with
 _NAME = re.compile(r"train|(validate|predict)( \d+)?")
 _attached: dict[int, weakref.ref["TrainerRun"]] = {}  # by `cudasafe run`, under their Trainers' ids
 
+_RESUME = "resume_from_checkpoint"
+
 
 def is_hugging_faces(value: Any) -> bool:
     return any((kind.__module__, kind.__name__) == ("transformers.trainer", "Trainer") for kind in type(value).__mro__)
@@ -59,7 +61,8 @@ class TrainerRun:
         self._passes: set[str] = set()  # the names that loaders have had
         self._skipped_names: set[str] = set()
         self._trainer: Any = trainer
-        self._settings, self._patches = settings, Patches()
+        self._given = self._settings = settings  # the second also has what the latest `train` has recovered from
+        self._patches = Patches()
         self._session: Session | None = None
         self._recovery: Recovery | None = None
         self._stage, self._was_last = "train", True
@@ -99,7 +102,7 @@ class TrainerRun:
     @passes_on
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Several ranks rescue no state. Under `cudasafe run --recover` the command then keeps their list."""
-        trainer, settings, launch = self._trainer, self._settings, supervisors_launch()
+        trainer, settings, launch = self._trainer, self._given, supervisors_launch()
         if settings.recover and trainer.args.world_size > 1 and not launch:
             raise ValueError(
                 "`recover=True` needs a single process. Use: cudasafe run --recover -m torch.distributed.run"
@@ -113,12 +116,14 @@ class TrainerRun:
         )
         recovery = Recovery(trainer, dirpath, launch, settings.max_skipped)
         with Patches() as patches:
-            checkpoint = recovery.start(args[0] if args else kwargs.pop("resume_from_checkpoint", None), patches)
+            own = args[0] if args else kwargs.get(_RESUME)
+            if (checkpoint := recovery.start(own, patches)) != own:
+                args, kwargs = ((checkpoint, *args[1:]), kwargs) if args else ((), kwargs | {_RESUME: checkpoint})
             recovered = sum(bool(each.setup.experiment) for _, each in manifests_in(dirpath))
             options = replace(settings.options, max_bundles=settings.options.max_bundles + recovered)  # it has limits
             self._settings = replace(settings, options=options, skips=settings.skips.joined(recovery.job.skips))
             patches.set(self, "_recovery", recovery)
-            result = self._run("train", train, checkpoint, *args[1:], **kwargs)
+            result = self._run("train", train, *args, **kwargs)
         recovery.finish()
         return result
 

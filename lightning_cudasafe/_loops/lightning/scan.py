@@ -15,9 +15,10 @@ from ..._base.errors import headline
 from ..._base.patches import Patches
 from ..._data.skip_list import SkipList
 from ..._recover.scanner import Scanner, scanner
+from ..._replay import guard
 from ..._replay.ranks import join_group
 from ..._report import announce
-from ..trial_run.start import end_script
+from ..trial_run.start import close_network, end_script
 from .hooks import RecordingCallback
 from .loaders import named
 from .state import lightning_package
@@ -47,8 +48,11 @@ def _take_over(scanner: Scanner) -> None:
             join_group(scanner.manifest.setup, 0, patches)  # for a DistributedSampler of the script's own
         lists = [each._skips for each in trainer.callbacks if isinstance(getattr(each, "_skips", None), SkipList)]
         stock = inspect.signature(getattr(sys.modules[lightning_package(trainer)].Trainer, entry))
-        if not scanner.scan(dict(_loaders(trainer, entry, stock.bind(trainer, *args, **kwargs).arguments)), lists):
+        with guard.open_network():
+            loaders = dict(_loaders(trainer, entry, stock.bind(trainer, *args, **kwargs).arguments))
+        if not scanner.scan(loaders, lists):
             end_script()
+        close_network()
         sys.excepthook = _in_one_line
         return None if entry == "fit" else []
 

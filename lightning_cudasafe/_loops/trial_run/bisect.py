@@ -28,6 +28,7 @@ from ..._data.skip_list import SkipList, stage_of
 from ..._diagnose.bisect.records import STATE, FailingBatches, Needs, RecordSearch, Seen, search
 from ..._live.finding import Finding, report_of
 from ..._live.kernels import forgiving
+from ..._live.strict import restore_operands
 from ..._report.skip_limit import most_skipped
 from ..._trace.failure import Failure
 from ..._trace.sites import Site
@@ -76,6 +77,7 @@ class BisectVisitor:
             return fetch()
         self._latest, self._is_fetching = this, True
         try:
+            restore_operands()
             return self._next(this, fetch)
         finally:
             self._is_fetching = False
@@ -150,7 +152,8 @@ class BisectVisitor:
         if this is not None:
             this.note(seen)
         is_searching = any(failing.loader == (this and this.name) for failing in self._open)
-        if seen and not is_searching and not (state.failures and this and this.name in state.totals and not this.swept):
+        is_swept = state.failures and this and this.name in state.totals and not this.swept  # by an earlier pass
+        if seen and not (is_searching or is_swept):
             name, batches = (this.name, this.in_hand) if this else (None, [])
             known = frozenset(self._proved.get(name, ()))
             state.failures.append(FailingBatches(name, batches, self._donors.get(str(name), []), seen, known))
@@ -171,10 +174,8 @@ class BisectVisitor:
 
     def _save(self) -> None:
         this = self._latest
-        if (
-            this and this.feeding and not self._is_fetching and this.has_failed
-        ):  # it may not have been possible to go on
-            self._end_trial(this)
+        if this and this.feeding and not self._is_fetching and this.has_failed:
+            self._end_trial(this)  # The script may die of a failure before it fetches again.
         put_file(self._scratch, STATE, [pickle.dumps(self._state)])
 
 

@@ -48,7 +48,8 @@ class Pass:
         if self._interval is not None:
             self._interval.has_ops = True
             self._interval.seen = self._interval.seen or seen
-        self._clean *= seen is None
+        if seen is not None:
+            self._clean = 0
 
     def begin_fetch(self) -> None:
         self._run = 1 if self._interval is None or self._interval.has_ops else self._run + 1

@@ -14,7 +14,7 @@ from ..._data.indices import LoaderIndices
 from ..._data.skip_list import SkipList
 from ..._live.kernels import forgiving
 from ..._recover.scanner import scanner
-from .start import NameOf, confine, end_script
+from .start import NameOf, close_network, confine, end_script
 
 _MOST_PASSES = 20  # in a row without a new loader, after which the script is ended
 
@@ -46,6 +46,7 @@ class ScanVisitor:
         self._passes = self._passes + 1 if name in self._scanner.seen else 0
         if self._passes > _MOST_PASSES or not self._scanner.scan({name: loader}, [skips]):
             end_script()
+        close_network()
 
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import _attach
+from ..._base.bugs import passes_on
 from ..._base.patches import Patches
+from ..._data import tap
 from ..._data.indices import LoaderIndices
 from ..._data.skip_list import SkipList
 from ..._replay import guard
@@ -32,6 +35,20 @@ class Visitor(Protocol):
 def begin() -> None:
     os.environ.setdefault("WANDB_MODE", "disabled")
     _writable.extend(_for_good.enter_context(guard.guarded(Path(_attach.option("scratch")))))
+    guard.network.is_open = True  # A script may download its model, and stream its data.
+    register_optimizer_step_pre_hook(close_network)
+    tap.listen(_for_good, start=_loading, restart=_loading, fetch=_loading)
+
+
+def close_network(*arguments: Any) -> None:
+    """Once set-up is over, it could only log or upload what a trial has made."""
+    guard.network.is_open = False
+
+
+@passes_on
+def _loading(load: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    with guard.open_network():
+        return load(*args, **kwargs)
 
 
 @cache
@@ -39,7 +56,7 @@ def confine() -> None:
     """Native code too, once it is known that Lightning will start no ranks. The driver opens its files first."""
     if torch.cuda.is_available():
         torch.cuda.init()
-    guard.confine(_writable)
+    guard.confine(_writable, files_only=True)  # It must still load its data, and end the workers that it has started.
 
 
 def end_script() -> NoReturn:

@@ -20,7 +20,7 @@ from . import landlock
 from .audit import refuse_the_rest
 from .caches import set_variable, share_caches
 from .commands import keep_from_processes
-from .exemptions import exempt, start_unguarded_thread, this_thread, unguarded
+from .exemptions import exempt, network, open_network, start_unguarded_thread, this_thread, unguarded
 from .files import redirect_files
 from .libraries import adapt_libraries
 from .modules import finish_imports
@@ -28,7 +28,7 @@ from .refusals import refuse
 from .replacements import Replacements
 from .view import View
 
-__all__ = ["unguarded"]
+__all__ = ["network", "open_network", "unguarded"]
 
 _FOR_DRIVERS = ("/dev", "/proc")  # CUDA opens its devices, shares memory and names its threads
 
@@ -44,18 +44,19 @@ def install(scratch: Path, bundle: Path, drivers_files: Iterable[str] = ()) -> N
     confine([*writable, *drivers_files])
 
 
-def confine(writable: Iterable[str]) -> None:
+def confine(writable: Iterable[str], *, files_only: bool = False) -> None:
     """Add Landlock to the layer in Python. `writable` are the folders that that has given."""
     with exempt():
-        landlock.confine([*writable, *_FOR_DRIVERS])
+        landlock.confine([*writable, *_FOR_DRIVERS], files_only=files_only)
 
 
 @contextmanager
 def guarded(scratch: Path) -> Iterator[list[str]]:
     """Only the layer in Python, which can be taken off again. Gives the folders that stay writable."""
-    own = os.path.realpath(tempfile.mkdtemp(prefix="", dir=scratch))
+    made = tempfile.mkdtemp(prefix="", dir=scratch)
+    own = os.path.realpath(made)
     store = os.path.join(own, "view")
-    temporary = os.path.join(store, "tmp")
+    temporary = os.path.join(made, "view", "tmp")  # through any link, since a socket's path must be short
     os.makedirs(temporary)
     with Replacements() as replacements:
         writable = [os.path.realpath(scratch), *share_caches(own, replacements)]

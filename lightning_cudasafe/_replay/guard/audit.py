@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from ..._base.bugs import passes_on
-from .exemptions import exempt, this_thread
+from .exemptions import exempt, network, this_thread
 from .files import Function, is_path
 from .refusals import refuse
 from .replacements import Replacements
@@ -55,6 +55,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event in _STARTS:
         refuse("start a program in this way")
+    elif event in (*_LOOKUPS, *_SENDS) and network.is_open:
+        return
     elif event in _LOOKUPS:
         if arguments[0] not in (None, "", "localhost", "127.0.0.1", "::1", socket.gethostname()):
             refuse("reach the network")

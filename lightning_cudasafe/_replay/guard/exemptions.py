@@ -19,7 +19,13 @@ class _ThisThread(threading.local):
     is_at_prompt = False
 
 
-this_thread = _ThisThread()
+class _Network:
+    """For all threads, since a client may have one of its own."""
+
+    is_open = False
+
+
+this_thread, network = _ThisThread(), _Network()
 _jobs: dict[int, SimpleQueue[tuple[Callable[[], Any], Future[Any]]]] = {}  # by process, since a fork has no threads
 
 
@@ -32,6 +38,16 @@ def exempt(is_exempt: bool = True) -> Iterator[None]:
         yield
     finally:
         this_thread.is_exempt = before
+
+
+@contextmanager
+def open_network() -> Iterator[None]:
+    """For loading data. A process that is forked meanwhile, as a loader's worker is, keeps it open."""
+    before, network.is_open = network.is_open, True
+    try:
+        yield
+    finally:
+        network.is_open = before
 
 
 def start_unguarded_thread() -> None:

@@ -26,14 +26,15 @@ def version() -> int:
     return max(_call(_CREATE_RULESET, None, 0, _ASK_VERSION), 0) if sys.platform == "linux" else 0
 
 
-def confine(writable: Iterable[str]) -> None:
+def confine(writable: Iterable[str], *, files_only: bool = False) -> None:
     """Binds this thread, and all that it starts. Version 1 is not used: it refuses every move between folders."""
     abi = version()
     if abi < 2:
         return
     on_files = _WRITE_FILE | (_TRUNCATE if abi >= 3 else 0)
     on_folders = on_files | _REMOVE_AND_MAKE | _REFER
-    handled = struct.pack("=QQQ", on_folders, _CONNECT_TCP if abi >= 4 else 0, _SIGNAL if abi >= 6 else 0)
+    on_others = (0, 0) if files_only else (_CONNECT_TCP if abi >= 4 else 0, _SIGNAL if abi >= 6 else 0)
+    handled = struct.pack("=QQQ", on_folders, *on_others)
     ruleset = _call(_CREATE_RULESET, handled, len(handled), 0)
     if ruleset < 0:
         return

@@ -10,13 +10,16 @@ from lightning_cudasafe._report.model import Step
 BATCH, DONORS = list(range(8)), list(range(100, 108))
 
 
-def searched(fails, donors=DONORS):
+def searched(fails, donors=DONORS, has_batch_norm=False):
     failing = FailingBatches("train", [Fed(Step("train", 0, 3, 0, 3, 0), BATCH)], donors, None)
     while True:
         try:
             return search(failing)
         except Needs as needs:
             failing.outcomes[needs.feeding] = "seen" if fails(needs.feeding.indices) else None
+            if has_batch_norm and len(needs.feeding.indices) == 1:
+                failing.outcomes[needs.feeding] = None
+                failing.fatal.add(needs.feeding)
 
 
 @pytest.mark.parametrize("donors", [DONORS, []])
@@ -32,8 +35,10 @@ def test_records_that_fail_only_together_are_not_named():
     assert (answer.guilty, answer.result.blame) == ({}, "batch")
 
 
-def test_a_large_record_that_only_adds_to_a_total_is_not_named():
-    assert searched(lambda indices: sum(9 if index == 2 else 1 for index in indices) > 12).guilty == {}
+@pytest.mark.parametrize("has_batch_norm", [False, True])
+def test_a_large_record_that_only_adds_to_a_total_is_not_named(has_batch_norm):
+    assert searched(lambda indices: len(indices) + 8 * indices.count(2) > 12, DONORS, has_batch_norm).guilty == {}
+    assert set(searched({2}.intersection, DONORS, has_batch_norm).guilty) == {2}
 
 
 def test_nobody_is_named_if_a_batch_that_passed_fails_now():
@@ -41,8 +46,9 @@ def test_nobody_is_named_if_a_batch_that_passed_fails_now():
     assert (answer.guilty, answer.result.blame) == ({}, "model")
 
 
-def test_nobody_is_named_if_no_batch_has_ever_passed():
-    answer = searched(bool, donors=[])
+@pytest.mark.parametrize("has_batch_norm", [False, True])
+def test_nobody_is_named_if_no_batch_has_ever_passed(has_batch_norm):
+    answer = searched(bool, [], has_batch_norm)
     assert (answer.guilty, answer.result.blame) == ({}, "mismatch")
 
 
