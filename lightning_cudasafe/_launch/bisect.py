@@ -31,7 +31,8 @@ def bisect_script(command: Sequence[str], options: BisectOptions) -> Bisection:
         short.symlink_to(scratch.absolute())
         arguments = {"folder": str(scratch / RECORDING), "disk_limit": options.disk_limit, "find_all": options.find_all}
         lightning = {"callback": f"{PACKAGE}._loops.lightning.epoch:RecordEpochs", "arguments": arguments}
-        search = ScriptSearch(command, short, RecordSearch(options.find_all), options.time_limit, **lightning)
+        state = RecordSearch(options.find_all, most_trials=options.max_trials)
+        search = ScriptSearch(command, short, state, options.time_limit, **lightning)
         try:
             search.start()
             if (scratch / RECORDING).exists() or not search.state.has_seen_a_loop:

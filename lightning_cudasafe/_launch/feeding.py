@@ -60,7 +60,8 @@ class ScriptSearch:
                     return f"the script {describe_exit(self.status)}" if self.status else "the script ends too soon"
                 before = progress
                 self.start()
-            return None
+            is_cut_short = self.state.is_out_of_trials and any(map(_needs, self.state.failures))
+            return "the limit of trials was reached" if is_cut_short else None
         return "the time limit was reached"
 
     def _is_late(self) -> bool:

@@ -46,6 +46,11 @@ def test_a_trial_run_loads_its_data_through_the_network_and_uploads_nothing(scri
     assert (done.returncode, "dataset index 50" in done.stdout, sent) == (3, True, {b"set-up", b"batch"}), done.stderr
 
 
+def test_a_search_that_is_cut_short_names_nobody(script):
+    result = json.loads(cudasafe("bisect", "--json", "--max-trials", 2, *script(points=[50])).stdout)
+    assert (result["trials"], result["minimal"], result["dataset_indices"]) == (2, False, [])
+
+
 def test_a_bisect_of_a_healthy_script_finds_nothing(script):
     done = cudasafe("bisect", *script())
     assert (done.returncode, "No step failed" in done.stdout, set(files())) == (0, True, {"train.py"})

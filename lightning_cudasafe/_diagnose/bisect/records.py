@@ -67,6 +67,7 @@ class RecordSearch:
 
     find_all: bool
     enough: int | None = None  # with `find_all`, it ends once it has proved more records than a job may skip
+    most_trials: int | None = None
     failures: list[FailingBatches] = field(default_factory=list)
     is_given: bool = False  # the first failure is from an earlier run
     batches_swept: dict[str, int] = field(default_factory=dict)  # by loader
@@ -80,6 +81,10 @@ class RecordSearch:
     @property
     def trials(self) -> int:
         return sum(len(each.outcomes) for each in self.failures)
+
+    @property
+    def is_out_of_trials(self) -> bool:
+        return self.most_trials is not None and self.trials >= self.most_trials
 
 
 class Answer(NamedTuple):

@@ -88,6 +88,8 @@ class BisectVisitor:
             self._end_trial(this)
         this.begin_fetch()
         if needs := self._settle(this):
+            if state.is_out_of_trials:
+                self._end()
             if state.under_way != needs.feeding:
                 state.under_way = needs.feeding
                 self._save()
