@@ -84,7 +84,9 @@ def difference(dataset: Any, mark: dict[str, Any]) -> str | None:
         return f"that had {mark['length']} records, and this has {length}"
     for index, before in mark.get("within", {}).items():
         if int(index) < length and (now := locate(dataset, int(index))[2]) != before:
-            return f"the split differs: index {index} was record {before}, and is now record {now}"
+            return (
+                f"the split differs: index {index} was record {before}, and is now record {now} (seed a random split)"
+            )
     changed = _changed_columns(dataset, mark.get("columns", {})) | _changed_contents(dataset, mark.get("contents", []))
     if 2 * len(changed) > len(_probes(length)):
         return "the records that it stores are others"

@@ -78,7 +78,8 @@ def _agrees(report: Report, sighting: Sighting, step: Step | None) -> bool:
 
 def _without_a_field(report: Report, sighting: Sighting, match: Match | None) -> Report:
     if sighting.serial is None:
-        return replace(report, explanation=f"{_SEEN} No DataLoader gave the batch, so no record can be named.")
+        reason = "No DataLoader gave the batch in the main thread, so no record can be named."
+        return replace(report, explanation=f"{_SEEN} {reason}")
     if match is None:
         return replace(
             report, explanation=f"{_SEEN} It is not a field of the batch as that was loaded, so no record is named."

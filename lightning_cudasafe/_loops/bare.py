@@ -109,7 +109,10 @@ class BareLoop:
             if witness.has_refusal_in_step:
                 return True
         device = Device(self._state.device)
-        return not device.is_capturing() and device.sticky_error(patience=0) is not None
+        with suppress(RuntimeError):  # A dead device raises even for this question.
+            if device.is_capturing():
+                return False
+        return device.sticky_error(patience=0) is not None
 
     def _give_way(self) -> None:
         self._patches.close()

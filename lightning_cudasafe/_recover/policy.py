@@ -56,7 +56,7 @@ def against_retrying(manifest: Manifest, report: Report, last_transient: int | N
         return "it makes no progress: a fault that does not reproduce has come back after its retry"
     if report.blame in ("sample", "mismatch") and report.culprit and report.culprit.samples:
         has_index = report.culprit.dataset_indices
-        return "the accusation is not confirmed" if has_index else "the guilty sample has no dataset index"
+        return "the accusation is not confirmed" if has_index else "no record could be named for the sample"
     return _NOT_A_RECORDS.get(report.blame or ("model" if report.divergence else ""), "the cause is not known")
 
 

@@ -27,7 +27,7 @@ def prove(
 
     if (failing := as_in_the_crash(manifest, report)) is None:
         return
-    say("To prove the record, the script is run with trial batches. That run changes none of your files.")
+    say("To prove the record, the script is run with trial batches.")
     is_counted = report.prevalence is not None
     state = RecordSearch(find_all=not is_counted, enough=max_skipped, failures=[failing], is_given=True)
     with tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:

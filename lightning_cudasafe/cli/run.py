@@ -27,7 +27,7 @@ from .common import bundle_errors
 from .relay import run_script
 
 _UNSEEN = (
-    "The script failed before a Trainer, a DataLoader or an op on a GPU was seen, so there is no report. If its error "
+    "The script failed before any batch or op on a GPU was recorded, so there is no report. If its error "
     "is from CUDA, run it again with CUDA_LAUNCH_BLOCKING=1, which gives the line."
 )
 

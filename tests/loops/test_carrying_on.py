@@ -25,7 +25,7 @@ def files():
 
 
 def test_a_bisect_proves_a_computed_index_and_its_list_lets_the_script_finish(script):
-    job = script(points=[13, 50], workers=1, prefetch=True)
+    job = script(points=[13, 50], workers=1, fetching="ahead")
     Path("weights.pt").write_text("of an earlier run")
     before = files()
     done = cudasafe("bisect", "--all", "--output", "bad.json", *job, timeout=90)
@@ -49,6 +49,12 @@ def test_a_trial_run_loads_its_data_through_the_network_and_uploads_nothing(scri
 def test_a_search_that_is_cut_short_names_nobody(script):
     result = json.loads(cudasafe("bisect", "--json", "--max-trials", 2, *script(points=[50])).stdout)
     assert (result["trials"], result["minimal"], result["dataset_indices"]) == (2, False, [])
+
+
+def test_a_bisect_names_no_record_of_a_loader_that_another_thread_reads(script):
+    result = json.loads(cudasafe("bisect", "--all", "--json", *script(points=[50], fetching="thread")).stdout)
+    assert (result["report"]["op"], result["dataset_indices"]) == ("gather", [])
+    assert "in the main thread" in result["explanation"]
 
 
 def test_a_bisect_of_a_healthy_script_finds_nothing(script):

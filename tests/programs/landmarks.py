@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,10 +45,16 @@ def one_ahead(batches):
     yield following
 
 
+def in_a_thread(batches):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(list, batches).result()
+
+
+fetching = {"ahead": one_ahead, "thread": in_a_thread, None: iter}[options.get("fetching")]
 with open("log.txt", "a") as log:
     log.write("started\n")
 for epoch in range(2):
-    for x, point, label in one_ahead(iter(loader)) if options.get("prefetch") else loader:
+    for x, point, label in fetching(iter(loader)):
         heat = model(x.cuda())
         loss = F.cross_entropy(heat[:, :3], label.cuda()) + heat.gather(1, (point.cuda() * 10).long()[:, None]).mean()
         optimizer.zero_grad()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..._report.bisection import Bisection, Fault, Sample
-from ..._report.model import Culprit, Prevalence, Trigger
+from ..._report.model import Culprit, Prevalence, Record, Trigger
 from ..._report.report import Report
 from ..._report.skip_limit import is_common
 from ..._report.wording import counted
@@ -33,9 +33,7 @@ def result_of(state: RecordSearch, stopped: str | None, of_the_crash: Report | N
             return Bisection("replay_failed", f"No step had failed when {stopped}.", minimal=False)
         return Bisection("not_reproduced", "No step failed.")
     answers = [_answer(each) for each in state.failures]
-    proved = [
-        each for failing, answer in zip(state.failures, answers, strict=True) for each in _proved(failing, answer)
-    ]
+    proved = [each for pair in zip(state.failures, answers, strict=True) for each in _proved(state, *pair)]
     samples = [each.sample for each in proved]
     by_loader = {name: sorted(_indices(samples, name)) for name in sorted({sample.loader for sample in samples})}
     steps = [sample.step for sample in samples] or [batch.step for batch in state.failures[0].batches]
@@ -60,12 +58,21 @@ def _answer(failing: FailingBatches) -> Answer:
     return Answer(_UNFINISHED, {})
 
 
-def _proved(failing: FailingBatches, answer: Answer) -> list[_Proved]:
+def _proved(state: RecordSearch, failing: FailingBatches, answer: Answer) -> list[_Proved]:
     found = []
     for index, seen in answer.guilty.items():
         step, indices = next(batch for batch in failing.batches if index in batch.indices)
-        found.append(_Proved(Sample(step, str(failing.loader), indices.index(index), index, {}), seen, answer.result))
+        labels = _labels(index, state.records.get((str(failing.loader), index)))
+        sample = Sample(step, str(failing.loader), indices.index(index), index, labels)
+        found.append(_Proved(sample, seen, answer.result))
     return found
+
+
+def _labels(index: int, record: Record | None) -> dict[str, str]:
+    """Behind a split, the dataset index is not the record's own number."""
+    if record is None:
+        return {}
+    return record.fields | ({} if record.index == index else {f"index in {record.dataset}": str(record.index)})
 
 
 def _indices(samples: list[Sample], loader: str) -> set[int]:

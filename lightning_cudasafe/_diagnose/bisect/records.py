@@ -114,7 +114,8 @@ def search(failing: FailingBatches) -> Answer:
         return outcome([*(donors[:1] or [index]), index]) if Feeding((index,)) in failing.fatal else alone
 
     if not size:
-        return Answer(failed("batch", "The batch has no dataset indices, so no record can be tried."), {})
+        lack = "has no dataset indices" if failing.loader else "is not from a DataLoader in the main thread"
+        return Answer(failed(None, f"The batch {lack}, so no record can be tried."), {})
     if donors and among_donors([]):
         return Answer(failed("model", "The model is at fault, not a record: a batch that passed fails now."), {})
     groups = [[i for i in dict.fromkeys(batch.indices) if i not in failing.known] for batch in failing.batches]

@@ -2,6 +2,7 @@
 
 import atexit
 import pickle
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -74,6 +75,9 @@ class BisectVisitor:
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
         if (this := self._passes.get(iterator)) is None or self._is_fetching:
+            return fetch()
+        if threading.current_thread() is not threading.main_thread():  # Which batch an op belongs to is then unknown.
+            self._latest = None
             return fetch()
         self._latest, self._is_fetching = this, True
         try:
