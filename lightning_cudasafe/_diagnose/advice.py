@@ -156,4 +156,4 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
     if value == size and ops & _ROUNDING and lead:
         first = number(lead.chain[0].value)
         return f"{first} gives an index one past the end, as rounding up or an inclusive bound would.{larger}"
-    return f"{computed}, and must lie in {failure.valid or f'0..{size - 1}'}. Check that against the size.{larger}"
+    return f"{computed}, and must lie in {failure.valid or f'0..{size - 1}'}. Check how it is computed.{larger}"

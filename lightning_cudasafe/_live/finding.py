@@ -100,7 +100,9 @@ def _fix(violation: Violation) -> str | None:
     if violation.size is None or not isinstance(value, int):
         return violation.fix
     is_label = violation.rule == "label_out_of_range"
-    return fixes.out_of_range(value, violation.size, is_label=is_label, can_ignore=violation.ignored == -100)
+    others = violation.operand[violation.offending].unique().tolist()
+    needed = 1 + int(max([value, *(each for each in others if each not in fixes.MARKERS)]))
+    return fixes.out_of_range(value, violation.size, needed, is_label=is_label, can_ignore=violation.ignored == -100)
 
 
 def _explains(violation: Violation, witness: Witness, cause: Cause) -> bool:

@@ -81,7 +81,8 @@ def trace(
     from_batch = _derived_from_batches(tape.steps, weights)
     # The second follows one element, so that the values along a chain belong together.
     everything = _Slice(seeds, weights, from_batch, are_bad_values)
-    first = _Slice(_first_element(seeds) if are_bad_values else seeds, weights, from_batch, are_bad_values)
+    one = _first_element(seeds) if are_bad_values else seeds
+    first = _Slice(one, weights, from_batch, are_bad_values, follows_one_route=True)
     last = tape.steps[-1]
     for entry in reversed(last.entries[length:]):
         entry.undo()
@@ -150,6 +151,7 @@ class _Slice:
     weights: set[Key]
     from_batch: set[Key]
     are_bad_values: bool
+    follows_one_route: bool = False  # into each storage, so that its wanted elements are those of the links shown
     wanted: dict[Key, Tensor] = field(default_factory=dict)  # a mask over each whole storage
     paths: dict[Key, _Path] = field(default_factory=dict)
     poisoned: set[Key] = field(default_factory=set)
@@ -208,6 +210,9 @@ class _Slice:
         if not mask.any():
             return
         storage, size = key(tensor), tensor.untyped_storage().nbytes() // tensor.element_size()
+        known = self.paths.get(storage)
+        if self.follows_one_route and known and known.links != path.links and not path.nonfinite:
+            return
         wanted = self.wanted.setdefault(storage, torch.zeros(size, dtype=torch.bool))
         if tensor.is_contiguous():
             _laid_out_like(tensor, wanted).logical_or_(mask)

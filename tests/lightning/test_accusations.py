@@ -465,6 +465,34 @@ def test_a_flat_batch_with_offsets_gives_the_sample_its_own_place(tmp_path):
     assert (culprit.samples, culprit.dataset_indices, culprit.confirmed) == ([5], [21], True)
 
 
+def test_an_edge_that_the_collate_function_has_shifted_is_still_its_records(tmp_path):
+    class Graphs(Embeds):
+        def training_step(self, batch, batch_idx):
+            return self.table(batch[0])[batch[1]].mean()
+
+    def collate(graphs):
+        return torch.arange(4 * len(graphs)), torch.cat([edges + 4 * at for at, edges in enumerate(graphs)])
+
+    graphs = [torch.arange(3) for _ in range(48)]
+    graphs[21][1] = 5000
+    report = replay(crash(tmp_path, "cpu", Graphs(), DataLoader(graphs, 8, collate_fn=collate)))
+    assert (report.value, report.culprit.dataset_indices, report.culprit.confirmed) == (5020, [21], True)
+    assert "padding" not in report.fix
+
+
+def test_a_chain_begins_with_an_element_that_takes_its_route(tmp_path):
+    class Positions(Embeds):
+        def training_step(self, tokens, batch_idx):
+            keep = tokens.ne(0).long()
+            return self.table(keep.cumsum(1) * keep).mean()
+
+    tokens = torch.ones(48, 60, dtype=torch.long).tril(9)[:1].repeat(48, 1)
+    tokens[21] = 1
+    tokens[21, 8] = 28
+    chain = replay(crash(tmp_path, "cpu", Positions(), DataLoader(tokens, 8))).chain
+    assert [link.name for link in chain if link.name != "int64"] == ["batch[5, 49]", "ne", "mul"]
+
+
 class FillsABuffer(Embeds):
     def training_step(self, lengths, batch_idx):
         return self.table(lengths.cumsum(0)).mean()

@@ -52,3 +52,9 @@ def test_one_that_is_not_caught_is_replayed_and_proved(gpu):
     culprit = callback.report.culprit
     assert (callback.report.verdict, culprit.dataset_indices, culprit.confirmed) == ("reproduced", [19], True)
     assert torch.ones(1, device="cuda").item() == 1
+
+
+def test_the_size_that_is_advised_takes_the_whole_batch_but_for_its_markers():
+    with strict(), pytest.raises(OperandError) as caught:
+        F.cross_entropy(torch.zeros(4, 4), torch.tensor([0, 4, 255, 6]))
+    assert "needs 7 outputs or more" in caught.value.report.fix

@@ -101,6 +101,9 @@ def value_is_the_datasets(suspect: Suspect) -> CheckResult:
     if suspect.prover is not None and isinstance(items := suspect.prover.samples, Items):
         if not suspect.holders or any(suspect.holds_the_value(items, at) or not items.fields(at) for at in places):
             return PASSED
+        # A collate function may shift a value, as it does the edges of a graph, which is then bad without that too.
+        if all(suspect.prover.alone(at).fails_like(suspect.case.failure) for at in places):
+            return PASSED
         return replace(
             unknown("But the value is the collate function's, so the record may be sound."), cause=Cause.ADDED
         )

@@ -32,6 +32,7 @@ _TOO_FEW = "There were too few elements to average. Skip this term for such a ba
 UNDEFINED = {
     **dict.fromkeys(("div", "reciprocal"), _DIVISION),
     **dict.fromkeys(("log", "log2", "log10"), _LOGARITHM),
+    "log1p": "The input of log1p must be above -1. Replace any marker for missing values, or clamp the input.",
     **dict.fromkeys(("sqrt", "rsqrt"), _ROOT),
     **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), _ARC),
     **dict.fromkeys(("softmax", "log_softmax"), _MASKED_ROW),
@@ -39,16 +40,15 @@ UNDEFINED = {
 }
 
 
-def out_of_range(value: int, size: int, *, is_label: bool, can_ignore: bool) -> str:
-    """For an index or a label of which only the value is known."""
+def out_of_range(value: int, size: int, needed: int, *, is_label: bool, can_ignore: bool) -> str:
+    """For an index or a label of which only this batch is known. That would fit into the size `needed`."""
     if is_label and value in MARKERS and can_ignore:
         return f"{value} usually means 'unlabelled'. If so, pass ignore_index={value} to the loss. If not, correct it."
     if value < 0:
         return f"If {value} marks padding or a missing value, map it to a valid one and mask the result."
-    needs = f"the model needs {value + 1} outputs" if is_label else f"what it indexes needs {value + 1} rows"
-    return (
-        f"If {value} is a real value, {needs}, and has {size}. If not, correct the data or the code that computes it."
-    )
+    needs = f"the model needs {needed} outputs" if is_label else f"what it indexes needs {needed} entries"
+    otherwise = "If not, correct the data or the code that computes it."
+    return f"If such values are real, {needs} or more, and has {size}. {otherwise}"
 
 
 def bce_target(value: float) -> str:
