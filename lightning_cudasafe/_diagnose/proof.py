@@ -59,11 +59,21 @@ class Prover:
         if not (others := others_than([sample], self.samples.size)):
             return True
         if self.alone(sample).passed:
-            return False
+            return len(others) > 1 and self._clashes_with_any(sample, others)
         if self.fails_among_donors({others[0]: (self.samples, sample)}):
             return True
         failing = [self.alone(each).fails_like(self._failure) for each in (sample, *others[:_PEERS_ALONE])]
         return isinstance(self.samples, Items) and failing[0] and not any(failing[1:])
+
+    def _clashes_with_any(self, sample: int, others: Sequence[int]) -> bool:
+        """As an outlier does that sets the batch's minimum. Its copies pass, where they would add up to a total."""
+
+        def among_copies(kept: int) -> Outcome:
+            seats = {seat: (self.samples, sample) for seat in others if seat != kept}
+            return self._run(self.samples.with_seats(seats), "trying a sample among copies of itself")
+
+        peers = others[:_PEERS_ALONE]
+        return among_copies(sample).passed and all(among_copies(peer).fails_like(self._failure) for peer in peers)
 
     def alone(self, sample: int) -> Outcome:
         """A step may refuse a batch of one for reasons of its own."""
