@@ -14,7 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ._base import fault_handler
+from ._util import fault_handler
 
 _VARIABLE = "CUDASAFE_ATTACH"
 _TERMINATED = "terminated"  # an empty note

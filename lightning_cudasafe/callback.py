@@ -11,23 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from . import _attach
-from ._base.errors import explained
-from ._base.portable import Portable
 from ._bundle.jobs import manifests_in
-from ._bundle.seal import bundles_in
-from ._capture.recent import Options, RecentStore
-from ._capture.recorder import Recorder
+from ._bundle.saving import bundles_in
 from ._data.skip_list import SkipList, read_skip_list, with_the_commands
 from ._diagnose.options import DEFAULT_TIME_LIMIT
-from ._launch.after_crash import Aftermath
+from ._launch.after_crash import CrashHandler
 from ._loops.lightning.continuation import Continuation
 from ._loops.lightning.hooks import RecordingCallback
 from ._loops.lightning.loggers import log_report
 from ._loops.lightning.state import TrainerState, spawns_ranks
 from ._loops.options import checked_options
+from ._record.recent import Options, RecentStore
+from ._record.recorder import Recorder
 from ._recover.identity import supervisors_launch
 from ._report import announce, delivery
 from ._report.report import Report
+from ._util.errors import explained
+from ._util.portable import Portable
 
 
 class CudaSafeCallback(RecordingCallback):
@@ -87,9 +87,12 @@ class CudaSafeCallback(RecordingCallback):
         limits = time_limit, memory_budget, anchor_every, max_bundles, stop_on_nonfinite
         self._options = checked_options(dirpath, *limits, on_report=on_report, describe=describe)
         self._options = replace(self._options, strict=bool(strict))
-        self._diagnose, self._time_limit = diagnose, time_limit
-        self._on_report, self._describe = Portable(on_report), Portable(describe)
-        self._skips, self._recover = SkipList() if skip is None else read_skip_list(skip), bool(recover)
+        self._diagnose = diagnose
+        self._time_limit = time_limit
+        self._on_report = Portable(on_report)
+        self._describe = Portable(describe)
+        self._skips = SkipList() if skip is None else read_skip_list(skip)
+        self._recover = bool(recover)
         self._since = time.time()  # spawned ranks' bundles from before then are not this callback's to diagnose
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -103,13 +106,14 @@ class CudaSafeCallback(RecordingCallback):
         if self._recover or launch:
             run.recover(self._dirpath(trainer), launch, self._max_skipped)
         try:
-            loop, options = TrainerState(trainer), self._options_for(trainer)
+            loop = TrainerState(trainer)
+            options = self._options_for(trainer)
             if run.recovery:  # the limits of recovery bound its bundles
                 recovered = sum(bool(each.setup.experiment) for _, each in manifests_in(self._dirpath(trainer)))
                 options = replace(options, max_bundles=options.max_bundles + recovered)
-            aftermath = self._aftermath(trainer, diagnose=self._diagnose and not spawns_ranks(trainer))
-            options = replace(options, counts_here=aftermath.diagnose)
-            recorder = Recorder(loop, lambda: RecentStore(loop, options), partial(run.after_crash, aftermath))
+            crash_handler = self._crash_handler(trainer, diagnose=self._diagnose and not spawns_ranks(trainer))
+            options = replace(options, counts_here=crash_handler.diagnose)
+            recorder = Recorder(loop, lambda: RecentStore(loop, options), partial(run.after_crash, crash_handler))
             self._open(trainer, recorder)
             run.connect(loop, recorder, options.anchor_every)
         except Exception as error:
@@ -140,7 +144,7 @@ class CudaSafeCallback(RecordingCallback):
             for dirpath in (self._dirpath(trainer), Path(tempfile.gettempdir())):
                 for folder, manifest in manifests_in(dirpath, self._since):
                     if manifest.setup.launcher == os.getpid() and not manifest.follows:
-                        return self._aftermath(trainer, self._diagnose)(folder, exception, {})
+                        return self._crash_handler(trainer, self._diagnose)(folder, exception, {})
         except Exception as error:
             announce.say(f"The crash is saved, but it could not be diagnosed ({explained(error)}).")
         finally:
@@ -150,15 +154,16 @@ class CudaSafeCallback(RecordingCallback):
         return self._options.dirpath or TrainerState(trainer).default_dirpath
 
     def _options_for(self, trainer: Any) -> Options:
-        is_default, root = not (self._options.dirpath or self._options.url), trainer.default_root_dir
+        is_default = not (self._options.dirpath or self._options.url)
+        root = trainer.default_root_dir
         url = f"{root}/cudasafe" if is_default and "://" in root else self._options.url
         return replace(self._options, url=url, describe=self._describe.function)
 
-    def _aftermath(self, trainer: Any, diagnose: bool) -> Aftermath:
+    def _crash_handler(self, trainer: Any, diagnose: bool) -> CrashHandler:
         loggers = [partial(log_report, logger, trainer) for logger in trainer.loggers]
         listeners: list[Any] = [partial(setattr, self, "report"), *loggers, *filter(None, [self._on_report.function])]
         is_last_word = diagnose or not (spawns_ranks(trainer) and multiprocessing.parent_process())
-        return Aftermath(diagnose, self._time_limit, self._options_for(trainer).url, listeners, is_last_word)
+        return CrashHandler(diagnose, self._time_limit, self._options_for(trainer).url, listeners, is_last_word)
 
 
 class _AttachedCallback(CudaSafeCallback):

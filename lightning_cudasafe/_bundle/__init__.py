@@ -1,1 +1,1 @@
-"""The bundle on disk: its manifest, sealing, and the files of steps and anchors."""
+"""The bundle on disk: its manifest, saving, and the files of steps and snapshots."""

@@ -11,8 +11,8 @@ from typing import Any
 from .._report.model import TIME_LIMIT, UNFINISHED, Step
 from .._report.report import Report, parse_report
 from .integrity import verify_file
-from .manifest import REPORT, BundleError, StepRecord, read_manifest
-from .seal import put_file
+from .manifest import REPORT, BundleError, StepInfo, read_manifest
+from .saving import put_file
 
 
 class Bundle:
@@ -33,19 +33,19 @@ class Bundle:
     @property
     def steps(self) -> list[Step]:
         """Every recorded step, oldest first."""
-        return [record.step for record in self._manifest.steps]
+        return [info.step for info in self._manifest.steps]
 
     @cached_property
     def batches(self) -> list[Any]:
         """The batch of each of `steps`, on CPU, as its loader gave it."""
-        return [self._load(record) for record in self._manifest.steps]
+        return [self._load(info) for info in self._manifest.steps]
 
     @cached_property
     def batch(self) -> Any:
         """The batch of the step whose op failed."""
         suspects, report = self._manifest.suspects, self.report
         if report and report.step and report.verdict in ("reproduced", "device_only", "witnessed"):
-            suspects = [record for record in suspects if record.step == report.step]
+            suspects = [info for info in suspects if info.step == report.step]
         if len(suspects) != 1:
             raise BundleError(
                 f"The failing step is not known: it is one of {len(suspects)} suspects. "
@@ -53,14 +53,14 @@ class Bundle:
             )
         return self._load(suspects[0])
 
-    def _load(self, record: StepRecord) -> Any:
+    def _load(self, info: StepInfo) -> Any:
         from . import revive
 
-        verify_file(self.path, self._manifest, record.file)
+        verify_file(self.path, self._manifest, info.file)
         before = sys.path[:]
         sys.path += self._manifest.setup.import_path
         try:
-            return revive.load_step(self.path / record.file)["batch"]
+            return revive.load_step(self.path / info.file)["batch"]
         except (ImportError, AttributeError) as error:
             raise BundleError(f"The batch needs code that does not import here: {error}") from error
         finally:

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from .jobs import AT_WORK, manifests_in
 from .manifest import BundleError
-from .seal import holding
-from .writers import WRITER, has_ended
+from .saving import WRITER, has_ended, holding
 
 _HOUR = 3600  # seconds; far longer than any pause between two writes, and than clocks differ
 _WEEK = 7 * 24 * _HOUR  # A bisect may only read its recording for as long as its time limit allows.
@@ -35,7 +34,7 @@ _TEMPORARY = {
 }
 
 
-def remove_leftovers(dirpath: Path) -> None:
+def remove_partial_files(dirpath: Path) -> None:
     """From the folder, its bundles and its recovery state. It creates nothing, follows no link and never raises."""
     _remove_temporary(dirpath)
     if not os.path.islink(dirpath / _RECOVERY):

@@ -1,4 +1,4 @@
-"""Check that a bundle's files are the ones that were sealed. Runs none of its code."""
+"""Check that a bundle's files are the ones that were saved. Runs none of its code."""
 
 import json
 import mmap
@@ -72,7 +72,7 @@ def read_collation(folder: Path) -> list[dict[str, Any]]:
 
 def holds_bytecode(folder: Path, manifest: Manifest) -> bool:
     """Classes from a script or a notebook are saved by value, and their bytecode crashes any other Python."""
-    for name in [*(step.file for step in manifest.steps), *(anchor.file for anchor in manifest.anchors)]:
+    for name in [*(step.file for step in manifest.steps), *(snapshot.file for snapshot in manifest.snapshots)]:
         with _mapped(folder / name) as data:
             needed = data.rfind(OPTIONAL.encode()) % (len(data) + 1)  # all of it, if there is no such mark
             if data.rfind(b"_make_function", 0, needed) >= 0:

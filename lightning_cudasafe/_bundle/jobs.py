@@ -12,8 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .manifest import BundleError, Manifest, read_manifest
-from .seal import bundles_in
-from .writers import this_writer
+from .saving import bundles_in, this_writer
 
 AT_WORK = ".at-work"
 _LONGEST_TURN = 10  # seconds; a claim that stands for longer is a killed rank's
@@ -25,7 +24,10 @@ _HEARTBEAT, _SILENCE = 2, 30  # seconds between a leader's signs of life, and wi
 def manifests_in(dirpath: Path, since: float = 0) -> Iterator[tuple[Path, Manifest]]:
     for folder in bundles_in(dirpath):
         with suppress(OSError, BundleError):
-            if folder.stat().st_mtime >= since - _CLOCKS_DIFFER and (manifest := read_manifest(folder)).sealed >= since:
+            if (
+                folder.stat().st_mtime >= since - _CLOCKS_DIFFER
+                and (manifest := read_manifest(folder)).saved_at >= since
+            ):
                 yield folder, manifest
 
 
@@ -37,7 +39,7 @@ def leader_of(dirpath: Path, job: str | None, since: float) -> Path | None:
 
 @contextmanager
 def taking_turns(dirpath: Path, job: str | None, since: float) -> Iterator[Path | None]:
-    """Gives the leader's bundle. If there is none, the block must seal it, and other ranks wait for that."""
+    """Gives the leader's bundle. If there is none, the block must save it, and other ranks wait for that."""
     claim, deadline = dirpath / f".claim-{job}", time.monotonic() + _LONGEST_TURN
     while job and leader_of(dirpath, job, since) is None and time.monotonic() < deadline:
         with suppress(FileExistsError):
@@ -71,7 +73,7 @@ def end_work(folder: Path) -> None:
 def wait_for(leader: Path, seconds: float) -> None:
     """A launcher ends every rank as soon as one has exited."""
     deadline = time.monotonic() + seconds
-    time.sleep(5 * _POLL)  # it is marked just after it is sealed
+    time.sleep(5 * _POLL)  # it is marked just after it is saved
     last, heard = None, time.monotonic()
     with suppress(OSError):
         while (now := time.monotonic()) < min(deadline, heard + _SILENCE):

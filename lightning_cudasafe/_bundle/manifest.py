@@ -9,8 +9,8 @@ from typing import Any
 from .._report.from_json import from_plain
 from .._report.model import Culprit, Source, Step, Value
 from .._report.wording import first_line
-from .deaths import Death, death_of
-from .witnesses import Testimony
+from .device_errors import DeviceErrorKind, device_error_kind
+from .witnesses import WitnessLog
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -21,9 +21,11 @@ FROZEN = "frozen.safetensors"
 STRUCTURE = "__structure__"  # the key of the pickle in a safetensors file
 OPTIONAL = "optional_from_here"  # the name in `revive` that marks the rest of a pickle as dispensable
 BARE = "bare"  # the `loop` of a script whose batches are known, and whose step is not
-CAUGHT = "caught"  # in a StepRecord's `then`: the step raised, and the loop went on
+CAUGHT = "caught"  # in a StepInfo's `then`: the step raised, and the loop went on
 NO_STEP = Step("train", 0, 0, 0, 0, 0)  # of a crash outside any loop
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
+
+_STORED_AS = {"snapshots": "anchors", "dataset_samples": "censuses", "saved_at": "sealed"}  # keys in the file
 
 _ABOUT_A_VALUE = re.compile(  # as a CPU's kernels word the checks that a device's assert
     r"out of bounds|index out of range in self|index.* out of (DATA )?(range|bounds)\W+\w|between 0 and 1|"
@@ -36,7 +38,7 @@ def items_file(serial: int) -> str:
     return f"items-{serial:08d}.safetensors"
 
 
-def census_file(loader: int) -> str:
+def dataset_sample_file(loader: int) -> str:
     return f"census-{loader}.safetensors"
 
 
@@ -69,16 +71,16 @@ class Cause:
     error_code: int | None = None  # of that error
     in_loader: bool = False  # it surfaced in the user's dataset or collate function
     assertion: str | None = None  # the condition that a kernel printed as it failed, if that was read
-    testimony: Testimony | None = None  # if the witness was on
+    witness_log: WitnessLog | None = None  # if the witness was on
 
     @property
     def is_about_a_value(self) -> bool:
         return bool(_ABOUT_A_VALUE.search(self.message))
 
     @property
-    def death(self) -> Death:
-        sticky = death_of(self.device_error or "", self.error_code)
-        return death_of(self.headline) if sticky is Death.UNKNOWN else sticky
+    def device_error_kind(self) -> DeviceErrorKind:
+        sticky = device_error_kind(self.device_error or "", self.error_code)
+        return device_error_kind(self.headline) if sticky is DeviceErrorKind.UNKNOWN else sticky
 
     @property
     def device_died(self) -> bool:
@@ -122,7 +124,7 @@ FeedNote = tuple[
 
 
 @dataclass(frozen=True)
-class StepRecord:
+class StepInfo:
     """What is known of a step, besides its file."""
 
     serial: int  # counts every step of the run, across stages
@@ -149,8 +151,8 @@ class StepRecord:
 
 
 @dataclass(frozen=True)
-class AnchorRecord:
-    """What is known of an anchor, besides its file."""
+class SnapshotInfo:
+    """What is known of a snapshot, besides its file."""
 
     serial: int  # of the step that it precedes
     step: Step
@@ -158,7 +160,7 @@ class AnchorRecord:
     finite: bool
     placeholders: list[str]
     frozen: bool = False  # some of its weights are in FROZEN
-    outline: bool = False  # it lacks its large tensors, and gives way once a whole anchor has been written
+    outline: bool = False  # it lacks its large tensors, and gives way once a whole snapshot has been written
     functions: int = 0  # how many step functions the run had shown by then
     mid_update: bool = False  # it is from within an accumulation or a batch, so it serves a replay but no checkpoint
 
@@ -168,7 +170,7 @@ class AnchorRecord:
 
 
 @dataclass(frozen=True)
-class FrozenRecord:
+class FrozenInfo:
     """Stands for the frozen weights among the records."""
 
     file: str = FROZEN
@@ -200,7 +202,7 @@ class Setup:
     compiled: bool = False  # the process had used torch.compile
     compiled_functions: list[str] | None = None  # the qualified names of those that it compiled, if they are known
     loop: str = "lightning"  # which folder of `_loops` ran it
-    resumable: bool = False  # its anchors hold the loop's progress and the loaders' places
+    resumable: bool = False  # its snapshots hold the loop's progress and the loaders' places
     experiment: str | None = None  # under `recover`: the same for each start of one job
     script: str | None = None  # as the command line named it
     max_skipped: int | None = None  # under `recover`: the user's limit on skipped records, if they set one
@@ -220,32 +222,32 @@ class Manifest:
     created: str
     cause: Cause
     setup: Setup
-    steps: list[StepRecord]
-    anchors: list[AnchorRecord]
-    files: dict[str, list[int]] = field(default_factory=dict)  # name -> [size, CRC-32], filled in by `seal`
+    steps: list[StepInfo]
+    snapshots: list[SnapshotInfo]
+    files: dict[str, list[int]] = field(default_factory=dict)  # name -> [size, CRC-32], filled in by `save_bundle`
     follows: str | None = None  # the bundle of the rank that failed first, which has the weights
-    sealed: float = 0  # the time at which its evidence was written
+    saved_at: float = 0  # the time at which its evidence was written
     items: list[int] = field(default_factory=list)  # the steps whose items were read again
     collates: list[int] = field(default_factory=list)  # the loaders whose collate functions were saved
-    censuses: list[int] = field(default_factory=list)  # the loaders of which records not yet reached were saved
+    dataset_samples: list[int] = field(default_factory=list)  # the loaders of which records not yet reached were saved
     history: list[tuple[int, Value, float | None]] = field(default_factory=list)  # global step, loss, learning rate
-    is_reduced: bool = False  # a bisect has shown that the failure needs each of the steps after the anchor
+    is_reduced: bool = False  # a bisect has shown that the failure needs each of the steps after the snapshot
     writer: str | None = None  # the process that last added to it, which may add more for as long as it lives
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps({_STORED_AS.get(name, name): value for name, value in asdict(self).items()})
 
     @property
-    def suspects(self) -> list[StepRecord]:
-        return [record for record in self.steps if record.suspect]
+    def suspects(self) -> list[StepInfo]:
+        return [info for info in self.steps if info.suspect]
 
-    def with_more_functions(self, anchor: AnchorRecord) -> AnchorRecord | None:
-        """A later anchor, if the loop called a new step function after this one."""
-        return next((each for each in reversed(self.anchors) if each.functions > anchor.functions), None)
+    def with_more_functions(self, snapshot: SnapshotInfo) -> SnapshotInfo | None:
+        """A later snapshot, if the loop called a new step function after this one."""
+        return next((each for each in reversed(self.snapshots) if each.functions > snapshot.functions), None)
 
     def feed_of(self, culprit: Culprit) -> Feed:
         """Of a culprit that has dataset indices."""
-        feeds = next(record.feeds for record in self.steps if record.step == culprit.step)
+        feeds = next(info.feeds for info in self.steps if info.step == culprit.step)
         holding = [feed for feed in feeds if set(feed.indices or ()).issuperset(culprit.dataset_indices or ())]
         named = [
             feed for path in culprit.inputs for feed in holding if re.match(rf"{re.escape(feed.path)}($|[.\[])", path)
@@ -256,10 +258,10 @@ class Manifest:
 
     @property
     def data_files(self) -> list[str]:
-        shared = [FROZEN] * any(anchor.frozen for anchor in self.anchors)
+        shared = [FROZEN] * any(snapshot.frozen for snapshot in self.snapshots)
         return [
-            *(record.file for record in self.steps),
-            *(anchor.file for anchor in self.anchors),
+            *(info.file for info in self.steps),
+            *(snapshot.file for snapshot in self.snapshots),
             *shared,
             *self.optional_files,
         ]
@@ -267,7 +269,11 @@ class Manifest:
     @property
     def optional_files(self) -> list[str]:
         """Those that a replay can do without."""
-        return [*map(items_file, self.items), *map(collate_file, self.collates), *map(census_file, self.censuses)]
+        return [
+            *map(items_file, self.items),
+            *map(collate_file, self.collates),
+            *map(dataset_sample_file, self.dataset_samples),
+        ]
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -278,7 +284,8 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} has bundle format {plain['format_version']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade lightning_cudasafe."
             )
-        return from_plain(Manifest, plain)
+        renamed = {name: plain[key] for name, key in _STORED_AS.items() if key in plain}
+        return from_plain(Manifest, plain | renamed)
     except (FileNotFoundError, NotADirectoryError):
         raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}. Give the folder of one crash.") from None
     except (OSError, ValueError, TypeError, KeyError) as error:

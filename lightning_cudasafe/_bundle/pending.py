@@ -13,27 +13,27 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from .._base import secrets
 from .._report.wording import counted
+from .._util import secrets
 from . import jobs
-from .extents import Extent, outline, structure_of
+from .byte_ranges import ByteRange, outline, structure_of
 from .manifest import (
     FORMAT_VERSION,
     MANIFEST,
-    AnchorRecord,
     Cause,
-    FrozenRecord,
+    FrozenInfo,
     Manifest,
     Setup,
-    StepRecord,
+    SnapshotInfo,
+    StepInfo,
     read_manifest,
 )
+from .saving import add_file, extend, folder_of, holding, save_bundle
 from .scrubbing import learn_from, scrubbed_file
-from .seal import add_file, extend, folder_of, holding, seal
 
-Record = StepRecord | AnchorRecord | FrozenRecord
-Records = Sequence[tuple[Record, Extent]]
-Stage = Sequence[tuple[Record, Extent]]
+Record = StepInfo | SnapshotInfo | FrozenInfo
+BundleParts = Sequence[tuple[Record, ByteRange]]
+Stage = Sequence[tuple[Record, ByteRange]]
 
 _FIRST_HEALTHY_STEPS = 4
 _WORTH_AN_OUTLINE = 2**16  # bytes saved
@@ -52,7 +52,7 @@ class PendingBundle:
     rank: int
     setup: Setup
     url: str | None = None  # where a copy goes
-    witness_file: int | None = None  # the ring's descriptor, for the sentinel
+    witness_file: int | None = None  # the ring's descriptor, for the crash writer
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started: float = field(default_factory=time.time)
     cause: Cause | None = None
@@ -64,35 +64,35 @@ class PendingBundle:
             self, cause=cause, history=list(history), created=datetime.now(UTC).isoformat(timespec="seconds")
         )
 
-    def manifest(self, steps: list[StepRecord], anchors: list[AnchorRecord]) -> Manifest:
+    def manifest(self, steps: list[StepInfo], snapshots: list[SnapshotInfo]) -> Manifest:
         assert self.cause is not None
         cause, setup = secrets.known().scrub_fields((self.cause, self.setup))
         crash = self.run_id, self.rank, self.created, cause, setup
-        return Manifest(FORMAT_VERSION, *crash, steps, anchors, sealed=time.time(), history=self.history)
+        return Manifest(FORMAT_VERSION, *crash, steps, snapshots, saved_at=time.time(), history=self.history)
 
-    def seal_evidence(self, records: Records, say: Callable[[str], None]) -> Path:
+    def save_evidence(self, parts: BundleParts, say: Callable[[str], None]) -> Path:
         """The suspects, and a few healthy steps."""
         secrets.start_over()
-        latest_step = [pair for pair in records if isinstance(pair[0], StepRecord)][-1:]
-        for _, data in [*_best_first(records)[:1], *latest_step]:  # the error's message may quote what these hold
+        latest_step = [pair for pair in parts if isinstance(pair[0], StepInfo)][-1:]
+        for _, data in [*_best_first(parts)[:1], *latest_step]:  # the error's message may quote what these hold
             learn_from(structure_of(data))
         try:
-            return self._seal_in(self.dirpath, records)
+            return self._save_in(self.dirpath, parts)
         except OSError as error:
             say(f"{self.dirpath} cannot be written to ({error}), so the temporary folder will be tried.")
-            return self._seal_in(Path(tempfile.gettempdir()), records)
+            return self._save_in(Path(tempfile.gettempdir()), parts)
 
-    def _seal_in(self, dirpath: Path, records: Records) -> Path:
-        steps = [record for record, _ in records if isinstance(record, StepRecord)]
+    def _save_in(self, dirpath: Path, parts: BundleParts) -> Path:
+        steps = [info for info, _ in parts if isinstance(info, StepInfo)]
         first = [step for step in steps if not step.suspect][-_FIRST_HEALTHY_STEPS:] + [s for s in steps if s.suspect]
         manifest = self.manifest(first, [])
-        if (folder_of(dirpath, manifest) / MANIFEST).exists():  # the sentinel, after a process that died part way
+        if (folder_of(dirpath, manifest) / MANIFEST).exists():  # the crash writer, after a process that died part way
             return folder_of(dirpath, manifest)
         with jobs.taking_turns(dirpath, self.setup.job, self.started) as leader:
             if leader is None:
                 self._check_room(dirpath, manifest.cause)
-            files = {record.file: scrubbed_file(data) for record, data in records if record.file in manifest.data_files}
-            folder = seal(dirpath, replace(manifest, follows=leader.name if leader else None), files)
+            files = {info.file: scrubbed_file(data) for info, data in parts if info.file in manifest.data_files}
+            folder = save_bundle(dirpath, replace(manifest, follows=leader.name if leader else None), files)
             keep_out_of_git(folder)
             if self.setup.job and leader is None:
                 jobs.begin_work(folder)
@@ -131,9 +131,9 @@ def _gravity(cause: Cause) -> int:
     return int(cause.kind == "abort" or cause.is_about_a_value)
 
 
-def add_model(folder: Path, records: Records, say: Callable[[str], None]) -> bool:
+def add_model(folder: Path, parts: BundleParts, say: Callable[[str], None]) -> bool:
     """Without its large tensors, so this is quick. Returns whether there was room."""
-    for best, data in _best_first(records)[:1]:
+    for best, data in _best_first(parts)[:1]:
         small = outline(data)
         if not best.frozen and small.length > data.length - _WORTH_AN_OUTLINE:
             return _add(folder, [(best, data)], say)
@@ -142,42 +142,42 @@ def add_model(folder: Path, records: Records, say: Callable[[str], None]) -> boo
     return True
 
 
-def add_the_rest(folder: Path, records: Records, say: Callable[[str], None]) -> None:
+def add_the_rest(folder: Path, parts: BundleParts, say: Callable[[str], None]) -> None:
     """The weights that a replay needs most, then the older steps, then the other weights."""
-    frozen = [(record, data) for record, data in records if isinstance(record, FrozenRecord)]
-    stages: list[Stage] = [[(anchor, data), *frozen * anchor.frozen] for anchor, data in _best_first(records)]
-    stages.insert(
-        1, [(record, data) for record, data in records if isinstance(record, StepRecord) and not record.suspect]
-    )
+    frozen = [(info, data) for info, data in parts if isinstance(info, FrozenInfo)]
+    stages: list[Stage] = [[(snapshot, data), *frozen * snapshot.frozen] for snapshot, data in _best_first(parts)]
+    stages.insert(1, [(info, data) for info, data in parts if isinstance(info, StepInfo) and not info.suspect])
     if not read_manifest(folder).follows:
         all(_add(folder, stage, say) for stage in stages)
 
 
-def _best_first(records: Records) -> list[tuple[AnchorRecord, Extent]]:
-    anchors = [(record, data) for record, data in records if isinstance(record, AnchorRecord)]
-    suspect = min((r.serial for r, _ in records if isinstance(r, StepRecord) and r.suspect), default=0)
-    return sorted(anchors, key=lambda pair: (pair[0].serial <= suspect, pair[0].finite, pair[0].serial), reverse=True)
+def _best_first(parts: BundleParts) -> list[tuple[SnapshotInfo, ByteRange]]:
+    snapshots = [(info, data) for info, data in parts if isinstance(info, SnapshotInfo)]
+    suspect = min((r.serial for r, _ in parts if isinstance(r, StepInfo) and r.suspect), default=0)
+    return sorted(snapshots, key=lambda pair: (pair[0].serial <= suspect, pair[0].finite, pair[0].serial), reverse=True)
 
 
 def _add(folder: Path, stage: Stage, say: Callable[[str], None]) -> bool:
     """Skips what is already there."""
     with holding(folder) as manifest:
-        has_weights = any(not anchor.outline for anchor in manifest.anchors)
-        new = [(record, data) for record, data in stage if record.file not in manifest.files]
-        anchors = [record for record, _ in new if isinstance(record, AnchorRecord)]
-        if not new or (has_weights and any(anchor.outline for anchor in anchors)):
+        has_weights = any(not snapshot.outline for snapshot in manifest.snapshots)
+        new = [(info, data) for info, data in stage if info.file not in manifest.files]
+        snapshots = [info for info, _ in new if isinstance(info, SnapshotInfo)]
+        if not new or (has_weights and any(snapshot.outline for snapshot in snapshots)):
             return True
-        steps = [*manifest.steps, *(record for record, _ in new if isinstance(record, StepRecord))]
-        anchors += [anchor for anchor in manifest.anchors if not (anchors and anchor.outline)]
-        grown = replace(manifest, steps=sorted(steps, key=_serial), anchors=sorted(anchors, key=_serial))
+        steps = [*manifest.steps, *(info for info, _ in new if isinstance(info, StepInfo))]
+        snapshots += [snapshot for snapshot in manifest.snapshots if not (snapshots and snapshot.outline)]
+        grown = replace(manifest, steps=sorted(steps, key=_serial), snapshots=sorted(snapshots, key=_serial))
         try:
-            extend(folder, grown, {record.file: scrubbed_file(data) for record, data in new})
+            extend(folder, grown, {info.file: scrubbed_file(data) for info, data in new})
         except OSError as error:
-            lacks = "some older steps or weights" if has_weights else "the weights" if manifest.anchors else "the model"
+            lacks = (
+                "some older steps or weights" if has_weights else "the weights" if manifest.snapshots else "the model"
+            )
             say(f"The bundle has its latest batches, but {lacks} could not be added ({error}).")
             return False
     return True
 
 
-def _serial(record: StepRecord | AnchorRecord) -> int:
-    return record.serial
+def _serial(info: StepInfo | SnapshotInfo) -> int:
+    return info.serial

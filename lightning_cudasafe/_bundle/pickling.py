@@ -20,17 +20,17 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
-from .._base.device import plain_properties
-from .._base.errors import headline
-from .._base.memory import Buffer, host_bytes, is_dense
-from .._base.patches import without_wrappers
-from .._base.secret_rules import Naming, naming_of
-from . import compiled, revive
+from .._util.device import plain_properties
+from .._util.errors import headline
+from .._util.memory import Buffer, host_bytes, is_dense
+from .._util.patches import without_wrappers
+from .._util.secret_rules import Naming, naming_of
+from . import revive, wrappers
 from .handles import reduce_handle
 from .identities import places_of_addresses
+from .safe_reduce import as_stored, is_proxy, reduce_quietly
 from .scrubbing import scrubbed, scrubbed_name
 from .tensorfile import file_order, header
-from .twins import as_stored, is_proxy, reduce_quietly
 from .wrappers import reduce_wrapping
 
 LeaveOut = Callable[[Any], bool | revive.Placeholder]
@@ -180,7 +180,7 @@ class _Pickler(cloudpickle.Pickler):
                 return by_value
             if isinstance(value, type):
                 return _as_written(value, by_value)
-            return compiled.reduce_function(value) or _with_others(value, by_value, self._replacements.get(id(value)))
+            return wrappers.reduce_function(value) or _with_others(value, by_value, self._replacements.get(id(value)))
         if isinstance(value, CodeType):  # cloudpickle would drop the file name
             return revive.code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if type(value) in self.dispatch_table and not isinstance(value, io.IOBase):
@@ -228,7 +228,7 @@ class _Pickler(cloudpickle.Pickler):
             return reduced
         if isinstance(value, Optimizer):
             return revive.blank, (type(value),), self._optimizer(value)
-        if (reduced := compiled.reduce_object(value) or reduce_handle(value)) is not None:
+        if (reduced := wrappers.reduce_object(value) or reduce_handle(value)) is not None:
             return reduced
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # these refuse to be pickled
             return revive.blank, (type(value),), vars(value)

@@ -16,11 +16,11 @@ from operator import attrgetter
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .._base.bugs import PACKAGE, is_users
-from .._base.secrets import is_withheld
+from .._util.bugs import PACKAGE, is_users
+from .._util.secrets import is_withheld
 from .pickling import take_small_apart
 from .revive import stored_state
-from .twins import is_proxy
+from .safe_reduce import is_proxy
 from .unpickling import unpickle
 
 Saved = list[tuple[str, str, bytes]]  # a module, the path of a variable in it, and its pickle

@@ -1,10 +1,10 @@
-"""Which anchor of a bundle a run can go on from. Standard library only."""
+"""Which snapshot of a bundle a run can go on from. Standard library only."""
 
 from pathlib import Path
 
 from .._report.model import Diagnosis, Resume
 from .._report.wording import position
-from .manifest import BISECT, AnchorRecord, BundleError, Manifest, StepRecord
+from .manifest import BISECT, BundleError, Manifest, SnapshotInfo, StepInfo
 
 KEY = "lightning_cudasafe_resume"  # of what a checkpoint holds beyond Lightning's own
 
@@ -27,8 +27,8 @@ class CannotResume(BundleError):
         return f"This bundle can give no checkpoint: {self.reason}."
 
 
-def check_resumable(folder: Path, manifest: Manifest) -> list[AnchorRecord]:
-    """All that can be said without a diagnosis. Returns the anchors that hold a whole state of training."""
+def check_resumable(folder: Path, manifest: Manifest) -> list[SnapshotInfo]:
+    """All that can be said without a diagnosis. Returns the snapshots that hold a whole state of training."""
     if manifest.follows:
         raise CannotResume(f"another rank failed first, and the weights are in {folder.with_name(manifest.follows)}")
     if manifest.setup.entry != "fit":
@@ -37,33 +37,33 @@ def check_resumable(folder: Path, manifest: Manifest) -> list[AnchorRecord]:
         raise CannotResume("it is the reduced case of a bisect. Give the bundle of the crash")
     if not manifest.setup.resumable:
         raise CannotResume("it lacks the loop's progress and the loader's place, which earlier releases did not record")
-    if not manifest.anchors:
+    if not manifest.snapshots:
         raise CannotResume("it holds only batches, because the model had not been saved")
-    if not (trained := [anchor for anchor in manifest.anchors if anchor.step.stage == "train"]):
+    if not (trained := [snapshot for snapshot in manifest.snapshots if snapshot.step.stage == "train"]):
         raise CannotResume("it holds no state from after the sanity check, so start the run again")
-    if not (trained := [anchor for anchor in trained if not anchor.mid_update]):
+    if not (trained := [snapshot for snapshot in trained if not snapshot.mid_update]):
         raise CannotResume("all its weights are from the middle of a batch or of an accumulation of gradients")
-    if whole := [anchor for anchor in trained if anchor.contents == "full" and not anchor.outline]:
+    if whole := [snapshot for snapshot in trained if snapshot.contents == "full" and not snapshot.outline]:
         return whole
     if trained[-1].outline and trained[-1].contents not in ("sharded", "no_module"):
         raise CannotResume("the weights are partial: the process ended, or the disk was full, before they were written")
     raise CannotResume(_PARTIAL[trained[-1].contents])
 
 
-def anchor_to_resume(folder: Path, manifest: Manifest, report: Diagnosis) -> AnchorRecord:
+def snapshot_to_resume(folder: Path, manifest: Manifest, report: Diagnosis) -> SnapshotInfo:
     """The latest from before anything went wrong. A bad batch may have spoiled the weights long before the crash."""
     whole, first = check_resumable(folder, manifest), first_spoiled(manifest, report)
     if first is None:
         raise CannotResume("no step was under way, so it is not known which weights are sound")
-    if not (before := [anchor for anchor in whole if anchor.serial <= first.serial]):
+    if not (before := [snapshot for snapshot in whole if snapshot.serial <= first.serial]):
         raise CannotResume(f"all its weights are from after the culprit's step ({position(first.step)})")
-    finite = [anchor for anchor in before if anchor.finite]  # as much so as the run's first anchor
-    if not finite or (report.blame == "state" and all(anchor.finite for anchor in manifest.anchors)):
+    finite = [snapshot for snapshot in before if snapshot.finite]  # as much so as the run's first snapshot
+    if not finite or (report.blame == "state" and all(snapshot.finite for snapshot in manifest.snapshots)):
         raise CannotResume("its weights are non-finite: they already held NaN or infinity")
     return finite[-1]
 
 
-def first_spoiled(manifest: Manifest, report: Diagnosis) -> StepRecord | None:
+def first_spoiled(manifest: Manifest, report: Diagnosis) -> StepInfo | None:
     """The culprit's step, or without one the earliest in which the fault may lie."""
     named = [each.step for each in (report.culprit, report.origin) if each]
     is_found = report.verdict in ("reproduced", "device_only") and report.step is not None
@@ -74,7 +74,7 @@ def first_spoiled(manifest: Manifest, report: Diagnosis) -> StepRecord | None:
 
 def resume_of(folder: Path, manifest: Manifest, report: Diagnosis) -> Resume | None:
     try:
-        step = anchor_to_resume(folder, manifest, report).step.global_step
+        step = snapshot_to_resume(folder, manifest, report).step.global_step
     except CannotResume:
         return None
     return Resume(step, max((report.step or manifest.cause.step).global_step - step, 0))

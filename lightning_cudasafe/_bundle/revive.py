@@ -20,13 +20,13 @@ from torch import Tensor, nn
 from torch.jit import _serialization
 from torch.utils._pytree import tree_map_only
 
-from .._base.bugs import passes_on
-from .._base.errors import leak
-from .._base.hollow import hollow
+from .._util.bugs import passes_on
+from .._util.errors import leak
+from .._util.shape_only_tensors import shape_only_tensor
 from . import tensorfile
+from .byte_ranges import is_small
 from .containers import ROOT
-from .extents import is_small
-from .manifest import FROZEN, AnchorRecord
+from .manifest import FROZEN, SnapshotInfo
 from .unpickling import unpickle
 from .withheld import revive_constants
 
@@ -43,7 +43,7 @@ class _Loading:
 
     stored: dict[str, Tensor]
     device: torch.device
-    weightless: bool
+    shape_only: bool
     built: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -64,20 +64,20 @@ def load_step(path: Path, device: torch.device = CPU) -> dict[str, Any]:
     return step
 
 
-def load_anchor(folder: Path, anchor: AnchorRecord, device: torch.device = CPU, *, weightless: bool = False) -> Any:
-    """If `weightless`, what is trained, large or missing is hollow."""
-    return _unpickle(*read_anchor(folder, anchor), device, weightless)
+def load_snapshot(folder: Path, snapshot: SnapshotInfo, device: torch.device = CPU, *, shape_only: bool = False) -> Any:
+    """If `shape_only`, what is trained, large or missing is shape-only."""
+    return _unpickle(*read_snapshot(folder, snapshot), device, shape_only)
 
 
-def read_anchor(folder: Path, anchor: AnchorRecord) -> tuple[dict[str, Tensor], bytes]:
+def read_snapshot(folder: Path, snapshot: SnapshotInfo) -> tuple[dict[str, Tensor], bytes]:
     """Its own copy of a tensor is newer than the frozen one."""
-    own, structure = tensorfile.read(folder / anchor.file)
-    return (tensorfile.read(folder / FROZEN)[0] | own if anchor.frozen else own), structure
+    own, structure = tensorfile.read(folder / snapshot.file)
+    return (tensorfile.read(folder / FROZEN)[0] | own if snapshot.frozen else own), structure
 
 
 @passes_on
-def _unpickle(stored: dict[str, Tensor], structure: bytes, device: torch.device, weightless: bool = False) -> Any:
-    token = _loading.set(_Loading(stored, device, weightless))
+def _unpickle(stored: dict[str, Tensor], structure: bytes, device: torch.device, shape_only: bool = False) -> Any:
+    token = _loading.set(_Loading(stored, device, shape_only))
     try:
         return unpickle(structure, Placeholder)
     finally:
@@ -238,8 +238,8 @@ def tensor(
     is_large = not is_small(torch.Size(shape).numel() * dtype.itemsize, is_floating=dtype.is_floating_point)
     if name in loading.built:
         data = loading.built[name]
-    elif loading.weightless and (is_large or requires_grad or name not in loading.stored):
-        data = hollow(shape, stride, dtype)
+    elif loading.shape_only and (is_large or requires_grad or name not in loading.stored):
+        data = shape_only_tensor(shape, stride, dtype)
         loading.built.update({name: data} if name else {})
     elif name is None or name not in loading.stored:  # it was too large to save
         is_weight = name is None or issubclass(kind, nn.Parameter)
@@ -291,7 +291,7 @@ def event(is_generic: bool) -> Any:
     if place == CPU:
         return Idle()
     rebuilt = (torch if is_generic else torch.get_device_module(place)).Event(enable_timing=True)
-    rebuilt.record()
+    rebuilt.info()
     return rebuilt
 
 

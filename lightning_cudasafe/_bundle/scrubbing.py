@@ -1,7 +1,7 @@
 """Take the secrets out of a pickle as it goes into a bundle. Standard library only.
 
 It works on the pickle's instructions. So a healthy run pays nothing, no live object is touched, every kind of object
-is covered alike, and the sentinel can do it too.
+is covered alike, and the crash writer can do it too.
 """
 
 import marshal
@@ -15,7 +15,7 @@ from itertools import pairwise, product
 from types import CodeType
 from typing import Any
 
-from .._base.secret_rules import (
+from .._util.secret_rules import (
     LARGEST_GROUP,
     Naming,
     by_name,
@@ -27,9 +27,9 @@ from .._base.secret_rules import (
     naming_of,
     placeholder,
 )
-from .._base.secrets import Secrets, known
+from .._util.secrets import Secrets, known
 from . import withheld
-from .extents import Extent, rewritten, structure_of
+from .byte_ranges import ByteRange, rewritten, structure_of
 from .pickle_reader import Node, Use, read_pickles
 
 _STRINGS = ("text", "bytes")
@@ -47,7 +47,7 @@ def learn_from(structure: bytes) -> None:
         _Pickle(structure, known())
 
 
-def scrubbed_file(file: Extent) -> Iterator[bytes]:
+def scrubbed_file(file: ByteRange) -> Iterator[bytes]:
     """The work is done only once it is read."""
     yield from rewritten(file, scrubbed(structure_of(file)), scrubbed_name)
 
@@ -73,7 +73,7 @@ class _Pickle:
         self._contents = read_pickles(data)
         root = self._contents.roots[0]
         is_outermost_dict = not name and root.node.kind == "dict"
-        self._in_data = is_outermost_dict and root.node.get("module") is None  # a batch or items, and no anchor
+        self._in_data = is_outermost_dict and root.node.get("module") is None  # a batch or items, and no snapshot
         self._named: dict[Use, str] = {}  # the places that hold a secret under its name
         self._inner: dict[Node, _Pickle] = {}
         self._codes: dict[Node, tuple[CodeType, list[str]]] = {}  # with the lines of their files

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.bugs import is_users
-from .._base.memory import MEMORY, Buffer, Call
+from .._util.bugs import is_users
+from .._util.memory import MEMORY, Buffer, Call
 from . import revive
 from .containers import ROOT, stored_parts
 from .pickling import Pickled, take_apart

@@ -1,6 +1,6 @@
 """Lay tensors and a pickle out as a safetensors file.
 
-The library's writer copies every byte twice and cannot write to the spool, so only its reader is used.
+The library's writer copies every byte twice and cannot write to the ring buffer, so only its reader is used.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .extents import encode_header
+from .byte_ranges import encode_header
 from .manifest import STRUCTURE, BundleError
 
 Layout = tuple[tuple[str, torch.dtype, torch.Size], ...]
@@ -48,8 +48,8 @@ def arrange(layout: Layout, structure_size: int) -> tuple[bytes, list[int]]:
     entries, offset = {}, 0
     for name, dtype, shape in (*map(layout.__getitem__, order), (STRUCTURE, torch.uint8, [structure_size])):
         size = math.prod(shape) * dtype.itemsize
-        kind, extent = (DTYPES[dtype], shape) if dtype in DTYPES else ("U8", [size])
-        entries[name] = {"dtype": kind, "shape": extent, "data_offsets": (offset, offset + size)}
+        kind, byte_range = (DTYPES[dtype], shape) if dtype in DTYPES else ("U8", [size])
+        entries[name] = {"dtype": kind, "shape": byte_range, "data_offsets": (offset, offset + size)}
         offset += size
     return encode_header(entries), order
 

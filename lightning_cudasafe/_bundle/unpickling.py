@@ -5,13 +5,13 @@ import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from .._base.bugs import PACKAGE, is_our_bug, passes_on
-from .._base.errors import error_code, is_out_of_memory
+from .._util.bugs import PACKAGE, is_our_bug, passes_on
+from .._util.errors import error_code, is_out_of_memory
 from .identities import readdress
 from .manifest import OPTIONAL
 
 _MOVED = {
-    f"{PACKAGE}._capture.recording.Options": ("_capture.recent", "Options"),
+    f"{PACKAGE}._capture.recording.Options": ("_record.recent", "Options"),
     f"{PACKAGE}._run.AttachedCallback": ("callback", "_AttachedCallback"),
     f"{PACKAGE}._investigate.bisect.recorder.RecordEpochs": ("_loops.lightning.epoch", "RecordEpochs"),
 }

@@ -1,12 +1,12 @@
-"""Copy a bundle to a URL, as Lightning does its checkpoints. The sentinel runs this as a program."""
+"""Copy a bundle to a URL, as Lightning does its checkpoints. The crash writer runs this as a program."""
 
 import sys
 from pathlib import Path
 
 import fsspec
 
-from .._base.secrets import Secrets
 from .._report.wording import printable
+from .._util.secrets import Secrets
 from .manifest import MANIFEST, read_manifest
 
 

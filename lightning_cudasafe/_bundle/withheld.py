@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from .._base.bugs import PACKAGE, is_users
-from .._base.secret_rules import MARK
-from .._base.secrets import is_withheld
+from .._util.bugs import PACKAGE, is_users
+from .._util.secret_rules import MARK
+from .._util.secrets import is_withheld
 
 _NAME = re.compile(rf"{MARK}([\w-]*)>")
 _OPERATORS = "add contains eq format ge getitem gt hash iter le len lt mod mul ne repr rmod rmul str bytes"

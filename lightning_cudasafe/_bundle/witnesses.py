@@ -32,7 +32,7 @@ class WitnessedTensor:
 
 
 @dataclass(frozen=True)
-class Testimony:
+class WitnessLog:
     """What the witness knows at a crash."""
 
     witnesses: list[Witness] = field(default_factory=list)

@@ -1,9 +1,17 @@
-"""Pickle what DDP, a gradient scaler, Fabric and Accelerate put around a model, so that one process can run it."""
+"""Pickle a model without what DDP, Fabric, Accelerate or `torch.compile` put around it.
 
+A replay runs in one process, and must see the ops one by one.
+"""
+
+import io
+import weakref
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.amp import GradScaler
+from torch.jit import _serialization  # torch 2.16 no longer exports save and load
 from torch.nn.parallel import DistributedDataParallel
 
 from . import revive
@@ -12,6 +20,9 @@ from . import revive
 _LIBRARIES = ("accelerate.", "lightning.fabric.", "lightning_fabric.")
 _AS_STORED = {"_FabricOptimizer", "ConvertOutputsToFp32"}
 _SHARING = {"PartialState", "AcceleratorState", "GradientState"}
+
+
+_saved_scripts: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 
 
 def reduce_wrapping(value: Any) -> Any:
@@ -27,3 +38,36 @@ def reduce_wrapping(value: Any) -> Any:
     if "AcceleratedOptimizer" in names:
         return revive.blank, (kind,), {name: part for name, part in value.__getstate__().items() if name != "step"}
     return (revive.Idle, ()) if "_BackwardSyncControl" in names else None
+
+
+def reduce_function(function: FunctionType) -> Any:
+    """None unless it is Dynamo's wrapper. `functools.wraps` copies the attribute to others, so ask whose code it is."""
+    original = getattr(function, "_torchdynamo_orig_callable", None)
+    is_wrapper = original is not None and function.__globals__.get("__name__", "").startswith("torch._dynamo.")
+    return (revive.same, (original,)) if is_wrapper else None
+
+
+def reduce_object(value: Any) -> Any:
+    """None unless it is one of the compilers' objects."""
+    if isinstance(value, torch.jit.ScriptFunction):
+        return revive.script, (value.save_to_buffer({}),)
+    if isinstance(value, torch.jit.ScriptModule):
+        tensors = dict(value.named_parameters(remove_duplicate=False)) | dict(value.named_buffers())
+        return revive.script, (_saved(value), tensors, value.training)
+    if any(kind.__module__.startswith("torch._dynamo.") for kind in type(value).__mro__):
+        if isinstance(value, nn.Module):
+            return reduce_wrapper("_orig_mod", value._orig_mod)
+        return revive.same, (None,)  # the compiler's context, which Lightning keeps on the module
+    return None
+
+
+def reduce_wrapper(name: str, inner: Any) -> Any:
+    return revive.Wrapper, (), {"_modules": {name: inner}, "training": inner.training}
+
+
+def _saved(module: torch.jit.ScriptModule) -> bytes:
+    """Once only, because it reads the device. The tensors that count travel beside it."""
+    if module not in _saved_scripts:
+        _serialization.save(module, buffer := io.BytesIO())
+        _saved_scripts[module] = buffer.getvalue()
+    return _saved_scripts[module]

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from .._bundle import revive
 from .._bundle.containers import children, is_within, walk
-from .._bundle.manifest import Feed, Manifest, StepRecord
+from .._bundle.manifest import Feed, Manifest, StepInfo
+from .._ops.edits import others_than
+from .._ops.layout import leaves_of
 from .._report.model import ValidRange, Value, as_value
 from .._report.report import Report
 from .._report.wording import listed
-from .._trace.edits import others_than
-from .._trace.layout import leaves_of
 from .refusal import CannotScan
 
 Route = tuple[str | None, ...]  # the suffixes of an expression, with None for each sample's place in a list
@@ -93,8 +93,8 @@ def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
     if not (culprit and culprit.inputs and (is_nan or (report.is_copied and valid))):
         raise CannotScan("the bad value is not a field of the batch that has left a range")
     feed = manifest.feed_of(culprit)
-    record = next(each for each in manifest.steps if each.step == culprit.step)
-    whole = revive.load_step(bundle / record.file)["batch"]
+    info = next(each for each in manifest.steps if each.step == culprit.step)
+    whole = revive.load_step(bundle / info.file)["batch"]
     batch, route = dict(walk(whole))[feed.path], _route(whole, feed, culprit.inputs[0])
     check = FieldCheck(feed.path, route, None, takes_integers=report.rule != "not_a_probability")
     if valid and not is_nan:
@@ -107,7 +107,7 @@ def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
     healthy = [
         each[others_than(culprit.samples, len(each))] for each in guilty if culprit.samples and _has_rows(each, feed)
     ]
-    for earlier in _healthy_batches(bundle, manifest, record, feed):
+    for earlier in _healthy_batches(bundle, manifest, info, feed):
         check.require_same_range(earlier)
         healthy += check.fields(earlier)
     for narrowed in _narrowed(check, guilty, healthy):
@@ -134,10 +134,10 @@ def _narrowed(check: FieldCheck, guilty: list[Tensor], healthy: list[Tensor]) ->
             yield replace(check, column=clean[0])
 
 
-def _healthy_batches(bundle: Path, manifest: Manifest, culprit: StepRecord, feed: Feed) -> Iterator[Any]:
-    for record in [each for each in manifest.steps if each.serial < culprit.serial][-_HEALTHY_STEPS:]:
-        if any(each.path == feed.path for each in record.feeds):
-            yield dict(walk(revive.load_step(bundle / record.file)["batch"])).get(feed.path)
+def _healthy_batches(bundle: Path, manifest: Manifest, culprit: StepInfo, feed: Feed) -> Iterator[Any]:
+    for info in [each for each in manifest.steps if each.serial < culprit.serial][-_HEALTHY_STEPS:]:
+        if any(each.path == feed.path for each in info.feeds):
+            yield dict(walk(revive.load_step(bundle / info.file)["batch"])).get(feed.path)
 
 
 def _route(whole: Any, feed: Feed, target: str) -> Route:

@@ -16,12 +16,12 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
-from .._base.bugs import passes_on
-from .._base.patches import Patches
-from .._base.rng import StateReader
 from .._bundle.containers import ROOT, stored_parts
 from .._bundle.manifest import FeedNote
 from .._bundle.revive import CPU
+from .._util.bugs import passes_on
+from .._util.patches import Patches
+from .._util.rng import StateReader
 from . import tap
 from .datasets import column_checksums, from_the_start
 from .lengths import known_length

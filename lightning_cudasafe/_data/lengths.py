@@ -6,7 +6,7 @@ from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
 
-from .._base.bugs import is_users
+from .._util.bugs import is_users
 
 _READS = {"len", "int", "min", "max", "sum", "shape", "size", "numel", "math", "np", "ceil", "floor", "round", "keys"}
 _DEEPEST = 8  # wrappers

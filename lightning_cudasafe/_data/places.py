@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._base import rng
 from .._bundle.containers import stored_attributes
 from .._bundle.revive import CPU
+from .._util import rng
 
 Plain = dict[str, Any]
 
 _LINKS = ("batch_sampler", "sampler", "_sampler")
 _DEEPEST = 5  # wrappers around a sampler
-_LONGEST_ORDER = 2**17  # indices in a list that a sampler shuffles in place; each anchor holds copies
+_LONGEST_ORDER = 2**17  # indices in a list that a sampler shuffles in place; each snapshot holds copies
 
 
 class LoaderPlace:

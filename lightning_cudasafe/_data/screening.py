@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from .._bundle.manifest import CAUGHT, Feed, Manifest, read_manifest
 from .._report.model import Culprit, Value
 from .._report.report import Report
-from .census import WHOLE, Extent, read_items, records_of
 from .chosen import in_groups, is_batched
+from .dataset_sample import WHOLE, ByteRange, read_items, records_of
 from .field_check import field_check
 from .indices import Loaders
 from .refusal import CannotScan
@@ -50,7 +50,9 @@ class Screening:
     passed_in_the_run: int
     cleared: int = 0  # other records, whose field holds no bad value
     values: dict[int, list[Value]] | None = None  # the bad ones, by dataset index. None if no field could be checked
-    items: dict[str, Any] = field(default_factory=dict)  # of as many suspects as there was room for, as in a census
+    items: dict[str, Any] = field(
+        default_factory=dict
+    )  # of as many suspects as there was room for, as in a dataset sample
 
 
 def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
@@ -63,24 +65,26 @@ def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
         return screening
     wanted = records_of(loader, left_out={*passed, *own})[0] if screening.values is None else iter(screening.values)
     seconds = question.seconds / 2 if screening.values is None else (question.seconds - time.monotonic() + began) / 2
-    items = read_items(loader, wanted, question.collate_travels, Extent(WHOLE.records, seconds))
+    items = read_items(loader, wanted, question.collate_travels, ByteRange(WHOLE.records, seconds))
     return replace(screening, items=items)
 
 
-def in_census(
-    census: dict[str, Any], collate: Callable[[Any], Any] | None, folder: Path, question: Question
+def in_dataset_sample(
+    dataset_sample: dict[str, Any], collate: Callable[[Any], Any] | None, folder: Path, question: Question
 ) -> Screening:
     """For a replay away from the run, which has only the records that the bundle holds."""
     _, feed, passed = _known(read_manifest(folder), question.report)
-    indices = [index for index in census["indices"] if index not in passed]
-    records: Any = dict(zip(census["indices"], census.get("items") or census.get("alone", ()), strict=True))
-    if "items" in census:
+    indices = [index for index in dataset_sample["indices"] if index not in passed]
+    records: Any = dict(
+        zip(dataset_sample["indices"], dataset_sample.get("items") or dataset_sample.get("alone", ()), strict=True)
+    )
+    if "items" in dataset_sample:
         loader = DataLoader(records, feed.size, sampler=indices, collate_fn=collate)
     else:
         loader = DataLoader(records, None, sampler=indices, collate_fn=lambda batch: batch)
-    unchecked = Screening(census.get("total", feed.length), len(passed))  # older bundles have no total
+    unchecked = Screening(dataset_sample.get("total", feed.length), len(passed))  # older bundles have no total
     screening = _by_field(loader, iter(indices), folder, question, unchecked)
-    form = "items" if "items" in census else "alone"
+    form = "items" if "items" in dataset_sample else "alone"
     return replace(screening, items={"indices": indices, form: [records[index] for index in indices]})
 
 
@@ -89,11 +93,11 @@ def _known(manifest: Manifest, report: Report) -> tuple[Culprit, Feed, set[int]]
     culprit = report.culprit
     assert culprit is not None
     feed, passed = manifest.feed_of(culprit), set[int]()
-    for record in manifest.steps:
-        if record.step == culprit.step:
+    for info in manifest.steps:
+        if info.step == culprit.step:
             break
-        if not record.suspect and CAUGHT not in record.then:
-            passed.update(index for each in record.feeds if each.loader == feed.loader for index in each.indices or ())
+        if not info.suspect and CAUGHT not in info.then:
+            passed.update(index for each in info.feeds if each.loader == feed.loader for index in each.indices or ())
     return culprit, feed, passed.difference(culprit.dataset_indices or ())
 
 

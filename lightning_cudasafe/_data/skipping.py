@@ -13,11 +13,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._base.bugs import passes_on
-from .._base.patches import Patches
+from .._util.bugs import passes_on
+from .._util.patches import Patches
 from . import tap
-from .census import skipped_by_loader
 from .chosen import is_our_copy
+from .dataset_sample import skipped_by_loader
 from .datasets import difference, has_indices, indices_of
 from .draws import left_out, left_out_in_step, rebatched, substituted
 from .skip_list import SkipList

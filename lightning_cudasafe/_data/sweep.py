@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, default_collate
 
-from .._base.errors import headline
 from .._report.model import Value
+from .._util.errors import headline
 from .chosen import as_list, batches_of, is_batched
 from .datasets import indices_of
 from .field_check import FieldCheck

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from .._base.patches import Patches, Wrapper
+from .._util.patches import Patches, Wrapper
 
 
 def listen(
@@ -28,7 +28,7 @@ def listen(
     """
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-    from .._base.uncompiled import hidden_from_dynamo
+    from .._util.uncompiled import hidden_from_dynamo
 
     for name, wrapper in {"__init__": start, "_reset": restart, "_next_index": draw, "__next__": fetch}.items():
         if wrapper is not None:

@@ -2,11 +2,11 @@
 
 import re
 
+from .._ops.failure import KERNEL_FAULT, Failure
+from .._ops.layout import leaves_of
+from .._ops.provenance import Hit, Start
+from .._ops.rules.fixes import MARKERS, UNDEFINED
 from .._report.wording import number, share
-from .._trace.failure import KERNEL_FAULT, Failure
-from .._trace.layout import leaves_of
-from .._trace.provenance import Hit, Start
-from .._trace.rules.fixes import MARKERS, UNDEFINED
 from .conclusion import Cause
 from .count import needed_size
 from .finding import Finding

@@ -10,12 +10,12 @@ from torch.utils.data import default_collate
 
 from .._bundle import revive
 from .._bundle.integrity import lost_files, read_collation
-from .._bundle.manifest import CAUGHT, Feed, Manifest, StepRecord, census_file, collate_file, items_file
+from .._bundle.manifest import CAUGHT, Feed, Manifest, StepInfo, collate_file, dataset_sample_file, items_file
 from .._data.records import OUTERMOST, OWN
+from .._ops.layout import Collated, Layout, axes_of, find_layout, is_equal, leaves_of
 from .._replay.guard import kept_alive
 from .._replay.trial import Trial
 from .._report.model import Record
-from .._trace.layout import Collated, Layout, axes_of, find_layout, is_equal, leaves_of
 from .matching import Matcher
 from .samples import Items, Rows
 
@@ -26,19 +26,19 @@ _STEPS_IN_MEMORY = 8  # a step and its peers, and some to spare; an epoch would 
 class LoaderBatch:
     """The samples that one loader put into one step. Everything is loaded when it is first asked for."""
 
-    def __init__(self, batches: "Batches", record: StepRecord, feed: Feed, healthy_before: int, altered: Any) -> None:
-        self.record, self.feed, self.root = record, feed, feed.path
+    def __init__(self, batches: "Batches", info: StepInfo, feed: Feed, healthy_before: int, altered: Any) -> None:
+        self.info, self.feed, self.root = info, feed, feed.path
         self._batches, self._healthy_before, self._altered = batches, healthy_before, altered
 
     @property
     def batch(self) -> Any:
-        return self._batches.load(self.record.file)["batch"] if self._altered is None else self._altered
+        return self._batches.load(self.info.file)["batch"] if self._altered is None else self._altered
 
     @cached_property
     def healthy(self) -> list["LoaderBatch"]:
         """The same loader's batches in steps that passed: the earlier ones first, and of those the nearest."""
-        passed = [other for other in self._alike if self._batches.has_passed(other.record, self._healthy_before)]
-        return sorted(passed, key=lambda other: other.record.serial > self.record.serial)
+        passed = [other for other in self._alike if self._batches.has_passed(other.info, self._healthy_before)]
+        return sorted(passed, key=lambda other: other.info.serial > self.info.serial)
 
     @cached_property
     def layout(self) -> Layout | None:
@@ -46,7 +46,7 @@ class LoaderBatch:
 
     @cached_property
     def rows(self) -> Rows | None:
-        """Their indices only keep a record from being its own donor. `item_in` has those that are shown."""
+        """Their indices only keep a record from being its own replacement. `item_in` has those that are shown."""
         return Rows(self.layout, self.feed.indices, self.root == "batch") if self.layout else None
 
     @cached_property
@@ -72,7 +72,7 @@ class LoaderBatch:
             return row if is_whole and not (self.matcher and self.matcher.is_refuted(row)) else None
         if self.matcher:
             return self.matcher.item_in(row)
-        order = self._batches.probed_order(self.record, self.feed)
+        order = self._batches.probed_order(self.info, self.feed)
         return indices.index(order[row]) if order and len(order) == layout.size else None
 
     def source_of(self, item: int) -> str:
@@ -86,16 +86,16 @@ class LoaderBatch:
 
     @cached_property
     def _saved(self) -> dict[str, Any] | None:
-        return self._batches.items(self.record).get(self.feed.loader)
+        return self._batches.items(self.info).get(self.feed.loader)
 
     @cached_property
     def _alike(self) -> list["LoaderBatch"]:
-        nearest = sorted(self._batches.steps, key=lambda other: abs(other.serial - self.record.serial))
+        nearest = sorted(self._batches.steps, key=lambda other: abs(other.serial - self.info.serial))
         return [
             LoaderBatch(self._batches, other, feed, self._healthy_before, None)
             for other in nearest
             for feed in feeds_of(other)
-            if other.serial != self.record.serial and source(self.record, self.feed) == source(other, feed)
+            if other.serial != self.info.serial and source(self.info, self.feed) == source(other, feed)
         ]
 
     @cached_property
@@ -139,31 +139,31 @@ class Batches:
         self.load = lru_cache(_STEPS_IN_MEMORY)(lambda file: revive.load_step(folder / file))
         self.collate = lru_cache(self._load_collate)
 
-    def of(self, trial: Trial, record: StepRecord, healthy_before: int) -> list[LoaderBatch]:
+    def of(self, trial: Trial, info: StepInfo, healthy_before: int) -> list[LoaderBatch]:
         """As `trial` has them. Steps before `healthy_before` may lend their samples."""
-        altered = trial.batches.get(record.serial)
-        return [LoaderBatch(self, record, feed, healthy_before, altered) for feed in feeds_of(record)]
+        altered = trial.batches.get(info.serial)
+        return [LoaderBatch(self, info, feed, healthy_before, altered) for feed in feeds_of(info)]
 
-    def has_passed(self, record: StepRecord, before: int) -> bool:
-        if CAUGHT in record.then:
+    def has_passed(self, info: StepInfo, before: int) -> bool:
+        if CAUGHT in info.then:
             return False
-        return record.serial in self.cleared or (record.serial < before and record.serial not in self.unhealthy)
+        return info.serial in self.cleared or (info.serial < before and info.serial not in self.unhealthy)
 
-    def items(self, record: StepRecord) -> dict[int, dict[str, Any]]:
+    def items(self, info: StepInfo) -> dict[int, dict[str, Any]]:
         with suppress(Exception):  # their classes may not import here
-            if record.serial in self.manifest.items:
-                return dict(self._load_optional(items_file(record.serial)))
+            if info.serial in self.manifest.items:
+                return dict(self._load_optional(items_file(info.serial)))
         return {}
 
-    def census(self, loader: int) -> dict[str, Any] | None:
+    def dataset_sample(self, loader: int) -> dict[str, Any] | None:
         with suppress(Exception):
-            if loader in self.manifest.censuses:
-                return dict(self._load_optional(census_file(loader)))
+            if loader in self.manifest.dataset_samples:
+                return dict(self._load_optional(dataset_sample_file(loader)))
         return None
 
-    def probed_order(self, record: StepRecord, feed: Feed) -> list[int] | None:
+    def probed_order(self, info: StepInfo, feed: Feed) -> list[int] | None:
         """Bundles from before items were saved have the order that a probe found."""
-        probes = (probe for probe in self._probes if (probe["serial"], probe["loader"]) == (record.serial, feed.loader))
+        probes = (probe for probe in self._probes if (probe["serial"], probe["loader"]) == (info.serial, feed.loader))
         return next((probe["indices"] for probe in probes), None)
 
     def _load_collate(self, loader: int) -> Callable[[Any], Any] | None:
@@ -184,10 +184,10 @@ class Batches:
         return revive.load(self.folder / file)
 
 
-def feeds_of(record: StepRecord) -> list[Feed]:
+def feeds_of(info: StepInfo) -> list[Feed]:
     """A batch that came from something other than a DataLoader counts as one loader's, of which nothing is known."""
-    return record.feeds or [Feed("batch", -1, False, None, None)]
+    return info.feeds or [Feed("batch", -1, False, None, None)]
 
 
-def source(record: StepRecord, feed: Feed) -> tuple[str, int, int, str]:
-    return *record.loop, feed.path
+def source(info: StepInfo, feed: Feed) -> tuple[str, int, int, str]:
+    return *info.loop, feed.path

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .._bundle.containers import is_within
+from .._ops.failure import Failure
+from .._ops.provenance import Hit, Trace
 from .._replay.trial import Outcome, Trial
 from .._report.model import Divergence
-from .._trace.failure import Failure
-from .._trace.provenance import Hit, Trace
 from .batches import LoaderBatch
 from .divergence import find_divergence
 from .reproduce import Attempt
@@ -42,7 +42,7 @@ class Case:
     def needed_steps(self) -> list[int]:
         """Those that a bisect has found to cause the failure together. A NaN has only one source."""
         has_nan = self.trace.origin is not None or any(hit.nonfinite for hit in self.trace.hits)
-        return [record.serial for record in self.trial.steps] if self.needs_every_step and not has_nan else []
+        return [info.serial for info in self.trial.steps] if self.needs_every_step and not has_nan else []
 
     @cached_property
     def divergence(self) -> Divergence | None:
@@ -51,7 +51,7 @@ class Case:
         if self.why_untraced:
             may_have_grown = self.failure.is_nonfinite
         else:
-            is_computed = not self.trial.weightless and not self.holders
+            is_computed = not self.trial.shape_only and not self.holders
             may_have_grown = is_computed and bool(
                 trace.origin or trace.poisoned or not any(h.exact for h in trace.hits)
             )
@@ -59,12 +59,12 @@ class Case:
 
     def batches_of(self, serial: int) -> list[LoaderBatch]:
         """One for each loader of that step. Those that the trace reaches come first."""
-        batches = self.trials.batches.of(self.trial, self.trials.records[serial], self.failure.serial)
+        batches = self.trials.batches.of(self.trial, self.trials.step_infos[serial], self.failure.serial)
         return sorted(batches, key=lambda batch: not self.hits_in(batch))
 
     def hits_in(self, batch: LoaderBatch) -> list[Hit]:
         """The most telling first."""
-        hits = [hit for hit in self.trace.hits if hit.serial == batch.record.serial and is_within(hit.path, batch.root)]
+        hits = [hit for hit in self.trace.hits if hit.serial == batch.info.serial and is_within(hit.path, batch.root)]
         return sorted(hits, key=lambda hit: (not hit.nonfinite, not hit.copied, not hit.exact))
 
 
@@ -74,7 +74,7 @@ def trace_failure(trials: Trials, attempt: Attempt, needs_every_step: bool) -> C
     case = Case(trials, trial, attempt.outcome, failure, None, needs_every_step, attempt.is_branch_unchecked)
     essential = {failure.serial}
     if poisoned_at is not None:  # with the steps whose gradients were accumulated into it
-        update = trials.records[poisoned_at].step.global_step
+        update = trials.step_infos[poisoned_at].step.global_step
         essential |= {r.serial for r in trial.steps if r.step.global_step == update and r.serial <= poisoned_at}
     try:
         taping = replace(trial, traced=frozenset(essential), tapes_all=failure.site.hook is not None)
@@ -82,5 +82,5 @@ def trace_failure(trials: Trials, attempt: Attempt, needs_every_step: bool) -> C
     except Stopped:
         return replace(case, why_untraced=(trials.stop or Stop.TIME).value)
     if traced.trace is None or traced.failure is None or not traced.repeats(failure):
-        return replace(case, why_untraced=str(traced.trouble or "the step did not fail in the same way again"))
+        return replace(case, why_untraced=str(traced.trial_error or "the step did not fail in the same way again"))
     return replace(case, outcome=traced, failure=traced.failure)

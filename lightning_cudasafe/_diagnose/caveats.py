@@ -26,15 +26,15 @@ _OF_THE_SETUP = {*_MISSING, "no_optimizer_state", "shapes_only", "integer_divisi
 
 def caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> list[Caveat]:
     is_open = not (finding and finding.conclusion.confirmed and finding.holds_the_value)
-    may_be_guarded = any(name.endswith("batch_start") for name in attempt.outcome.hooks.skipped)
-    dropped = set() if is_open else _OF_THE_TRIAL - {"hooks"} if may_be_guarded else _OF_THE_TRIAL
+    may_be_altered = any(name.endswith("batch_start") for name in attempt.outcome.hooks.skipped)
+    dropped = set() if is_open else _OF_THE_TRIAL - {"hooks"} if may_be_altered else _OF_THE_TRIAL
     found = [(code, message) for code, message in _caveats(trials, attempt, finding) if code not in dropped]
     return [Caveat(code, message, is_open or code not in _OF_THE_SETUP) for code, message in found]
 
 
 def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Iterator[tuple[str, str]]:
     trial, outcome, setup = attempt.trial, attempt.outcome, trials.manifest.setup
-    anchor = trial.anchor
+    snapshot = trial.snapshot
     if trials.withheld:
         names = listed(sorted(trials.withheld))
         yield "withheld", f"Withheld from the bundle as secret: {names}. The replay read a placeholder instead."
@@ -42,16 +42,16 @@ def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Itera
         yield "stale_weights", f"The weights lack the updates of {counted(skipped, 'earlier step')}."
     if outcome.missing_kernel and outcome.failure:
         yield "missing_kernel", "A kernel has no CPU version, so each step ran only as far as that."
-    if trial.weightless:
+    if trial.shape_only:
         unknown = f" Not all could be checked: {outcome.unknown}." if outcome.unknown else ""
         yield "shapes_only", f"The replay had no weights: what depends on them had only a shape.{unknown}"
-    if lacks_weights(anchor):
-        is_unwritten = anchor.outline and anchor.contents == "no_weights"
-        lack = "The weights had not been written to the bundle" if is_unwritten else _MISSING[anchor.contents]
+    if lacks_weights(snapshot):
+        is_unwritten = snapshot.outline and snapshot.contents == "no_weights"
+        lack = "The weights had not been written to the bundle" if is_unwritten else _MISSING[snapshot.contents]
         used = ", so random ones were used" + ", and zeros for large buffers" * is_unwritten
-        yield anchor.contents, f"{lack}{'' if trial.weightless else used}."
-    elif anchor.contents == "no_optimizer_state" and not trial.weightless:
-        yield anchor.contents, "The optimizer's state did not fit the memory budget, so it started afresh."
+        yield snapshot.contents, f"{lack}{'' if trial.shape_only else used}."
+    elif snapshot.contents == "no_optimizer_state" and not trial.shape_only:
+        yield snapshot.contents, "The optimizer's state did not fit the memory budget, so it started afresh."
     if trials.has_fresh_model:
         yield "fresh_model", "The given model was used, with those saved weights whose shapes fit and new optimizers."
     if setup.precision.endswith("-mixed") and not trial.autocast:
@@ -60,7 +60,7 @@ def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Itera
         yield "random_draws", "Random numbers that the run drew on the device were drawn differently on the CPU."
     if outcome.divided_by_zero:
         yield "integer_division", "An integer was divided by zero. A device lets that pass, so the replay did too."
-    unsaved = [name for name in anchor.placeholders if name != "Trainer"]  # the replay has its own
+    unsaved = [name for name in snapshot.placeholders if name != "Trainer"]  # the replay has its own
     if unsaved and attempt.result is not Result.REPRODUCED:  # a step that had used one would have stopped there
         yield "placeholders", f"Not saved, and replaced by placeholders: {listed(unsaved)}."
     if setup.world_size > 1:

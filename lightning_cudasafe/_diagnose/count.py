@@ -9,13 +9,13 @@ from functools import cached_property
 from itertools import cycle, islice
 
 from .._data.screening import Screening
+from .._ops.failure import Failure
+from .._ops.rules.fixes import MARKERS
 from .._replay.trial import Outcome, Trial
-from .._replay.trouble import Obstacle, Trouble
+from .._replay.trial_error import TrialError, TrialErrorKind
 from .._report.model import Prevalence, Trigger, Value
 from .._report.report import Report
 from .._report.skip_limit import is_common
-from .._trace.failure import Failure
-from .._trace.rules.fixes import MARKERS
 from .samples import Items
 from .suspect import Suspect
 from .trials import Stopped
@@ -119,7 +119,7 @@ class Trier:
         self._places = {index: place for place, index in enumerate(records.indices)}
         self._batch_size = len(suspect.batch.feed.indices or ()) if records.items else 1
         # A record that spoils a later step needs that step too, so such trials cannot be strung together.
-        self._most_batches = _MOST_BATCHES if suspect.batch.record.serial == self._failure.serial else 1
+        self._most_batches = _MOST_BATCHES if suspect.batch.info.serial == self._failure.serial else 1
 
     def maybe_masked(self, values: dict[int, list[Value]]) -> list[int]:
         """The records that need trials of their own, because one with the same kind of bad value has passed."""
@@ -147,7 +147,7 @@ class Trier:
                 sound = len(tried) if outcome.passed else outcome.further_batches if outcome.failure else 0
                 yield from ((index, Outcome()) for _ in range(sound) for index in groups.popleft())
                 length = min(length * 4, self._most_batches) if outcome.seconds < _QUICK else length
-                if outcome.trouble and len(tried) > 1:  # it is not known which of them that was due to
+                if outcome.trial_error and len(tried) > 1:  # it is not known which of them that was due to
                     length = self._most_batches = 1
                 elif outcome.passed or (sound and self._failure.is_nonfinite):  # an earlier one may have left the NaN
                     continue
@@ -167,10 +167,10 @@ class Trier:
             raise Stopped
         first, *further = batches = [self._collated(group, size or self._batch_size) for group in groups]
         if any(batch is None for batch in batches):
-            return Outcome(trouble=Trouble(Obstacle.OTHER, "the items could not be collated"))
+            return Outcome(trial_error=TrialError(TrialErrorKind.OTHER, "the items could not be collated"))
         trial = self._trial
         trial = replace(
-            trial, batches={**trial.batches, self._suspect.batch.record.serial: first}, further_batches=further
+            trial, batches={**trial.batches, self._suspect.batch.info.serial: first}, further_batches=further
         )
         return trials.run(trial, _PURPOSE, share_of_time=min(left / max(trials.seconds_left, left), 1))
 
@@ -184,7 +184,7 @@ class Trier:
         """Without the steps that lead up to the failing one, unless the failure needs them."""
         trial = self._suspect.trial
         alone = replace(trial, steps=trial.steps[-1:])
-        is_needless = len(trial.steps) > 1 and self._suspect.batch.record.serial == self._failure.serial
+        is_needless = len(trial.steps) > 1 and self._suspect.batch.info.serial == self._failure.serial
         return (
             alone if is_needless and self._suspect.case.trials.run(alone, _PURPOSE).failure == self._failure else trial
         )

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import torch
 
-from .._base import secrets
-from .._bundle.deaths import Death
-from .._data.screening import Question, in_census
+from .._bundle.device_errors import DeviceErrorKind
+from .._data.screening import Question, in_dataset_sample
+from .._ops.edits import others_than
+from .._ops.failure import KERNEL_FAULT, Failure
+from .._ops.summary import summarise, summarise_step
 from .._report.model import UNFINISHED, Advice, Caveat, Comparison, Origin, Verdict
 from .._report.report import Report
 from .._report.wording import command
-from .._trace.edits import others_than
-from .._trace.failure import KERNEL_FAULT, Failure
-from .._trace.summary import summarise, summarise_step
+from .._util import secrets
 from . import count
 from .case import trace_failure
 from .caveats import caveats
@@ -23,7 +23,7 @@ from .conclusion import failed
 from .divergence import DIVERGED, find_divergence, in_words
 from .finding import Finding
 from .judge import judge
-from .modes import Mode, anchors_before, lacks_weights, modes_for
+from .modes import Mode, lacks_weights, modes_for, snapshots_before
 from .reports import bare_report, out_of_time, with_finding
 from .reproduce import Attempt, Result, attempt, reproduce, roll_from, skipped_steps
 from .samples import Items
@@ -61,7 +61,7 @@ def diagnose(
     finding = judge(case)
     first = note(attempts, finding)
     with suppress(Stopped):
-        if not needs_every_step and (deeper := _from_older_anchor(trials, found, finding)):
+        if not needs_every_step and (deeper := _from_older_snapshot(trials, found, finding)):
             further = judge(trace_failure(trials, deeper, needs_every_step))
             if further.trace and not trials.stop:
                 found, finding = deeper, further
@@ -80,18 +80,18 @@ def _with_time_limit(report: Report, trials: Trials) -> Report:
     return report
 
 
-def _from_older_anchor(trials: Trials, found: Attempt, finding: Finding) -> Attempt | None:
-    """When the value came from the module's state, the batch that put it there may precede the anchor."""
+def _from_older_snapshot(trials: Trials, found: Attempt, finding: Finding) -> Attempt | None:
+    """When the value came from the module's state, the batch that put it there may precede the snapshot."""
     failure, trace = found.outcome.failure, finding.trace
     assert failure is not None
     is_settled = trace is not None and any(hit.copied or hit.nonfinite for hit in trace.hits)
     if is_settled or not (finding.conclusion.blame in (None, "model", "state") or (trace is not None and trace.state)):
         return None
-    oldest = anchors_before(trials.manifest, trials.records[failure.serial])[0]
+    oldest = snapshots_before(trials.manifest, trials.step_infos[failure.serial])[0]
     longer = roll_from(trials.manifest, oldest).through(failure.serial)
     if len(longer.steps) <= len(found.trial.steps):
         return None
-    again = attempt(trials, replace(found.trial, anchor=oldest, steps=longer.steps))
+    again = attempt(trials, replace(found.trial, snapshot=oldest, steps=longer.steps))
     is_better = again.outcome.fails_like(failure) or skipped_steps(found.trial)
     return again if again.result is Result.REPRODUCED and is_better else None
 
@@ -99,9 +99,9 @@ def _from_older_anchor(trials: Trials, found: Attempt, finding: Finding) -> Atte
 def _with_weights(trials: Trials, modes: list[Mode], found: Attempt, finding: Finding) -> Attempt | None:
     """When a replay without them has met the fault, and cannot say whose it is."""
     is_open = finding.conclusion.blame is None or (finding.names_samples and not finding.conclusion.confirmed)
-    if not (is_open and found.trial.weightless and modes[0].weightless and modes[1:]):
+    if not (is_open and found.trial.shape_only and modes[0].shape_only and modes[1:]):
         return None
-    if lacks_weights(found.trial.anchor):
+    if lacks_weights(found.trial.snapshot):
         return None
     last = reproduce(trials, modes[1:], bool)[-1]
     return last if last.result is Result.REPRODUCED else None
@@ -121,8 +121,8 @@ def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | N
     has_trials = items is not None and culprit.dataset_indices and (finding.holds_the_value or not batch.feed.changed)
     question = Question(report, seconds, items.collate_travels if items and has_trials else None)
     screening = trials.runner.ask_the_run(question)
-    if screening is None and (census := trials.batches.census(batch.feed.loader)):
-        screening = in_census(census, collate, trials.folder, question)
+    if screening is None and (dataset_sample := trials.batches.dataset_sample(batch.feed.loader)):
+        screening = in_dataset_sample(dataset_sample, collate, trials.folder, question)
     if screening is None:
         return None if trials.has_fresh_model else count.earlier_count(earlier, report)
     records = Items(screening.items, collate, screening.items.get("indices", []), batch.batch, batch.root)
@@ -131,10 +131,10 @@ def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | N
 
 
 def report_of(trials: Trials, verdict: Verdict, explanation: str | None, failure: Failure) -> Report:
-    record, site = trials.records[failure.serial], failure.site
+    info, site = trials.step_infos[failure.serial], failure.site
     return replace(
         bare_report(trials.folder, trials.manifest, verdict, explanation),
-        step=record.step,
+        step=info.step,
         module=site.module,
         op=site.op,
         rule=failure.rule,
@@ -144,7 +144,7 @@ def report_of(trials: Trials, verdict: Verdict, explanation: str | None, failure
         hook=site.hook,
         in_backward=site.backward,
         source=site.source,
-        batch=summarise_step(trials.folder / record.file),
+        batch=summarise_step(trials.folder / info.file),
     )
 
 
@@ -157,7 +157,7 @@ def _reproduced(trials: Trials, found: Attempt, finding: Finding) -> Report:
     if finding.divergence and skipped_steps(trial) and len(trials.manifest.suspects) > 1:
         report = replace(report, step=None)  # with other weights, another step is the first to overflow
     if finding.trace is not None and (start := finding.trace.origin) is not None:
-        site, step = start.site, trials.records[start.serial].step
+        site, step = start.site, trials.step_infos[start.serial].step
         origin = Origin(site.module, site.forward_op or site.op or "", step, site.source, site.backward, start.given)
         report = replace(report, origin=origin)
     if failure.rule == KERNEL_FAULT:
@@ -195,6 +195,8 @@ def _unreproduced(trials: Trials, attempts: list[Attempt]) -> Report:
     report = replace(report, caveats=caveats(trials, best, None), advice=advise(trials, attempts, verdict))
     if trials.has_fresh_model:
         return replace(report, leads=[])
-    if trials.manifest.cause.death is not Death.HARDWARE and (divergence := find_divergence(trials.manifest)):
+    if trials.manifest.cause.device_error_kind is not DeviceErrorKind.HARDWARE and (
+        divergence := find_divergence(trials.manifest)
+    ):
         return replace(report, divergence=divergence, explanation=f"{explanation} {in_words(divergence)}", fix=DIVERGED)
     return report

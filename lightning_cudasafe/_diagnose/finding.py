@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from .._ops.provenance import Hit, Trace
 from .._report.model import Culprit, Divergence, Source
-from .._trace.provenance import Hit, Trace
 from .conclusion import Cause, CheckResult, Conclusion, Names, conclude
 from .count import Count
 from .suspect import Suspect

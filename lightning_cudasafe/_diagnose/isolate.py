@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from .._trace.layout import is_same_batch
+from .._ops.layout import is_same_batch
 from .samples import Items
 from .suspect import Accused, Suspect
 from .trials import Stopped
@@ -54,7 +54,7 @@ def _among_items(suspect: Suspect, items: Items, rows: list[int] | None) -> Susp
         return suspect
     if not is_same_batch(items.with_seats({}), suspect.batch.batch):
         again = items.readings[1:2]
-        if not (again and prover.fails_among_donors({item: (again[0], item) for item in proof.samples})):
+        if not (again and prover.fails_among_replacements({item: (again[0], item) for item in proof.samples})):
             return None  # that reading may have been unlucky, and the run's in another item
     row_of = {item: matcher.row_of(item) if matcher else None for item in proof.samples}
     accused = [Accused(item if row is None else row, item, row is not None) for item, row in row_of.items()]

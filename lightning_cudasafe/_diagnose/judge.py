@@ -66,7 +66,7 @@ def _examine(suspect: Suspect, hint: int | None = None) -> Finding:
     if not finding.names_samples:
         inputs = [hit.path for hit in suspect.hits]
         lead = None if finding.conclusion.blame == "model" else next(iter(suspect.hits), None)
-        return replace(finding, candidate=Culprit(suspect.batch.record.step, inputs), lead=lead)
+        return replace(finding, candidate=Culprit(suspect.batch.info.step, inputs), lead=lead)
     return replace(finding, candidate=suspect.as_culprit(suspect.inputs), lead=suspect.lead_in(suspect.inputs))
 
 
@@ -81,7 +81,7 @@ def _likeliest(case: Case) -> Finding:
     if case.needed_steps and named:
         # If any of several later samples would do, they are bystanders.
         guilty = [named[0], *(each for each in named[1:] if each.suspect and len(each.suspect.accused) == 1)]
-        as_without_a_bisect = [each for each in guilty if each.suspect and each.suspect.batch.record.serial in usual]
+        as_without_a_bisect = [each for each in guilty if each.suspect and each.suspect.batch.info.serial in usual]
         chief = max(as_without_a_bisect or guilty, key=_rarity)
         return replace(chief, accomplices=[each for each in guilty if each is not chief])
     if named:  # of the samples of two steps that fail only together, the one that is unlike the rest of the data
@@ -104,12 +104,12 @@ def _candidate_steps(case: Case) -> list[int]:
 
 def _suspect(case: Case, batch: LoaderBatch) -> Suspect:
     """A hook that gathers a whole epoch may have been given bad values by several steps. The others stand aside."""
-    trial, batches, step = case.trial, case.trials.batches, batch.record.step
-    if step.stage == "train" and batch.record.serial != case.failure.serial:
+    trial, batches, step = case.trial, case.trials.batches, batch.info.step
+    if step.stage == "train" and batch.info.serial != case.failure.serial:
         # Those that shared its update passed before that could show.
-        in_loop = [record for record in batches.steps if record.step.in_loop_of(step)]
-        batches.unhealthy |= {record.serial for record in in_loop if record.step.global_step == step.global_step}
-    others = {hit.serial for hit in case.holders} - {batch.record.serial}
+        in_loop = [info for info in batches.steps if info.step.in_loop_of(step)]
+        batches.unhealthy |= {info.serial for info in in_loop if info.step.global_step == step.global_step}
+    others = {hit.serial for hit in case.holders} - {batch.info.serial}
     if others and not case.needed_steps:
         batches.unhealthy |= others
         peers = {serial: case.batches_of(serial)[0].healthy for serial in others}
@@ -140,14 +140,14 @@ def _too_long(case: Case) -> Finding | None:
                 return replace(named, results=results, candidate=named.suspect.as_culprit(found.paths))
             return Finding(
                 [replace(failed("shape", reason), cause=Cause.TOO_LONG)],
-                Culprit(batch.record.step, found.paths) if found.is_unusual else None,
+                Culprit(batch.info.step, found.paths) if found.is_unusual else None,
             )
     return None
 
 
 def _earlier_outlier(case: Case) -> Finding | None:
     """A wild sample can ruin the weights without making them non-finite."""
-    if case.trial.weightless or not (case.trace.origin or case.trace.hits):
+    if case.trial.shape_only or not (case.trace.origin or case.trace.hits):
         return None
     for _, batch, row in sorted(_outliers(case), key=lambda found: -found[0])[:_MOST_OUTLIERS]:
         finding = _examine(Suspect(case, case.trial, batch, []), hint=row)
@@ -157,9 +157,9 @@ def _earlier_outlier(case: Case) -> Finding | None:
 
 
 def _outliers(case: Case) -> Iterator[tuple[float, LoaderBatch, int]]:
-    trained = [record for record in case.trial.steps if record.step.stage == "train"]
-    for record in trained[-_STEPS_SEARCHED_FOR_OUTLIERS:]:
-        for batch in case.batches_of(record.serial):
+    trained = [info for info in case.trial.steps if info.step.stage == "train"]
+    for info in trained[-_STEPS_SEARCHED_FOR_OUTLIERS:]:
+        for batch in case.batches_of(info.serial):
             if (rows := batch.rows) is None:
                 continue
             leaves = [rows.layout.leaves[path].movedim(axis, 0) for path, axis in rows.layout.rows.items()]

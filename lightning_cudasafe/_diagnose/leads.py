@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._bundle import tensorfile
 from .._bundle.containers import is_within
-from .._bundle.manifest import BARE, CAUGHT, Manifest, StepRecord, read_manifest
+from .._bundle.manifest import BARE, CAUGHT, Manifest, StepInfo, read_manifest
 from .._report.model import Lead
 from .._report.wording import counted, number
 
@@ -58,17 +58,17 @@ def _found(folder: Path, run_id: str) -> list[Lead]:
     known: dict[tuple[str, int, int], tuple[dict[str, _Usual], int]] = {}
     passed = [step for step in manifest.steps if not step.suspect]
     split = max(len(passed) - _FETCHED_AHEAD, _FETCHED_AHEAD) if manifest.setup.loop == BARE else len(passed)
-    for record in [*passed[split:], *manifest.suspects[:_SUSPECTS]]:
-        if record.loop not in known:
-            healthy = [step for step in passed[:split] if step.loop == record.loop and CAUGHT not in step.then]
+    for info in [*passed[split:], *manifest.suspects[:_SUSPECTS]]:
+        if info.loop not in known:
+            healthy = [step for step in passed[:split] if step.loop == info.loop and CAUGHT not in step.then]
             usual: dict[str, _Usual] = defaultdict(_Usual)
             for name, tensor in (pair for step in healthy[-_HEALTHY_STEPS:] for pair in _tensors(folder, step)):
                 usual[_field(name)].add(tensor.double())
-            known[record.loop] = usual, min(len(healthy), _HEALTHY_STEPS)
-        usual, steps = known[record.loop]
-        for name, tensor in _tensors(folder, record):
+            known[info.loop] = usual, min(len(healthy), _HEALTHY_STEPS)
+        usual, steps = known[info.loop]
+        for name, tensor in _tensors(folder, info):
             if _field(name) in usual:
-                scored += _compare(record, name, tensor, usual[_field(name)], counted(steps, "healthy step"))
+                scored += _compare(info, name, tensor, usual[_field(name)], counted(steps, "healthy step"))
     return [lead for _, lead in sorted(scored, key=lambda pair: -pair[0])[:_MOST_LEADS]]
 
 
@@ -77,10 +77,10 @@ def find_leads(folder: Path, manifest: Manifest) -> list[Lead]:
     return _found(folder, manifest.run_id)
 
 
-def _compare(record: StepRecord, name: str, tensor: Tensor, usual: _Usual, steps: str) -> Iterator[tuple[float, Lead]]:
+def _compare(info: StepInfo, name: str, tensor: Tensor, usual: _Usual, steps: str) -> Iterator[tuple[float, Lead]]:
     values, is_float = tensor.double(), tensor.is_floating_point()
     if not usual.has_nonfinite and (broken := ~values.isfinite()).any():
-        yield _CERTAIN, _lead(record, name, broken, f"was finite in {steps}, and is {number(values[broken][0].item())}")
+        yield _CERTAIN, _lead(info, name, broken, f"was finite in {steps}, and is {number(values[broken][0].item())}")
     elif usual.count >= _FEWEST_VALUES and not usual.counts_up and values.numel():
         width = usual.high - usual.low
         outside = torch.maximum(values - usual.high, usual.low - values).nan_to_num(0, 0, 0)
@@ -91,27 +91,27 @@ def _compare(record: StepRecord, name: str, tensor: Tensor, usual: _Usual, steps
             low, high = (number(end if is_float else int(end)) for end in (usual.low, usual.high))
             words = f"was {low}..{high} in {steps}, and is {number(worst)}"
             row = int(outside.argmax()) // (values[0].numel() if values.dim() else 1)
-            yield float(outside.max()) / (width or 1) * (1 if is_float else 10), _lead(record, name, odd, words, row)
+            yield float(outside.max()) / (width or 1) * (1 if is_float else 10), _lead(info, name, odd, words, row)
     for dim, (size, widest) in enumerate(zip(tensor.shape, usual.widest, strict=False)):
         if dim and size > widest * (1 + _MARGIN[False]):
             message = f"dim {dim} of {name} was at most {widest} long in {steps}, and is {size}."
-            yield size / max(widest, 1) - 1, Lead(record.step, name, None, None, message)
+            yield size / max(widest, 1) - 1, Lead(info.step, name, None, None, message)
 
 
-def _lead(record: StepRecord, name: str, where: Tensor, words: str, row: int | None = None) -> Lead:
+def _lead(info: StepInfo, name: str, where: Tensor, words: str, row: int | None = None) -> Lead:
     """`row` holds the value that `words` give. It is named first, since the others may hold harmless ones."""
-    feed = next((feed for feed in record.feeds if is_within(name, feed.path)), None)
+    feed = next((feed for feed in info.feeds if is_within(name, feed.path)), None)
     samples = indices = None
     if feed and feed.default_collate and where.dim():
         samples = sorted(where.nonzero()[:, 0].unique().tolist(), key=lambda sample: sample != row)
         indices = [feed.indices[at] for at in samples] if feed.indices and len(feed.indices) == len(where) else None
     which, noun = (indices, "in dataset index") if indices else (samples, "in sample")
     place = f" {noun} {which[0]}" + (f" and {len(which) - 1} more" if which[1:] else "") if which else ""
-    return Lead(record.step, name, samples, indices, f"{name} {words}{place}.")
+    return Lead(info.step, name, samples, indices, f"{name} {words}{place}.")
 
 
-def _tensors(folder: Path, record: StepRecord) -> Iterator[tuple[str, Tensor]]:
-    found = tensorfile.read(folder / record.file)[0].items()
+def _tensors(folder: Path, info: StepInfo) -> Iterator[tuple[str, Tensor]]:
+    found = tensorfile.read(folder / info.file)[0].items()
     return ((name, tensor) for name, tensor in found if name.startswith("batch") and tensor.dtype != torch.bool)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._trace.layout import Layout, is_equal
+from .._ops.layout import Layout, is_equal
 from .samples import Items
 
 _MOST = 0.75  # of the other rows must be their items in a field, for that field to count as not random

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from .._bundle.manifest import AnchorRecord, Manifest, StepRecord
-from .._capture.limits import limits
+from .._bundle.manifest import Manifest, SnapshotInfo, StepInfo
+from .._ops.failure import NONFINITE_LOSS
+from .._record.memory_budget import limits
 from .._replay.imports import Size
-from .._replay.trial import WEIGHTLESS, Trial
-from .._trace.failure import NONFINITE_LOSS
+from .._replay.trial import SHAPE_ONLY, Trial
 
 _HEAVY = 2**28  # bytes of weights, which every trial maps and updates
 _SLOW = 1e11  # operations in a step: a few seconds of a CPU, and a proof takes a dozen steps
@@ -19,20 +19,20 @@ class Mode:
 
     device: str
     autocast: bool = True
-    weightless: bool = False
+    shape_only: bool = False
 
     def of(self, trial: Trial) -> Trial:
-        return replace(trial, device=self.device, autocast=self.autocast, weightless=self.weightless)
+        return replace(trial, device=self.device, autocast=self.autocast, shape_only=self.shape_only)
 
 
-_SHAPES_ONLY = Mode("cpu", weightless=True)
+_SHAPES_ONLY = Mode("cpu", shape_only=True)
 
 
 def modes_for(manifest: Manifest, device: str, size: Size) -> list[Mode]:
     """From the cheapest to the most faithful. `device` is the one that the user asked for."""
     setup = manifest.setup
     if device != "cpu":
-        return [_SHAPES_ONLY if device == WEIGHTLESS else Mode(device)]
+        return [_SHAPES_ONLY if device == SHAPE_ONLY else Mode(device)]
     on_device = [] if setup.device == "cpu" else [Mode(setup.device)]
     on_cpu = [Mode("cpu")]
     if on_device and setup.precision.endswith("-mixed"):  # the CPU may not be able to run the step in half precision
@@ -41,12 +41,12 @@ def modes_for(manifest: Manifest, device: str, size: Size) -> list[Mode]:
         return [_SHAPES_ONLY, *on_device]
     if manifest.cause.kind == NONFINITE_LOSS:
         return [*on_cpu, *on_device]
-    is_first = lacks_weights(latest_anchor(manifest)) or _is_costly(size)
+    is_first = lacks_weights(latest_snapshot(manifest)) or _is_costly(size)
     return [_SHAPES_ONLY, *on_cpu, *on_device] if is_first else [*on_cpu, _SHAPES_ONLY, *on_device]
 
 
 def modes_for_many_steps(
-    manifest: Manifest, device: str | None, size: Size, anchor: AnchorRecord, find_all: bool
+    manifest: Manifest, device: str | None, size: Size, snapshot: SnapshotInfo, find_all: bool
 ) -> list[Mode]:
     """A bisect runs a whole epoch, so the run's device comes before the CPU."""
     if device not in (None, "cpu"):
@@ -54,24 +54,24 @@ def modes_for_many_steps(
     if not _fits(size):
         return [_SHAPES_ONLY]
     with_weights = list(map(Mode, dict.fromkeys([device or manifest.setup.device, "cpu"])))
-    is_first = lacks_weights(anchor) or (_is_costly(size) and not find_all)
+    is_first = lacks_weights(snapshot) or (_is_costly(size) and not find_all)
     return [_SHAPES_ONLY, *with_weights] if is_first else with_weights
 
 
-def anchors_before(manifest: Manifest, record: StepRecord) -> list[AnchorRecord]:
-    """Oldest first. Once training has begun, the sanity check's anchor no longer describes the module."""
-    earlier = [anchor for anchor in manifest.anchors if anchor.serial <= record.serial] or manifest.anchors[:1]
-    return [anchor for anchor in earlier if anchor.step.stage != "sanity_check"] or earlier
+def snapshots_before(manifest: Manifest, info: StepInfo) -> list[SnapshotInfo]:
+    """Oldest first. Once training has begun, the sanity check's snapshot no longer describes the module."""
+    earlier = [snapshot for snapshot in manifest.snapshots if snapshot.serial <= info.serial] or manifest.snapshots[:1]
+    return [snapshot for snapshot in earlier if snapshot.step.stage != "sanity_check"] or earlier
 
 
-def latest_anchor(manifest: Manifest) -> AnchorRecord:
+def latest_snapshot(manifest: Manifest) -> SnapshotInfo:
     """Before the suspects, and finite if any is."""
-    anchors = anchors_before(manifest, manifest.suspects[0])
-    return next((anchor for anchor in reversed(anchors) if anchor.finite), anchors[-1])
+    snapshots = snapshots_before(manifest, manifest.suspects[0])
+    return next((snapshot for snapshot in reversed(snapshots) if snapshot.finite), snapshots[-1])
 
 
-def lacks_weights(anchor: AnchorRecord) -> bool:
-    return anchor.contents in ("no_weights", "sharded")
+def lacks_weights(snapshot: SnapshotInfo) -> bool:
+    return snapshot.contents in ("no_weights", "sharded")
 
 
 def _fits(size: Size) -> bool:

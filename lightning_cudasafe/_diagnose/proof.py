@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
+from .._ops.edits import others_than
+from .._ops.failure import Failure
 from .._replay.trial import Outcome, Trial
-from .._replay.trouble import Obstacle, Trouble
-from .._trace.edits import others_than
-from .._trace.failure import Failure
+from .._replay.trial_error import TrialError, TrialErrorKind
 from .samples import Items, Samples
 from .search import all_causes
 from .trials import Trials
@@ -32,25 +32,25 @@ class Proof:
 
 
 class Prover:
-    """Owns the donors that are in use, and the outcome of each swap, so that none is run twice."""
+    """Owns the replacements that are in use, and the outcome of each swap, so that none is run twice."""
 
     def __init__(
         self, trials: Trials, trial: Trial, failure: Failure, serial: int, own: Samples, healthy: Sequence[Samples]
     ) -> None:
         """`own` are the samples of step `serial`."""
         self._trials, self._trial, self._failure, self._serial = trials, trial, failure, serial
-        self.samples, self._healthy = own, [donor for donor in healthy if own.accepts(donor)]
+        self.samples, self._healthy = own, [replacement for replacement in healthy if own.accepts(replacement)]
         self._everyone = list(range(own.size))
-        self._donor, self._pool = own, self._everyone[:0]
+        self._replacement, self._pool = own, self._everyone[:0]
         self._outcomes: dict[object, Outcome] = {}
 
     def prove(self, suspected: Sequence[int], *, certain: bool) -> Proof | None:
         """With `certain`, each suspected sample is known to hold a bad value."""
-        for self._donor, self._pool in self._possible_donors(suspected):  # noqa: B020
-            candidates = others_than(self._pool if self._donor is self.samples else [], self.samples.size)
+        for self._replacement, self._pool in self._possible_replacements(suspected):  # noqa: B020
+            candidates = others_than(self._pool if self._replacement is self.samples else [], self.samples.size)
             if self._replace(candidates).passed:
                 return self._search(candidates, suspected, certain)
-            if self._recurs(candidates) and self._donor is not self.samples:
+            if self._recurs(candidates) and self._replacement is not self.samples:
                 break  # some of its own rows would pass, and prove nothing
         return None
 
@@ -60,7 +60,7 @@ class Prover:
             return True
         if self.alone(sample).passed:
             return len(others) > 1 and self._clashes_with_any(sample, others)
-        if self.fails_among_donors({others[0]: (self.samples, sample)}):
+        if self.fails_among_replacements({others[0]: (self.samples, sample)}):
             return True
         failing = [self.alone(each).fails_like(self._failure) for each in (sample, *others[:_PEERS_ALONE])]
         return isinstance(self.samples, Items) and failing[0] and not any(failing[1:])
@@ -84,20 +84,20 @@ class Prover:
     def curing_fields(self, samples: Sequence[int], fields: Sequence[str]) -> list[str]:
         """The fields whose replacement alone is a cure, or failing that ends this failure."""
         if not self._pool:
-            self._donor, self._pool = next(self._possible_donors(samples), (self.samples, self._everyone))
+            self._replacement, self._pool = next(self._possible_replacements(samples), (self.samples, self._everyone))
         outcomes = {path: self._replace(samples, only=path) for path in fields[:_MOST_FIELDS]}
         changed = [path for path, each in outcomes.items() if each.failure and not each.fails_like(self._failure)]
         return [path for path, outcome in outcomes.items() if outcome.passed] or changed
 
-    def fails_among_donors(self, seats: Seats) -> bool:
-        return self._seated({**self._donors_for(self._everyone), **seats}).fails_like(self._failure)
+    def fails_among_replacements(self, seats: Seats) -> bool:
+        return self._seated({**self._replacements_for(self._everyone), **seats}).fails_like(self._failure)
 
-    def _possible_donors(self, suspected: Sequence[int]) -> Iterator[tuple[Samples, list[int]]]:
+    def _possible_replacements(self, suspected: Sequence[int]) -> Iterator[tuple[Samples, list[int]]]:
         ours = set(self.samples.indices or ())
-        for donor in self._healthy[:2]:  # in an earlier epoch, the guilty record itself may have passed
-            shared = [at for at, index in enumerate(donor.indices or ()) if index in ours]
-            if pool := others_than(shared, donor.size):
-                yield donor, pool
+        for replacement in self._healthy[:2]:  # in an earlier epoch, the guilty record itself may have passed
+            shared = [at for at, index in enumerate(replacement.indices or ()) if index in ours]
+            if pool := others_than(shared, replacement.size):
+                yield replacement, pool
         everyone, half = self._everyone, self.samples.size // 2
         groups = [others_than(suspected, len(everyone)), everyone[:half], everyone[half:], everyone[:1], everyone[-1:]]
         for group in dict.fromkeys(map(tuple, [*groups, everyone[half : half + 1]])):
@@ -114,19 +114,19 @@ class Prover:
         if not (guilty := proof.samples):
             return None
         without = self._replace(guilty)
-        # The donors cure the whole step, so another failure in it comes from the samples that are left.
+        # The replacements cure the whole step, so another failure in it comes from the samples that are left.
         has_another = without.failure and without.failure.serial == self._serial == self._failure.serial
         has_ended = without.passed or (has_another and not self._recurs(guilty))
         if not (has_ended and self._recurs(others_than(guilty, self.samples.size))):
             return None
-        then = (self._with(self.samples.with_seats(self._donors_for(guilty))), without) if has_another else None
+        then = (self._with(self.samples.with_seats(self._replacements_for(guilty))), without) if has_another else None
         return replace(proof, then=then)
 
     def _recurs(self, replaced: Collection[int]) -> bool:
         return not replaced or self._replace(replaced).fails_like(self._failure)
 
     def _replace(self, samples: Collection[int], only: str | None = None) -> Outcome:
-        return self._seated(self._donors_for(samples), only)
+        return self._seated(self._replacements_for(samples), only)
 
     def _seated(self, seats: Seats, only: str | None = None) -> Outcome:
         if (name := (frozenset(seats.items()), only)) not in self._outcomes:
@@ -135,18 +135,18 @@ class Prover:
 
     def _run(self, batch: Any, purpose: str) -> Outcome:
         if batch is None:
-            return Outcome(trouble=Trouble(Obstacle.OTHER, "the items could not be collated"))
+            return Outcome(trial_error=TrialError(TrialErrorKind.OTHER, "the items could not be collated"))
         return self._trials.run(self._with(batch), purpose)
 
     def _with(self, batch: Any) -> Trial:
         return replace(self._trial, batches={**self._trial.batches, self._serial: batch})
 
-    def _donors_for(self, samples: Collection[int]) -> Seats:
-        """Each sample always gets the same donor, so that trials differ only in who is replaced."""
-        pool, donor = self._pool, self._donor
-        if donor is self.samples:
-            by_sample = dict(zip(others_than(pool, donor.size), cycle(pool)))
+    def _replacements_for(self, samples: Collection[int]) -> Seats:
+        """Each sample always gets the same replacement, so that trials differ only in who is replaced."""
+        pool, replacement = self._pool, self._replacement
+        if replacement is self.samples:
+            by_sample = dict(zip(others_than(pool, replacement.size), cycle(pool)))
             by_sample |= dict(zip(pool, [*pool[1:], pool[0]], strict=True))
         else:
             by_sample = dict(zip(self._everyone, cycle(pool)))
-        return {sample: (donor, by_sample[sample]) for sample in samples}
+        return {sample: (replacement, by_sample[sample]) for sample in samples}

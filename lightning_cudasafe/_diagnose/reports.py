@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._bundle.manifest import Manifest
+from .._ops.failure import Failure
+from .._ops.summary import draw, summarise_step
 from .._report.model import TIME_LIMIT, Caveat, Lead, Verdict
 from .._report.report import Report
 from .._report.wording import listed
-from .._trace.failure import Failure
-from .._trace.summary import draw, summarise_step
 from .advice import advise_fix, model_fix, size_for
 from .conclusion import Names
 from .finding import Finding
@@ -22,7 +22,7 @@ def bare_report(folder: Path, manifest: Manifest, verdict: Verdict, explanation:
         str(folder),
         manifest.cause.headline,
         surfaced_step=manifest.cause.step,
-        suspects=[record.step for record in manifest.suspects],
+        suspects=[info.step for info in manifest.suspects],
         explanation=explanation,
         device_error=manifest.cause.device_error,
         leads=find_leads(folder, manifest),

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import islice
 
-from .._bundle.deaths import Death
-from .._bundle.manifest import AnchorRecord, Cause, Manifest, StepRecord
+from .._bundle.device_errors import DeviceErrorKind
+from .._bundle.manifest import Cause, Manifest, SnapshotInfo, StepInfo
+from .._ops.failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, NONFINITE_LOSS, Failure
 from .._replay.trial import Outcome, Trial
-from .._replay.trouble import Obstacle, Trouble
+from .._replay.trial_error import TrialError, TrialErrorKind
 from .._report.wording import position
-from .._trace.failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, NONFINITE_LOSS, Failure
-from .modes import Mode, anchors_before, latest_anchor
+from .modes import Mode, latest_snapshot, snapshots_before
 from .trials import Stop, Stopped, Trials
 
 _SHORT_ROLL = 32  # steps; so few are worth running for the exact weights
@@ -32,7 +32,7 @@ class Result(Enum):
     BY_A_BRANCH = auto()  # or in a branch that the device does not take
     PASSED = auto()
     DIFFERENT = auto()
-    TROUBLE = auto()
+    TRIAL_ERROR = auto()
 
 
 @dataclass(frozen=True)
@@ -45,36 +45,40 @@ class Attempt:
     is_branch_unchecked: bool = False  # the step asked whether it was on a GPU, and no GPU could say what that changes
 
 
-def _in_trouble(trial: Trial, outcome: Outcome, reason: str) -> Attempt:
-    return Attempt(Result.TROUBLE, trial, replace(outcome, trouble=Trouble(Obstacle.OTHER, reason)))
+def _after_error(trial: Trial, outcome: Outcome, reason: str) -> Attempt:
+    return Attempt(Result.TRIAL_ERROR, trial, replace(outcome, trial_error=TrialError(TrialErrorKind.OTHER, reason)))
 
 
 def reproduce(trials: Trials, modes: list[Mode], keep: Callable[[list[Attempt]], object]) -> list[Attempt]:
     """The last attempt is the reproduction, if there is one. `keep` gets the attempts so far."""
     attempts: list[Attempt] = []
     for mode in modes:
-        with_weights = [each for each in attempts if not each.trial.weightless]
-        if not mode.autocast and any(each.result not in (Result.DIFFERENT, Result.TROUBLE) for each in with_weights):
+        with_weights = [each for each in attempts if not each.trial.shape_only]
+        if not mode.autocast and any(
+            each.result not in (Result.DIFFERENT, Result.TRIAL_ERROR) for each in with_weights
+        ):
             continue
-        if mode.weightless and any(each.result is not Result.TROUBLE for each in with_weights):
+        if mode.shape_only and any(each.result is not Result.TRIAL_ERROR for each in with_weights):
             continue
-        share = 1 if (mode.device, mode.weightless) == (modes[-1].device, modes[-1].weightless) else _CPUS_SHARE
+        share = 1 if (mode.device, mode.shape_only) == (modes[-1].device, modes[-1].shape_only) else _CPUS_SHARE
         is_only_cpu_mode = sum(each.device == "cpu" for each in modes) == 1
-        for plan in islice(plans(trials.manifest), 1 if mode.weightless and not is_only_cpu_mode else None):
+        for plan in islice(plans(trials.manifest), 1 if mode.shape_only and not is_only_cpu_mode else None):
             trial = replace(mode.of(plan), passes_missing_kernels=True)
             try:
                 last = attempt(trials, trial, share)
-                has_died = last.outcome.trouble and last.outcome.trouble.obstacle is Obstacle.DIED
+                has_died = last.outcome.trial_error and last.outcome.trial_error.error_kind is TrialErrorKind.DIED
                 if has_died:  # perhaps by a callback's doing
                     last = attempt(trials, replace(trial, runs_callbacks=False), share)
             except Stopped:
-                return [*attempts, _in_trouble(trial, Outcome(), (trials.stop or Stop.TIME).value)]
+                return [*attempts, _after_error(trial, Outcome(), (trials.stop or Stop.TIME).value)]
             keep([*attempts, last])
             attempts.append(last := _made_exact(trials, last))
             if last.result is Result.REPRODUCED:
                 return attempts
-            trouble = last.outcome.trouble
-            would_recur = trouble and (trouble.is_the_devices or (share < 1 and trouble.obstacle is Obstacle.LATE))
+            trial_error = last.outcome.trial_error
+            would_recur = trial_error and (
+                trial_error.is_the_devices or (share < 1 and trial_error.error_kind is TrialErrorKind.LATE)
+            )
             if would_recur or last.result in (Result.BY_A_DRAW, Result.BY_A_BRANCH):
                 break
     return attempts
@@ -85,7 +89,7 @@ def _made_exact(trials: Trials, found: Attempt) -> Attempt:
     if found.result is not Result.REPRODUCED or (failure := found.outcome.failure) is None:
         return found
     trial = found.trial
-    whole = roll_from(trials.manifest, trial.anchor).through(trial.steps[-1].serial)
+    whole = roll_from(trials.manifest, trial.snapshot).through(trial.steps[-1].serial)
     skipped = len(whole.steps) - len(trial.steps)
     is_cheap = skipped <= _SHORT_ROLL and found.outcome.seconds / len(trial.steps) * skipped < _CHEAP_SECONDS
     rests_on_state = failure.is_nonfinite or failure.site.hook or found.outcome.poisoned_at is not None
@@ -94,44 +98,48 @@ def _made_exact(trials: Trials, found: Attempt) -> Attempt:
     with suppress(Stopped):
         exact = attempt(trials, replace(trial, steps=whole.steps), share=0.4)
         other = exact.outcome.failure
-        stopped_short = other.serial < failure.serial and not other.is_same(failure) if other else exact.outcome.trouble
+        stopped_short = (
+            other.serial < failure.serial and not other.is_same(failure) if other else exact.outcome.trial_error
+        )
         if exact.result is Result.REPRODUCED or not stopped_short or (exact.outcome.missing_kernel and not other):
             return exact
     return found
 
 
 def skipped_steps(trial: Trial) -> int:
-    return max(trial.steps[-1].serial + 1 - trial.anchor.serial - len(trial.steps), 0)
+    return max(trial.steps[-1].serial + 1 - trial.snapshot.serial - len(trial.steps), 0)
 
 
 def plans(manifest: Manifest) -> Iterator[Trial]:
     suspects = manifest.suspects
-    anchors, anchor = anchors_before(manifest, suspects[0]), latest_anchor(manifest)
-    since = roll_from(manifest, anchor)
+    snapshots, snapshot = snapshots_before(manifest, suspects[0]), latest_snapshot(manifest)
+    since = roll_from(manifest, snapshot)
     if len(since.steps) > len(suspects):
-        yield Trial(anchor, suspects)
-        first_bad = next((record.serial for record in since.steps if record.finite_loss is False), None)
+        yield Trial(snapshot, suspects)
+        first_bad = next((info.serial for info in since.steps if info.finite_loss is False), None)
         if first_bad is not None and len(since.steps) - len(suspects) > _SHORT_ROLL:
-            yield Trial(anchor, [r for r in since.steps if r.suspect or 0 <= first_bad - r.serial <= _AROUND_NONFINITE])
+            yield Trial(
+                snapshot, [r for r in since.steps if r.suspect or 0 <= first_bad - r.serial <= _AROUND_NONFINITE]
+            )
     yield since
-    if anchor is not anchors[-1]:
-        yield roll_from(manifest, anchors[-1])
+    if snapshot is not snapshots[-1]:
+        yield roll_from(manifest, snapshots[-1])
 
 
-def roll_from(manifest: Manifest, anchor: AnchorRecord) -> Trial:
-    return Trial(anchor, [r for r in manifest.steps if r.serial >= anchor.serial or r.suspect])
+def roll_from(manifest: Manifest, snapshot: SnapshotInfo) -> Trial:
+    return Trial(snapshot, [r for r in manifest.steps if r.serial >= snapshot.serial or r.suspect])
 
 
 def attempt(trials: Trials, trial: Trial, share: float = 1) -> Attempt:
-    where = "without weights" if trial.weightless else "on CPU" if trial.device == "cpu" else f"on {trial.device}"
+    where = "without weights" if trial.shape_only else "on CPU" if trial.device == "cpu" else f"on {trial.device}"
     is_long = len(trial.steps) - len(trials.manifest.suspects) > _SHORT_ROLL
     outcome = trials.run(trial, f"replaying {where}", share_of_time=min(share, 0.5 if is_long else 1))
     if outcome.failure is None:
-        outcome = replace(outcome, trouble=outcome.trouble or outcome.missing_kernel or outcome.missing_values)
-        return Attempt(Result.PASSED if outcome.passed else Result.TROUBLE, trial, outcome)
+        outcome = replace(outcome, trial_error=outcome.trial_error or outcome.missing_kernel or outcome.missing_values)
+        return Attempt(Result.PASSED if outcome.passed else Result.TRIAL_ERROR, trial, outcome)
     failure = outcome.failure
     trial = replace(trial.through(failure.serial), halt_at_silent=trial.halt_at_silent or outcome.is_silent)
-    trial = replace(trial, must_reach=failure.site if trial.weightless else None)
+    trial = replace(trial, must_reach=failure.site if trial.shape_only else None)
     try:
         return _checked(trials, trial, outcome, failure)
     except Stopped:  # no trial can follow either, so nobody will be accused
@@ -141,14 +149,16 @@ def attempt(trials: Trials, trial: Trial, share: float = 1) -> Attempt:
 
 
 def _checked(trials: Trials, trial: Trial, outcome: Outcome, failure: Failure) -> Attempt:
-    record = trials.records[failure.serial]
-    if trial.weightless and not is_reliable_without_weights(trials, trial, outcome):
+    info = trials.step_infos[failure.serial]
+    if trial.shape_only and not is_reliable_without_weights(trials, trial, outcome):
         reason = outcome.unknown or f"what fails is not what the run died of ({failure.problem})"
-        return Attempt(Result.TROUBLE, trial, replace(outcome, trouble=Trouble(Obstacle.UNKNOWN, reason)))
-    healthy = _failing_control(trials, trial, failure) if record.suspect else record
+        return Attempt(
+            Result.TRIAL_ERROR, trial, replace(outcome, trial_error=TrialError(TrialErrorKind.UNKNOWN, reason))
+        )
+    healthy = _failing_control(trials, trial, failure) if info.suspect else info
     if healthy is not None and not trials.has_fresh_model:
         reason = f"a step that was healthy in the run ({position(healthy.step)}) fails in it too: {failure.problem}"
-        return _in_trouble(trial, outcome, reason)
+        return _after_error(trial, outcome, reason)
     if not matches(trials.manifest.cause, failure):
         return Attempt(Result.DIFFERENT, trial, outcome)
     trial = _alone_if_slow(trials, trial, outcome)
@@ -170,13 +180,16 @@ def checked_on_device(trials: Trials, trial: Trial, outcome: Outcome) -> Attempt
     """A step that asks where it runs may have a branch for the CPU that the run never took."""
     if not outcome.asked_for_cuda or (failure := outcome.failure) is None:
         return Attempt(Result.REPRODUCED, trial, outcome)
-    there = Outcome(trouble=Trouble(Obstacle.LATE))
+    there = Outcome(trial_error=TrialError(TrialErrorKind.LATE))
     with suppress(Stopped):
-        on_device = replace(trial, device=trials.manifest.setup.device, autocast=True, weightless=False)
+        on_device = replace(trial, device=trials.manifest.setup.device, autocast=True, shape_only=False)
         there = trials.run(on_device, "checking on the device", share_of_time=0.3)
     agrees = there.repeats(failure) and there.failure is not None and there.failure.problem == failure.problem
     return Attempt(
-        Result.REPRODUCED if agrees or there.trouble else Result.BY_A_BRANCH, trial, outcome, bool(there.trouble)
+        Result.REPRODUCED if agrees or there.trial_error else Result.BY_A_BRANCH,
+        trial,
+        outcome,
+        bool(there.trial_error),
     )
 
 
@@ -188,17 +201,19 @@ def _alone_if_slow(trials: Trials, trial: Trial, outcome: Outcome) -> Trial:
     return alone if trials.run(alone, "replaying the failing step alone").failure == outcome.failure else trial
 
 
-def _failing_control(trials: Trials, trial: Trial, failure: Failure) -> StepRecord | None:
+def _failing_control(trials: Trials, trial: Trial, failure: Failure) -> StepInfo | None:
     """The last healthy step, if it fails in the same way."""
-    failing = trials.records[failure.serial]
-    if not trial.anchor.finite or any(r.step.stage == failing.step.stage for r in trial.steps[:-1]):
+    failing = trials.step_infos[failure.serial]
+    if not trial.snapshot.finite or any(r.step.stage == failing.step.stage for r in trial.steps[:-1]):
         return None  # it would fail with good reason, or it has just passed
-    earlier = [record for record in trials.manifest.steps if record.serial < failure.serial]
+    earlier = [info for info in trials.manifest.steps if info.serial < failure.serial]
     control = next((r for r in reversed(earlier) if r.step.stage == failing.step.stage), None)
     if control is None:
         return None
-    anchor = next(a for a in (*reversed(anchors_before(trials.manifest, control)), trial.anchor) if a.finite)
-    result = trials.run(replace(trial, anchor=anchor, steps=[replace(control, then=[])]), "running the control").failure
+    snapshot = next(a for a in (*reversed(snapshots_before(trials.manifest, control)), trial.snapshot) if a.finite)
+    result = trials.run(
+        replace(trial, snapshot=snapshot, steps=[replace(control, then=[])]), "running the control"
+    ).failure
     return control if result is not None and result.is_same(failure) else None
 
 
@@ -206,7 +221,11 @@ def matches(cause: Cause, failure: Failure) -> bool:
     if cause.kind == NONFINITE_LOSS:
         return failure.rule == NONFINITE_LOSS
     if cause.device_died:  # an ordinary exception would have been one on the device too
-        return bool(failure.deaths) if cause.death is Death.UNKNOWN else cause.death in failure.deaths
+        return (
+            bool(failure.device_error_kinds)
+            if cause.device_error_kind is DeviceErrorKind.UNKNOWN
+            else cause.device_error_kind in failure.device_error_kinds
+        )
     if cause.type == "OperandError":  # strict mode has raised in the kernel's place
         return failure.rule not in (EXCEPTION, KERNEL_CHECK)
     if cause.compiled and ABOUT_VALUES.search(cause.message) and failure.rule not in (EXCEPTION, KERNEL_CHECK):
@@ -226,9 +245,9 @@ def needs_draw(trials: Trials, trial: Trial) -> bool:
 def drew_differently(trials: Trials, trial: Trial, outcome: Outcome) -> bool:
     """Whether the CPU made random draws that the device made in the run."""
     steps = trials.manifest.steps
-    if outcome.drew and trial.weightless:  # a draw for a hollow tensor takes nothing from the generator
+    if outcome.drew and trial.shape_only:  # a draw for a shape-only tensor takes nothing from the generator
         return True
     if not outcome.drew or trial.device != "cpu" or trials.manifest.setup.device == "cpu":
         return False
-    states = {trials.batches.load(record.file)["rng"]["device"] for record in (steps[0], *steps[-2:])}
+    states = {trials.batches.load(info.file)["rng"]["device"] for info in (steps[0], *steps[-2:])}
     return len(states) > 1 or len(steps) == 1  # a step's own draws show only in the next one's state

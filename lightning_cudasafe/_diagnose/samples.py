@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base import rng
 from .._bundle import revive
 from .._bundle.containers import copied, replace_parts
-from .._trace.edits import by_itself, fits, substitute
-from .._trace.layout import Layout, leaves_of
+from .._ops.edits import by_itself, fits, substitute
+from .._ops.layout import Layout, leaves_of
+from .._util import rng
 
 Fields = dict[str, Tensor]
 
@@ -25,14 +25,18 @@ class Rows:
         self.layout, self.size, self.indices = layout, layout.size, indices
         self._stands_alone = layout.size == 1 and is_whole_batch  # then its shapes are its own
 
-    def accepts(self, donor: "Samples") -> bool:
-        return isinstance(donor, Rows) and (self._stands_alone or fits(self.layout, donor.layout))
+    def accepts(self, replacement: "Samples") -> bool:
+        return isinstance(replacement, Rows) and (self._stands_alone or fits(self.layout, replacement.layout))
 
     def with_seats(self, seats: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
         """The batch, with each of these places taken by that sample of that batch, in every field or `only` one."""
-        if misfit := next((donor for donor, _ in seats.values() if not fits(self.layout, donor.layout)), None):
+        if misfit := next(
+            (replacement for replacement, _ in seats.values() if not fits(self.layout, replacement.layout)), None
+        ):
             return misfit.layout.batch
-        return substitute(self.layout, {seat: (donor.layout, at) for seat, (donor, at) in seats.items()}, only)
+        return substitute(
+            self.layout, {seat: (replacement.layout, at) for seat, (replacement, at) in seats.items()}, only
+        )
 
     def by_itself(self, sample: int) -> Any:
         return by_itself(self.layout, sample)
@@ -56,13 +60,13 @@ class Items:
         self._collate, self._whole, self._alone = collate, whole, saved.get("alone")
         self._further = [each for each in (saved.get("again"), *saved.get("more", ())) if each is not None]
 
-    def accepts(self, donor: "Samples") -> bool:
-        return isinstance(donor, Items) and donor.items is not None
+    def accepts(self, replacement: "Samples") -> bool:
+        return isinstance(replacement, Items) and replacement.items is not None
 
     def with_seats(self, seats: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
         """None if they cannot be collated."""
         chosen = [seats.get(seat, (self, seat)) for seat in range(self.size)]
-        return None if self.items is None else self.collated([donor.items[at] for donor, at in chosen])
+        return None if self.items is None else self.collated([replacement.items[at] for replacement, at in chosen])
 
     def collated(self, items: Sequence[Any]) -> Any:
         rng.reseed(self.seed, revive.CPU)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from .._ops.edits import cropped
+from .._ops.layout import leaves_of
 from .._replay.trial import Trial
-from .._trace.edits import cropped
-from .._trace.layout import leaves_of
 from .batches import PEERS, LoaderBatch
 from .trials import Trials
 
@@ -38,7 +38,7 @@ def find_too_long(trials: Trials, trial: Trial, batch: LoaderBatch, excess: int)
         ]
         if max(healthy, default=0) >= width:
             continue
-        shorter = replace(trial, batches={batch.record.serial: cropped(layout, axes, width - excess)})
+        shorter = replace(trial, batches={batch.info.serial: cropped(layout, axes, width - excess)})
         if trials.run(shorter, "trying a shorter batch").passed:
             return TooLong(list(axes), dim, width, width - excess, bool(healthy))
     return None

@@ -9,10 +9,10 @@ import torch
 from .._data.records import READINGS
 from .._data.screening import Reread
 from .._live.fields import holds
+from .._ops.layout import Layout, is_same_batch, leaves_of
+from .._ops.provenance import Hit
 from .._replay.trial import Outcome, Trial
 from .._report.model import Culprit
-from .._trace.layout import Layout, is_same_batch, leaves_of
-from .._trace.provenance import Hit
 from .batches import PEERS, LoaderBatch
 from .case import Case
 from .proof import Proof, Prover
@@ -104,12 +104,12 @@ class Suspect:
 
     def run(self, batch: object, purpose: str) -> Outcome:
         """The trial, with this in the batch's place."""
-        batches = {**self.trial.batches, self.batch.record.serial: batch}
+        batches = {**self.trial.batches, self.batch.info.serial: batch}
         return self.case.trials.run(replace(self.trial, batches=batches), purpose)
 
     def prover_for(self, samples: Samples) -> Prover:
-        serial = self.batch.record.serial
-        return Prover(self.case.trials, self.trial, self.case.failure, serial, samples, self._donors(samples))
+        serial = self.batch.info.serial
+        return Prover(self.case.trials, self.trial, self.case.failure, serial, samples, self._replacements(samples))
 
     @cached_property
     def controls(self) -> list[tuple[LoaderBatch, Outcome]]:
@@ -146,7 +146,7 @@ class Suspect:
         """By field, how far the accused lie outside the range of the other samples."""
         if self.proof is None or self.prover is None:
             return {}
-        return oddness(self.prover.samples, self.proof.samples, self._donors(self.prover.samples))
+        return oddness(self.prover.samples, self.proof.samples, self._replacements(self.prover.samples))
 
     @property
     def rarity(self) -> float:
@@ -198,7 +198,7 @@ class Suspect:
         indices = [(batch.feed.indices or [])[item] for item in items]
         samples = [each.position for each in self.accused]
         records = list(map(batch.record_of, items))
-        return Culprit(batch.record.step, inputs, samples or None, indices or None, None, labels, records)
+        return Culprit(batch.info.step, inputs, samples or None, indices or None, None, labels, records)
 
     @property
     def _rows(self) -> set[int]:
@@ -218,7 +218,7 @@ class Suspect:
         )
         return theirs.isdisjoint(peer.feed.indices or ())
 
-    def _donors(self, samples: Samples) -> list[Samples]:
+    def _replacements(self, samples: Samples) -> list[Samples]:
         peers = (peer.items if isinstance(samples, Items) else peer.rows for peer in self.batch.healthy[:PEERS])
         return [peer for peer in peers if peer is not None]
 

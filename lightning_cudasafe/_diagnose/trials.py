@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from .._data.screening import Question, Reread
 from .._replay.imports import Size
 from .._replay.trial import Outcome, Replayer, Trial
-from .._replay.trouble import Obstacle
+from .._replay.trial_error import TrialErrorKind
 from .batches import Batches
 
 
@@ -45,7 +45,7 @@ class Trials:
         """`most` limits their number. `model`, unless None, builds a module to use instead of the saved one."""
         self.batches, self.runner = batches, runner
         self.folder, self.manifest = batches.folder, batches.manifest
-        self.records = {record.serial: record for record in self.manifest.steps}
+        self.step_infos = {info.serial: info for info in self.manifest.steps}
         self.has_fresh_model = model is not None
         self.count = 0
         self.withheld: set[str] = set()  # the names of the secrets whose placeholders some trial has read
@@ -75,9 +75,9 @@ class Trials:
         self.count += 1
         outcome = self.runner.run(self._replayer, trial, left * share_of_time, f"{purpose} (trial {self.count})")
         self.withheld |= outcome.withheld
-        if outcome.trouble and outcome.trouble.obstacle is Obstacle.LATE:
+        if outcome.trial_error and outcome.trial_error.error_kind is TrialErrorKind.LATE:
             self.cut_short = self.cut_short or purpose
-        if outcome.trouble and self.seconds_left <= 0:
+        if outcome.trial_error and self.seconds_left <= 0:
             self._stop = Stop.TIME
         return outcome
 

@@ -2,8 +2,8 @@
 
 from pathlib import PurePath
 
-from .._bundle.deaths import Death
-from .._replay.trouble import Obstacle, Trouble
+from .._bundle.device_errors import DeviceErrorKind
+from .._replay.trial_error import TrialError, TrialErrorKind
 from .._report.model import Advice, Verdict
 from .._report.wording import command
 from .reproduce import Attempt, Result
@@ -19,32 +19,37 @@ _NOT_REPLAYED = {
     "huggingface": "The Trainer's callbacks, its metrics and the loader",
 }
 _WHEN_TO_RETRY = {
-    Obstacle.NO_DEVICE: "Some faults show only on the device. On a machine that has one, run:",
-    Obstacle.BUSY: "The device was busy: it allows one process at a time. Once the training process has exited, run:",
-    Obstacle.FULL: "The device had too little free memory. Once the training process has exited, run:",
+    TrialErrorKind.NO_DEVICE: "Some faults show only on the device. On a machine that has one, run:",
+    TrialErrorKind.BUSY: (
+        "The device was busy: it allows one process at a time. Once the training process has exited, run:"
+    ),
+    TrialErrorKind.FULL: "The device had too little free memory. Once the training process has exited, run:",
 }
 
 
 def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, str]:
     """The most telling attempt, the verdict and its explanation."""
-    ran = [each for each in attempts if each.outcome.trouble != Trouble(Obstacle.NO_DEVICE)] or attempts
-    with_weights = [each for each in ran if not each.trial.weightless]
-    if any(each.result is not Result.TROUBLE or each.trial.device == "cpu" for each in with_weights):
+    ran = [each for each in attempts if each.outcome.trial_error != TrialError(TrialErrorKind.NO_DEVICE)] or attempts
+    with_weights = [each for each in ran if not each.trial.shape_only]
+    if any(each.result is not Result.TRIAL_ERROR or each.trial.device == "cpu" for each in with_weights):
         ran = with_weights
     on_device = _on_device(ran)
     best = on_device[-1] if on_device else min(ran, key=lambda each: each.result.value)
-    if (trouble := best.outcome.trouble) and trouble.obstacle is Obstacle.UNKNOWN:
-        return best, "replay_failed", f"Nobody is accused: the step was replayed, but {trouble}."
-    if best.result is Result.BY_A_DRAW and best.trial.weightless:
+    if (trial_error := best.outcome.trial_error) and trial_error.error_kind is TrialErrorKind.UNKNOWN:
+        return best, "replay_failed", f"Nobody is accused: the step was replayed, but {trial_error}."
+    if best.result is Result.BY_A_DRAW and best.trial.shape_only:
         return best, "replay_failed", "Nobody is accused: without weights, the random draws are not those of the run."
-    if best.result is Result.PASSED and best.trial.weightless and not trials.has_fresh_model:
+    if best.result is Result.PASSED and best.trial.shape_only and not trials.has_fresh_model:
         blind = "which says nothing of faults in the weights or inside kernels"
         return best, "replay_failed", f"Nobody is accused: the suspects pass without weights, {blind}."
-    if best.result is Result.TROUBLE:
-        return best, "replay_failed", f"The replay failed for its own reasons: {best.outcome.trouble}."
+    if best.result is Result.TRIAL_ERROR:
+        return best, "replay_failed", f"The replay failed for its own reasons: {best.outcome.trial_error}."
     if best.result is Result.DIFFERENT:
         cause = trials.manifest.cause
-        is_ruled_out = cause.device_died and cause.death not in (Death.ASSERT, Death.UNKNOWN)
+        is_ruled_out = cause.device_died and cause.device_error_kind not in (
+            DeviceErrorKind.ASSERT,
+            DeviceErrorKind.UNKNOWN,
+        )
         why = (
             "cannot have given the error that the device died of" if is_ruled_out else "is not the one that the run had"
         )
@@ -62,17 +67,20 @@ def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, 
         )
     if trials.has_fresh_model:
         explanation = f"With the given model, the suspects pass on {places}."
-    if trouble := next((each.outcome.trouble for each in ran if each.outcome.trouble), None):
-        explanation += f" Not every replay could run: {trouble}."
+    if trial_error := next((each.outcome.trial_error for each in ran if each.outcome.trial_error), None):
+        explanation += f" Not every replay could run: {trial_error}."
     return best, "not_reproduced", explanation
 
 
 def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Advice]:
     cause, last, advice = trials.manifest.cause, attempts[-1], []
-    if cause.device_died and cause.death is Death.HARDWARE and not trials.has_fresh_model:
+    if cause.device_died and cause.device_error_kind is DeviceErrorKind.HARDWARE and not trials.has_fresh_model:
         return [Advice("No input causes this error. Look for Xid errors in dmesg, and at `nvidia-smi -q -d ECC`.")]
-    if last.trial.device != "cpu" and (trouble := last.outcome.trouble):
-        text = _WHEN_TO_RETRY.get(trouble.obstacle) or f"The replay on the device failed ({trouble}). To try again:"
+    if last.trial.device != "cpu" and (trial_error := last.outcome.trial_error):
+        text = (
+            _WHEN_TO_RETRY.get(trial_error.error_kind)
+            or f"The replay on the device failed ({trial_error}). To try again:"
+        )
         device = last.trial.device.partition(":")[0]
         advice.append(Advice(text, command("cudasafe", "replay", str(trials.folder), "--device", device)))
     if verdict == "not_reproduced" and not trials.has_fresh_model and not trials.stop:
@@ -83,12 +91,12 @@ def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Ad
 def _is_loaders(trials: Trials) -> bool:
     cause = trials.manifest.cause
     is_moved_later = trials.manifest.setup.loop != "plain"  # a plain loop may have moved the batch itself
-    uses_device = cause.in_loader or (is_moved_later and any(record.on_device for record in trials.manifest.suspects))
-    return cause.device_died and cause.death is not Death.HARDWARE and uses_device
+    uses_device = cause.in_loader or (is_moved_later and any(info.on_device for info in trials.manifest.suspects))
+    return cause.device_died and cause.device_error_kind is not DeviceErrorKind.HARDWARE and uses_device
 
 
 def _on_device(attempts: list[Attempt]) -> list[Attempt]:
-    return [each for each in attempts if each.trial.device != "cpu" and each.result is not Result.TROUBLE]
+    return [each for each in attempts if each.trial.device != "cpu" and each.result is not Result.TRIAL_ERROR]
 
 
 def _what_else(trials: Trials, tried_device: bool) -> list[str]:

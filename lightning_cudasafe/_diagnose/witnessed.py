@@ -6,17 +6,17 @@ from pathlib import Path
 
 from .._bundle.bundle import earlier_report
 from .._bundle.manifest import BARE, Manifest
-from .._capture.triggers import Triggers, saved_triggers
 from .._data.screening import Question, Screening
 from .._live.fields import Match, find_in_batch, holds
 from .._live.finding import Finding as Sighting
 from .._live.finding import find_fault, report_of
+from .._ops.failure import Failure
+from .._ops.provenance import Hit
+from .._ops.sites import Site
+from .._record.triggers import Triggers, saved_triggers
 from .._report.model import NOT_WITNESSED, Advice, Caveat, Culprit, Lead, Link, Record, Step
 from .._report.report import Report
 from .._report.wording import command, number
-from .._trace.failure import Failure
-from .._trace.provenance import Hit
-from .._trace.sites import Site
 from . import count
 from .checks import witness as checks
 from .finding import Finding
@@ -88,7 +88,7 @@ def _without_a_field(report: Report, sighting: Sighting, match: Match | None) ->
     indices = [drawn[row] for row in match.rows or () if drawn] or None
     where = f" in dataset index {indices[0]}" if indices else ""
     message = f"{match.inputs[0]} is {number(report.value)} too{where}."
-    lead = Lead(match.record.step, match.inputs[0], match.rows, indices, message)
+    lead = Lead(match.info.step, match.inputs[0], match.rows, indices, message)
     explanation = f"{_SEEN} One number may equal a field of the batch by chance, so no record is named."
     return replace(report, explanation=explanation, leads=[lead])
 
@@ -96,12 +96,12 @@ def _without_a_field(report: Report, sighting: Sighting, match: Match | None) ->
 def _with_the_field(
     report: Report, sighting: Sighting, match: Match, folder: Path, manifest: Manifest, ask: Ask | None, seconds: float
 ) -> Report:
-    failure = Failure.of(sighting.violation, match.record.serial, Site(sighting.op, sighting.module, sighting.source))
+    failure = Failure.of(sighting.violation, match.info.serial, Site(sighting.op, sighting.module, sighting.source))
     if sighting.reduction is None:
         failure = replace(failure, picture=report.picture)
     finding = _judge(match, saved_triggers(folder), manifest, report)
     # A prefetcher may have loaded a later step by the time of the fault.
-    first = with_finding(replace(report, step=match.record.step, element=None), failure, finding)
+    first = with_finding(replace(report, step=match.info.step, element=None), failure, finding)
     named = (first.culprit and first.culprit.dataset_indices) or []
     if not (named or first.blame == "mismatch"):
         return first
@@ -123,7 +123,7 @@ def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: 
     labels = [triggers.labels.get(row, {}) for row in named_rows] if triggers else []
     indices = [drawn[row] for row in named_rows] if rows and records else list(records)
     candidate = Culprit(
-        match.record.step,
+        match.info.step,
         match.inputs,
         named_rows or None,
         indices or None,
@@ -131,13 +131,13 @@ def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: 
         labels,
         [records[i] for i in indices],
     )
-    earlier = [record for record in manifest.steps if record.serial < match.record.serial]
-    is_first = not any(record.loop == match.record.loop for record in earlier)
+    earlier = [record for record in manifest.steps if record.serial < match.info.serial]
+    is_first = not any(record.loop == match.info.loop for record in earlier)
     field = checks.Field(candidate, match.feed.size if match.feed else None, is_first, triggers)
     element = tuple(match.offending.nonzero()[0].tolist())
     chain = [Link(f"{name}{list(element) or ''}", report.value)]
     is_nan = isinstance(report.value, str)
-    lead = Hit(match.record.serial, name, match.offending, True, True, is_nan, chain, element)
+    lead = Hit(match.info.serial, name, match.offending, True, True, is_nan, chain, element)
     return Finding(make_checks(checks.CHECKS, field), candidate, lead)
 
 
@@ -155,9 +155,9 @@ def _to_debug(manifest: Manifest) -> Advice:
 
 def _unwitnessed(report: Report, manifest: Manifest) -> Report:
     cause, script = manifest.cause, manifest.setup.script or "SCRIPT"
-    if cause.testimony is None or cause.kind != "device_fault":
+    if cause.witness_log is None or cause.kind != "device_fault":
         return report
-    if passed_over := cause.testimony.passed_over:
+    if passed_over := cause.witness_log.passed_over:
         message = "To keep its cost low, the witness passed over some of the last calls of such ops."
         advice = Advice(
             "To check every one, run this with your arguments:", command("cudasafe", "run", "--strict", script)

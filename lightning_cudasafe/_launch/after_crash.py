@@ -1,4 +1,4 @@
-"""What a training process does once its crash is sealed: diagnose it, and hand the report to all who should have it."""
+"""What a training process does once its crash is saved: diagnose it, and hand the report to all who should have it."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -7,9 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from .._base import secrets
-from .._base.errors import explained
-from .._base.signals import Terminated
 from .._bundle import jobs
 from .._bundle.bundle import read_report, save_report
 from .._bundle.manifest import BARE, BundleError, read_manifest
@@ -20,6 +17,9 @@ from .._report.announce import say
 from .._report.report import Report
 from .._report.terminal import print_report
 from .._report.wording import command, printable
+from .._util import secrets
+from .._util.errors import explained
+from .._util.signals import Terminated
 from .datasets import Datasets
 from .replay import diagnose_bundle, witnessed_report
 
@@ -28,7 +28,7 @@ _TIME_TO_PRINT = 3
 
 
 @dataclass(frozen=True)
-class Aftermath:
+class CrashHandler:
     """`listeners` get the report, in this order."""
 
     diagnose: bool

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .._base.bugs import PACKAGE
-from .._base.signals import unwinding
 from .._bundle.manifest import BISECT, COLLATION, MANIFEST
-from .._bundle.seal import add_file
-from .._bundle.writers import this_writer
+from .._bundle.saving import add_file, this_writer
 from .._diagnose.options import BisectError, BisectOptions
 from .._replay.spawn import describe_exit
 from .._report.bisection import Bisection
+from .._util.bugs import PACKAGE
+from .._util.signals import unwinding
 from .replay import investigate, open_for_replay
 
 RECORDING = "recording"
@@ -51,9 +50,9 @@ def bisect_script(command: Sequence[str], options: BisectOptions) -> Bisection:
 
 
 def bisect_bundle(bundle: Path, options: BisectOptions) -> Bisection:
-    manifest, obstacle = open_for_replay(bundle, has_model=False)
-    if obstacle is not None:
-        raise BisectError(f"{bundle} cannot be searched: {obstacle}.")
+    manifest, error_kind = open_for_replay(bundle, has_model=False)
+    if error_kind is not None:
+        raise BisectError(f"{bundle} cannot be searched: {error_kind}.")
     with scratch_folder(options) as scratch:
         folder = scratch / RECORDING  # the search adds files, and the bundle must stay as it is
         folder.mkdir()
@@ -98,7 +97,7 @@ def scratch_folder(options: BisectOptions) -> Iterator[Path]:
 def _search(scratch: Path, folder: Path, options: BisectOptions, is_fresh: bool) -> Bisection:
     result, ending = investigate(scratch, folder, options.device or "cpu", options.time_limit, options, is_fresh)
     if not isinstance(result, Bisection):
-        raise BisectError(f"The search failed for its own reasons: {ending.trouble}.")
+        raise BisectError(f"The search failed for its own reasons: {ending.trial_error}.")
     if result.bundle is not None:
         add_file(Path(result.bundle), BISECT, result.to_json())
     return result

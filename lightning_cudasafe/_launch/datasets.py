@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 
 from .._bundle.pickling import take_apart
-from .._bundle.seal import put_file
+from .._bundle.saving import put_file
 from .._data.indices import Loaders
 from .._data.screening import Question, Reread, Screening, in_dataset
 from .._replay.isolation import CAN_FORK, isolated
-from .._replay.trouble import Trouble
+from .._replay.trial_error import TrialError
 from .._report.report import Report
 
 T = TypeVar("T")
@@ -59,6 +59,6 @@ class Datasets:
             return read()
 
         with suppress(OSError):  # there may be no memory for a fork
-            if CAN_FORK and not isinstance(result := isolated(in_one_thread, seconds + _PATIENCE), Trouble):
+            if CAN_FORK and not isinstance(result := isolated(in_one_thread, seconds + _PATIENCE), TrialError):
                 return result
         return None

@@ -13,19 +13,19 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from .._base.errors import frames_of
 from .._bundle.bundle import read_report
 from .._bundle.manifest import BundleError, Manifest
 from .._diagnose.modes import modes_for
 from .._diagnose.reproduce import matches, plans
+from .._ops.failure import Failure
 from .._replay import guard
 from .._replay.fresh_model import as_model
 from .._replay.imports import Imports, Size
 from .._replay.spawn import REPLAY_ENVIRONMENT, import_path
-from .._replay.trial import WEIGHTLESS, Outcome, Replayer, Trial
+from .._replay.trial import SHAPE_ONLY, Outcome, Replayer, Trial
 from .._report.announce import say
 from .._report.model import Verdict
-from .._trace.failure import Failure
+from .._util.errors import frames_of
 from .replay import open_for_replay
 
 
@@ -33,8 +33,8 @@ def run_once(folder: Path, device: str, model: str | None) -> None:
     """Only the failing step, unwatched. Raises whatever the step raises."""
     with _stage(folder, device, model) as (stage, manifest, _):
         report = read_report(folder)
-        failing = [record for record in manifest.suspects if report and record.step == report.step]
-        if device == WEIGHTLESS:
+        failing = [info for info in manifest.suspects if report and info.step == report.step]
+        if device == SHAPE_ONLY:
             raise BundleError("A step that is not watched needs its weights, so --once does not take --device meta.")
         stage.run_unwatched(replace(next(plans(manifest)), steps=failing or manifest.suspects, device=device))
 
@@ -47,7 +47,7 @@ def debug(folder: Path, device: str, model: str | None) -> Verdict:
             say(f"The diagnosis says {report.verdict}, so what fails on the CPU may not be what killed the run.")
 
         def counts(trial: Trial, failure: Failure) -> bool:
-            return not trial.weightless or matches(manifest.cause, failure)
+            return not trial.shape_only or matches(manifest.cause, failure)
 
         def stop_if_it_counts(trial: Trial, failure: Failure, error: BaseException) -> None:
             if counts(trial, failure):
@@ -65,8 +65,8 @@ def debug(folder: Path, device: str, model: str | None) -> Verdict:
                 outcome = run(replace(trial, halt_at_silent=True))
             if outcome.failure is not None and counts(trial, outcome.failure):
                 return "reproduced" if matches(manifest.cause, outcome.failure) else "different_failure"
-    if outcome.trouble is not None:
-        raise BundleError(f"The replay could not run: {outcome.trouble}.")
+    if outcome.trial_error is not None:
+        raise BundleError(f"The replay could not run: {outcome.trial_error}.")
     unknown = f" Without the weights not all could be checked: {outcome.unknown}." if outcome.unknown else ""
     say(f"Nothing fails on the CPU, so there is nowhere to stop.{unknown * (len(on_cpu) == 1)}")
     return "not_reproduced"
@@ -74,15 +74,15 @@ def debug(folder: Path, device: str, model: str | None) -> Verdict:
 
 @contextmanager
 def _stage(folder: Path, device: str, model: str | None) -> Iterator[tuple[Replayer, Manifest, Size]]:
-    manifest, obstacle = open_for_replay(folder, has_model=model is not None)
-    if obstacle is not None:
-        raise BundleError(f"The replay cannot run: {obstacle}.")
+    manifest, error_kind = open_for_replay(folder, has_model=model is not None)
+    if error_kind is not None:
+        raise BundleError(f"The replay cannot run: {error_kind}.")
     os.environ.update(REPLAY_ENVIRONMENT)
     imports = Imports(str(folder), import_path(manifest.setup), os.getcwd())
     scratch = tempfile.mkdtemp(prefix="cudasafe-")
     atexit.register(guard.unguarded, shutil.rmtree, scratch, ignore_errors=True)  # after the user's own exit hooks
     imports.load_framework(Path(scratch))
-    size = imports.load_users_code(for_cpu=True) if device in ("cpu", WEIGHTLESS) else None
+    size = imports.load_users_code(for_cpu=True) if device in ("cpu", SHAPE_ONLY) else None
     if not isinstance(size, Size):  # a package may refuse to import without its GPU
         size = imports.load_users_code(for_cpu=False)
     build = None if model is None else partial(as_model, model, os.getcwd())
@@ -108,9 +108,9 @@ def _stop_at(failure: Failure, error: BaseException) -> None:
 
 
 def _is_ours(module: str) -> bool:
-    """The watcher, and what torch wraps around it."""
+    """The tracer, and what torch wraps around it."""
     return module.startswith(
-        ("lightning_cudasafe._trace", "lightning_cudasafe._replay", "torch._dynamo", "torch._compile", "torch._ops")
+        ("lightning_cudasafe._ops", "lightning_cudasafe._replay", "torch._dynamo", "torch._compile", "torch._ops")
     )
 
 

@@ -12,25 +12,24 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 
-from .._base import secrets
-from .._base.device import Device
-from .._base.errors import explained, headline
-from .._bundle.manifest import MANIFEST, AnchorRecord, Cause, StepRecord, read_manifest
+from .._bundle.manifest import MANIFEST, Cause, SnapshotInfo, StepInfo, read_manifest
 from .._bundle.pending import PendingBundle
 from .._bundle.pickling import Pickled
 from .._bundle.step_file import Moment, take_step_apart
-from .._capture.compiled_functions import compiled_functions
-from .._capture.crash import is_unrelated, nonfinite_loss
-from .._capture.items import ItemSaver, Saved
-from .._capture.loop import LoopState
-from .._capture.spool.index import BETWEEN_STEPS, PHASES
-from .._capture.spool.notes import StepNote, step_record
-from .._capture.state import StatePickler
-from .._capture.surroundings import changeable_setup, describe_setup
 from .._data.indices import LoaderIndices
 from .._diagnose.options import BisectError
+from .._record.crash import is_unrelated, nonfinite_loss
+from .._record.items import ItemSaver, Saved
+from .._record.loop import LoopState
+from .._record.ring_buffer.index import BETWEEN_STEPS, PHASES
+from .._record.ring_buffer.notes import StepNote, step_info
+from .._record.setup import changeable_setup, compiled_functions, describe_setup
+from .._record.snapshots.state import StatePickler
 from .._report.from_json import from_plain
 from .._report.model import Step
+from .._util import secrets
+from .._util.device import Device
+from .._util.errors import explained, headline
 
 Upcoming = tuple[Any, Step, int]  # a batch, its step, and the number of loaders
 
@@ -57,7 +56,7 @@ class EpochStore:
         self._loop, self._device, self._folder = loop, Device(loop.device), folder / f"rank{loop.rank}"
         self._asked, self._find_all = limit, find_all
         self._setup = describe_setup(loop, stop_on_nonfinite)
-        self._steps: list[StepRecord] = []
+        self._steps: list[StepInfo] = []
         self._settings: dict[str, bytes] = {}  # the latest of each stage
         self.phase = PHASES[BETWEEN_STEPS]
         if find_all and self._setup.world_size > 1:
@@ -66,7 +65,7 @@ class EpochStore:
     def enter(self, phase: int) -> None:
         self.phase = PHASES[phase]
 
-    def add(self, note: StepNote, batch: Any, moment: Moment, may_anchor: bool, may_defer: bool) -> None:
+    def add(self, note: StepNote, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
         step = Step(*note[1][0])
         if not self._steps or _epoch_of(self._steps[-1].step) != _epoch_of(step):
             self._begin_epoch(step)
@@ -80,10 +79,10 @@ class EpochStore:
         if self._setup.stop_on_nonfinite and loss.numel() == 1 and not math.isfinite(loss.item()):
             raise nonfinite_loss(self._steps[-1].step)
 
-    def demand_anchor(self) -> None:
+    def demand_snapshot(self) -> None:
         """Only Lightning's runs are searched by the epoch, and those never do."""
 
-    def note_turn(self, turn: str) -> None:
+    def note_loop_event(self, loop_event: str) -> None:
         """A search leaves steps out, so it runs only the start hooks that its steps need."""
 
     def end_step(self) -> None:
@@ -95,7 +94,7 @@ class EpochStore:
         if has_ended and self._steps:
             (self._folder / _HEALTHY).touch()
 
-    def seal(self, cause: Cause, error: Exception, indices: LoaderIndices) -> None:
+    def save_bundle(self, cause: Cause, error: Exception, indices: LoaderIndices) -> None:
         if (is_exception := cause.kind == "exception") and is_unrelated(error):  # a tuner may well catch it
             return
         if cause.phase == PHASES[BETWEEN_STEPS] or (is_exception and self._loop.is_raised_by_callback(error)):
@@ -105,7 +104,7 @@ class EpochStore:
             self._add_the_rest(indices)
         self._write_manifest(cause)
         (self._folder / _CRASHED).touch()
-        nearest = sorted(self._steps, key=lambda record: abs(record.serial - failed.serial))
+        nearest = sorted(self._steps, key=lambda info: abs(info.serial - failed.serial))
         limits: dict[str, Any] = (
             {"seconds": _TIME_FOR_ALL_ITEMS, "room": self._limit - self._used} if self._find_all else {}
         )
@@ -120,22 +119,22 @@ class EpochStore:
 
     def _begin_epoch(self, step: Step) -> None:
         """Forgets the epoch before."""
-        anchor = StatePickler(self._loop).pickle("full")
-        if anchor.lost_modules:
-            self._refuse(f"The model cannot be saved for trials: {anchor.lost_modules[0]} refuses to be pickled.")
+        snapshot = StatePickler(self._loop).pickle("full")
+        if snapshot.lost_modules:
+            self._refuse(f"The model cannot be saved for trials: {snapshot.lost_modules[0]} refuses to be pickled.")
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(parents=True)
         self._steps, self._used = [], 0
         self._limit = min(self._asked, shutil.disk_usage(self._folder).free // 2)
-        self._anchor = AnchorRecord(0, step, "full", True, anchor.placeholders)
+        self._snapshot = SnapshotInfo(0, step, "full", True, snapshot.placeholders)
         secrets.start_over()
-        self._write(self._anchor.file, anchor)
+        self._write(self._snapshot.file, snapshot)
         self._write_manifest(Cause("abort", "Crash", "the process died", "step", step, None))  # if nothing is raised
 
     def _add_the_rest(self, indices: LoaderIndices) -> None:
         last = self._steps[-1]
         try:
-            for batch, step, loaders in self._loop.remaining_batches([record.step for record in self._steps]):
+            for batch, step, loaders in self._loop.remaining_batches([info.step for info in self._steps]):
                 place = astuple(step), loaders, last.epoch_length, last.accumulate, 0
                 note: Any = 0, place, indices.of(batch), None
                 states = {"seed": _FIRST_SEED + len(self._steps), "device": None}
@@ -144,20 +143,20 @@ class EpochStore:
             self._refuse(f"The rest of the epoch could not be loaded: {explained(error)}")
 
     def _write_step(self, note: StepNote, batch: Any, moment: Moment) -> None:
-        record, contents = replace(step_record(note), serial=len(self._steps)), take_step_apart(batch, moment)
-        if self._find_all and record.serial == 0 and record.step.stage == "train" and record.epoch_length:
-            self._expect(contents.nbytes * record.epoch_length // 4)  # later batches may be smaller
-        self._write(record.file, contents)
+        info, contents = replace(step_info(note), serial=len(self._steps)), take_step_apart(batch, moment)
+        if self._find_all and info.serial == 0 and info.step.stage == "train" and info.epoch_length:
+            self._expect(contents.nbytes * info.epoch_length // 4)  # later batches may be smaller
+        self._write(info.file, contents)
         with (self._folder / _JOURNAL).open("a") as journal:
-            journal.write(json.dumps(asdict(record)) + "\n")
-        self._steps.append(record)
-        self._settings[record.step.stage] = moment[1]
+            journal.write(json.dumps(asdict(info)) + "\n")
+        self._steps.append(info)
+        self._settings[info.step.stage] = moment[1]
 
     def _write_manifest(self, cause: Cause, saved: Saved | None = None) -> None:
         setup = replace(self._setup, **changeable_setup())
         if cause.kind != "abort":  # That one is written ahead of time, when more may yet be compiled.
             setup = replace(setup, compiled_functions=compiled_functions())
-        manifest = PendingBundle(self._folder, 1, self._loop.rank, setup).because(cause).manifest([], [self._anchor])
+        manifest = PendingBundle(self._folder, 1, self._loop.rank, setup).because(cause).manifest([], [self._snapshot])
         manifest = saved.listed_in(manifest) if saved else manifest
         (self._folder / MANIFEST).write_text(manifest.to_json())
 
@@ -213,10 +212,10 @@ def collect(recording: Path, error: str | None, status: int) -> Path | None:
 def _complete(folder: Path) -> Path:
     manifest = read_manifest(folder)
     with (folder / _JOURNAL).open() as journal:
-        written = [from_plain(StepRecord, json.loads(line)) for line in journal if line.endswith("\n")]
-    steps = list({record.serial: record for record in written}.values())  # an amended step is written again
+        written = [from_plain(StepInfo, json.loads(line)) for line in journal if line.endswith("\n")]
+    steps = list({info.serial: info for info in written}.values())  # an amended step is written again
     cause = replace(manifest.cause, step=steps[-1].step) if manifest.cause.kind == "abort" else manifest.cause
-    failed = max(record.serial for record in steps if record.step == cause.step)
-    steps = [replace(record, suspect=record.serial >= failed) for record in steps]
+    failed = max(info.serial for info in steps if info.step == cause.step)
+    steps = [replace(info, suspect=info.serial >= failed) for info in steps]
     (folder / MANIFEST).write_text(replace(manifest, cause=cause, steps=steps).to_json())
     return folder

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from .. import _attach
-from .._base.bugs import PACKAGE
 from .._bundle.manifest import Manifest, loader_name
 from .._diagnose.bisect.records import STATE, FailingBatches, Fed, Feeding, Needs, RecordSearch, search
 from .._replay.spawn import describe_exit
 from .._report.model import Step
 from .._report.report import Report
+from .._util.bugs import PACKAGE
 from .script import run_script
 
 _VISITOR = f"{PACKAGE}._loops.trial_run.bisect:visitor"
@@ -76,11 +76,11 @@ class ScriptSearch:
 
 def as_in_the_crash(manifest: Manifest, report: Report) -> FailingBatches | None:
     """So that a search need not train up to the crash again."""
-    steps = [record for record in manifest.steps if report.step and _loader(record.step) == _loader(report.step)]
-    last = next((at for at, record in enumerate(steps) if record.step == report.step), None)
+    steps = [info for info in manifest.steps if report.step and _loader(info.step) == _loader(report.step)]
+    last = next((at for at, info in enumerate(steps) if info.step == report.step), None)
     if last is None or report.step is None:
         return None
-    fed = [Fed(record.step, (record.feeds and record.feeds[0].indices) or []) for record in steps[: last + 1]]
+    fed = [Fed(info.step, (info.feeds and info.feeds[0].indices) or []) for info in steps[: last + 1]]
     earlier = fed[: -_FETCHED_AHEAD - 1]
     return FailingBatches(_loader(report.step), fed[len(earlier) :], earlier[-1].indices if earlier else [], None)
 

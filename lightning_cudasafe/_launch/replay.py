@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._base.signals import unwinding
 from .._bundle.bundle import bundle_folder, earlier_report, save_report
 from .._bundle.integrity import holds_bytecode, verify
 from .._bundle.manifest import BARE, BundleError, Manifest, read_manifest
@@ -20,6 +19,7 @@ from .._replay.calls import call
 from .._replay.spawn import NO_LIMIT, Ending, import_path
 from .._report.model import UNFINISHED, Advice, Caveat
 from .._report.report import Report
+from .._util.signals import unwinding
 from .request import MODEL, QUESTION, READING, RECORDS, Request
 
 if TYPE_CHECKING:
@@ -52,14 +52,14 @@ def diagnose_bundle(
 ) -> Report:
     """Only the crashed process has `datasets`. The modules that need torch are imported once the bundle has opened."""
     deadline = time.monotonic() + time_limit
-    manifest, obstacle = open_for_replay(folder, has_model=model is not None)
+    manifest, error_kind = open_for_replay(folder, has_model=model is not None)
     from .._diagnose.reports import bare_report, out_of_time
     from .._diagnose.witnessed import with_witness
 
-    report, ending, earlier = None, Ending(0, obstacle), earlier_report(folder)
+    report, ending, earlier = None, Ending(0, error_kind), earlier_report(folder)
     if model is None:
         witnessed_report(folder)  # this process may be killed in the replay or the count
-    if obstacle is None:
+    if error_kind is None:
         with unwinding(), tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:
             if model is not None:
                 from .._replay import fresh_model
@@ -69,12 +69,12 @@ def diagnose_bundle(
     if manifest.setup.loop == BARE:
         report = stepless.explained(bare_report(folder, manifest, "replay_failed"), manifest)
     elif report is None:
-        explanation = f"The replay failed for its own reasons: {ending.trouble}."
+        explanation = f"The replay failed for its own reasons: {ending.trial_error}."
         report = bare_report(folder, manifest, "replay_failed", explanation)
     if ending.is_late:
         report = replace(report, caveats=[*(c for c in report.caveats if c.code != UNFINISHED), out_of_time(None)])
-    elif ending.trouble and any(caveat.code == UNFINISHED for caveat in report.caveats):
-        report = replace(report, advice=[*report.advice, Advice(f"The diagnosis ended early: {ending.trouble}.")])
+    elif ending.trial_error and any(caveat.code == UNFINISHED for caveat in report.caveats):
+        report = replace(report, advice=[*report.advice, Advice(f"The diagnosis ended early: {ending.trial_error}.")])
     if model is None:  # a trial of a fix says nothing about the crash
         report = with_witness(
             report, folder, manifest, datasets.screen if datasets else None, deadline - time.monotonic()
@@ -87,7 +87,7 @@ def diagnose_bundle(
 def witnessed_report(folder: Path, datasets: "Datasets | None" = None, time_limit: float = 0) -> Report | None:
     """What the witness saw, if it saw the fault. It is saved, until a replay has more to say."""
     manifest = read_manifest(folder)
-    if not (manifest.cause.testimony and manifest.cause.testimony.witnesses):
+    if not (manifest.cause.witness_log and manifest.cause.witness_log.witnesses):
         return None
     from .._diagnose.reports import bare_report
     from .._diagnose.witnessed import with_witness
@@ -114,9 +114,9 @@ def open_for_replay(folder: Path, *, has_model: bool) -> tuple[Manifest, str | N
         return manifest, stepless.REASON
     if not manifest.suspects:
         return manifest, "no step was under way when the device died"
-    if not manifest.anchors:
+    if not manifest.snapshots:
         return manifest, "the bundle holds only batches, because the model had not been saved"
-    if not has_model and any(anchor.contents == "no_module" for anchor in manifest.anchors):
+    if not has_model and any(snapshot.contents == "no_module" for snapshot in manifest.snapshots):
         return manifest, "the model could not be saved, so give a freshly built one with --model or model="
     return manifest, None
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._bundle import revive
-from .._bundle.seal import put_file
+from .._bundle.saving import put_file
 from .._data.screening import Question, Reread
 from .._diagnose.trials import Stopped
 from .._replay.processes import TrialProcesses

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .._base.bugs import PACKAGE
-from .._base.errors import owner_of
+from .._util.bugs import PACKAGE
+from .._util.errors import owner_of
 from .names import Names
 
 _MOST_CODES = 20_000  # a notebook or a compiler keeps making more
@@ -72,7 +72,8 @@ class Callers:
     def _learn(self, frame: FrameType) -> _Code:
         if len(self._codes) > _MOST_CODES:
             self._codes.clear()
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        code = frame.f_code
+        module = str(frame.f_globals.get("__name__"))
         is_method = code.co_argcount > 0 and code.co_varnames[0] == "self" and not module.startswith(_IN_BETWEEN)
         is_ours = module.startswith(f"{PACKAGE}.")
         variables = code.co_varnames + code.co_cellvars + code.co_freevars

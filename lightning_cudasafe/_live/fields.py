@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._bundle import tensorfile
 from .._bundle.containers import ROOT, is_within
-from .._bundle.manifest import BARE, Feed, Manifest, StepRecord
+from .._bundle.manifest import BARE, Feed, Manifest, StepInfo
 from .finding import Finding
 from .reduction import reduced
 
@@ -25,7 +25,7 @@ _FEWEST_ELEMENTS = 4  # of a slice, which could otherwise match by chance
 class Match:
     """Where in a step's batch the operand came from."""
 
-    record: StepRecord
+    info: StepInfo
     inputs: list[str]  # each field that matches
     offending: Tensor  # a mask over the first of them
     values: Tensor  # the bad elements
@@ -33,12 +33,13 @@ class Match:
 
     @property
     def feed(self) -> Feed | None:
-        return next((feed for feed in self.record.feeds if is_within(self.inputs[0], feed.path)), None)
+        return next((feed for feed in self.info.feeds if is_within(self.inputs[0], feed.path)), None)
 
     @property
     def rows(self) -> list[int] | None:
         """The samples with a bad element, where the field is known to have a row for each."""
-        feed, mask = self.feed, self.offending
+        feed = self.feed
+        mask = self.offending
         if feed and feed.size == 1:
             return [0]
         if feed is None or not (feed.default_collate and mask.dim() and len(mask) == feed.size):
@@ -51,15 +52,15 @@ def find_in_batch(finding: Finding, folder: Path, manifest: Manifest) -> Match |
     if finding.serial is None or finding.violation.value is None:
         return None
     is_bare = manifest.setup.loop == BARE
-    for record in reversed(manifest.steps):
-        if record.serial == finding.serial or (is_bare and record.serial < finding.serial):
-            tensors = tensorfile.read(folder / record.file)[0]
+    for info in reversed(manifest.steps):
+        if info.serial == finding.serial or (is_bare and info.serial < finding.serial):
+            tensors = tensorfile.read(folder / info.file)[0]
             masks = {name: offending_in(field, finding) for name, field in tensors.items() if name.startswith(ROOT)}
             inputs = [name for name, mask in masks.items() if mask is not None]
             if inputs:
                 mask = masks[inputs[0]]
                 assert mask is not None
-                return Match(record, inputs, mask, tensors[inputs[0]][mask], _may_be_chance(finding))
+                return Match(info, inputs, mask, tensors[inputs[0]][mask], _may_be_chance(finding))
     return None
 
 
@@ -85,15 +86,18 @@ def offending_in(field: Tensor, finding: Finding) -> Tensor | None:
 
 
 def holds(field: Tensor, bad_values: Tensor) -> bool:
-    values, wanted = field.double(), bad_values.double()
+    values = field.double()
+    wanted = bad_values.double()
     return bool(torch.isin(values, wanted).any() or (wanted.isnan().any() and values.isnan().any()))
 
 
 def _whole(values: Tensor, places: Tensor, finding: Finding) -> Tensor | None:
     """The places in the field of the operand's bad elements."""
-    operand, offending = finding.violation.operand, finding.violation.offending
+    operand = finding.violation.operand
+    offending = finding.violation.offending
     once = tuple(slice(1 if stride == 0 else None) for stride in operand.stride())
-    operand, offending = operand[once].flatten(), offending[once].flatten()
+    operand = operand[once].flatten()
+    offending = offending[once].flatten()
     is_telling = len(operand) >= min(_FEWEST_ELEMENTS, len(places) if places.dim() else 1) and len(operand.unique()) > 1
     if places.numel() == len(operand) and places.dim() and places.shape[-1] > 1:
         # A causal loss drops each row's first label, and pads its end.

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._bundle.deaths import Death
+from .._bundle.device_errors import DeviceErrorKind
 from .._bundle.manifest import Cause, Setup
 from .._bundle.witnesses import Witness, WitnessedTensor
+from .._ops.rules import fixes
+from .._ops.rules.checks import Violation, first_violation
+from .._ops.rules.kernels import as_cuda_reads
+from .._ops.summary import draw
 from .._report.model import Source
 from .._report.report import Report
-from .._trace.rules import fixes
-from .._trace.rules.checks import Violation, first_violation
-from .._trace.rules.kernels import as_cuda_reads
-from .._trace.summary import draw
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Finding:
 
 def find_fault(cause: Cause, setup: Setup) -> Finding | None:
     """None unless a witness breaks a rule in a way that explains how the run ended."""
-    for witness in cause.testimony.witnesses if cause.testimony else ():
+    for witness in cause.witness_log.witnesses if cause.witness_log else ():
         if (finding := _finding(witness, setup)) is not None and _explains(finding.violation, witness, cause):
             return finding
     return None
@@ -110,9 +110,9 @@ def _explains(violation: Violation, witness: Witness, cause: Cause) -> bool:
         return witness.raised is not None and witness.raised in cause.message
     if witness.raised is not None:
         return False
-    if cause.death is Death.UNKNOWN:
-        return violation.asserts and bool(violation.deaths)
-    return cause.death in violation.deaths
+    if cause.device_error_kind is DeviceErrorKind.UNKNOWN:
+        return violation.asserts and bool(violation.device_error_kinds)
+    return cause.device_error_kind in violation.device_error_kinds
 
 
 def _finding(witness: Witness, setup: Setup) -> Finding | None:

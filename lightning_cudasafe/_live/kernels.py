@@ -20,11 +20,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.bugs import passes_on
-from .._base.errors import gist
-from .._base.uncompiled import hidden_from_dynamo
-from .._trace.ops import bind, rule_name
-from .._trace.rules.operands import OPERANDS
+from .._ops.ops import bind, rule_name
+from .._ops.rules.operands import OPERANDS
+from .._util.bugs import passes_on
+from .._util.errors import gist
+from .._util.uncompiled import hidden_from_dynamo
 from .strict import Forgiver, OperandError, check
 from .threads import call_while_others_wait
 from .witness import Witnessing
@@ -77,7 +77,8 @@ class _State:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.rare, self.general = _Kernels(is_rare=True), _Kernels(is_rare=False)
+        self.rare = _Kernels(is_rare=True)
+        self.general = _Kernels(is_rare=False)
         self.witnessing: Witnessing | None = None
         self.forgiver: Forgiver | None = None
         self.witnesses = self.strict = self.debuggers = 0
@@ -118,7 +119,8 @@ def strict(*, pdb: bool = False) -> Iterator[None]:
 @contextmanager
 def forgiving(forgiver: Forgiver) -> Iterator[None]:
     """As strict mode, but a bad value is overwritten and the loop goes on. Only for a run whose results are dropped."""
-    state, before = _state, _state.forgiver
+    state = _state
+    before = _state.forgiver
     state.forgiver = forgiver
     try:
         with _in_use("strict"):
@@ -160,7 +162,8 @@ def _pace() -> None:
     """At each step and each rare op while the witness is thinned. Those still come by when the others have gone."""
     state = _state
     with state.lock:
-        witness, kernels = state.witnessing, state.general
+        witness = state.witnessing
+        kernels = state.general
         if witness is None or state.strict or not state.witnesses:
             return
         if not witness.has_time_for_a_burst():
@@ -227,7 +230,8 @@ def _kernel(op: Any, rule: str) -> Callable[..., Any]:
 
 
 def _before(rule: str, arguments: dict[str, Any], frame: FrameType | None) -> int | None:
-    state, first = _state, _first_of(arguments)
+    state = _state
+    first = _first_of(arguments)
     if first is None or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
     if state.strict:
@@ -238,7 +242,8 @@ def _before(rule: str, arguments: dict[str, Any], frame: FrameType | None) -> in
 
 
 def _after(error: Exception, entry: int | None, rule: str, arguments: dict[str, Any], frame: FrameType | None) -> None:
-    witness, first = _state.witnessing, _first_of(arguments)
+    witness = _state.witnessing
+    first = _first_of(arguments)
     if witness is None or first is None or _OF_THE_DEVICE.search(str(error)):
         return
     if entry is not None:  # the host has refused the call, so no kernel saw these operands

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from .._base.memfd import memory_file
-from .._bundle.witnesses import Testimony, Witness, WitnessedTensor
+from .._bundle.witnesses import Witness, WitnessedTensor, WitnessLog
 from .._report.model import Source
+from .._util.memfd import memory_file
 
 ALIGNMENT = 16
 LARGEST_ENTRY = 2**19 + 2**16  # bytes
@@ -77,7 +77,8 @@ class Ring:
                 return None
             entry = self._end
             data = entry + _ENTRY.size
-            first, last = data + last_start, data + last_start + last_size
+            first = data + last_start
+            last = data + last_start + last_size
             if last_size < 2 * _MARK_SIZE:
                 memory[first : first + _MARK_SIZE] = _MARK
             else:
@@ -113,12 +114,12 @@ class Ring:
         return True
 
 
-def read_file(file: int, run_id: str) -> Testimony:
+def read_file(file: int, run_id: str) -> WitnessLog:
     """From another process."""
     return read(os.pread(file, _SIZE, 0), run_id)
 
 
-def read(memory: Any, run_id: str) -> Testimony:
+def read(memory: Any, run_id: str) -> WitnessLog:
     """The last copy that landed from each device, stream and thread. The device survived the ops before those."""
     latest: dict[object, tuple[int, Note]] = {}
     seen_up_to = 0
@@ -131,7 +132,7 @@ def read(memory: Any, run_id: str) -> Testimony:
             latest[key] = entry, note
             seen_up_to = note.passed_over
     witnesses = [_witness(memory, entry, note, run_id) for entry, note in latest.values()]
-    return Testimony(witnesses[-_MOST_QUEUES:], _COUNT.unpack_from(memory, _PASSED_OVER)[0] - seen_up_to)
+    return WitnessLog(witnesses[-_MOST_QUEUES:], _COUNT.unpack_from(memory, _PASSED_OVER)[0] - seen_up_to)
 
 
 def _entries_in(memory: Any) -> Iterator[int]:

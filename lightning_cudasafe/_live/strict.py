@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.device import waits_allowed
+from .._ops.rules.checks import Violation, first_violation
+from .._ops.rules.kernels import as_cuda_reads
 from .._report.announce import say
 from .._report.model import Source
 from .._report.report import Report
 from .._report.terminal import place
-from .._trace.rules.checks import Violation, first_violation
-from .._trace.rules.kernels import as_cuda_reads
+from .._util.device import waits_allowed
 from .callers import Callers
 from .finding import Finding, report_of
 
@@ -80,7 +80,8 @@ def _made_harmless(op: str, arguments: dict[str, Any], violation: Violation | No
     for _ in range(_MOST_OPERANDS):
         if violation is not None:
             once = tuple(slice(1 if stride == 0 else None) for stride in violation.operand.stride())
-            operand, offending = violation.operand[once], violation.offending[once]
+            operand = violation.operand[once]
+            offending = violation.offending[once]
             _overwritten.append((operand, offending, operand[offending]))
             operand.masked_fill_(offending, violation.rule == "bad_sampling_weights")
             violation = first_violation(op, arguments)
@@ -98,5 +99,6 @@ def restore_operands() -> None:
 def _source(frame: FrameType | None) -> Source | None:
     if frame is None:
         return None
-    file, line = frame.f_code.co_filename, frame.f_lineno
+    file = frame.f_code.co_filename
+    line = frame.f_lineno
     return Source(file, line, linecache.getline(file, line).strip())

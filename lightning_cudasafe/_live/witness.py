@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._bundle.witnesses import Testimony
-from .._trace.rules.operands import OPERANDS, Operands
+from .._bundle.witnesses import WitnessLog
+from .._ops.rules.operands import OPERANDS, Operands
 from . import ring
 from .budget import Budget
 from .callers import Callers
@@ -78,7 +78,7 @@ class Witnessing:
             self._steps = {thread: step for thread, step in dict(self._steps).items() if step[0] != run_id}
             self._latest_step = next(iter(self._steps.values()), None)
 
-    def testimony(self, run_id: str) -> Testimony:
+    def witness_log(self, run_id: str) -> WitnessLog:
         """Makes no device call."""
         return ring.read(self.ring.memory, run_id)
 
@@ -99,7 +99,8 @@ class Witnessing:
             self.ring.pass_over()
             return None
         if self.on_unrecorded is not None and not self._recorders:
-            start, self.on_unrecorded = self.on_unrecorded, None
+            start = self.on_unrecorded
+            self.on_unrecorded = None
             start(device)
         began = perf_counter()
         try:
@@ -207,7 +208,8 @@ class _Copies:
         is_reduced = False
         if not tensor.is_contiguous() or tensor.nbytes > self._largest or tensor.device != self._device:
             tensor, is_reduced = self._fit_to_copy(tensor, name)
-        start, size = self.size, tensor.nbytes
+        start = self.size
+        size = tensor.nbytes
         self.size += size + -size % ring.ALIGNMENT
         if self.size > ring.LARGEST_ENTRY:
             raise _TooLarge

@@ -14,19 +14,19 @@ import torch
 from torch import nn
 
 from .. import _attach
-from .._base.assertions import listen_for_assertions
-from .._base.bugs import passes_on
-from .._base.device import Device, device_in_use
-from .._base.patches import Patches
 from .._bundle.containers import ROOT
 from .._bundle.manifest import BARE, loader_name
-from .._capture.recent import Options
 from .._data import tap
 from .._data.datasets import column_checksums
 from .._data.lengths import known_length
 from .._data.skip_list import SkipList, with_the_commands
 from .._data.skipping import misfit
 from .._live.kernels import witnessing
+from .._record.recent import Options
+from .._util.assertions import listen_for_assertions
+from .._util.bugs import passes_on
+from .._util.device import Device, device_in_use
+from .._util.patches import Patches
 from .plain.parts import Parts
 from .plain.session import Noted, Session, Settings, place_at, warn_of_unused
 from .plain.state import PlainState
@@ -41,9 +41,12 @@ class BareLoop:
     _state: PlainState
 
     def __init__(self) -> None:
-        self._process, self._patches, self._streams = os.getpid(), Patches(), Streams()
+        self._process = os.getpid()
+        self._patches = Patches()
+        self._streams = Streams()
         self._passes = weakref.WeakKeyDictionary[Any, Stream]()
-        self._steps, self._is_fetching = 0, False
+        self._steps = 0
+        self._is_fetching = False
         self._names = _Names()
         self._skips = with_the_commands(SkipList())
         settings = Settings(Options(None, None, None, has_steps=False), diagnose=False, skips=self._skips)
@@ -142,8 +145,10 @@ class _Names:
 
     def number_of(self, dataset: Any) -> int:
         """A dataset that is made again for each epoch keeps its number."""
-        known, length = self._datasets.setdefault(_stage(), []), known_length(dataset)
-        kind, rows = (type(dataset), length), column_checksums(dataset, length) if length else None
+        known = self._datasets.setdefault(_stage(), [])
+        length = known_length(dataset)
+        kind = (type(dataset), length)
+        rows = column_checksums(dataset, length) if length else None
         for number, (identity, its_kind, its_rows) in enumerate(known):
             if its_kind == kind and (identity == id(dataset) or its_rows == rows):
                 return number

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._bundle.upload import check_url
-from .._capture.recent import Options
+from .._record.recent import Options
 
 
 def checked_options(

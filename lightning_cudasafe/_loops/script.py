@@ -10,19 +10,19 @@ import torch
 from torch import nn
 
 from .. import _attach
-from .._base.assertions import listen_for_assertions
-from .._base.device import Device, device_in_use, gpus_in_use
-from .._base.errors import explained, leak
 from .._bundle import jobs
 from .._bundle.manifest import BARE, NO_STEP
 from .._bundle.pending import PendingBundle, TooManyBundles
-from .._capture import crash
-from .._capture.recent import Options, pending_bundle
-from .._capture.sentinel.link import SentinelLink
-from .._capture.spool.index import SpoolIndex
 from .._live.finding import find_fault, print_unsaved
 from .._live.kernels import strict, witnessing
+from .._record import crash
+from .._record.crash_writer.link import CrashWriterLink
+from .._record.recent import Options, pending_bundle
+from .._record.ring_buffer.index import RingBufferIndex
 from .._report import announce
+from .._util.assertions import listen_for_assertions
+from .._util.device import Device, device_in_use, gpus_in_use
+from .._util.errors import explained, leak
 from .plain.parts import Parts
 from .plain.session import agreed_with_command
 from .plain.state import PlainState
@@ -35,7 +35,7 @@ def begin(process: int) -> "WholeScript":
 
 
 class WholeScript:
-    """Owns the kernels until the process ends, and a sentinel once an op has run on a GPU outside any recorder."""
+    """Owns the kernels until the process ends, and a crash writer once an op has run on a GPU outside any recorder."""
 
     def __init__(self) -> None:
         self._resources = ExitStack()
@@ -56,13 +56,15 @@ class WholeScript:
     def _watch_for_an_abort(self, device: torch.device) -> None:
         try:
             self._pending = self._prepare(device)
-            index = SpoolIndex()
+            index = RingBufferIndex()
             self._resources.callback(index.close)
             if index.file is not None and self._pending.witness_file is not None:
                 index.post(self._pending)
-                self._resources.callback(SentinelLink(index.file, [self._pending.witness_file]).close)
+                self._resources.callback(CrashWriterLink(index.file, [self._pending.witness_file]).close)
         except Exception as error:
-            announce.warn(f"The sentinel could not be set up ({explained(error)}), so an abort may leave no bundle.")
+            announce.warn(
+                f"The crash writer could not be set up ({explained(error)}), so an abort may leave no bundle."
+            )
 
     def _finish(self) -> None:
         with self._resources:
@@ -82,10 +84,10 @@ class WholeScript:
             return
         leak(error)  # its frames may hold pinned memory
         pending = self._pending or self._prepare(device)
-        cause = crash.cause_of(error, sticky, "between steps", NO_STEP, self._witness.testimony(pending.run_id))
+        cause = crash.cause_of(error, sticky, "between steps", NO_STEP, self._witness.witness_log(pending.run_id))
         if sticky or find_fault(cause, pending.setup):
             try:
-                folder = pending.because(cause).seal_evidence([], announce.say)
+                folder = pending.because(cause).save_evidence([], announce.say)
             except TooManyBundles as refusal:
                 print_unsaved(cause, pending.setup)
                 announce.say(str(refusal))

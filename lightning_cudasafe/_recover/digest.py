@@ -21,11 +21,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
-from .._base.code import environment_named_by, functions_in, is_users_function, users_bases, variables_named_by
-from .._base.memory import is_dense
 from .._bundle.containers import stored_attributes
-from .._bundle.twins import is_proxy, reduce_quietly
-from .._capture.contents import OF_ANY_MODULE, checksum_of, is_resource
+from .._bundle.safe_reduce import is_proxy, reduce_quietly
+from .._record.run_state.contents import OF_ANY_MODULE, checksum_of, is_resource
+from .._util.code import environment_named_by, functions_in, is_users_function, users_bases, variables_named_by
+from .._util.memory import is_dense
 
 _LARGEST_ARRAY = 2**30  # bytes
 _MOST_OBJECTS = 100_000  # of one collection. Plain data is quick, and is always read whole

@@ -13,9 +13,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
-from .._base.code import users_bases
 from .._bundle.containers import stored_attributes
 from .._data.datasets import has_indices, indices_of, mark_of
+from .._util.code import users_bases
 from .digest import Digester, settings_of, short
 from .identity import Facts
 from .matching import CHECKPOINT
@@ -34,7 +34,9 @@ class Experiment:
 
     def __init__(self, is_machinery: Callable[[Any], bool]) -> None:
         """`is_machinery` says which objects only run the job or report on it."""
-        self.facts, self.digester, self._is_machinery = Facts(), Digester(is_machinery), is_machinery
+        self.facts = Facts()
+        self.digester = Digester(is_machinery)
+        self._is_machinery = is_machinery
         seed = torch.initial_seed()
         self.facts.settings["the seed"] = short(
             os.environ.get("PL_GLOBAL_SEED"), seed if seed < _LARGEST_SEED else None
@@ -67,7 +69,8 @@ class Experiment:
 
     def data(self, loaders: dict[str, Any]) -> Facts:
         """Of the training loaders, as the script has just made them."""
-        facts, digester = Facts(), self.digester
+        facts = Facts()
+        digester = self.digester
         digester.code.clear()
         for name, loader in loaders.items():
             if isinstance(loader, DataLoader):

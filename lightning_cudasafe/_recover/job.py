@@ -13,7 +13,7 @@ from typing import Any
 from .._bundle import jobs
 from .._bundle.manifest import BundleError, Feed, Manifest, loader_name
 from .._bundle.resume import CannotResume, first_spoiled
-from .._bundle.seal import put_file
+from .._bundle.saving import put_file
 from .._data.skip_list import SkipList
 from .._report import delivery
 from .._report.from_json import from_plain
@@ -26,11 +26,13 @@ from .rescue import diagnosed, remove_checkpoint, write_checkpoint
 
 Crash = tuple[Path, Manifest]
 
-LOG, RANKS = "recovery.log", "ranks"
+LOG = "recovery.log"
+RANKS = "ranks"
 
 _STATES = ".recovery"
-_STATE, _CHECKPOINT = "job.json", "resume.ckpt"
-_TIME_TO_SEAL = 600  # seconds
+_STATE = "job.json"
+_CHECKPOINT = "resume.ckpt"
+_TIME_TO_SAVE = 600  # seconds
 _TIME_TO_RESCUE = 900  # the user's hooks run, and the other ranks are waiting
 
 
@@ -41,7 +43,7 @@ def folder_of(dirpath: Path, name: str) -> Path:
 def jobs_in(dirpath: Path) -> list["Job"]:
     """Each with its crashes. A job whose folder has been deleted is still known by its bundles."""
     crashes: dict[str, list[Crash]] = {file.parent.name: [] for file in dirpath.glob(f"{_STATES}/*/{_STATE}")}
-    for folder, manifest in sorted(jobs.manifests_in(dirpath), key=lambda crash: crash[1].sealed):
+    for folder, manifest in sorted(jobs.manifests_in(dirpath), key=lambda crash: crash[1].saved_at):
         if manifest.setup.experiment and not manifest.follows:
             crashes.setdefault(manifest.setup.experiment, []).append((folder, manifest))
     return [Job(dirpath, name, own) for name, own in crashes.items()]
@@ -147,11 +149,11 @@ class Job:
 
     def settle(self, bundle: Path, manifest: Manifest, max_restarts: int | None) -> None:
         """Decide what this crash calls for, and prepare the next start. With no `max_restarts`, the caller counts."""
-        jobs.wait_for(bundle, _TIME_TO_SEAL)  # after an abort, the sentinel may still be at work
+        jobs.wait_for(bundle, _TIME_TO_SAVE)  # after an abort, the crash writer may still be at work
         state = self.state
         try:
             report = diagnosed(bundle)
-            reason = self._obstacle(manifest, report)
+            reason = self._error_kind(manifest, report)
         except BundleError as error:
             reason = f"its bundle cannot be used ({str(error).removesuffix('.')})"
         reason = reason or policy.against_restarting(state.restarts, max_restarts)
@@ -209,7 +211,7 @@ class Job:
             if self.state.made_dirpath:
                 self.dirpath.rmdir()
 
-    def _obstacle(self, manifest: Manifest, report: Report) -> str | None:
+    def _error_kind(self, manifest: Manifest, report: Report) -> str | None:
         state = self.state
         if not policy.is_proven(report):
             return policy.against_retrying(manifest, report, state.transient)
@@ -240,9 +242,10 @@ class Job:
         self.tell(f"The fault in {bundle} was not reproduced, so it is retried once, and nothing is skipped for it.")
 
     def _rescue(self, bundle: Path, manifest: Manifest, report: Report) -> None:
-        state, first = self.state, first_spoiled(manifest, report)
+        state = self.state
+        first = first_spoiled(manifest, report)
         if first is not None:
-            state.spoiled.append(Spoiled(state.began, manifest.sealed + 1, first.step.global_step))
+            state.spoiled.append(Spoiled(state.began, manifest.saved_at + 1, first.step.global_step))
         if manifest.cause.step.stage == "sanity_check":  # nothing has been lost
             return
         if state.resumes_itself:
@@ -255,7 +258,8 @@ class Job:
                 raise CannotResume(state.cannot_rescue)
             self.folder.mkdir(parents=True, exist_ok=True)
             resume = write_checkpoint(bundle, self.checkpoint, _TIME_TO_RESCUE)
-            state.rescued, state.is_unused = resume.global_step, True
+            state.rescued = resume.global_step
+            state.is_unused = True
         except (BundleError, OSError) as error:
             reason = error.reason if isinstance(error, CannotResume) else str(error).removesuffix(".")
             self.tell(f"The run's state could not be rescued ({reason}), so it goes on from an earlier one.")

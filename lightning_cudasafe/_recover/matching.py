@@ -35,7 +35,9 @@ class Matching:
 
     def __init__(self, dirpath: Path, homes: Iterable[Path], identity: Identity, checkpoint: str | None) -> None:
         """`homes` are further folders with jobs. `checkpoint` is the file that the script resumes from by itself."""
-        self._dirpath, self._identity, self._checkpoint = dirpath, identity, checkpoint
+        self._dirpath = dirpath
+        self._identity = identity
+        self._checkpoint = checkpoint
         jobs = [job for folder in dict.fromkeys([dirpath, *homes]) for job in jobs_in(folder)]
         jobs.sort(key=lambda job: job.state.began, reverse=True)
         self._taken = {job.name for job in jobs if job.has_crashed}
@@ -75,7 +77,8 @@ class Matching:
 
     def _script_for(self, job: Job) -> Facts:
         """A script may resume from a checkpoint that this very job wrote."""
-        script, earlier = self._identity.script, job.state.identity
+        script = self._identity.script
+        earlier = job.state.identity
         if earlier is None or self._checkpoint not in job.state.written:
             return script
         return replace(script, settings=script.settings | {CHECKPOINT: earlier.script.settings[CHECKPOINT]})
@@ -85,7 +88,8 @@ class Matching:
         return self._script_for(job).differences(earlier.script, is_restart=False) if earlier else []
 
     def _compare_data(self, candidate: Candidate, loaders: Mapping[str, Any], data: Facts | None) -> None:
-        job, is_restart = candidate.job, candidate.is_restart
+        job = candidate.job
+        is_restart = candidate.is_restart
         earlier = job.state.identity and job.state.identity.data  # a crash in the sanity check comes before it
         if data and earlier and (differences := data.differences(earlier, is_restart=is_restart)):
             candidate.differences = differences

@@ -1,4 +1,4 @@
-"""The bookmarks of ranks that did not crash. Those leave no bundle, so under `recover` each writes its own to disk."""
+"""Under `recover` each rank writes its loop position to disk, because a rank that did not crash leaves no bundle."""
 
 import shutil
 from contextlib import suppress
@@ -8,33 +8,34 @@ from typing import Any
 from .._bundle import revive
 from .._bundle.manifest import read_manifest
 from .._bundle.pickling import take_apart
-from .._bundle.seal import put_file
+from .._bundle.saving import put_file
 from .._report.announce import warn
 from .job import RANKS, folder_of
 
-_RECENT_BATCHES, _OLDER_ANCHORS = 64, 4  # between them they cover every anchor that is still held
-_LATEST = 3  # bookmarks that stay in any case, because another rank may be behind
+_RECENT_BATCHES, _OLDER_SNAPSHOTS = 64, 4  # between them they cover every snapshot that is still held
+_LATEST = 3  # loop positions that stay in any case, because another rank may be behind
 
 
-class BookmarkFiles:
-    """Owns one rank's bookmarks, and the marks by which it tells the others which steps it has anchors of."""
+class LoopPositionFiles:
+    """Owns one rank's loop positions, and the marks by which it tells the others which steps it has snapshots of."""
 
     def __init__(self, dirpath: Path, experiment: str, rank: int) -> None:
-        self._ranks, self._rank = folder_of(dirpath, experiment) / RANKS, rank
+        self._ranks = folder_of(dirpath, experiment) / RANKS
+        self._rank = rank
         self._folder, self._marks = self._ranks / str(rank), self._ranks / "anchored"
         self._written: list[int] = []
-        self._anchored: list[int] = []
+        self._snapshotted: list[int] = []
 
-    def write(self, bookmark: dict[str, Any], has_anchor: bool) -> None:
+    def write(self, loop_position: dict[str, Any], has_snapshot: bool) -> None:
         """It waits for the device. A disk that fails costs only the exactness of a resumed run."""
-        batches = bookmark["batches"]
-        chunks: Any = take_apart(bookmark, {}).buffers()
+        batches = loop_position["batches"]
+        chunks: Any = take_apart(loop_position, {}).buffers()
         try:
             if not self._written:  # those of an earlier start belong to a crash that has been dealt with
                 self._start()
-            if has_anchor:
+            if has_snapshot:
                 self._mark(batches).touch()
-                self._anchored.append(batches)
+                self._snapshotted.append(batches)
             put_file(self._folder, _name(batches), chunks)
             self._written.append(batches)
             self._prune(batches)
@@ -49,9 +50,9 @@ class BookmarkFiles:
             mark.unlink()
 
     def _prune(self, batches: int) -> None:
-        anchored = self._anchored
-        while len(anchored) > _OLDER_ANCHORS and anchored[_OLDER_ANCHORS] < batches - _RECENT_BATCHES:
-            self._mark(anchored.pop(0)).unlink(missing_ok=True)
+        snapshotted = self._snapshotted
+        while len(snapshotted) > _OLDER_SNAPSHOTS and snapshotted[_OLDER_SNAPSHOTS] < batches - _RECENT_BATCHES:
+            self._mark(snapshotted.pop(0)).unlink(missing_ok=True)
         wanted = {mark.stem for mark in self._marks.iterdir()}
         for old in [each for each in self._written[:-_LATEST] if str(each) not in wanted]:
             (self._folder / _name(old)).unlink(missing_ok=True)
@@ -63,7 +64,8 @@ class BookmarkFiles:
 
 def read(bundle: Path, batches: int, besides: int) -> list[dict[str, Any]]:
     """Those from before the same batch."""
-    setup, found = read_manifest(bundle).setup, []
+    setup = read_manifest(bundle).setup
+    found = []
     for rank in range(setup.world_size) if setup.experiment else ():
         with suppress(OSError):
             file = folder_of(bundle.parent, str(setup.experiment)) / RANKS / str(rank) / _name(batches)

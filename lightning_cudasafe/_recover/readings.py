@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from .._base import rng
 from .._bundle.bundle import earlier_report
 from .._bundle.containers import children
 from .._bundle.manifest import Manifest, loader_name, read_manifest
 from .._bundle.revive import CPU
-from .._bundle.seal import add_file
+from .._bundle.saving import add_file
 from .._data.datasets import has_indices, indices_of
 from .._data.skip_list import stage_of
+from .._util import rng
 from .digest import Digester, short
 from .job import Crash
 
@@ -61,15 +61,15 @@ def save_readings(bundle: Path, loaders: Mapping[str, Any]) -> None:
 
 def _records_of(bundle: Path, manifest: Manifest) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
     """By loader, the accused and a few of their batch. Before a diagnosis, each record of a suspect step is."""
-    report, accused, beside = earlier_report(bundle), dict[str, list[int]](), dict[str, list[int]]()
+    report = earlier_report(bundle)
+    accused = dict[str, list[int]]()
+    beside = dict[str, list[int]]()
     culprit = report.culprit if report else None
-    for record in manifest.steps:
-        if record.step == culprit.step if culprit else record.suspect:
-            for feed in record.feeds:
-                name, indices = (
-                    loader_name(record.step.stage, record.step.dataloader_idx, feed.path),
-                    feed.indices or [],
-                )
+    for info in manifest.steps:
+        if info.step == culprit.step if culprit else info.suspect:
+            for feed in info.feeds:
+                name = loader_name(info.step.stage, info.step.dataloader_idx, feed.path)
+                indices = feed.indices or []
                 guilty = [index for index in indices if not culprit or index in (culprit.dataset_indices or ())]
                 accused.setdefault(name, []).extend(guilty)
                 beside.setdefault(name, []).extend(indices[:_BESIDE_THE_CULPRIT])
@@ -127,7 +127,8 @@ def _saved(bundle: Path) -> dict[str, Readings]:
 
 def read(loader: Any, indices: list[int], seconds: float = math.inf) -> Readings:
     """It gives what time allows, up to the first record that fails."""
-    found, deadline = {}, time.monotonic() + seconds
+    found = {}
+    deadline = time.monotonic() + seconds
     for index, reading in _in_a_fork(_Digests(loader), indices):
         found[str(index)] = reading
         if time.monotonic() > deadline:
@@ -177,7 +178,8 @@ class _Digests(Dataset[tuple[int, Reading]]):
         self._loader = loader
 
     def __getitem__(self, index: int) -> tuple[int, Reading]:
-        once, again = self._read(index), self._read(index)
+        once = self._read(index)
+        again = self._read(index)
         return index, {field: digest if again.get(field) == digest else None for field, digest in once.items()}
 
     def _read(self, index: int) -> dict[str, str]:

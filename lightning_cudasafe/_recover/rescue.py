@@ -8,16 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._base.bugs import PACKAGE
-from .._base.signals import unwinding
 from .._bundle.bundle import is_diagnosed, read_report
-from .._bundle.manifest import AnchorRecord, BundleError, read_manifest
-from .._bundle.resume import KEY, CannotResume, anchor_to_resume, check_resumable, resume_of
-from .._bundle.writers import this_writer
+from .._bundle.manifest import BundleError, SnapshotInfo, read_manifest
+from .._bundle.resume import KEY, CannotResume, check_resumable, resume_of, snapshot_to_resume
+from .._bundle.saving import this_writer
 from .._launch.replay import open_for_replay, replay
 from .._replay import calls, spawn
 from .._report.model import Resume
 from .._report.report import Report
+from .._util.bugs import PACKAGE
+from .._util.signals import unwinding
 
 _WRITERS = {  # by the manifest's `loop`
     "lightning": "_loops.lightning.checkpoint",
@@ -31,7 +31,7 @@ class Rescue:
     """What the fresh process is asked to do."""
 
     bundle: Path
-    anchor: AnchorRecord
+    snapshot: SnapshotInfo
     output: Path
     import_path: list[str]
     cwd: str
@@ -50,17 +50,19 @@ def write_checkpoint(bundle: Path, output: Path, time_limit: float = spawn.NO_LI
     if manifest.setup.loop not in _WRITERS:
         raise CannotResume(f"it is from a {manifest.setup.loop!r} loop, which has no checkpoints that we can write")
     report = diagnosed(bundle)  # only the culprit's step says which weights are sound
-    anchor, resume = anchor_to_resume(bundle, manifest, report), resume_of(bundle, manifest, report)
+    snapshot = snapshot_to_resume(bundle, manifest, report)
+    resume = resume_of(bundle, manifest, report)
     prefix = f".cudasafe-{this_writer()}-"  # If we are killed, a later start can then tell that and remove it.
     with unwinding(), tempfile.TemporaryDirectory(prefix=prefix, dir=output.absolute().parent) as name:
-        scratch, setup = Path(name), manifest.setup
+        scratch = Path(name)
+        setup = manifest.setup
         written = scratch / "written.ckpt"
-        rescue = Rescue(bundle, anchor, written, spawn.import_path(setup), os.getcwd(), setup.device != "cpu")
+        rescue = Rescue(bundle, snapshot, written, spawn.import_path(setup), os.getcwd(), setup.device != "cpu")
         refusal, ending = calls.call(f"{PACKAGE}.{_WRITERS[setup.loop]}", scratch, rescue, time_limit)
         if refusal:
             raise CannotResume(refusal)
-        if ending.trouble:
-            raise BundleError(f"The checkpoint could not be written: {ending.trouble}.")
+        if ending.trial_error:
+            raise BundleError(f"The checkpoint could not be written: {ending.trial_error}.")
         if output.is_dir() or written.is_dir():  # a folder cannot be replaced in one move
             remove_checkpoint(output)
         written.replace(output)

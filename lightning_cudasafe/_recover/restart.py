@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from .._base.errors import explained
 from .._bundle.bundle import earlier_report
 from .._report import announce
+from .._util.errors import explained
 from .job import Job
 from .policy import MAX_RESTARTS
 

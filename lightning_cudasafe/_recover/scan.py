@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from .. import _attach
-from .._base.bugs import PACKAGE
-from .._base.signals import unwinding
 from .._bundle.manifest import BundleError, read_manifest
 from .._data.refusal import CannotScan
 from .._launch.replay import open_for_replay, replay
@@ -18,6 +16,8 @@ from .._launch.script import run_script
 from .._replay.spawn import describe_exit
 from .._report.from_json import from_plain
 from .._report.report import Report
+from .._util.bugs import PACKAGE
+from .._util.signals import unwinding
 from .rescue import diagnosed
 
 FINDINGS = "findings.json"

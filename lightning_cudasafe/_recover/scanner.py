@@ -10,7 +10,7 @@ from typing import Any
 from .. import _attach
 from .._bundle.containers import ROOT
 from .._bundle.manifest import read_manifest
-from .._bundle.seal import put_file
+from .._bundle.saving import put_file
 from .._data.datasets import has_indices, indices_of, mark_of
 from .._data.field_check import FieldCheck, field_check
 from .._data.refusal import CannotScan
@@ -29,7 +29,8 @@ class Scanner:
 
     def __init__(self, bundle: str, report: str) -> None:
         guard.keep_readable(Path(bundle))
-        self._bundle, self.manifest = Path(bundle), read_manifest(Path(bundle))
+        self._bundle = Path(bundle)
+        self.manifest = read_manifest(Path(bundle))
         self.loop = self.manifest.setup.loop
         self.seen: set[str] = set()
         self._report = parse_report(Path(report).read_text(encoding="utf-8"))
@@ -55,12 +56,14 @@ class Scanner:
         return findings.refusal is None
 
     def _scan(self, name: str, loader: Any, check: FieldCheck, lists: list[SkipList]) -> None:
-        findings, root = self._findings, name[name.find(ROOT) :] if ROOT in name else ROOT
+        findings = self._findings
+        root = name[name.find(ROOT) :] if ROOT in name else ROOT
         if not has_indices(loader):
             return findings.notes.append(f"{name} was not scanned: it is no DataLoader over a dataset with indices.")
         if root != check.root:
             return findings.notes.append(f"{name} was not scanned: it gives another part of the batch.")
-        was_whole, findings.is_whole = findings.is_whole, False
+        was_whole = findings.is_whole
+        findings.is_whole = False
         self._save()  # the process may be killed
         with announce.progress_bar(f"scanning {name}", len(indices_of(loader))) as advance:
             swept = sweep(loader, check, every_record(loader), advance)

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from .._base.signals import Terminated, unwinding
 from .._bundle.manifest import Manifest
 from .._data.skip_list import SkipList
 from .._report.announce import say
+from .._util.signals import Terminated, unwinding
 from .identity import Launch
 from .job import Crash, Job
 from .policy import against_restarting
@@ -53,7 +53,8 @@ def _keep_starting(
         attempt = start(asdict(Launch(name, restarts, homes, max_skipped)), skips)
         if attempt.interrupted_by:
             return _end_interrupted(homes, attempt.interrupted_by, attempt.status)
-        status, crashes = attempt.status, attempt.crashes
+        status = attempt.status
+        crashes = attempt.crashes
         if not (homes or crashes):  # Nothing has happened that is ours to sum up.
             return status
         is_resumed = not awaited or any(Job(Path(homes[each]), each).state.began > at for each, at in awaited.items())

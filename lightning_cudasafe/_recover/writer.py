@@ -1,4 +1,4 @@
-"""The fresh process that turns an anchor into a checkpoint. Each loop says what goes into that."""
+"""The fresh process that turns a snapshot into a checkpoint. Each loop says what goes into that."""
 
 import os
 import pickle
@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._base.errors import headline
-from .._base.patches import Patches
 from .._bundle import process_state, revive
 from .._bundle.manifest import Setup, read_manifest
 from .._bundle.resume import CannotResume
@@ -19,9 +17,11 @@ from .._replay import calls, guard, spawn
 from .._replay.imports import Imports
 from .._replay.ranks import join_group
 from .._replay.redirect import redirected_to_cpu
+from .._util.errors import headline
+from .._util.patches import Patches
 from .rescue import Rescue
 
-# It gets the anchor and the scratch folder, and returns what to save, or None if it has written the output itself.
+# It gets the snapshot and the scratch folder, and returns what to save, or None if it has written the output itself.
 Dump = Callable[[Rescue, Setup, dict[str, Any], Path], dict[str, Any] | None]
 
 
@@ -58,13 +58,13 @@ def check_weights(module: nn.Module) -> None:
 def _checkpoint(rescue: Rescue, dump: Dump, scratch: Path) -> dict[str, Any] | None:
     setup = read_manifest(rescue.bundle).setup
     with Patches() as patches:
-        join_group(setup, rescue.anchor.step.rank, patches)
+        join_group(setup, rescue.snapshot.step.rank, patches)
         patches.enter_context(redirected_to_cpu(setup))
         patches.enter_context(guard.in_runs_folder(setup.working_directory))
         patches.enter_context(guard.kept_alive())
-        anchor = revive.load_anchor(rescue.bundle, rescue.anchor)
-        process_state.restore(anchor.get("process", []))
-        return dump(rescue, setup, anchor, scratch)
+        snapshot = revive.load_snapshot(rescue.bundle, rescue.snapshot)
+        process_state.restore(snapshot.get("process", []))
+        return dump(rescue, setup, snapshot, scratch)
 
 
 def _save(checkpoint: dict[str, Any], output: Path) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.bugs import passes_on
-from .._base.patches import Patches
-from .._trace.ops import map_tensors, tensors_in
-from .._trace.placement import is_on_host
+from .._ops.ops import map_tensors, tensors_in
+from .._ops.placement import is_on_host
+from .._util.bugs import passes_on
+from .._util.patches import Patches
 from .spawn import are_gpus_hidden
 
 # CUDA's lists, from ATen/autocast_mode.h. Every overload that torch registers for CUDA's autocast is meant.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._bundle.seal import put_file
+from .._bundle.saving import put_file
 from . import spawn
 
 _REQUEST = "request.pickle"

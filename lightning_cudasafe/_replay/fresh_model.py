@@ -12,7 +12,7 @@ from torch import nn
 from .._bundle import revive
 from .._bundle.manifest import BundleError
 from .._bundle.pickling import take_apart
-from .._capture.state import named_state
+from .._record.snapshots.state import named_state
 
 
 def save(model: Any, file: Path) -> None:
@@ -50,8 +50,8 @@ def as_model(given: Any, folder: str) -> nn.Module:
         return _as_model(given)
 
 
-def with_saved_weights(model: nn.Module, anchor: dict[str, Any]) -> nn.Module:
-    saved = anchor["weights"] if anchor["module"] is None else dict(named_state(anchor["module"]))
+def with_saved_weights(model: nn.Module, snapshot: dict[str, Any]) -> nn.Module:
+    saved = snapshot["weights"] if snapshot["module"] is None else dict(named_state(snapshot["module"]))
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if name in saved and isinstance(tensor, torch.Tensor) and saved[name].shape == tensor.shape:

@@ -15,15 +15,15 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from .._base.hollow import Unknown
 from .._bundle import revive
 from .._bundle.manifest import read_manifest
-from .._capture.state import named_state
-from .._trace.layout import leaves_of
+from .._ops.layout import leaves_of
+from .._record.snapshots.state import named_state
+from .._util.shape_only_tensors import Unknown
 from . import guard
 from .redirect import redirected_to_cpu
 from .runner import runner_for
-from .weightless.stage import without_weights
+from .shape_only.stage import without_weights
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class Size:
     positions: int = 0  # roughly how often a step uses each weight: tokens, or rows of floats
 
     @classmethod
-    def of(cls, anchor: dict[str, Any], batch: Any) -> "Size":
-        if (module := anchor["module"]) is None:
+    def of(cls, snapshot: dict[str, Any], batch: Any) -> "Size":
+        if (module := snapshot["module"]) is None:
             return cls()
         weights = [each for each in module.parameters() if not is_lazy(each)]
-        state = [each for _, each in named_state(module, anchor["optimizers"] or []) if not is_lazy(each)]
+        state = [each for _, each in named_state(module, snapshot["optimizers"] or []) if not is_lazy(each)]
         leaves = [each for each in leaves_of(batch).values() if each.dim() and each.numel()]
         return cls(
             sum(each.numel() for each in weights),
@@ -89,7 +89,7 @@ class Imports:
             with chdir(home if os.path.isdir(home) else self.callers_folder), redirection:
                 batch = revive.load_step(folder / manifest.suspects[0].file)["batch"]
                 with without_weights():
-                    return Size.of(revive.load_anchor(folder, manifest.anchors[-1], weightless=True), batch)
+                    return Size.of(revive.load_snapshot(folder, manifest.snapshots[-1], shape_only=True), batch)
         except Unknown:  # it reads its weights as it is unpickled
             return Size()
         except (Exception, SystemExit) as error:

@@ -15,7 +15,7 @@ import torch
 
 from . import guard
 from .spawn import NO_LIMIT
-from .trouble import Trouble
+from .trial_error import TrialError
 
 T = TypeVar("T")
 
@@ -30,13 +30,13 @@ def prepare_to_fork() -> None:
         torch.set_num_threads(1)  # an OpenMP pool that has been used hangs its forks
 
 
-def isolated(function: Callable[[], T], timeout: float = NO_LIMIT) -> T | Trouble:
+def isolated(function: Callable[[], T], timeout: float = NO_LIMIT) -> T | TrialError:
     """Where forking is unsafe, this is a plain call, and the limit on the whole process is the only one."""
     with guard.undone():
         return _in_a_fork(function, timeout) if CAN_FORK else function()
 
 
-def _in_a_fork(function: Callable[[], T], timeout: float) -> T | Trouble:
+def _in_a_fork(function: Callable[[], T], timeout: float) -> T | TrialError:
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
         _serve(function, writing)
@@ -50,7 +50,7 @@ def _in_a_fork(function: Callable[[], T], timeout: float) -> T | Trouble:
     try:
         result: T = pickle.loads(answer or b"")
     except (EOFError, pickle.UnpicklingError):
-        return Trouble.of_ending(status, timeout if answer is None else None)
+        return TrialError.of_ending(status, timeout if answer is None else None)
     return result
 
 
@@ -64,7 +64,7 @@ def _serve(function: Callable[[], object], descriptor: int) -> NoReturn:
         try:
             answer = pickle.dumps(function())
         except BaseException as error:
-            answer = pickle.dumps(Trouble.of(error))
+            answer = pickle.dumps(TrialError.of(error))
         pipe.write(answer)
         pipe.flush()
     finally:

@@ -10,8 +10,8 @@ from .._bundle.manifest import BundleError, Setup
 from . import spawn
 from .imports import Imports, Size
 from .isolation import isolated
-from .trial import WEIGHTLESS, Outcome, Replayer, Trial
-from .trouble import Trouble
+from .trial import SHAPE_ONLY, Outcome, Replayer, Trial
+from .trial_error import TrialError
 from .worker import Worker
 
 
@@ -27,10 +27,10 @@ class TrialProcesses:
             os._exit(spawn.NEEDS_GPUS)
         self.size = loaded if isinstance(loaded, Size) else Size()
         self._runs_cpu_trials = is_hidden or not torch.cuda.is_available()
-        self._worker = Worker(imports, setup.device if device in ("cpu", WEIGHTLESS) else device)
+        self._worker = Worker(imports, setup.device if device in ("cpu", SHAPE_ONLY) else device)
 
     def run(self, replayer: Replayer, trial: Trial, timeout: float) -> Outcome:
         job = partial(replayer.run, trial)
         is_here = trial.device == "cpu" and self._runs_cpu_trials
         result = isolated(job, timeout) if is_here else self._worker.run(job, timeout)
-        return Outcome(trouble=result) if isinstance(result, Trouble) else result
+        return Outcome(trial_error=result) if isinstance(result, TrialError) else result

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .._base.errors import owner_of
-from .._base.patches import Patches
 from .._bundle.manifest import Setup
 from .._bundle.revive import Idle
+from .._util.errors import owner_of
+from .._util.patches import Patches
 
 _UNRECORDED = {"name": "GPU", "major": 8, "minor": 0, "total_memory": 2**34, "multi_processor_count": 1, "count": 1}
 _IDLE = """Stream Event StreamContext stream set_stream current_stream default_stream synchronize init device device_of

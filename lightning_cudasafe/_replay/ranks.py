@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._base.bugs import passes_on
-from .._base.patches import Patches
 from .._bundle.manifest import Setup
+from .._util.bugs import passes_on
+from .._util.patches import Patches
 
 
 def join_group(setup: Setup, rank: int, patches: Patches) -> None:

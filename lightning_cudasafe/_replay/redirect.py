@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._base.bugs import passes_on
-from .._base.patches import Patches
 from .._bundle.manifest import Setup
 from .._bundle.revive import Idle
+from .._util.bugs import passes_on
+from .._util.patches import Patches
 from .autocast import autocast_as_on
 from .queries import answer_queries
 

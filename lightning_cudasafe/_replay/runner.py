@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from .._base.bugs import PACKAGE
-from .._base.errors import frames_of, headline, users_line
-from .._bundle.manifest import BundleError, Cause, Setup, StepRecord
-from .._capture.loop import LoopState
+from .._bundle.manifest import BundleError, Cause, Setup, StepInfo
+from .._record.loop import LoopState
 from .._report.model import Step
+from .._util.bugs import PACKAGE
+from .._util.errors import frames_of, headline, users_line
 
 _RUNNERS = {  # by the manifest's `loop`
     "lightning": "_loops.lightning.runner:LightningRunner",
@@ -31,11 +31,13 @@ class HookLog:
     running: str | None = None
     skipped: dict[str, str] = field(default_factory=dict)  # those that could not run, with why
     unknown: str | None = None  # the first that needed values which a replay without weights lacks
-    guards: dict[str, str] = field(default_factory=dict)  # what each may change: "batch", "values" or "gradients"
+    altering_hooks: dict[str, str] = field(
+        default_factory=dict
+    )  # what each may change: "batch", "values" or "gradients"
 
     @property
-    def missing_guards(self) -> dict[str, str]:
-        return {name: kind for name, kind in self.guards.items() if name in self.skipped}
+    def missing_altering_hooks(self) -> dict[str, str]:
+        return {name: kind for name, kind in self.altering_hooks.items() if name in self.skipped}
 
     def is_the_runs(self, error: BaseException) -> bool:
         if self.cause is None or type(error).__name__ != self.cause.type:
@@ -45,7 +47,7 @@ class HookLog:
 
 
 class StepRunner(Protocol):
-    """Runs recorded steps as their loop did. It owns the objects of one anchor."""
+    """Runs recorded steps as their loop did. It owns the objects of one snapshot."""
 
     state: LoopState
     owners: list[Any]  # the module and whatever else may hold its tokenizer
@@ -53,19 +55,19 @@ class StepRunner(Protocol):
     def __init__(
         self,
         setup: Setup,
-        anchor: dict[str, Any],
+        snapshot: dict[str, Any],
         at: Step,
         device: torch.device,
         autocast: bool,
         model: nn.Module | None,
         hooks: HookLog,
     ) -> None:
-        """`anchor` was taken before step `at`. `model`, if given, replaces its module."""
+        """`snapshot` was taken before step `at`. `model`, if given, replaces its module."""
 
-    def prepare(self, record: StepRecord, attributes: bytes) -> None:
+    def prepare(self, info: StepInfo, attributes: bytes) -> None:
         """Put the loop and the module where they were just before this step."""
 
-    def run(self, record: StepRecord, batch: Any) -> None:
+    def run(self, info: StepInfo, batch: Any) -> None:
         """With the hooks that followed it."""
 
     def before_backward(self, see: Callable[[torch.Tensor], None]) -> None:

@@ -15,10 +15,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from .._base.bugs import is_installed, logged
-from .._base.signals import handling
 from .._bundle.manifest import RANK_VARIABLES, Setup
 from .._report.announce import progress, say
+from .._util.bugs import is_installed, logged
+from .._util.signals import handling
 
 NO_LIMIT = min(1e7, threading.TIMEOUT_MAX)  # seconds; timers refuse infinity, and on Windows more than 49 days
 NEEDS_GPUS = 75  # the exit status of a child whose imports fail without them
@@ -44,7 +44,7 @@ class Ending(NamedTuple):
     """How a child ended."""
 
     status: int
-    trouble: str | None
+    trial_error: str | None
     is_late: bool = False
 
 

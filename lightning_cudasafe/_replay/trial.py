@@ -1,4 +1,4 @@
-"""One trial: some recorded steps, run from an anchor under the watcher."""
+"""One trial: some recorded steps, run from a snapshot under the tracer."""
 
 import math
 import pickle
@@ -16,40 +16,40 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._base import rng
-from .._base.bugs import is_our_bug
-from .._base.device import Device
-from .._base.errors import frames_of, headline, leak, users_line
-from .._base.flags import apply_flags
-from .._base.hollow import Unknown, is_hollow, restore_values
-from .._base.memory import is_dense
-from .._base.patches import Patches
 from .._bundle import process_state, revive
-from .._bundle.manifest import AnchorRecord, BundleError, Cause, Setup, StepRecord, read_manifest
+from .._bundle.manifest import BundleError, Cause, Setup, SnapshotInfo, StepInfo, read_manifest
 from .._bundle.withheld import Reads, noting_reads
-from .._capture.limits import limits
-from .._capture.loop import LoopState, learning_rate
-from .._capture.state import named_state
-from .._capture.surroundings import NAN_CHECK
+from .._ops.failure import EXCEPTION, Failure
+from .._ops.layout import leaves_of
+from .._ops.provenance import Trace, trace
+from .._ops.rules.kernels import Kernels
+from .._ops.sites import Site
+from .._ops.summary import decode, is_vocabulary
+from .._ops.tape import Tape
+from .._ops.tracer import Tracer, lacks_kernel
+from .._record.loop import LoopState, learning_rate
+from .._record.memory_budget import limits
+from .._record.setup import NAN_CHECK
+from .._record.snapshots.state import named_state
 from .._report.model import TensorSummary
-from .._trace.failure import EXCEPTION, Failure
-from .._trace.layout import leaves_of
-from .._trace.provenance import Trace, trace
-from .._trace.rules.kernels import Kernels
-from .._trace.sites import Site
-from .._trace.tape import Tape
-from .._trace.tokens import decode, is_vocabulary
-from .._trace.watcher import Watcher, lacks_kernel
+from .._util import rng
+from .._util.bugs import is_our_bug
+from .._util.device import Device
+from .._util.errors import frames_of, headline, leak, users_line
+from .._util.flags import apply_flags
+from .._util.memory import is_dense
+from .._util.patches import Patches
+from .._util.shape_only_tensors import Unknown, is_shape_only, restore_values
 from . import guard
 from .guard import refusals
 from .ranks import join_group
 from .redirect import redirected_to_cpu
 from .runner import HookLog, StepRunner, runner_for
-from .trouble import Obstacle, Trouble
+from .shape_only.stage import prepare_model, without_weights
+from .trial_error import TrialError, TrialErrorKind
 from .unfused import unfuse_operators, use_plain_attention
-from .weightless.stage import prepare_model, without_weights
 
-WEIGHTLESS = "meta"  # the device that a user names to get only a replay without weights
+SHAPE_ONLY = "meta"  # the device that a user names to get only a replay without weights
 
 _TAPED_STEPS = 40
 _TRUE = ("1", "y", "yes", "t", "true")  # as c10d reads its variables
@@ -57,14 +57,14 @@ _TRUE = ("1", "y", "yes", "t", "true")  # as c10d reads its variables
 
 @dataclass(frozen=True)
 class Trial:
-    """Some steps to run from an anchor, and what to change or note on the way."""
+    """Some steps to run from a snapshot, and what to change or note on the way."""
 
-    anchor: AnchorRecord
-    steps: list[StepRecord]
+    snapshot: SnapshotInfo
+    steps: list[StepInfo]
     device: str = "cpu"
     autocast: bool = True
-    weightless: bool = False  # on the CPU
-    must_reach: Site | None = None  # a weightless trial has not passed unless its last step checked this op
+    shape_only: bool = False  # on the CPU
+    must_reach: Site | None = None  # a shape-only trial has not passed unless its last step checked this op
     batches: Mapping[int, Any] = field(default_factory=dict)  # by serial, instead of the recorded ones
     further_batches: Sequence[Any] = ()  # the last step is run again with each, which is quicker than a trial each
     seed: int | None = None  # for the last step, instead of its recorded random states
@@ -73,10 +73,10 @@ class Trial:
     traced: frozenset[int] | None = None  # trace the failure, and be sure to tape these steps
     tapes_all: bool = False  # as far as memory allows: a hook may use what any step of the epoch left
     runs_callbacks: bool = True
-    before_step: Callable[[StepRecord, LoopState], None] | None = None
+    before_step: Callable[[StepInfo, LoopState], None] | None = None
 
     def through(self, serial: int) -> "Trial":
-        return replace(self, steps=[record for record in self.steps if record.serial <= serial])
+        return replace(self, steps=[info for info in self.steps if info.serial <= serial])
 
 
 @dataclass
@@ -84,8 +84,8 @@ class Outcome:
     """What one trial showed."""
 
     failure: Failure | None = None
-    trouble: Trouble | None = None
-    missing_kernel: Trouble | None = None  # what kept a step from finishing
+    trial_error: TrialError | None = None
+    missing_kernel: TrialError | None = None  # what kept a step from finishing
     unknown: str | None = None  # the first thing that could not be done or checked without the weights
     is_cut_short: bool = False  # a step ended there
     has_unchecked_op: bool = False  # its rule needed values that come from the weights
@@ -107,11 +107,11 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
-        return self.failure is None and self.trouble is None
+        return self.failure is None and self.trial_error is None
 
     @property
-    def missing_values(self) -> Trouble | None:
-        return Trouble(Obstacle.UNKNOWN, self.unknown) if self.unknown else None
+    def missing_values(self) -> TrialError | None:
+        return TrialError(TrialErrorKind.UNKNOWN, self.unknown) if self.unknown else None
 
     def fails_like(self, failure: Failure) -> bool:
         """In any step."""
@@ -128,7 +128,7 @@ class Replayer:
     folder: Path
     setup: Setup
     cause: Cause
-    model: Callable[[], nn.Module] | None  # builds a module to use instead of the anchor's
+    model: Callable[[], nn.Module] | None  # builds a module to use instead of the snapshot's
 
     @property
     def fatal(self) -> bool:
@@ -143,23 +143,23 @@ class Replayer:
     def _try(self, trial: Trial, reads: Reads, on_failure: Callable[[Failure, BaseException], None] | None) -> Outcome:
         began = time.monotonic()
         try:
-            if isinstance(device := claim(trial.device), Trouble):
-                return Outcome(trouble=device)
+            if isinstance(device := claim(trial.device), TrialError):
+                return Outcome(trial_error=device)
             with self._as_in_the_run(trial, device):
                 return replace(self._run(trial, device, reads, on_failure), seconds=time.monotonic() - began)
         except Unknown as unknown:
-            return Outcome(trouble=Trouble(Obstacle.UNKNOWN, _in_words(unknown)))
+            return Outcome(trial_error=TrialError(TrialErrorKind.UNKNOWN, _in_words(unknown)))
         except Exception as error:
             leak(error)
-            return Outcome(trouble=Trouble.of(error))
+            return Outcome(trial_error=TrialError.of(error))
 
     def run_unwatched(self, trial: Trial) -> None:
-        if isinstance(device := claim(trial.device), Trouble):
+        if isinstance(device := claim(trial.device), TrialError):
             raise BundleError(f"Cannot run on {trial.device}: {device}.")
         with self._as_in_the_run(trial, device):
             runner = self._runner(trial, device, self._hook_log(trial))
-            for record in trial.steps:
-                runner.run(record, self._prepare(runner, record, device))
+            for info in trial.steps:
+                runner.run(info, self._prepare(runner, info, device))
         Device(device).wait()
 
     @contextmanager
@@ -169,10 +169,10 @@ class Replayer:
             unfuse_operators(patches)
             patches.enter_context(guard.in_runs_folder(self.setup.working_directory))
             patches.enter_context(guard.kept_alive())
-            join_group(self.setup, trial.anchor.step.rank, patches)
+            join_group(self.setup, trial.snapshot.step.rank, patches)
             if device.type == "cpu":
                 patches.enter_context(redirected_to_cpu(self.setup))
-            if trial.weightless:
+            if trial.shape_only:
                 patches.enter_context(without_weights())
             yield
 
@@ -181,7 +181,7 @@ class Replayer:
 
     def _runner(self, trial: Trial, device: torch.device, hooks: HookLog) -> StepRunner:
         try:
-            anchor = revive.load_anchor(self.folder, trial.anchor, device, weightless=trial.weightless)
+            snapshot = revive.load_snapshot(self.folder, trial.snapshot, device, shape_only=trial.shape_only)
         except (ImportError, AttributeError) as error:
             if is_our_bug(error):
                 raise
@@ -190,24 +190,24 @@ class Replayer:
                     f"the saved model needs code that does not import here ({error}). "
                     "Run this in the project's folder and environment, or give a new model with --model"
                 ) from error
-            anchor = {"module": None, "weights": revive.read_anchor(self.folder, trial.anchor)[0]}
+            snapshot = {"module": None, "weights": revive.read_snapshot(self.folder, trial.snapshot)[0]}
         if self.model is None:  # a fix may be to one of these
-            process_state.restore(anchor.get("process", []))
-        if trial.anchor.functions and (later := read_manifest(self.folder).with_more_functions(trial.anchor)):
-            anchor["later"] = partial(revive.load_anchor, self.folder, later, device, weightless=trial.weightless)
+            process_state.restore(snapshot.get("process", []))
+        if trial.snapshot.functions and (later := read_manifest(self.folder).with_more_functions(trial.snapshot)):
+            snapshot["later"] = partial(revive.load_snapshot, self.folder, later, device, shape_only=trial.shape_only)
         model = self.model and self.model()
-        runner = runner_for(self.setup)(self.setup, anchor, trial.anchor.step, device, trial.autocast, model, hooks)
+        runner = runner_for(self.setup)(self.setup, snapshot, trial.snapshot.step, device, trial.autocast, model, hooks)
         if device.type == "cpu":
             use_plain_attention(runner.state.module)
-        if trial.weightless:
+        if trial.shape_only:
             prepare_model(runner.state.module, runner.state.optimizers)
         guard.divert_native_code()
         return runner
 
-    def _prepare(self, runner: StepRunner, record: StepRecord, device: torch.device) -> Any:
+    def _prepare(self, runner: StepRunner, info: StepInfo, device: torch.device) -> Any:
         """Returns the recorded batch."""
-        recorded = revive.load_step(self.folder / record.file, device)
-        runner.prepare(record, recorded["settings"])
+        recorded = revive.load_step(self.folder / info.file, device)
+        runner.prepare(info, recorded["settings"])
         rng.set_states(recorded["rng"], device)
         return recorded["batch"]
 
@@ -223,7 +223,7 @@ class Replayer:
         earlier_refusals = len(refusals.so_far)
         runner = self._runner(trial, device, outcome.hooks)
         kernels = Kernels(self.setup, is_on_cpu=device.type == "cpu")
-        watcher = Watcher(
+        tracer = Tracer(
             runner.state.module,
             Device(device),
             kernels,
@@ -233,77 +233,75 @@ class Replayer:
         )
 
         def note_loss(loss: torch.Tensor) -> None:
-            if (size := watcher.read(loss)) is not None:
-                step, rate = record.step.global_step, learning_rate(runner.state)
+            if (size := tracer.read(loss)) is not None:
+                step, rate = info.step.global_step, learning_rate(runner.state)
                 outcome.losses[step], outcome.rates[step] = size, rate if math.isfinite(rate) else None
 
         runner.before_backward(note_loss)
         if self.setup.stop_on_nonfinite and not self.fatal:
-            runner.before_backward(watcher.check_loss)
+            runner.before_backward(tracer.check_loss)
         if self.fatal and self.setup.world_size > 1 and self.setup.variables.get(NAN_CHECK, "0").lower() in _TRUE:
-            runner.before_reduction(watcher.check_gradients)
+            runner.before_reduction(tracer.check_gradients)
         room = min(limit.free for limit in limits()) // 2
         tape = None if trial.traced is None else Tape(room, trial.traced, runner.state.module.parameters())
-        taped = {record.serial for record in trial.steps[0 if trial.tapes_all else -_TAPED_STEPS :]} | (
+        taped = {info.serial for info in trial.steps[0 if trial.tapes_all else -_TAPED_STEPS :]} | (
             trial.traced or set()
         )
         state = list(named_state(runner.state.module, runner.state.optimizers))
         nonfinite = _nonfinite(runner) if len(trial.steps) > 1 else set()
-        leak(runner, watcher)
+        leak(runner, tracer)
         # Anomaly mode's own NaN check would fire on a gradient scaler's routine overflows.
         could_be_backward = trial.must_reach is None or trial.must_reach.backward  # no weights, no NaN to trace
         with torch.autograd.set_detect_anomaly(tape is not None and could_be_backward, check_nan=False):
-            for number, record in enumerate([*trial.steps, *trial.steps[-1:] * len(trial.further_batches)]):
-                batch = self._prepare(runner, record, device)
+            for number, info in enumerate([*trial.steps, *trial.steps[-1:] * len(trial.further_batches)]):
+                batch = self._prepare(runner, info, device)
                 if trial.before_step:
-                    trial.before_step(record, runner.state)
+                    trial.before_step(info, runner.state)
                 outcome.further_batches = further = max(number + 1 - len(trial.steps), 0)
-                batch = trial.further_batches[further - 1] if further else trial.batches.get(record.serial, batch)
-                if trial.seed is not None and record is trial.steps[-1]:
+                batch = trial.further_batches[further - 1] if further else trial.batches.get(info.serial, batch)
+                if trial.seed is not None and info is trial.steps[-1]:
                     rng.reseed(trial.seed, device)
-                if tape is not None and record.step.stage == "train":
-                    outcome.weights[record.step.global_step] = _largest_weight(runner)
-                before = _host_generators() if record is trial.steps[-1] or tape else None
-                if tape is not None and record.serial in taped:
-                    tape.begin_step(record.serial, leaves_of(batch))
+                if tape is not None and info.step.stage == "train":
+                    outcome.weights[info.step.global_step] = _largest_weight(runner)
+                before = _host_generators() if info is trial.steps[-1] or tape else None
+                if tape is not None and info.serial in taped:
+                    tape.begin_step(info.serial, leaves_of(batch))
                 try:
-                    with watcher.watching(record.serial, tape if record.serial in taped else None):
-                        runner.run(record, batch)
+                    with tracer.watching(info.serial, tape if info.serial in taped else None):
+                        runner.run(info, batch)
                 except Unknown as unknown:
                     outcome.unknown, outcome.is_cut_short = outcome.unknown or _in_words(unknown), True
                     outcome.hooks.running = None
                 except Exception as error:
                     if not (trial.passes_missing_kernels and kernels.imitates_device and lacks_kernel(error, True)):
                         raise
-                    outcome.missing_kernel = Trouble.of(error)
-                if watcher.caught is not None or (trial.further_batches and watcher.silent):
+                    outcome.missing_kernel = TrialError.of(error)
+                if tracer.caught is not None or (trial.further_batches and tracer.silent):
                     break
-                if outcome.poisoned_at is None and record is not trial.steps[-1] and _nonfinite(runner) - nonfinite:
-                    outcome.poisoned_at = record.serial
-        if watcher.caught and watcher.stopped_by:
+                if outcome.poisoned_at is None and info is not trial.steps[-1] and _nonfinite(runner) - nonfinite:
+                    outcome.poisoned_at = info.serial
+        if tracer.caught and tracer.stopped_by:
             refused = [*refusals.in_imports, *refusals.so_far[earlier_refusals:]]
-            if reason := _guards_doing(watcher.caught.failure, watcher.stopped_by, outcome.hooks, refused):
-                return Outcome(trouble=Trouble(Obstacle.OTHER, reason), hooks=outcome.hooks)
-        caught, outcome.drew_unseen = watcher.caught, before is not None and before != _host_generators()
+            if reason := _guards_doing(tracer.caught.failure, tracer.stopped_by, outcome.hooks, refused):
+                return Outcome(trial_error=TrialError(TrialErrorKind.OTHER, reason), hooks=outcome.hooks)
+        caught, outcome.drew_unseen = tracer.caught, before is not None and before != _host_generators()
         if caught and isinstance(value := caught.failure.value, int) and (size := caught.failure.size):
             facts = is_vocabulary(runner.state.module, size), decode(runner.owners, value, size)
             caught = replace(caught, failure=replace(caught.failure, is_token_table=facts[0], token=facts[1]))
-        outcome.failure, outcome.is_silent = (
-            (caught.failure, False) if caught else (watcher.silent, bool(watcher.silent))
-        )
-        outcome.drew, outcome.divided_by_zero = watcher.drew, kernels.divided_by_zero
-        outcome.asked_for_cuda = self.fatal and watcher.placement is not None and watcher.placement.has_asked
-        outcome.unknown = outcome.unknown or watcher.unchecked or outcome.hooks.unknown
-        outcome.has_unchecked_op = watcher.unchecked is not None
-        if trial.must_reach and not outcome.failure and trial.must_reach not in watcher.checked:
-            outcome.trouble = outcome.missing_kernel or outcome.missing_values
-        outcome.healthy_operands = watcher.healthy_operands
-        if on_failure and caught and watcher.stopped_by:
-            on_failure(caught.failure, watcher.stopped_by)
+        outcome.failure, outcome.is_silent = (caught.failure, False) if caught else (tracer.silent, bool(tracer.silent))
+        outcome.drew, outcome.divided_by_zero = tracer.drew, kernels.divided_by_zero
+        outcome.asked_for_cuda = self.fatal and tracer.placement is not None and tracer.placement.has_asked
+        outcome.unknown = outcome.unknown or tracer.unchecked or outcome.hooks.unknown
+        outcome.has_unchecked_op = tracer.unchecked is not None
+        if trial.must_reach and not outcome.failure and trial.must_reach not in tracer.checked:
+            outcome.trial_error = outcome.missing_kernel or outcome.missing_values
+        outcome.healthy_operands = tracer.healthy_operands
+        if on_failure and caught and tracer.stopped_by:
+            on_failure(caught.failure, tracer.stopped_by)
         if tape is not None and caught is not None:
             state += named_state(runner.state.module, runner.state.optimizers)
             are_bad_values = caught.failure.value is not None
-            state = [(name, tensor) for name, tensor in state if not is_hollow(tensor)]
+            state = [(name, tensor) for name, tensor in state if not is_shape_only(tensor)]
             restore_values()
             with _disable_current_modes():
                 outcome.trace = trace(tape, caught.tape_length, caught.seeds, state, are_bad_values=are_bad_values)
@@ -324,7 +322,7 @@ def _in_words(unknown: Unknown) -> str:
     return f"{unknown} ({PurePath(line.file).name}:{line.line})" if line else str(unknown)
 
 
-def claim(name: str) -> torch.device | Trouble:
+def claim(name: str) -> torch.device | TrialError:
     if name == "cpu":
         return revive.CPU
     module = None
@@ -336,8 +334,8 @@ def claim(name: str) -> torch.device | Trouble:
             return device
     except RuntimeError as error:
         if module is not None:  # else torch does not know it, because its backend is not installed
-            return Trouble.of(error)
-    return Trouble(Obstacle.NO_DEVICE)
+            return TrialError.of(error)
+    return TrialError(TrialErrorKind.NO_DEVICE)
 
 
 def _host_generators() -> object:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base.bugs import passes_on
-from .._base.patches import Patches
-from .._trace.rules.kernels import in_fused_kernel
+from .._ops.rules.kernels import in_fused_kernel
+from .._util.bugs import passes_on
+from .._util.patches import Patches
 
 
 def unfuse_operators(patches: Patches) -> None:

@@ -27,7 +27,7 @@ from .guard import landlock, unguarded
 from .imports import Imports
 from .isolation import CAN_FORK, isolated, prepare_to_fork
 from .trial import Outcome, claim
-from .trouble import Trouble
+from .trial_error import TrialError
 
 _JOB = "job.safetensors"
 _OUTCOME = "outcome.pickle"
@@ -43,7 +43,7 @@ class Worker:
         self._folder = Path.cwd()
         self._process: subprocess.Popen[str] | None = None
 
-    def run(self, job: Callable[[], Outcome], timeout: float) -> Outcome | Trouble:
+    def run(self, job: Callable[[], Outcome], timeout: float) -> Outcome | TrialError:
         take_apart(job, {}).write(self._folder / _JOB)
         if self._process is None:  # it sets up a guard of its own
             self._process = unguarded(spawn.start, __name__, self._folder, *self._arguments, gpus=True)
@@ -65,8 +65,8 @@ class Worker:
                 kill()
                 worker.wait()
         if not line:
-            return Trouble.of_ending(worker.returncode, timeout if time.time() >= deadline else None)
-        result: Outcome | Trouble = pickle.loads((self._folder / _OUTCOME).read_bytes())
+            return TrialError.of_ending(worker.returncode, timeout if time.time() >= deadline else None)
+        result: Outcome | TrialError = pickle.loads((self._folder / _OUTCOME).read_bytes())
         return result
 
 

@@ -1,14 +1,27 @@
 """The report as someone whose run just died reads it."""
 
 import io
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from .model import NO_STEP, Culprit, Diagnosis, Lead, Link, Origin, Prevalence, Record, Source, Step, Trigger
-from .plot import plot
+from .model import (
+    NO_STEP,
+    Culprit,
+    Diagnosis,
+    Divergence,
+    Lead,
+    Link,
+    Origin,
+    Prevalence,
+    Record,
+    Source,
+    Step,
+    Trigger,
+)
 from .wording import command, counted, listed, number, position, printable, share, spread
 
 # Importing rich draws from Python's `random`, so it waits until there is something to print.
@@ -30,6 +43,9 @@ _VERDICTS = {
     "not_reproduced": "not reproduced",
     "replay_failed": "the replay could not run",
 }
+
+
+_HEIGHT = 5
 
 
 def print_report(report: Diagnosis, console: "Console") -> None:
@@ -236,3 +252,23 @@ def _link(link: Link) -> str:
 def _chain(chain: list[Link]) -> str:
     links = [_link(link) for link in chain]
     return " -> ".join(links if len(links) <= 7 else [*links[:3], f"({len(links) - 6} more)", *links[-3:]])
+
+
+def plot(divergence: Divergence) -> list[str]:
+    """On a logarithmic scale. "!" marks a step at which it was not finite."""
+    sizes = [None if isinstance(value, str) else max(abs(value), 1e-30) for value in divergence.values]
+    low, high = min(filter(None, sizes)), max(filter(None, sizes))
+    span = math.log(high / low) or 1
+    levels = [_HEIGHT - 1 if size is None else round(math.log(size / low) / span * (_HEIGHT - 1)) for size in sizes]
+    ends = {_HEIGHT - 1: f"{high:.2g}", 0: f"{low:.2g}"}
+    lines = [
+        f"{ends.get(level, ''):>8} |"
+        + "".join(" " if at != level else "*" if size else "!" for at, size in zip(levels, sizes, strict=True))
+        for level in reversed(range(_HEIGHT))
+    ]
+    rates = [rate for rate in divergence.learning_rates if rate is not None]
+    shown = " to ".join(dict.fromkeys(number(float(f"{rate:.3g}")) for rate in (*rates[:1], *rates[-1:])))
+    return [
+        *lines,
+        f"steps {divergence.steps[0]} to {divergence.steps[-1]}" + (f", learning rate {shown}" if rates else ""),
+    ]

@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from .._base.signals import handling
+from .._util.signals import handling
 
 _NAMES = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "XCPU", "ALRM", "URG")  # how schedulers warn, preempt and end
 _FORWARDED = [getattr(signal, f"SIG{name}") for name in _NAMES if hasattr(signal, f"SIG{name}")]

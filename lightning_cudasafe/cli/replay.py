@@ -4,7 +4,7 @@ import typer
 from rich.console import Console
 
 from .._bundle.bundle import bundle_folder
-from .._bundle.cleanup import remove_leftovers
+from .._bundle.cleanup import remove_partial_files
 from .._launch import replay as launch
 from .._report.terminal import print_report
 from .common import EXIT_STATUS, AsJson, BundlePath, bundle_errors
@@ -40,6 +40,6 @@ def replay(
                 return run_once(folder, device, model)
             raise typer.Exit(EXIT_STATUS[debug(folder, device, model)])
         report = launch.replay(folder, device=device, model=model, time_limit=time_limit)
-    remove_leftovers(folder.parent)
+    remove_partial_files(folder.parent)
     print(report.to_json()) if as_json else print_report(report, Console())
     raise typer.Exit(EXIT_STATUS[report.verdict])

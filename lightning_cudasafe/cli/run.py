@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 
 from .. import _attach
 from .._bundle.bundle import is_diagnosed
-from .._bundle.cleanup import remove_leftovers
+from .._bundle.cleanup import remove_partial_files
 from .._bundle.jobs import manifests_in
 from .._bundle.manifest import BundleError, Manifest
 from .._bundle.upload import check_url, upload
@@ -122,7 +122,7 @@ def _start(command: list[str], options: dict[str, Any]) -> Attempt:
         if status == 0 and _attach.was_terminated(Path(notes)):
             signals.add(signal.SIGTERM)
     for folder in watched:
-        remove_leftovers(folder)
+        remove_partial_files(folder)
     for number in (signal.SIGTERM, signal.SIGINT):
         if number in signals or status == -number:
             return Attempt(status, [], interrupted_by=number)

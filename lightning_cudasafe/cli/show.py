@@ -11,7 +11,7 @@ from rich.text import Text
 from .._bundle.bundle import bundle_folder, read_report
 from .._bundle.integrity import verify
 from .._bundle.manifest import BundleError, read_manifest
-from .._bundle.seal import bundles_in
+from .._bundle.saving import bundles_in
 from .._report.redaction import redacted
 from .._report.report import markdown
 from .._report.terminal import headline, print_report

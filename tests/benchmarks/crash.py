@@ -41,7 +41,7 @@ def _time_to_import():
 
 
 def to_report(workload, device):
-    """Yields the rows of a table. The bad label comes once the spool is full."""
+    """Yields the rows of a table. The bad label comes once the ring buffer is full."""
     waits, imports, sizes = [], [], []
     for _ in range(workload.rounds):
         imports.append(_time_to_import())

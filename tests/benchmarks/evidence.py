@@ -36,12 +36,12 @@ def measure(gib):
 
     model, appeared = Large(gib), []
     with tempfile.TemporaryDirectory() as folder:
-        (watcher := threading.Thread(target=watch, daemon=True)).start()
+        (tracer := threading.Thread(target=watch, daemon=True)).start()
         callback = CudaSafeCallback(folder, diagnose=False, memory_budget=8 * 2**30)
         with suppress(IndexError):
             pl.Trainer(accelerator="cpu", barebones=True, callbacks=[callback]).fit(model, DataLoader(range(9)))
         done = time.perf_counter()
-        watcher.join()
+        tracer.join()
         size = sum(file.stat().st_size for file in Path(folder).glob("*/anchor-*"))
     return {"anchor_gib": size / 2**30, "batches_s": appeared[0] - model.last_step, "weights_s": done - model.last_step}
 

@@ -9,17 +9,17 @@ import torch
 from processes import Worker
 
 from lightning_cudasafe import CudaSafeCallback
-from lightning_cudasafe._capture.budget import Budget
-from lightning_cudasafe._capture.sentinel.link import _active as sentinel_links
+from lightning_cudasafe._record.crash_writer.link import _active as crash_writer_links
+from lightning_cudasafe._record.memory_budget import Budget
 
 
 def host_memory():
-    """Peak resident bytes of this process and its sentinel, and the shared memory files that they have not mapped."""
+    """Peak resident bytes of this process and its crash writer, plus their unmapped shared memory."""
     children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-    children += [link._sentinel for link in sentinel_links]
+    children += [link._crash_writer for link in crash_writer_links]
     total = sum(_field(Path(f"/proc/{pid}/status").read_text(), "VmHWM") for pid in ("self", *children))
     mapped = Path("/proc/self/smaps").read_text().split("memfd:cudasafe")[1:]
-    return total + spooled() - sum(_field(mapping, "Rss") for mapping in mapped)
+    return total + buffered() - sum(_field(mapping, "Rss") for mapping in mapped)
 
 
 def gpu_memory():
@@ -27,7 +27,7 @@ def gpu_memory():
     return torch.cuda.max_memory_allocated(), torch.cuda.host_memory_stats()["allocated_bytes.peak"]
 
 
-def spooled():
+def buffered():
     files = {}
     for link in Path("/proc/self/fd").iterdir():
         with suppress(FileNotFoundError):  # the listing's own descriptor
@@ -55,7 +55,7 @@ def peaks(workload, device, marks):
     """Yields the rows of a table."""
     plain, ours = (Worker(_train, workload, device, marks, is_recorded) for is_recorded in (False, True))
     budget = Budget(None, local_ranks=1)
-    yield "budget", f"{(budget.batches + budget.anchors) / 2**20:.0f} MiB, {budget.batches / 2**20:.0f} for batches"
+    yield "budget", f"{(budget.batches + budget.snapshots) / 2**20:.0f} MiB, {budget.batches / 2**20:.0f} for batches"
     for mark in marks:
         base, recorded = plain.hear(), ours.hear()
         host, on_device, pinned = ((new - old) / 2**20 for new, old in zip(recorded, base, strict=True))

@@ -2,7 +2,7 @@
 
 The variants take short turns in random order, so that a machine whose speed drifts slows them all alike. For a large
 net they are threads that train the same one, because two processes differ by 2% just in where their memory lies.
-A ratio is of total times, and so includes whatever anchors fell due. A large model's may be further apart than a
+A ratio is of total times, and so includes whatever snapshots fell due. A large model's may be further apart than a
 round is long, so their number is shown.
 """
 
@@ -21,10 +21,10 @@ import torch
 from processes import Worker
 
 from lightning_cudasafe import CudaSafeCallback
-from lightning_cudasafe._capture.anchors import Anchors
+from lightning_cudasafe._record.snapshots.taking import Snapshots
 
 _PIECES = 5  # of each round, whose ratios show the spread
-_SLOW = ("anchor every step", "detect_anomaly", "launch blocking")  # these sit out most turns
+_SLOW = ("snapshot every step", "detect_anomaly", "launch blocking")  # these sit out most turns
 
 
 class Naive(pl.Callback):
@@ -39,7 +39,7 @@ VARIANTS = {
     "plain": dict,
     "idle callback": lambda: {"callbacks": [pl.Callback()]},
     "ours": lambda: {"callbacks": [CudaSafeCallback()]},
-    "anchor every step": lambda: {"callbacks": [CudaSafeCallback(anchor_every=1)]},
+    "snapshot every step": lambda: {"callbacks": [CudaSafeCallback(anchor_every=1)]},
     "naive recorder": lambda: {"callbacks": [Naive()]},
     "detect_anomaly": lambda: {"detect_anomaly": True},
     "launch blocking": dict,
@@ -47,16 +47,16 @@ VARIANTS = {
 
 
 class _Clock(threading.local):
-    """Anchors are spaced by `time.monotonic`, so a variant's must stand still while it waits. It also counts them."""
+    """Snapshots are spaced by `time.monotonic`, so a variant's must stand still while it waits. It also counts them."""
 
-    waited, anchors = 0.0, 0
+    waited, snapshots = 0.0, 0
 
     def __call__(self):
         return time.perf_counter() - self.waited
 
     def counting(self, commit):
         def counted(*arguments):
-            self.anchors += 1
+            self.snapshots += 1
             commit(*arguments)
 
         return counted
@@ -74,8 +74,8 @@ class _Turns:
             self._device.synchronize()
             ended, detects = time.perf_counter(), torch.is_anomaly_enabled()
             torch.set_anomaly_enabled(False)  # it holds for all threads
-            self._line.send((ended - self._began, self._clock.anchors))
-            self._clock.anchors = 0
+            self._line.send((ended - self._began, self._clock.snapshots))
+            self._clock.snapshots = 0
             self._line.recv()
             torch.set_anomaly_enabled(detects)
             self._began = time.perf_counter()
@@ -95,7 +95,7 @@ def _train(_, lines, workload, device, shows_loss):
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"  # CUDA has not started yet
     _keep_freed_memory()
     time.monotonic = clock = _Clock()
-    Anchors._hold = clock.counting(Anchors._hold)
+    Snapshots._hold = clock.counting(Snapshots._hold)
     shared = workload.build(device)
 
     def train(variant, line):
@@ -112,7 +112,7 @@ def _train(_, lines, workload, device, shows_loss):
 
 
 def _round(workload, device, shows_loss, variants):
-    """Returns the seconds and anchors of each variant's turn in each pass."""
+    """Returns the seconds and snapshots of each variant's turn in each pass."""
     lines, workers = {}, []
     apart = [variant for variant in variants if workload.apart or variant == "launch blocking"]
     together = [variant for variant in variants if variant not in apart]
@@ -130,8 +130,8 @@ def _round(workload, device, shows_loss, variants):
     for variant in variants:
         turn(variant)  # up to its first step
     for variant in variants:
-        fills_spool = variant in ("ours", "anchor every step")
-        for _ in range(workload.warm_up if fills_spool else min(workload.warm_up, 3)):
+        fills_ring_buffer = variant in ("ours", "snapshot every step")
+        for _ in range(workload.warm_up if fills_ring_buffer else min(workload.warm_up, 3)):
             turn(variant)
     passes = []
     while sum(times["plain"][0] for times in passes) < workload.seconds or len(passes) < 4 * _PIECES:
@@ -149,14 +149,14 @@ def _ratio(turns):
 def compare(workload, device, shows_loss, variants):
     """Yields the rows of a table."""
     variants = list(dict.fromkeys(["plain", *variants]))
-    turns, pieces, anchors = defaultdict(list), defaultdict(list), defaultdict(int)
+    turns, pieces, snapshots = defaultdict(list), defaultdict(list), defaultdict(int)
     for _ in range(workload.rounds):
         passes = _round(workload, device, shows_loss, variants)
         for variant in variants:
             own = [(times[variant][0], times["plain"][0]) for times in passes if variant in times]
             edges = [len(own) * piece // _PIECES for piece in range(_PIECES + 1)]
             turns[variant] += own
-            anchors[variant] += sum(times[variant][1] for times in passes if variant in times)
+            snapshots[variant] += sum(times[variant][1] for times in passes if variant in times)
             pieces[variant] += [_ratio(own[start:end]) for start, end in pairwise(edges)]
     step = statistics.mean(own for own, _ in turns["plain"]) / workload.turn
     yield "plain", f"{step * 1e3:.2f} ms a step, {len(turns['plain']) * workload.turn} steps"
@@ -165,5 +165,5 @@ def compare(workload, device, shows_loss, variants):
         yield (
             variant,
             f"{_ratio(turns[variant]):.3f} ({low:.3f} to {high:.3f})"
-            + f", {anchors[variant]} anchors" * (variant == "ours"),
+            + f", {snapshots[variant]} snapshots" * (variant == "ours"),
         )

@@ -49,7 +49,7 @@ def main():
     parser.add_argument("--seconds", type=float, help="of plain Lightning in each round")
     parser.add_argument("--warm-up", type=int, help="turns before that")
     parser.add_argument("--variants", nargs="+", choices=overhead.VARIANTS)
-    parser.add_argument("--anchor-every", type=int, help="for `ours`, so that a short run holds some anchors")
+    parser.add_argument("--anchor-every", type=int, help="for `ours`, so that a short run holds some snapshots")
     parser.add_argument("--prog-bar", choices=("both", "off", "on"), default="both")
     parser.add_argument("--steps", type=int, default=100_000, help="of the MLP in `memory`")
     parser.add_argument("--of", nargs="+", metavar="WORKLOAD", help="for `memory` and `crash`; default: all")

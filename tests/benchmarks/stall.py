@@ -1,4 +1,4 @@
-"""The training thread's longest stall for a large anchor after the first: python stall.py [GIB]
+"""The training thread's longest stall for a large snapshot after the first: python stall.py [GIB]
 
 The time of the device's own copy is taken out, since the stand-in makes it on the calling thread.
 """
@@ -18,7 +18,7 @@ import torch  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
 from lightning_cudasafe import CudaSafeCallback  # noqa: E402
-from lightning_cudasafe._base.device import Staging  # noqa: E402
+from lightning_cudasafe._util.device import Staging  # noqa: E402
 
 STEP = 0.05  # seconds
 copying, stalls = [0.0], []

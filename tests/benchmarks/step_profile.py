@@ -11,13 +11,13 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))
 from workloads import WORKLOADS
 
 from lightning_cudasafe import CudaSafeCallback
-from lightning_cudasafe._base.rng import StateReader
-from lightning_cudasafe._capture import steps
-from lightning_cudasafe._capture.anchors import Anchors
-from lightning_cudasafe._capture.recorder import Recorder
-from lightning_cudasafe._capture.spool.slots import Spool
 from lightning_cudasafe._data.indices import LoaderIndices
 from lightning_cudasafe._loops.lightning.taps import Taps
+from lightning_cudasafe._record import steps
+from lightning_cudasafe._record.recorder import Recorder
+from lightning_cudasafe._record.ring_buffer.slots import RingBuffer
+from lightning_cudasafe._record.snapshots.taking import Snapshots
+from lightning_cudasafe._util.rng import StateReader
 
 WARM_UP, STEPS = 3000, 6000
 PARTS = {
@@ -27,9 +27,9 @@ PARTS = {
     "  indices": (LoaderIndices, "of"),
     "  random states": (StateReader, "read"),
     "  batch layout": (steps, "plain_step"),
-    "  slot and index": (Spool, "reserve"),
-    "  write": (Spool, "write"),
-    "  anchors": (Anchors, "consider"),
+    "  slot and index": (RingBuffer, "reserve"),
+    "  write": (RingBuffer, "write"),
+    "  snapshots": (Snapshots, "consider"),
     "  eviction": (steps.Steps, "evict"),
     "loss": (Recorder, "begin_backward"),
     "end_step": (Recorder, "end_step"),

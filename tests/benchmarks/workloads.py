@@ -27,19 +27,19 @@ class Workload:
     net: Callable
     batch: Callable
     turn: int  # steps that a variant runs before the next one takes over
-    warm_up: int  # turns; enough for the spool to reach its size
+    warm_up: int  # turns; enough for the ring buffer to reach its size
     rounds: int
     seconds: float  # of plain Lightning in each round
     precision: str = "32-true"
     threads: int | None = None
     apart: bool = False  # a process for each variant: in one, the interpreter would tune its code to the others
-    anchor_every: int | None = None  # for `memory` and `crash`, if they end before a second anchor is due
+    anchor_every: int | None = None  # for `memory` and `crash`, if they end before a second snapshot is due
     unusual: bool = False  # its batches are named tuples with strings, and it draws from every generator
     own_loop: bool = False  # in place of a Trainer. Given the callback, it is watched
 
     @property
     def steps_to_level_off(self):
-        """The first anchor, which has no optimizer state, is held until another is 32 steps old."""
+        """The first snapshot, which has no optimizer state, is held until another is 32 steps old."""
         return max(self.warm_up * self.turn, 32 + 3 * (self.anchor_every or 0))
 
     def build(self, device):

@@ -9,7 +9,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from support import TESTS, Classifier, crash, cudasafe, loader, only_report, run, run_program, trainer
-from support.recovery_cases import Model, Poisonable, Records, same_weights, shuffled
+from support.recovery_cases import BundleParts, Model, Poisonable, same_weights, shuffled
 
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 
@@ -77,12 +77,12 @@ class Spoils(pl.Callback):
 def test_a_resumed_run_ends_as_one_that_never_crashed(step, loading, options):
     def fit(name, step=None, ckpt_path=None):
         pl.seed_everything(0, verbose=False)
-        model, data = Plateau(), Records(noise="num_workers" not in loading)
+        model, data = Plateau(), BundleParts(noise="num_workers" not in loading)
         stateful = ModelCheckpoint(name, monitor="val_loss"), EarlyStopping("val_loss", patience=99)
         ours = CudaSafeCallback("bundles", diagnose=False, anchor_every=3)
         run = trainer("cpu", ours, Spoils(step), *stateful, max_epochs=3, enable_checkpointing=True, **options)
         train = shuffled(data, generator=torch.Generator().manual_seed(3), **loading)
-        run.fit(model, train, shuffled(Records(48, seed=1), shuffle=False, **loading), ckpt_path=ckpt_path)
+        run.fit(model, train, shuffled(BundleParts(48, seed=1), shuffle=False, **loading), ckpt_path=ckpt_path)
         return model.state_dict(), (run.callback_metrics, stateful[0].best_model_score, stateful[1].wait_count)
 
     weights, rest = fit("whole")
@@ -96,11 +96,11 @@ def test_a_resumed_run_ends_as_one_that_never_crashed(step, loading, options):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_restart_repeats_only_the_steps_since_the_anchor_and_loads_no_earlier_batch(workers, tmp_path):
+def test_a_restart_repeats_only_the_steps_since_the_snapshot_and_loads_no_earlier_batch(workers, tmp_path):
     def fit(log, ckpt_path=None, **options):
         pl.seed_everything(0, verbose=False)
         run = trainer("cpu", CudaSafeCallback("bundles", diagnose=False, anchor_every=10, **options))
-        run.fit(Model(), shuffled(Records(bad=[bad], log=tmp_path / log), num_workers=workers), ckpt_path=ckpt_path)
+        run.fit(Model(), shuffled(BundleParts(bad=[bad], log=tmp_path / log), num_workers=workers), ckpt_path=ckpt_path)
 
     def loaded(log):
         return [int(line) for line in (tmp_path / log).read_text().split()]
@@ -112,7 +112,7 @@ def test_a_restart_repeats_only_the_steps_since_the_anchor_and_loads_no_earlier_
 
     order = []
     pl.seed_everything(0, verbose=False)
-    trainer("cpu").fit(Notes(), shuffled(Records(), num_workers=workers))
+    trainer("cpu").fit(Notes(), shuffled(BundleParts(), num_workers=workers))
     bad = order[17][2]
     with pytest.raises(IndexError):
         fit("crashed")
@@ -128,7 +128,7 @@ def test_a_restart_repeats_only_the_steps_since_the_anchor_and_loads_no_earlier_
 
 def test_weights_from_after_the_culprit_are_refused(tmp_path):
     pl.seed_everything(0, verbose=False)
-    data = shuffled(Records(silent=[8 * 6]), shuffle=False)
+    data = shuffled(BundleParts(silent=[8 * 6]), shuffle=False)
     bundle = crash(tmp_path, "cpu", Poisonable(), data, capture={"anchor_every": 1})
     report = replay(bundle)
     assert (report.culprit.step.global_step, report.step.global_step) == (6, 9)
@@ -143,14 +143,14 @@ def test_weights_from_after_the_culprit_are_refused(tmp_path):
 def test_non_finite_weights_are_refused(tmp_path):
     model = Poisonable()
     model.first.weight.data[0, 0] = torch.nan
-    bundle = crash(tmp_path, "cpu", model, shuffled(Records()))
+    bundle = crash(tmp_path, "cpu", model, shuffled(BundleParts()))
     assert "non-finite" in refusal(bundle)
     assert load_bundle(bundle).report.resume is None
 
 
 @pytest.mark.filterwarnings("ignore:cudasafe.*memory budget")
 def test_partial_weights_are_refused(tmp_path):
-    bundle = crash(tmp_path, "cpu", Model(4096), shuffled(Records(bad=[17])), capture={"memory_budget": 200_000})
+    bundle = crash(tmp_path, "cpu", Model(4096), shuffled(BundleParts(bad=[17])), capture={"memory_budget": 200_000})
     assert "partial" in refusal(bundle)
 
 

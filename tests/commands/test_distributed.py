@@ -12,7 +12,7 @@ from support.rig.warm import COLD_PYTHON
 
 from lightning_cudasafe import load_bundle, replay
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks fork, and need the sentinel")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks fork, and need the crash writer")
 
 
 def launch(folder, *arguments, **variables):

@@ -30,7 +30,7 @@ def test_program(command, expected, gpu, tmp_path):
     assert [line[: len(start)] for line, start in zip(got, expected, strict=True)] == expected, done.stderr
 
 
-def test_pinned_batches_and_anchors_do_not_abort_the_exit(gpu, tmp_path):
+def test_pinned_batches_and_snapshots_do_not_abort_the_exit(gpu, tmp_path):
     result = run_program("pinned_workers", cwd=tmp_path)
     final = result.stderr.rpartition("are still being counted")[2]  # a slow count has a report before it too
     assert (result.returncode, final.count("dataset index 3001")) == (1, 1)

@@ -1,4 +1,4 @@
-"""What two ranks share: the steps of their anchors, and one copy of the weights."""
+"""What two ranks share: the steps of their snapshots, and one copy of the weights."""
 
 import json
 import sys
@@ -17,22 +17,22 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks find 
 WEIGHTS = 2**22
 
 
-def test_ranks_anchor_on_the_same_steps_and_one_keeps_the_weights(tmp_path):
+def test_ranks_snapshot_on_the_same_steps_and_one_keeps_the_weights(tmp_path):
     done = run_program("many_ranks", "healthy", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    keeper, other = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
-    assert sorted(set(keeper["anchors"])) == sorted(set(other["anchors"]))
-    assert len(set(keeper["anchors"])) > 1
-    assert sum(keeper["files"].values()) > 4 * WEIGHTS
-    assert max(size for file, size in other["files"].items() if file not in keeper["files"]) < WEIGHTS
+    local_rank_zero, other = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
+    assert sorted(set(local_rank_zero["anchors"])) == sorted(set(other["anchors"]))
+    assert len(set(local_rank_zero["anchors"])) > 1
+    assert sum(local_rank_zero["files"].values()) > 4 * WEIGHTS
+    assert max(size for file, size in other["files"].items() if file not in local_rank_zero["files"]) < WEIGHTS
 
 
 @pytest.mark.parametrize("job", ["raises", "aborts"])
 def test_the_other_ranks_bundle_has_its_own_weights_whole(job, device, tmp_path):
     done = run_program("many_ranks", job, device, cwd=tmp_path, STANDIN_DEVICES="2")
     (bundle,) = (each for each in bundles(tmp_path) if "rank1" in each.name)
-    anchors = json.loads((bundle / "manifest.json").read_text())["anchors"]
-    assert [(each["serial"], each["contents"]) for each in anchors] == [(0, "full"), (3, "full")], done.stderr
+    snapshots = json.loads((bundle / "manifest.json").read_text())["anchors"]
+    assert [(each["serial"], each["contents"]) for each in snapshots] == [(0, "full"), (3, "full")], done.stderr
     for serial in (0, 3):
         saved = load_file(bundle / f"anchor-{serial:08d}.safetensors")
         for name, weight in torch.load(tmp_path / f"weights-{serial}.pt", map_location="cpu").items():

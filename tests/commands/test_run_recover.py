@@ -82,7 +82,7 @@ def test_two_ranks_recover_with_their_own_random_states(standin):
     assert "rank 1" in log()
 
 
-def test_a_rank_that_borrows_its_weights_from_the_keeper_is_resumed_from(standin):
+def test_a_rank_that_borrows_its_weights_from_the_local_rank_zero_is_resumed_from(standin):
     options = {"bad": BAD[:2], "model": {"width": 2**17}, "trainer": {"accelerator": "gpu", "devices": 2}}
     options["trainer"]["max_epochs"] = 1
     done = recover(options | {"callback": {"anchor_every": 3}}, **TWO_GPUS)
@@ -96,7 +96,7 @@ def test_it_refuses_to_be_one_of_several_tasks():
     assert (done.returncode, Path("job/starts.txt").exists()) == (2, False)
 
 
-def test_ranks_whose_anchors_are_due_at_different_times_still_resume_together():
+def test_ranks_whose_snapshots_are_due_at_different_times_still_resume_together():
     options = {"bad": [500], "size": 1024, "hurried": True, "trainer": {"devices": 2, "max_epochs": 1}}
     done = recover(options)
     assert done.returncode == 0, done.stderr

@@ -66,6 +66,6 @@ def test_case_is_solved_as_a_plain_loop(name, device, tmp_path):
 
 @pytest.mark.parametrize("every", [1, 10**6])
 @pytest.mark.parametrize("name", POISONED)
-def test_the_poisoning_step_is_found_whenever_anchors_were_taken(name, every, device, tmp_path):
-    trail_by(5)  # or no later anchor would ever be committed
+def test_the_poisoning_step_is_found_whenever_snapshots_were_taken(name, every, device, tmp_path):
+    trail_by(5)  # or no later snapshot would ever be committed
     assert mark(name, crashed(name, device, tmp_path, anchor_every=every)) == ([], [])

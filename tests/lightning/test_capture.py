@@ -19,7 +19,7 @@ from support.rig.gpu import trail_by
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from lightning_cudasafe import BundleError, CudaSafeCallback, load_bundle
-from lightning_cudasafe._base import memfd
+from lightning_cudasafe._util import memfd
 
 
 def manifest(bundle):
@@ -62,7 +62,7 @@ def test_no_synchronisation_is_added_per_step(standin, data_on_device):
             counts.append((standin.counters() - before).syncs)
         return counts[1] - counts[0]
 
-    assert added(5) == added(40) == 2  # the first anchor, and the end of the stage
+    assert added(5) == added(40) == 2  # the first snapshot, and the end of the stage
 
 
 def test_a_healthy_run_leaves_nothing_behind(device, tmp_path):
@@ -108,10 +108,10 @@ def test_a_late_fault_has_several_suspects_and_no_failing_batch_yet(standin, tmp
     gc.collect()  # freeing our pinned memory would abort the process
 
 
-def test_no_anchor_is_committed_behind_a_fault(standin, tmp_path):
+def test_no_snapshot_is_committed_behind_a_fault(standin, tmp_path):
     trail_by(100)
     bundle = crash(tmp_path, "gpu", Classifier(), loader(400, bad=[163]), capture={"anchor_every": 1})
-    serials = [anchor["serial"] for anchor in manifest(bundle)["anchors"]]
+    serials = [snapshot["serial"] for snapshot in manifest(bundle)["anchors"]]
     assert 0 < max(serials) <= 20
 
 
@@ -233,7 +233,7 @@ def test_a_model_that_cannot_be_saved_is_announced_at_the_start(tmp_path):
 
 
 @pytest.mark.parametrize(("budget", "contents"), [(2**23, "no_optimizer_state"), (2**20, "no_weights")])
-def test_past_the_memory_budget_anchors_degrade_and_say_so_once(budget, contents, tmp_path, recwarn):
+def test_past_the_memory_budget_snapshots_degrade_and_say_so_once(budget, contents, tmp_path, recwarn):
     model = Classifier()
     model.net = torch.nn.Sequential(torch.nn.Linear(6, 512), torch.nn.Linear(512, 512), torch.nn.Linear(512, 4))
     bundle = crash(tmp_path, "cpu", model, loader(bad=[60]), capture={"memory_budget": budget, "anchor_every": 2})
@@ -262,9 +262,9 @@ def test_an_unwritable_dirpath_gives_one_warning_and_the_bundle_goes_elsewhere(t
     assert load_bundle(bundle).batch[1][1] == 4
 
 
-@pytest.mark.parametrize("spool", ["in memory", "on disk"])
-def test_a_full_disk_gives_one_warning_and_no_partial_bundle(spool, tmp_path, recwarn, monkeypatch):
-    if spool == "on disk":
+@pytest.mark.parametrize("ring_buffer", ["in memory", "on disk"])
+def test_a_full_disk_gives_one_warning_and_no_partial_bundle(ring_buffer, tmp_path, recwarn, monkeypatch):
+    if ring_buffer == "on disk":
         monkeypatch.setattr(memfd, "_create", None)
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -22,7 +22,7 @@ SEEDS = range(int(os.environ.get("COMPOSED_SEEDS", 24)))
 WORDS, CLASSES, WIDTH = 30, 5, 7
 
 
-class Records(Dataset):
+class BundleParts(Dataset):
     def __init__(self, name, size, is_ragged):
         self.rows = [
             {
@@ -131,7 +131,7 @@ def compose(seed):
     made = []
 
     def more():
-        made.append(Records(f"part{len(made)}", random.randint(56, 72), is_ragged=collate is not None))
+        made.append(BundleParts(f"part{len(made)}", random.randint(56, 72), is_ragged=collate is not None))
         return made[-1]
 
     data = more()

@@ -74,8 +74,8 @@ def test_a_rare_class_is_counted_in_full_and_neither_the_report_nor_a_scan_offer
 
 def test_an_ordinary_bundle_holds_a_sample_which_is_enough_for_the_advice():
     report = diagnosed(Classifier(classes=9), with_a_tenth_class(RARE))
-    (census,) = Path(report.bundle).glob("census-*")
-    assert len(revive.load(census)["indices"]) <= 256
+    (dataset_sample,) = Path(report.bundle).glob("census-*")
+    assert len(revive.load(dataset_sample)["indices"]) <= 256
     assert not report.prevalence.complete and report.prevalence.records < 20
     assert "that were checked" in report.fix and "drop" not in report.fix
     assert report.fix.index("needs 10 outputs") < report.fix.index("skip")

@@ -8,7 +8,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from support import Classifier, crash, loader, trainer
-from support.frozen_cases import CHANGES, FineTuned, anchors
+from support.frozen_cases import CHANGES, FineTuned, snapshots
 from support.rig.gpu import trail_by
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -33,7 +33,7 @@ def test_frozen_weights_are_shared_and_one_that_moves_is_not(gpu, tmp_path):
     model, data = FineTuned(CHANGES["an average through .data"]), loader(4000, bad=[3001], pin_memory=True)
     bundle = crash(tmp_path, gpu, model, data, capture={"anchor_every": 5})
     assert replay(bundle).culprit.dataset_indices == [3001]
-    _, own, whole = list(anchors(bundle))[-1]
+    _, own, whole = list(snapshots(bundle))[-1]
     assert "net.1.weight" in own and "net.2.weight" in whole.keys() - own.keys()
 
 
@@ -76,7 +76,7 @@ def test_a_channels_last_weight_is_saved_without_a_second_copy_on_the_device(is_
 
     assert peak(CudaSafeCallback()) - peak() < model().spare.weight.nbytes / 4
     weight = model().spare.weight
-    *_, (_, _, saved) = anchors(crash(tmp_path, gpu, model(), loader(bad=[43])))
+    *_, (_, _, saved) = snapshots(crash(tmp_path, gpu, model(), loader(bad=[43])))
     assert torch.equal(saved["spare.weight"], weight)
 
 
@@ -172,5 +172,5 @@ def test_a_teacher_on_another_gpu_is_marked_there_and_saved(standin, tmp_path, m
     monkeypatch.setattr(torch.cuda.Event, "record", record)
     bundle = crash(tmp_path, "gpu", Classifier(), loader(bad=[43]), callbacks=[Teaches()], devices=[1])
     assert 0 < marked.count(0) < marked.count(1)
-    assert all(saved["teacher.weight"].unique().tolist() == [7] for _, _, saved in anchors(bundle))
+    assert all(saved["teacher.weight"].unique().tolist() == [7] for _, _, saved in snapshots(bundle))
     assert replay(bundle).culprit.dataset_indices == [43]

@@ -34,7 +34,7 @@ def test_evaluation_stages_are_replayed(entry, gpu, tmp_path):
     assert (report.step.stage, report.step.batch_idx, report.culprit.dataset_indices) == (entry, 5, [43])
 
 
-def test_a_long_gap_since_the_anchor_is_admitted_only_where_it_could_matter(tmp_path):
+def test_a_long_gap_since_the_snapshot_is_admitted_only_where_it_could_matter(tmp_path):
     bundle = crash(tmp_path, "cpu", Classifier(), loader(800, bad=[790]), capture={"anchor_every": 10**6})
     report = replay(bundle)
     assert report.culprit.dataset_indices == [790]
@@ -323,20 +323,20 @@ def test_a_rule_without_an_assert_does_not_outrank_a_real_one(tmp_path, gpu):
 
 
 class DiffersInReplay(Classifier):
-    """Does `trouble(batch)` in any process but the one that built it."""
+    """Does `trial_error(batch)` in any process but the one that built it."""
 
-    def __init__(self, trouble):
+    def __init__(self, trial_error):
         super().__init__()
-        self.trouble, self.home = trouble, os.getpid()
+        self.trial_error, self.home = trial_error, os.getpid()
 
     def loss(self, batch):
         if os.getpid() != self.home:
-            self.trouble(batch)
+            self.trial_error(batch)
         return super().loss(batch)
 
 
 @pytest.mark.parametrize(
-    ("trouble", "reason"),
+    ("trial_error", "reason"),
     [
         (lambda batch: os.kill(os.getpid(), signal.SIGSEGV), "SIGSEGV"),
         (lambda batch: time.sleep(600), "did not finish"),
@@ -344,8 +344,8 @@ class DiffersInReplay(Classifier):
     ],
 )
 @pytest.mark.parametrize("every", [1, 10**6])
-def test_a_replay_that_fails_for_its_own_reasons_blames_nobody(trouble, reason, every, tmp_path):
-    bundle = crash(tmp_path, "cpu", DiffersInReplay(trouble), loader(bad=[43]), capture={"anchor_every": every})
+def test_a_replay_that_fails_for_its_own_reasons_blames_nobody(trial_error, reason, every, tmp_path):
+    bundle = crash(tmp_path, "cpu", DiffersInReplay(trial_error), loader(bad=[43]), capture={"anchor_every": every})
     report = replay(bundle, time_limit=2 if reason == "did not finish" else 120)
     assert (report.verdict, report.culprit, report.op) == ("replay_failed", None, None)
     assert reason in report.explanation

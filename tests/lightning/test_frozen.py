@@ -1,4 +1,4 @@
-"""Weights that no optimizer moves are copied once, and yet every anchor has the weights of its own step."""
+"""Weights that no optimizer moves are copied once, and yet every snapshot has the weights of its own step."""
 
 import json
 import warnings
@@ -7,7 +7,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from support import Classifier, crash, cudasafe, loader, run_program, trainer
-from support.frozen_cases import CHANGES, FineTuned, anchors
+from support.frozen_cases import CHANGES, FineTuned, snapshots
 from support.rig.gpu import trail_by
 from torch import nn
 
@@ -16,7 +16,7 @@ from lightning_cudasafe import BundleError, CudaSafeCallback, replay
 BACKBONE = 256 * 256 * 4  # bytes
 
 
-def test_frozen_weights_leave_the_device_once_and_add_no_synchronisation_per_anchor(standin):
+def test_frozen_weights_leave_the_device_once_and_add_no_synchronisation_per_snapshot(standin):
     trail_by(5)
 
     def traffic(steps):
@@ -25,7 +25,7 @@ def test_frozen_weights_leave_the_device_once_and_add_no_synchronisation_per_anc
         return standin.counters() - before
 
     _, short, long = map(traffic, (1, 4, 24))
-    assert 10 * 256 * 4 < long.bytes_to_host - short.bytes_to_host < 2 * BACKBONE  # ten anchors, without one layer
+    assert 10 * 256 * 4 < long.bytes_to_host - short.bytes_to_host < 2 * BACKBONE  # ten snapshots, without one layer
     assert long.syncs == short.syncs
 
 
@@ -44,7 +44,7 @@ def test_a_fault_that_needs_the_frozen_weights_is_diagnosed_from_their_one_copy(
             return torch.optim.Adam(self.net.parameters())
 
     bundle = crash(tmp_path, device, LooksUp(), loader(bad=[43], label=7), capture={"anchor_every": 2})
-    assert all("table" not in own and "table" in whole for _, own, whole in anchors(bundle))
+    assert all("table" not in own and "table" in whole for _, own, whole in snapshots(bundle))
     report = replay(bundle)
     assert (report.verdict, report.value, report.culprit.dataset_indices) == ("reproduced", 99, [43])
     (bundle / "frozen.safetensors").unlink()
@@ -53,9 +53,9 @@ def test_a_fault_that_needs_the_frozen_weights_is_diagnosed_from_their_one_copy(
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_no_anchor_has_a_stale_weight(change, device, tmp_path):
+def test_no_snapshot_has_a_stale_weight(change, device, tmp_path):
     class Spy(pl.Callback):
-        """On disk, or its copies would be a part of each anchor."""
+        """On disk, or its copies would be a part of each snapshot."""
 
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             weights = {name: weight.detach().cpu() for name, weight in module.named_parameters()}
@@ -63,7 +63,7 @@ def test_no_anchor_has_a_stale_weight(change, device, tmp_path):
 
     trail_by(5)
     model, data = FineTuned(CHANGES[change]), loader(400, bad=[399])
-    saved = list(anchors(crash(tmp_path, device, model, data, callbacks=[Spy()], capture={"anchor_every": 3})))
+    saved = list(snapshots(crash(tmp_path, device, model, data, callbacks=[Spy()], capture={"anchor_every": 3})))
     assert saved[-1][0]["batch_idx"] > 42
     for step, own, whole in saved:
         seen = torch.load(tmp_path / f"{step['batch_idx']}.pt")
@@ -79,7 +79,7 @@ def test_weights_that_are_loaded_and_frozen_after_the_sanity_check_are_shared_to
 
     model = Late()
     model.net[2].requires_grad_(True)
-    for _, own, whole in anchors(crash(tmp_path, device, model, loader(bad=[43]), loader(16))):
+    for _, own, whole in snapshots(crash(tmp_path, device, model, loader(bad=[43]), loader(16))):
         assert own.keys().isdisjoint({"net.1.weight", "net.2.weight"})
         assert whole["net.1.weight"].unique().tolist() == [0.5]
 
@@ -89,7 +89,9 @@ def test_a_frozen_model_needs_room_for_one_copy(device, tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "cudasafe.*few past batches")
         bundle = crash(tmp_path, device, FineTuned(), loader(bad=[60]), capture=capture)
-    assert {anchor["contents"] for anchor in json.loads((bundle / "manifest.json").read_text())["anchors"]} == {"full"}
+    assert {snapshot["contents"] for snapshot in json.loads((bundle / "manifest.json").read_text())["anchors"]} == {
+        "full"
+    }
     assert sum(path.stat().st_size for path in bundle.iterdir()) < 4 * BACKBONE
 
 
@@ -103,11 +105,11 @@ def test_the_copy_of_a_weight_that_has_changed_does_not_crowd_the_weights_out(gp
     trail_by(5)
     capture = {"memory_budget": int(3.6 * model.teacher.nbytes * 4 / 3), "anchor_every": 2}  # three copies fit
     bundle = crash(tmp_path, "gpu", model, loader(160, bad=[159]), capture=capture)
-    ((step, own, _),) = anchors(bundle)
+    ((step, own, _),) = snapshots(bundle)
     assert step["batch_idx"] > 10 and {"teacher", "net.2.weight"} <= own.keys()
 
 
-def test_the_sentinel_saves_them_and_a_bisect_passes_them_on(tmp_path):
+def test_the_crash_writer_saves_them_and_a_bisect_passes_them_on(tmp_path):
     assert "died of SIGABRT" in run_program("frozen_aborts", cwd=tmp_path).stderr
     (bundle,) = tmp_path.glob("cudasafe/*")
     result = json.loads(cudasafe("bisect", "--json", bundle, cwd=tmp_path).stdout)

@@ -347,7 +347,7 @@ class SandboxedMapping(mmap.mmap):
 def test_batches_of_varying_length_are_recorded_without_madv_remove(assert_unharmed, monkeypatch):
     """gVisor answers that advice with ENOSYS, and may not punch holes either."""
     monkeypatch.setattr(mmap, "mmap", SandboxedMapping)
-    monkeypatch.setattr("lightning_cudasafe._base.memfd._PUNCH_HOLE", 1 << 20)  # a mode that Linux refuses
+    monkeypatch.setattr("lightning_cudasafe._util.memfd._PUNCH_HOLE", 1 << 20)  # a mode that Linux refuses
     batches = [labelled(size).tensors for size in torch.randint(8, 5000, (200,)).tolist()]
     assert_unharmed(lambda fit: fit(Classifier(), DataLoader(batches, batch_size=None)), anchor_every=20)
 

@@ -1,4 +1,4 @@
-"""A bundle that has lost its census, items or collate function still replays, and confirms no more for it."""
+"""A bundle that has lost its dataset sample, items or collate function still replays, and confirms no more for it."""
 
 import shutil
 
@@ -34,7 +34,7 @@ def lost_in(report):
     return caveat.message
 
 
-def test_without_its_census_nothing_is_counted_and_both_fixes_are_given(tmp_path):
+def test_without_its_dataset_sample_nothing_is_counted_and_both_fixes_are_given(tmp_path):
     bundle = bundle_of(tmp_path, [27, *range(40, 96, 5)], 10)
     (bundle / "census-0.safetensors").unlink()
     report = replay(bundle)
@@ -75,7 +75,7 @@ def test_without_its_collate_function_a_value_that_this_made_is_not_confirmed(tm
 
 
 def test_an_optional_file_may_not_be_a_link_either(tmp_path):
-    census = bundle_of(tmp_path, [27], 99) / "census-0.safetensors"
-    census.symlink_to(shutil.move(census, tmp_path / "outside"))
+    dataset_sample = bundle_of(tmp_path, [27], 99) / "census-0.safetensors"
+    dataset_sample.symlink_to(shutil.move(dataset_sample, tmp_path / "outside"))
     with pytest.raises(BundleError, match="outside its folder"):
-        replay(census.parent)
+        replay(dataset_sample.parent)

@@ -9,9 +9,9 @@ import pytest
 from support import Classifier, crash, loader, trainer
 
 from lightning_cudasafe import CudaSafeCallback, replay
-from lightning_cudasafe._capture import steps
-from lightning_cudasafe._trace import provenance
-from lightning_cudasafe._trace.rules import checks
+from lightning_cudasafe._ops import provenance
+from lightning_cudasafe._ops.rules import checks
+from lightning_cudasafe._record import steps
 
 
 class BreaksUs(Classifier):

@@ -17,7 +17,7 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 from support import trainer
-from support.recovery_cases import Model, Poisonable, Records, same_weights, shuffled
+from support.recovery_cases import BundleParts, Model, Poisonable, same_weights, shuffled
 from torch.utils.data import Dataset
 
 from lightning_cudasafe import CudaSafeCallback
@@ -48,7 +48,9 @@ def start(*callbacks, model=Model, data=None, seed=0, ckpt_path=None, capture=No
     module = model()
     ours = CudaSafeCallback(**{"recover": True, "anchor_every": 10} | (capture or {}))
     run = trainer("cpu", ours, Witness(), *callbacks, **options)
-    run.fit(module, shuffled(Records(**data or {"bad": [LATE]}), shuffle=False, sampler=sampler), ckpt_path=ckpt_path)
+    run.fit(
+        module, shuffled(BundleParts(**data or {"bad": [LATE]}), shuffle=False, sampler=sampler), ckpt_path=ckpt_path
+    )
     return STARTS[-1], module.state_dict()
 
 
@@ -152,7 +154,9 @@ def test_one_fold_is_not_resumed_from_anothers_crash():
 def test_a_job_whose_data_changes_each_epoch_finishes(said):
     class Reloads(Model):
         def train_dataloader(self):
-            return shuffled(Records(bad=[LATE]) if self.current_epoch == 0 else Records(160, seed=1), shuffle=False)
+            return shuffled(
+                BundleParts(bad=[LATE]) if self.current_epoch == 0 else BundleParts(160, seed=1), shuffle=False
+            )
 
     def fit():
         pl.seed_everything(0, verbose=False)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 from support import TESTS, trainer
-from support.recovery_cases import Counting, Model, Records, counted_records, shuffled
+from support.recovery_cases import BundleParts, Counting, Model, counted_records, shuffled
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -89,10 +89,10 @@ class Everything(Model):
         return self.trainer, self.trainer.optimizers[0], self.optimizers(), self.head.weight
 
     def train_dataloader(self):
-        return shuffled(Records(48, bad=[LATE], label=99), shuffle=False, collate_fn=Noisy())
+        return shuffled(BundleParts(48, bad=[LATE], label=99), shuffle=False, collate_fn=Noisy())
 
     def val_dataloader(self):
-        return shuffled(Records(8), shuffle=False, collate_fn=Noisy())
+        return shuffled(BundleParts(8), shuffle=False, collate_fn=Noisy())
 
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", float(self.global_step), batch_size=8)  # so the first is the best
@@ -142,7 +142,7 @@ class Pairs(Model):
 def test_a_loader_that_serves_thrice_and_counts_from_the_end_is_recovered(said):
     def fit(**options):
         pl.seed_everything(0, verbose=False)
-        data = shuffled(Records(48, bad=[LATE], label=99), shuffle=False, sampler=range(-48, 0))
+        data = shuffled(BundleParts(48, bad=[LATE], label=99), shuffle=False, sampler=range(-48, 0))
         run = trainer("cpu", CudaSafeCallback(anchor_every=1, **options), val_check_interval=2, limit_val_batches=1)
         run.fit(model := Pairs(), {"a": data, "b": data}, data)
         return [each.tolist() for each in model.parameters()]
@@ -161,7 +161,7 @@ def test_a_state_that_is_not_whole_is_not_used():
 
     def fit():
         pl.seed_everything(0, verbose=False)
-        data = shuffled(Records(48, bad=[LATE], label=99), shuffle=False)
+        data = shuffled(BundleParts(48, bad=[LATE], label=99), shuffle=False)
         trainer("cpu", CudaSafeCallback(recover=True, anchor_every=1)).fit(Switches(), data)
 
     with pytest.raises(IndexError):
@@ -199,5 +199,5 @@ class TestTheFirstRelease:
         (checkpoint,) = Path("cudasafe/.recovery").glob("*/resume.ckpt")
         model = Counting()
         run = trainer("cpu", CudaSafeCallback(), max_steps=3)
-        run.fit(model, shuffled(Records(48), shuffle=False), ckpt_path=checkpoint)
+        run.fit(model, shuffled(BundleParts(48), shuffle=False), ckpt_path=checkpoint)
         assert (model.seen, model.rest.history) == (3, [0, 1, 2])

@@ -46,7 +46,7 @@ def test_secrets_that_are_only_held_stay_out_and_cost_nothing(tmp_path):
     assert f"https://<withheld:login>@store.invalid/{BAD}.png" in report.culprit.records[0].fields.values()
 
 
-def test_the_sentinel_withholds_them_too(tmp_path):
+def test_the_crash_writer_withholds_them_too(tmp_path):
     _, bundle = run_job(tmp_path, "abort")
     assert list(bundle.glob("anchor-*"))
     assert not leaks(bundle)

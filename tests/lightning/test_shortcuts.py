@@ -11,7 +11,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from footprint import spooled
+from footprint import buffered
 from support import Classifier, Computes, crash, labelled, loader, trainer
 from torch.utils.data import DataLoader
 
@@ -169,7 +169,7 @@ def test_batches_of_every_size_stay_within_the_budget_and_whole(tmp_path):
 
     class Measures(pl.Callback):
         def on_train_batch_start(self, *args):
-            used.append((spooled(), len(list(Path("/dev/fd").iterdir()))))
+            used.append((buffered(), len(list(Path("/dev/fd").iterdir()))))
 
     data = DataLoader(range(len(sizes)), batch_size=None, collate_fn=lambda at: torch.full((sizes[at],), float(at)))
     capture = {"memory_budget": budget, "anchor_every": 10**6}

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 from support import trainer
-from support.recovery_cases import BAD, BATCH, SIZE, Model, Records, shuffled
+from support.recovery_cases import BAD, BATCH, SIZE, BundleParts, Model, shuffled
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, random_split
 
 from lightning_cudasafe import CudaSafeCallback, bisect_epoch
@@ -42,33 +42,33 @@ LOADERS = {
 @pytest.mark.parametrize("kind", LOADERS)
 def test_listed_records_stay_out_of_every_epoch_and_others_take_their_places(kind, said, tmp_path):
     (tmp_path / "bad.json").write_text(json.dumps({"by_loader": {"train": BAD}}))
-    seen = fit("bad.json", LOADERS[kind](Records(bad=BAD)), max_epochs=2)
+    seen = fit("bad.json", LOADERS[kind](BundleParts(bad=BAD)), max_epochs=2)
     for epoch in (0, 1):
         assert (len(seen[epoch]), set(seen[epoch])) == (SIZE, set(range(SIZE)) - set(BAD))
     assert said() == ["cudasafe: Skipping 3 records (train: 17, 101, 150)."]
 
 
 def test_each_list_applies_to_its_own_loader():
-    loaders = {"a": shuffled(Records()), "b": shuffled(Records(seed=1))}
-    validation = [shuffled(Records(48, seed=seed), shuffle=False) for seed in (2, 3)]
+    loaders = {"a": shuffled(BundleParts()), "b": shuffled(BundleParts(seed=1))}
+    validation = [shuffled(BundleParts(48, seed=seed), shuffle=False) for seed in (2, 3)]
     seen = fit({"by_loader": {"train batch['b']": [5], "validate 1": [7]}}, loaders, validation)
     assert [5 in seen[name] for name in "ab"] == [True, False]
     assert [7 in seen[f"validate {number}"] for number in (0, 1)] == [True, False]
 
 
 def test_no_replacement_comes_from_outside_the_samplers_share():
-    seen = fit({"by_loader": {"train": [3]}}, DataLoader(Records(), BATCH, sampler=SubsetRandomSampler(range(16))))
+    seen = fit({"by_loader": {"train": [3]}}, DataLoader(BundleParts(), BATCH, sampler=SubsetRandomSampler(range(16))))
     assert set(seen[0]) == set(range(16)) - {3}
 
 
 def test_a_loader_gives_its_records_again_afterwards():
-    fit({"by_loader": {"train": [3]}}, data := shuffled(Records()))
+    fit({"by_loader": {"train": [3]}}, data := shuffled(BundleParts()))
     assert 3 in torch.cat([batch["index"] for batch in data])
 
 
 def test_the_list_of_a_bisect_serves_its_split_and_no_other(tmp_path):
     def split(seed, share=0.75):
-        return shuffled(random_split(Records(bad=BAD), [share, 1 - share], torch.Generator().manual_seed(seed))[0])
+        return shuffled(random_split(BundleParts(bad=BAD), [share, 1 - share], torch.Generator().manual_seed(seed))[0])
 
     result = bisect_epoch(Model(), split(0), find_all=True, trainer_kwargs={"accelerator": "cpu"})
     (tmp_path / "bad.json").write_text(result.to_json())
@@ -82,16 +82,16 @@ def test_the_list_of_a_bisect_serves_its_split_and_no_other(tmp_path):
 
 class Stream(IterableDataset):
     def __iter__(self):
-        return (Records()[index] for index in range(16))
+        return (BundleParts()[index] for index in range(16))
 
 
 @pytest.mark.parametrize(
     ("by_loader", "dataset", "message"),
     [
-        ({"train": [SIZE]}, Records, "different dataset: it has index 192"),
-        ({"train batch['a']": [1]}, Records, "no loader of that name, only 'train'"),
+        ({"train": [SIZE]}, BundleParts, "different dataset: it has index 192"),
+        ({"train batch['a']": [1]}, BundleParts, "no loader of that name, only 'train'"),
         ({"train": [1]}, Stream, "not a DataLoader over a dataset with indices"),
-        ({"train": list(range(SIZE))}, Records, "every record"),
+        ({"train": list(range(SIZE))}, BundleParts, "every record"),
     ],
 )
 def test_a_list_that_cannot_apply_is_refused(by_loader, dataset, message):

@@ -113,8 +113,8 @@ def test_a_resumed_run(tmp_path):
     (bundle,) = tmp_path.glob("cudasafe/*")
     report = diagnosed(bundle)
     assert (report.step.epoch, report.step.global_step, report.culprit.dataset_indices) == (2, 21, [43])
-    anchor = safetensors.torch.load_file(bundle / "anchor-00000000.safetensors")
-    assert torch.equal(anchor["net.weight"], model.net.weight)
+    snapshot = safetensors.torch.load_file(bundle / "anchor-00000000.safetensors")
+    assert torch.equal(snapshot["net.weight"], model.net.weight)
 
 
 def test_repeated_calls_on_one_trainer(device, tmp_path):

@@ -19,24 +19,24 @@ from torch import nn
 
 from lightning_cudasafe import OperandError, strict
 from lightning_cudasafe._bundle.manifest import NO_STEP
-from lightning_cudasafe._capture.crash import cause_of
 from lightning_cudasafe._live import budget, reduction, threads
 from lightning_cudasafe._live.finding import find_fault
 from lightning_cudasafe._live.kernels import witnessing
 from lightning_cudasafe._live.names import Names
+from lightning_cudasafe._record.crash import cause_of
 
 SETUP = SimpleNamespace(device_type="cuda", flags={}, gpu={})
 
 
 def seen(function, *arguments):
-    """The finding after the function has killed the device, and the testimony."""
+    """The finding after the function has killed the device, and the witness log."""
     with witnessing() as witness, pytest.raises(RuntimeError) as caught:
         function(*arguments)
         torch.cuda.synchronize()
     with pytest.raises(RuntimeError) as sticky:
         torch.cuda.synchronize()
-    cause = cause_of(caught.value, sticky.value, "forward", NO_STEP, witness.testimony(""))
-    return find_fault(cause, SETUP), cause.testimony
+    cause = cause_of(caught.value, sticky.value, "forward", NO_STEP, witness.witness_log(""))
+    return find_fault(cause, SETUP), cause.witness_log
 
 
 def cuda(*arguments):
@@ -166,14 +166,14 @@ def test_a_fault_in_a_kernel_with_no_rule_accuses_no_op(before, standin):
         standin.launch_fatal_kernel(standin.DEVICE_ASSERT)
         table[bad]  # it never runs
 
-    finding, testimony = seen(run)
-    assert (finding, len(testimony.witnesses)) == (None, 1)
+    finding, witness_log = seen(run)
+    assert (finding, len(witness_log.witnesses)) == (None, 1)
 
 
 def test_it_says_when_it_has_passed_over_the_fault(gpu, monkeypatch):
     monkeypatch.setattr(budget, "_RESERVE", 0)
-    finding, testimony = seen(lambda: torch.zeros(5, device="cuda")[cuda([9])])
-    assert (finding, testimony.passed_over) == (None, 1)
+    finding, witness_log = seen(lambda: torch.zeros(5, device="cuda")[cuda([9])])
+    assert (finding, witness_log.passed_over) == (None, 1)
 
 
 def spend_the_time_for_indexing(witness, table):
@@ -191,8 +191,8 @@ def test_indexing_costs_nothing_while_it_has_no_time_and_the_report_can_say_so(g
             table[cuda([9])]
         F.embedding(cuda([0]), table)
         assert not has_our_kernel()
-        finding, testimony = seen(lambda: (F.embedding(cuda([0]), table), table[cuda([9])]))
-    assert (finding, testimony.passed_over > 0) == (None, True)
+        finding, witness_log = seen(lambda: (F.embedding(cuda([0]), table), table[cuda([9])]))
+    assert (finding, witness_log.passed_over > 0) == (None, True)
 
 
 @pytest.mark.parametrize("op", ["embedding", "index"])

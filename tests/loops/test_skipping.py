@@ -14,7 +14,7 @@ from support import copy_program, run, trainer
 from support.frameworks import hugging_face_trainer
 from support.plain import Net, crashes
 from support.planted import labelled
-from support.recovery_cases import Model, Records
+from support.recovery_cases import BundleParts, Model
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sampler, Subset, WeightedRandomSampler
 
 from lightning_cudasafe import CudaSafeCallback, watch
@@ -278,7 +278,7 @@ def test_a_job_that_recovers_from_neighbours_ends_as_one_that_skipped_them_from_
     def fit(bad, **options):
         torch.manual_seed(0)
         callback = CudaSafeCallback(anchor_every=1, **options)
-        trainer("cpu", callback).fit(model := Model(), DataLoader(Records(16, bad=bad), 1))
+        trainer("cpu", callback).fit(model := Model(), DataLoader(BundleParts(16, bad=bad), 1))
         return [each.tolist() for each in model.parameters()]
 
     for _ in range(2):

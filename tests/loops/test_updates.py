@@ -24,7 +24,7 @@ def backward(model, batch):
 
 def resumable():
     """The batches that a checkpoint could begin with."""
-    return [anchor.step.batch_idx for anchor in check_resumable(only_bundle(), read_manifest(only_bundle()))]
+    return [snapshot.step.batch_idx for snapshot in check_resumable(only_bundle(), read_manifest(only_bundle()))]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -106,8 +106,8 @@ def test_a_checkpoint_begins_a_batch_that_has_two_updates():
         for batch in run.batches(loader(bad=[21])):
             run.step(train_critic, batch)
             run.step(train_generator, batch)
-    anchors = json.loads((only_bundle() / "manifest.json").read_text())["anchors"]
-    assert {anchor["serial"] % 2 for anchor in anchors if not anchor.get("mid_update")} == {0}
+    snapshots = json.loads((only_bundle() / "manifest.json").read_text())["anchors"]
+    assert {snapshot["serial"] % 2 for snapshot in snapshots if not snapshot.get("mid_update")} == {0}
     assert resumable()[-1] == 2
 
 

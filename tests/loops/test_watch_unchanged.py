@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_cudasafe import watch
-from lightning_cudasafe._base.patches import Patches
+from lightning_cudasafe._util.patches import Patches
 
 
 def test_wrappers_of_threads_come_and_go_in_any_order():

@@ -100,7 +100,7 @@ class FSDPOnCpu(pl.strategies.FSDPStrategy):
         )
 
 
-class Census(pl.Callback):
+class DatasetSample(pl.Callback):
     def on_train_end(self, trainer, module):
         facts = {
             "collectives": dist.group.WORLD._get_sequence_number_for_group(),
@@ -132,8 +132,8 @@ JOBS = {
     "fused": lambda: fit(FSDPOnCpu(), model=Fused),
     "ddp_fork": lambda: fit("ddp_fork"),
     "fork_aborts": lambda: fit("ddp_fork", Watchdog()),
-    "with": lambda: fit("ddp_fork", Census(), bad=()),
-    "without": lambda: fit("ddp_fork", Census(), bad=(), capture=False),
+    "with": lambda: fit("ddp_fork", DatasetSample(), bad=()),
+    "without": lambda: fit("ddp_fork", DatasetSample(), bad=(), capture=False),
     "fsdp": lambda: fit(FSDPOnCpu(), model=Sharded),
     "fully_shard": lambda: fit(pl.strategies.ModelParallelStrategy(2, 1), model=FullyShard),
 }

@@ -22,7 +22,7 @@ JOB = sys.argv[1]
 
 
 class Witness:
-    """Notes the steps at which an anchor pickles it, and is slow on one rank."""
+    """Notes the steps at which a snapshot pickles it, and is slow on one rank."""
 
     step, seen = 0, []
 

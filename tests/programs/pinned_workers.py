@@ -1,4 +1,4 @@
-"""A bad label late in a run with pinned batches, workers and many anchors."""
+"""A bad label late in a run with pinned batches, workers and many snapshots."""
 
 from support import Classifier, loader, trainer
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytorch_lightning as pl
 import torch
 from support import QUIET
-from support.recovery_cases import SIZE, Model, Poisonable, Records, shuffled
+from support.recovery_cases import SIZE, BundleParts, Model, Poisonable, shuffled
 
 options = json.loads(sys.argv[1])
 torch.set_num_threads(1)
@@ -73,10 +73,10 @@ trainer = pl.Trainer(**settings, callbacks=callbacks)
 if trainer.is_global_zero:
     with open("starts.txt", "a") as file:
         print("start", file=file)
-validation = shuffled(Records(48, options.get("bad_validation", ()), seed=1), shuffle=False)
+validation = shuffled(BundleParts(48, options.get("bad_validation", ()), seed=1), shuffle=False)
 trainer.fit(
     model,
-    shuffled(Records(options.get("size", SIZE), bad=options.get("bad", ()), silent=options.get("silent", ()))),
+    shuffled(BundleParts(options.get("size", SIZE), bad=options.get("bad", ()), silent=options.get("silent", ()))),
     validation,
 )
 if trainer.is_global_zero:

@@ -5,7 +5,7 @@ import os
 import hydra
 import pytorch_lightning as pl
 from support import trainer
-from support.recovery_cases import Model, Records, shuffled
+from support.recovery_cases import BundleParts, Model, shuffled
 
 
 @hydra.main(version_base=None)
@@ -13,7 +13,7 @@ def main(config):
     pl.seed_everything(0, verbose=False)
     model = Model(lr=config.lr)
     model.hparams.output_dir = os.getcwd()
-    trainer("cpu").fit(model, shuffled(Records(bad=[101])))
+    trainer("cpu").fit(model, shuffled(BundleParts(bad=[101])))
 
 
 if __name__ == "__main__":

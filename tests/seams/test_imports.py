@@ -16,12 +16,12 @@ LAYERS = [
     "_launch",
     "_diagnose",
     "_replay",
-    "_capture",
+    "_record",
     "_live",
     "_data",
-    "_trace",
+    "_ops",
     "_bundle",
-    "_base",
+    "_util",
     "_report",
 ]
 FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric"}
@@ -70,8 +70,8 @@ def test_only_the_wiring_and_its_own_folder_know_lightning():
     assert outside == {"lightning_cudasafe.callback", "lightning_cudasafe._demo"}
 
 
-def test_the_sentinel_needs_only_the_standard_library():
-    left, seen = ["lightning_cudasafe._capture.sentinel.process"], set()
+def test_the_crash_writer_needs_only_the_standard_library():
+    left, seen = ["lightning_cudasafe._record.crash_writer.process"], set()
     while left:
         seen.add(module := left.pop())
         left += set(imported(module)) - seen if module in FILES else []

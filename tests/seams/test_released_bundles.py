@@ -26,17 +26,17 @@ def test_a_released_bundle_opens_and_replays(version, tmp_path):
 
 
 def names_in(folder):
-    """The module and name of each of our globals that loading its first anchor asks for."""
+    """The module and name of each of our globals that loading its first snapshot asks for."""
     found = set()
     sys.addaudithook(lambda event, arguments: event == "pickle.find_class" and found.add(arguments))
-    revive.load_anchor(folder, read_manifest(folder).anchors[0])
+    revive.load_snapshot(folder, read_manifest(folder).snapshots[0])
     return {(module, name) for module, name in found if module.startswith("lightning_cudasafe")}
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="they hold the bytecode of Python 3.11")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 class TestNames:
-    """Each of these bundles holds the text of the script that made it, in its anchor.
+    """Each of these bundles holds the text of the script that made it, in its snapshot.
 
     `names-b245c0d` has every name that commit could save, those of its three callbacks too.
     """

@@ -6,19 +6,19 @@ from pathlib import Path
 import torch
 from torch.utils.data import default_collate
 
-from lightning_cudasafe._bundle.manifest import AnchorRecord, Cause, Feed, Manifest, Setup, StepRecord
+from lightning_cudasafe._bundle.manifest import Cause, Feed, Manifest, Setup, SnapshotInfo, StepInfo
 from lightning_cudasafe._diagnose.batches import Batches
 from lightning_cudasafe._diagnose.case import trace_failure
 from lightning_cudasafe._diagnose.conclusion import Status
 from lightning_cudasafe._diagnose.judge import judge
 from lightning_cudasafe._diagnose.reproduce import Attempt, Result
 from lightning_cudasafe._diagnose.trials import Trials
+from lightning_cudasafe._ops.failure import Failure
+from lightning_cudasafe._ops.provenance import Hit, Trace
+from lightning_cudasafe._ops.sites import Site
 from lightning_cudasafe._replay.imports import Size
 from lightning_cudasafe._replay.trial import Outcome, Trial
 from lightning_cudasafe._report.model import Link, Step
-from lightning_cudasafe._trace.failure import Failure
-from lightning_cudasafe._trace.provenance import Hit, Trace
-from lightning_cudasafe._trace.sites import Site
 
 SIZE = 10  # of the table that every fake step looks into
 BATCH = 4
@@ -63,7 +63,7 @@ class FakeRun:
     sources: list | None = None
     trace: dict = field(default_factory=dict)  # what to change in each trace
     outcome: dict = field(default_factory=dict)  # and in each outcome
-    anchor: dict = field(default_factory=dict)
+    snapshot: dict = field(default_factory=dict)
     feed: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
     size = Size()
@@ -77,21 +77,21 @@ class FakeRun:
             failure = self._failure(serial, self.batches[-1], Moment(serial, None))
             feed = Feed("batch", 0, self.collate is default_collate, len(indices), indices, length=len(self.dataset))
             position = Step("train", 0, serial, 0, serial, 0)
-            self.steps.append(StepRecord(serial, position, [replace(feed, **self.feed)], 1, None, 1, bool(failure)))
+            self.steps.append(StepInfo(serial, position, [replace(feed, **self.feed)], 1, None, 1, bool(failure)))
             if failure:
                 return
         raise ValueError("the run does not crash")
 
     def trials(self, most=None):
-        anchor = replace(AnchorRecord(0, self.steps[0].step, "full", True, []), **self.anchor)
+        snapshot = replace(SnapshotInfo(0, self.steps[0].step, "full", True, []), **self.snapshot)
         cause = Cause("device_fault", "RuntimeError", "device-side assert", "step", self.steps[-1].step, None)
-        serials = [record.serial for record in self.steps]
-        manifest = Manifest(2, "", 0, "", cause, SETUP, self.steps, [anchor], items=serials, collates=[0])
+        serials = [info.serial for info in self.steps]
+        manifest = Manifest(2, "", 0, "", cause, SETUP, self.steps, [snapshot], items=serials, collates=[0])
         return Trials(_InMemory(self, replace(manifest, history=self.history)), self, 60, most)
 
     def case(self, most=None, steps=None, needs_every_step=False, **attempt):
         trials = self.trials(most)
-        trial = Trial(trials.manifest.anchors[0], self.steps[-(steps or 0) :])
+        trial = Trial(trials.manifest.snapshots[0], self.steps[-(steps or 0) :])
         found = Attempt(Result.REPRODUCED, trial, self.run(None, trial, 1, ""), **attempt)
         return trace_failure(trials, found, needs_every_step)
 
@@ -99,9 +99,7 @@ class FakeRun:
         return judge(self.case(**options))
 
     def run(self, replayer, trial, seconds, purpose):
-        runs = [
-            (record.serial, trial.batches.get(record.serial, self.batches[record.serial])) for record in trial.steps
-        ]
+        runs = [(info.serial, trial.batches.get(info.serial, self.batches[info.serial])) for info in trial.steps]
         runs += [(trial.steps[-1].serial, batch) for batch in trial.further_batches]
         for number, (serial, batch) in enumerate(runs):
             further = max(number + 1 - len(trial.steps), 0)
@@ -145,8 +143,8 @@ class _InMemory(Batches):
     def _load_collate(self, loader):
         return self._run.collate
 
-    def items(self, record):
-        indices, run = record.feeds[0].indices or (), self._run
+    def items(self, info):
+        indices, run = info.feeds[0].indices or (), self._run
         first, *further = ([run.dataset[index] for index in indices] for _ in range(run.readings))
         return {0: {"items": first, "more": further, "sources": run.sources}}
 

@@ -1,4 +1,4 @@
-"""A model with frozen layers, ways in which they change after all, and what a bundle's anchors hold."""
+"""A model with frozen layers, ways in which they change after all, and what a bundle's snapshots hold."""
 
 import json
 
@@ -21,11 +21,11 @@ class FineTuned(Classifier):
             self.change(self.net[1].weight, batch_idx)
 
 
-def anchors(bundle):
+def snapshots(bundle):
     """Each one's step, its own tensors, and all of its tensors."""
-    for anchor in json.loads((bundle / "manifest.json").read_text())["anchors"]:
-        own = load_file(bundle / f"anchor-{anchor['serial']:08d}.safetensors")
-        yield anchor["step"], own, (load_file(bundle / "frozen.safetensors") if anchor["frozen"] else {}) | own
+    for snapshot in json.loads((bundle / "manifest.json").read_text())["anchors"]:
+        own = load_file(bundle / f"anchor-{snapshot['serial']:08d}.safetensors")
+        yield snapshot["step"], own, (load_file(bundle / "frozen.safetensors") if snapshot["frozen"] else {}) | own
 
 
 CHANGES = {

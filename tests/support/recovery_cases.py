@@ -13,7 +13,7 @@ SIZE, BATCH, CLASSES = 192, 8, 4
 BAD = [17, 101, 150]
 
 
-class Records(Dataset):
+class BundleParts(Dataset):
     """A `bad` record has a label past the classes. A `silent` one has a finite loss, and a gradient that is not."""
 
     def __init__(self, size=SIZE, bad=(), silent=(), seed=0, noise=False, log=None, label=CLASSES):
@@ -93,4 +93,4 @@ class Counting(Model):
 
 
 def counted_records():
-    return shuffled(Records(48, bad=[21, 45], label=99), shuffle=False)
+    return shuffled(BundleParts(48, bad=[21, 45], label=99), shuffle=False)

@@ -70,7 +70,7 @@ def crash(folder, device, model, *loaders, entry="fit", callbacks=(), capture=No
 def unwitnessed(bundle):
     """As if the op had been in compiled code, so that a report says only what the replay finds."""
     manifest = json.loads((bundle / "manifest.json").read_text())
-    manifest["cause"]["testimony"] = None
+    manifest["cause"]["witness_log"] = None
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     return bundle
 

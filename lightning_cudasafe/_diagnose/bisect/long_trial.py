@@ -1,4 +1,4 @@
-"""A trial of many steps that says how far it is, and leaves anchors from which a later one can resume."""
+"""A trial of many steps that says how far it is, and leaves snapshots from which a later one can resume."""
 
 import pickle
 import time
@@ -6,25 +6,26 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..._bundle.manifest import AnchorRecord, StepRecord
-from ..._capture.loop import LoopState
-from ..._capture.state import StatePickler
+from ..._bundle.manifest import SnapshotInfo, StepInfo
+from ..._record.loop import LoopState
+from ..._record.snapshots.state import StatePickler
 from ..._replay.spawn import tell
 from ..._replay.trial import Outcome, Trial
 from ..trials import Trials
 
-_TIME_PER_ANCHOR = 10  # times what taking it cost
+_TIME_PER_SNAPSHOT = 10  # times what taking it cost
 _TELL_EVERY = 0.1  # seconds
 _WAYPOINT = "waypoint.pickle"
 _PURPOSE = "running the steps"
 
 
-def run_with_anchors(trials: Trials, trial: Trial, takes_anchors: bool) -> tuple[Outcome, AnchorRecord | None]:
-    """Also returns the last anchor that was taken on the way."""
+def run_with_snapshots(trials: Trials, trial: Trial, takes_snapshots: bool) -> tuple[Outcome, SnapshotInfo | None]:
+    """Also returns the last snapshot that was taken on the way."""
     note = trials.folder / _WAYPOINT
     earlier = pickle.loads(note.read_bytes()) if note.exists() else None
     outcome = trials.run(
-        replace(trial, before_step=_BeforeStep(trial, trials.folder, takes_anchors and not trial.weightless)), _PURPOSE
+        replace(trial, before_step=_BeforeStep(trial, trials.folder, takes_snapshots and not trial.shape_only)),
+        _PURPOSE,
     )
     latest = pickle.loads(note.read_bytes()) if note.exists() else None
     if earlier not in (None, latest):
@@ -35,29 +36,29 @@ def run_with_anchors(trials: Trials, trial: Trial, takes_anchors: bool) -> tuple
 class _BeforeStep:
     """What happens before each step, inside the trial's process."""
 
-    def __init__(self, trial: Trial, folder: Path, takes_anchors: bool) -> None:
-        self._trial, self._folder, self._takes_anchors = trial, folder, takes_anchors
+    def __init__(self, trial: Trial, folder: Path, takes_snapshots: bool) -> None:
+        self._trial, self._folder, self._takes_snapshots = trial, folder, takes_snapshots
         self._last_training = max((r.serial for r in trial.steps if r.step.stage == "train"), default=-1)
-        self._done, self._anchor_due, self._line_due = 0, 0.0, 0.0
-        self._taken: AnchorRecord | None = None
+        self._done, self._snapshot_due, self._line_due = 0, 0.0, 0.0
+        self._taken: SnapshotInfo | None = None
 
-    def __call__(self, record: StepRecord, loop: LoopState) -> None:
+    def __call__(self, info: StepInfo, loop: LoopState) -> None:
         if (began := time.monotonic()) >= self._line_due:
             tell(f"{_PURPOSE} ({len(self._trial.steps) - self._done} left)")
             self._line_due = began + _TELL_EVERY
-        has_stepped = record.step.global_step != self._trial.steps[self._done - 1].step.global_step
-        no_pending_gradients = has_stepped or record.serial > self._last_training
-        if self._takes_anchors and self._done and no_pending_gradients and began >= self._anchor_due:
+        has_stepped = info.step.global_step != self._trial.steps[self._done - 1].step.global_step
+        no_pending_gradients = has_stepped or info.serial > self._last_training
+        if self._takes_snapshots and self._done and no_pending_gradients and began >= self._snapshot_due:
             with suppress(Exception):  # without it, the pass resumes from further back
-                self._take_anchor(record, loop)
-            self._anchor_due = time.monotonic() + (time.monotonic() - began) * _TIME_PER_ANCHOR
+                self._take_snapshot(info, loop)
+            self._snapshot_due = time.monotonic() + (time.monotonic() - began) * _TIME_PER_SNAPSHOT
         self._done += 1
 
-    def _take_anchor(self, record: StepRecord, loop: LoopState) -> None:
-        anchor = replace(self._trial.anchor, serial=record.serial, step=record.step, frozen=False)
-        (self._folder / anchor.file).unlink(missing_ok=True)  # it may be a link into the user's bundle
-        StatePickler(loop).pickle("full").write(self._folder / anchor.file)
-        (self._folder / _WAYPOINT).write_bytes(pickle.dumps(anchor))
+    def _take_snapshot(self, info: StepInfo, loop: LoopState) -> None:
+        snapshot = replace(self._trial.snapshot, serial=info.serial, step=info.step, frozen=False)
+        (self._folder / snapshot.file).unlink(missing_ok=True)  # it may be a link into the user's bundle
+        StatePickler(loop).pickle("full").write(self._folder / snapshot.file)
+        (self._folder / _WAYPOINT).write_bytes(pickle.dumps(snapshot))
         if self._taken is not None:
             (self._folder / self._taken.file).unlink()
-        self._taken = anchor
+        self._taken = snapshot

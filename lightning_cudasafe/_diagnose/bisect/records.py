@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
+from ..._ops.failure import Failure
 from ..._report.model import Record, Step
 from ..._report.report import Report
 from ..._report.skip_limit import ALWAYS_ALLOWED
-from ..._trace.failure import Failure
 from ..conclusion import CheckResult, failed, passed
 from ..search import all_causes
 
@@ -54,7 +54,7 @@ class FailingBatches:
 
     loader: str | None
     batches: list[Fed]
-    donors: list[int]  # records of a batch that passed
+    replacements: list[int]  # records of a batch that passed
     seen: Seen | None
     known: frozenset[int] = frozenset()  # records that were already proved
     outcomes: dict[Feeding, Seen | None] = field(default_factory=dict)
@@ -97,33 +97,35 @@ class Answer(NamedTuple):
 def search(failing: FailingBatches) -> Answer:
     """Raises Needs."""
     size = max((len(batch.indices) for batch in failing.batches), default=0)
-    donors = [index for index in failing.donors if all(index not in batch.indices for batch in failing.batches)]
+    replacements = [
+        index for index in failing.replacements if all(index not in batch.indices for batch in failing.batches)
+    ]
 
     def outcome(indices: list[int], repeat: int = 0) -> Seen | None:
         if (feeding := Feeding(tuple(indices), repeat)) not in failing.outcomes:
             raise Needs(feeding)
         return failing.outcomes[feeding]
 
-    def among_donors(records: list[int], repeat: int = 0) -> Seen | None:
+    def among_replacements(records: list[int], repeat: int = 0) -> Seen | None:
         """They go last, where an index into the batch's own nodes or tokens has nothing behind it."""
-        return outcome([*islice(cycle(donors or records), size - len(records)), *records], repeat)
+        return outcome([*islice(cycle(replacements or records), size - len(records)), *records], repeat)
 
     def fails_alone(index: int) -> Seen | None:
         """Or beside one other, since batch norm refuses a batch of one."""
         alone = outcome([index])
-        return outcome([*(donors[:1] or [index]), index]) if Feeding((index,)) in failing.fatal else alone
+        return outcome([*(replacements[:1] or [index]), index]) if Feeding((index,)) in failing.fatal else alone
 
     if not size:
         lack = "has no dataset indices" if failing.loader else "is not from a DataLoader in the main thread"
         return Answer(failed(None, f"The batch {lack}, so no record can be tried."), {})
-    if donors and among_donors([]):
+    if replacements and among_replacements([]):
         return Answer(failed("model", "The model is at fault, not a record: a batch that passed fails now."), {})
     groups = [[i for i in dict.fromkeys(batch.indices) if i not in failing.known] for batch in failing.batches]
-    causes = [cause for group in groups for cause in _causes(group, among_donors)]
+    causes = [cause for group in groups for cause in _causes(group, among_replacements)]
     singles = list(dict.fromkeys(cause[0] for cause in causes if len(cause) == 1))
-    steady = [index for index in singles if all(among_donors([index], repeat) for repeat in range(_REPEATS))]
+    steady = [index for index in singles if all(among_replacements([index], repeat) for repeat in range(_REPEATS))]
     guilty = list(filter(fails_alone, steady))  # one that only added to a total does not
-    if donors and among_donors([], repeat=1):
+    if replacements and among_replacements([], repeat=1):
         return Answer(failed("model", "The model is at fault, not a record: a batch that passed fails now."), {})
     if not causes or len(steady) < len(singles):
         return Answer(failed(None, "The same records both fail and pass, so nobody is accused."), {})
@@ -133,7 +135,7 @@ def search(failing: FailingBatches) -> Answer:
         reason = "Every record fails, and no batch has passed, so none is singled out."
         return Answer(failed("mismatch" if len(guilty) > ALWAYS_ALLOWED else None, reason), {})
     reason = "Fed to the script among sound records, each of these fails every time, and the others pass."
-    return Answer(passed(reason), {index: seen for index in guilty if (seen := among_donors([index]))})
+    return Answer(passed(reason), {index: seen for index in guilty if (seen := among_replacements([index]))})
 
 
 def _causes(group: list[int], fails: Any) -> list[list[int]]:

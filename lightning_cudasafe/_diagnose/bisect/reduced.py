@@ -1,4 +1,4 @@
-"""Seal a reduced case as a bundle of its own."""
+"""Save a reduced case as a bundle of its own."""
 
 import json
 import uuid
@@ -7,52 +7,55 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..._bundle.integrity import lost_files, read_collation
-from ..._bundle.manifest import COLLATION, FROZEN, Manifest, StepRecord, census_file, collate_file, items_file
+from ..._bundle.manifest import COLLATION, FROZEN, Manifest, StepInfo, collate_file, dataset_sample_file, items_file
 from ..._bundle.pending import keep_out_of_git
-from ..._bundle.seal import add_file, seal
+from ..._bundle.saving import add_file, save_bundle
 from ..._replay.trial import Trial
 
-_DONORS = 2
+_REPLACEMENTS = 2
 _CHUNK = 16 * 2**20
 
 
-def seal_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[StepRecord], dirpath: Path) -> Path:
-    """A few `healthy` steps are numbered before the anchor, so that a replay borrows their samples but skips them."""
-    loops = dict.fromkeys(record.loop for record in trial.steps)
-    needed = {record.serial for record in trial.steps}
-    spare = [record for record in healthy if record.serial not in needed]
-    donors = [r for loop in loops for r in [r for r in spare if r.loop == loop][-_DONORS:]]
-    kept = [*donors, *trial.steps]
-    steps = [replace(record, serial=serial, suspect=record is kept[-1]) for serial, record in enumerate(kept)]
-    serials = {record.serial: serial for serial, record in enumerate(kept)}
+def save_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[StepInfo], dirpath: Path) -> Path:
+    """A few `healthy` steps are numbered before the snapshot, so that a replay borrows their samples but skips them."""
+    loops = dict.fromkeys(info.loop for info in trial.steps)
+    needed = {info.serial for info in trial.steps}
+    spare = [info for info in healthy if info.serial not in needed]
+    replacements = [r for loop in loops for r in [r for r in spare if r.loop == loop][-_REPLACEMENTS:]]
+    kept = [*replacements, *trial.steps]
+    steps = [replace(info, serial=serial, suspect=info is kept[-1]) for serial, info in enumerate(kept)]
+    serials = {info.serial: serial for serial, info in enumerate(kept)}
     items = {serial: serials[serial] for serial in manifest.items if serial in serials}
-    anchor = replace(trial.anchor, serial=len(donors))
+    snapshot = replace(trial.snapshot, serial=len(replacements))
     files = {new.file: _chunks(source / old.file) for new, old in zip(steps, kept, strict=True)}
-    anchors = [anchor]
-    if later := manifest.with_more_functions(trial.anchor):
-        anchors.append(replace(later, serial=len(kept)))  # after every step, so no replay starts there
-        files[anchors[-1].file] = _chunks(source / later.file)
-    cause = replace(manifest.cause, step=steps[-1].step, testimony=None)  # that was of other batches
+    snapshots = [snapshot]
+    if later := manifest.with_more_functions(trial.snapshot):
+        snapshots.append(replace(later, serial=len(kept)))  # after every step, so no replay starts there
+        files[snapshots[-1].file] = _chunks(source / later.file)
+    cause = replace(manifest.cause, step=steps[-1].step, witness_log=None)  # that was of other batches
     reduced = replace(
         manifest,
         run_id=uuid.uuid4().hex,
         cause=cause,
         steps=steps,
-        anchors=anchors,
+        snapshots=snapshots,
         items=[*items.values()],
         follows=None,
         history=[],
     )
     optional = {items_file(new): items_file(old) for old, new in items.items()}
-    optional |= {name: name for name in [*map(collate_file, manifest.collates), *map(census_file, manifest.censuses)]}
+    optional |= {
+        name: name
+        for name in [*map(collate_file, manifest.collates), *map(dataset_sample_file, manifest.dataset_samples)]
+    }
     lost = lost_files(source, manifest)
     files |= {new: _chunks(source / old) for new, old in optional.items() if old not in lost}
     # What is lost stays listed, so that a replay of the new bundle knows of it too.
     reduced = replace(reduced, files={new: manifest.files[old] for new, old in optional.items() if old in lost})
-    files[anchor.file] = _chunks(source / trial.anchor.file)
-    if any(each.frozen for each in anchors):
+    files[snapshot.file] = _chunks(source / trial.snapshot.file)
+    if any(each.frozen for each in snapshots):
         files[FROZEN] = _chunks(source / FROZEN)
-    folder = seal(dirpath, reduced, files)
+    folder = save_bundle(dirpath, reduced, files)
     keep_out_of_git(folder)
     probes = read_collation(source)
     if own := [probe | {"serial": serials[probe["serial"]]} for probe in probes if probe["serial"] in serials]:

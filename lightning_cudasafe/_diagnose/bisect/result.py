@@ -5,20 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..._base import secrets
 from ..._bundle.manifest import REPORT, Manifest, loader_name, read_manifest
-from ..._bundle.seal import add_file
+from ..._bundle.saving import add_file
+from ..._ops.failure import Failure
 from ..._replay import guard
 from ..._report.bisection import Bisection, Fault, Sample
 from ..._report.model import Verdict
 from ..._report.report import Report
 from ..._report.wording import counted, position
-from ..._trace.failure import Failure
+from ..._util import secrets
 from ..batches import Batches
 from ..diagnosis import diagnose, report_of
 from ..options import DEFAULT_TIME_LIMIT, BisectOptions
 from ..trials import Stopped, Trials
-from .reduced import seal_reduced
+from .reduced import save_reduced
 from .steps import REPEATS, FailingSteps, StepSearch
 
 
@@ -36,14 +36,14 @@ def _bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection
     first = search.cases[0]
     healthy = [r for r in manifest.steps if r.serial < first.failure.serial or r.serial in trials.batches.cleared]
     marked = replace(manifest, is_reduced=not (first.flaky or trials.stop))
-    bundle = guard.unguarded(seal_reduced, trials.folder, marked, first.trial, healthy, Path(options.dirpath))
+    bundle = guard.unguarded(save_reduced, trials.folder, marked, first.trial, healthy, Path(options.dirpath))
     guard.keep_readable(bundle)
     reduced = Trials(Batches(bundle, read_manifest(bundle)), trials.runner, DEFAULT_TIME_LIMIT)
     report = _report(reduced, first, options, bool(trials.stop))
     faults = _faults(search.cases)
     samples = [sample for fault in faults for sample in fault.samples]
-    needed = {record.serial for case in search.cases for record in case.trial.steps}
-    steps = [record.step for record in manifest.steps if record.serial in needed]
+    needed = {info.serial for case in search.cases for info in case.trial.steps}
+    steps = [info.step for info in manifest.steps if info.serial in needed]
     by_loader = {name: _indices([s for s in samples if s.loader == name]) for name in {s.loader for s in samples}}
     return Bisection(
         verdict="reproduced",
@@ -64,7 +64,7 @@ def _bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection
 def _without_cases(manifest: Manifest, search: StepSearch, stopped: str | None, is_fresh: bool) -> Bisection:
     crash = f"{position(manifest.cause.step)}: {manifest.cause.headline}"
     if stopped is not None:
-        steps = [record.step for record in search.whole.steps if not record.suspect] + [manifest.cause.step]
+        steps = [info.step for info in search.whole.steps if not info.suspect] + [manifest.cause.step]
         text = f"Not minimal: {stopped} during the first pass. The run failed in {crash}"
         return Bisection("replay_failed", text, steps, minimal=False)
     if (other := search.other_failure) is not None:
@@ -82,7 +82,7 @@ def _report(reduced: Trials, case: FailingSteps, options: BisectOptions, was_sto
         if not reduced.stop:
             named = report.culprit.samples or [] if report.culprit else []
             if report.verdict != "replay_failed" and not any(sample.position in named for _, sample in case.samples):
-                case.samples = []  # on another device, or among other donors, the judge does not name them
+                case.samples = []  # on another device, or among other replacements, the judge does not name them
             guard.unguarded(add_file, reduced.folder, REPORT, report.to_json())
             return report
     why = "The failure comes and goes" if case.flaky else "The search was stopped"
@@ -100,7 +100,7 @@ def _faults(cases: list[FailingSteps]) -> list[Fault]:
                 at = failure.site
                 fault = Fault(at.module, at.op, failure.rule, failure.problem, at.source, [], [], None, case.flaky)
                 faults.append((failure, fault))
-            fault.steps.extend(record.step for record in case.trial.steps if record.step not in fault.steps)
+            fault.steps.extend(info.step for info in case.trial.steps if info.step not in fault.steps)
             fault.samples.extend(samples)
     return [replace(fault, dataset_indices=_indices(fault.samples)) for _, fault in faults]
 
@@ -108,7 +108,7 @@ def _faults(cases: list[FailingSteps]) -> list[Fault]:
 def _marks(manifest: Manifest, samples: list[Sample]) -> dict[str, dict[str, Any]]:
     """Each dataset's length and columns, and where the accused indices lead in the innermost ones."""
     marks: dict[str, dict[str, Any]] = {}
-    feeds = {record.step: record.feeds for record in manifest.steps}
+    feeds = {info.step: info.feeds for info in manifest.steps}
     for sample in samples:
         for feed in feeds[step := sample.step]:
             if feed.indices and sample.loader == loader_name(step.stage, step.dataloader_idx, feed.path):

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ..._bundle.manifest import AnchorRecord, StepRecord, loader_name
+from ..._bundle.manifest import SnapshotInfo, StepInfo, loader_name
+from ..._ops.failure import Failure
 from ..._replay.trial import Outcome, Trial
-from ..._replay.trouble import Obstacle, Trouble
+from ..._replay.trial_error import TrialError, TrialErrorKind
 from ..._report.bisection import Sample
 from ..._report.wording import position
-from ..._trace.failure import Failure
 from ..case import trace_failure
 from ..finding import Finding
 from ..judge import judge
-from ..modes import anchors_before, modes_for_many_steps
+from ..modes import modes_for_many_steps, snapshots_before
 from ..options import BisectError, BisectOptions
 from ..reproduce import Attempt, Result, checked_on_device, is_reliable_without_weights, matches, roll_from
 from ..search import minimise
 from ..trials import Stopped, Trials
-from .long_trial import run_with_anchors
+from .long_trial import run_with_snapshots
 
 REPEATS = 3  # of a result, before it is believed
 
@@ -39,9 +39,9 @@ class StepSearch:
 
     def __init__(self, trials: Trials, options: BisectOptions) -> None:
         self._trials, self._options, manifest = trials, options, trials.manifest
-        anchors = anchors_before(manifest, manifest.suspects[0])
-        anchor = next((anchor for anchor in anchors if anchor.finite), anchors[0])
-        self.whole = replace(roll_from(manifest, anchor), device=options.device or manifest.setup.device)
+        snapshots = snapshots_before(manifest, manifest.suspects[0])
+        snapshot = next((snapshot for snapshot in snapshots if snapshot.finite), snapshots[0])
+        self.whole = replace(roll_from(manifest, snapshot), device=options.device or manifest.setup.device)
         self.cases: list[FailingSteps] = []
         self.other_failure: Failure | None = None
         self.gave_up: str | None = None  # why, if it did with budget to spare
@@ -54,7 +54,7 @@ class StepSearch:
         while (failure := outcome.failure) is not None:
             self.whole = replace(self.whole, halt_at_silent=self.whole.halt_at_silent or outcome.is_silent)
             trial = replace(
-                self.whole.through(failure.serial), must_reach=failure.site if self.whole.weightless else None
+                self.whole.through(failure.serial), must_reach=failure.site if self.whole.shape_only else None
             )
             self.cases.append(case := FailingSteps(failure, trial, has_passed))
             self._reduce(case, outcome)
@@ -64,51 +64,53 @@ class StepSearch:
                 self.gave_up = f"{_MOST_UNEXPLAINED} steps failed with no sample to blame"
                 return
             outcome, further = self._run(rest)
-            waypoint, has_passed = further or rest.anchor, False
-            trouble = outcome.trouble or outcome.missing_values
-            self.gave_up = f"a trial could not run: {trouble}" if trouble else None
+            waypoint, has_passed = further or rest.snapshot, False
+            trial_error = outcome.trial_error or outcome.missing_values
+            self.gave_up = f"a trial could not run: {trial_error}" if trial_error else None
 
-    def _run(self, trial: Trial) -> tuple[Outcome, AnchorRecord | None]:
-        result = run_with_anchors(self._trials, trial, self._options.find_all)
-        if result[0].trouble and self._trials.stop:
+    def _run(self, trial: Trial) -> tuple[Outcome, SnapshotInfo | None]:
+        result = run_with_snapshots(self._trials, trial, self._options.find_all)
+        if result[0].trial_error and self._trials.stop:
             raise Stopped
         return result
 
-    def _first_pass(self) -> tuple[Outcome, AnchorRecord | None, bool]:
+    def _first_pass(self) -> tuple[Outcome, SnapshotInfo | None, bool]:
         """The last result says whether the steps also passed."""
         trials, options = self._trials, self._options
         modes = modes_for_many_steps(
-            trials.manifest, options.device, trials.runner.size, self.whole.anchor, options.find_all
+            trials.manifest, options.device, trials.runner.size, self.whole.snapshot, options.find_all
         )
         for mode in modes:
-            whole = replace(mode.of(self.whole), passes_missing_kernels=mode.weightless)
+            whole = replace(mode.of(self.whole), passes_missing_kernels=mode.shape_only)
             outcome, waypoint = self._run(whole)
-            if not mode.weightless and not (outcome.trouble and outcome.trouble.is_the_devices):
+            if not mode.shape_only and not (outcome.trial_error and outcome.trial_error.is_the_devices):
                 break
             failing = whole.through(outcome.failure.serial) if outcome.failure else None
             if failing and is_reliable_without_weights(trials, failing, outcome):
                 self.whole = whole
                 return outcome, None, False
-        if whole.weightless:
-            reason = outcome.trouble or Trouble(Obstacle.UNKNOWN, outcome.unknown or "the run's failure does not recur")
+        if whole.shape_only:
+            reason = outcome.trial_error or TrialError(
+                TrialErrorKind.UNKNOWN, outcome.unknown or "the run's failure does not recur"
+            )
             raise BisectError(f"The steps were run again, but {reason}.")
         self.whole, has_passed = whole, outcome.passed
         for _ in range(REPEATS - 1):
             if outcome.passed:
                 outcome, waypoint = self._run(whole)
-        if outcome.trouble:
-            raise BisectError(f"The steps could not be run again: {outcome.trouble}.")
+        if outcome.trial_error:
+            raise BisectError(f"The steps could not be run again: {outcome.trial_error}.")
         return outcome, waypoint, has_passed
 
     def _reduce(self, case: FailingSteps, outcome: Outcome) -> None:
         *earlier, last = case.trial.steps
-        by_serial, whole = {record.serial: record for record in earlier}, case.trial
+        by_serial, whole = {info.serial: info for info in earlier}, case.trial
 
         def fails(serials: Sequence[int], purpose: str = "searching the steps") -> bool:
             nonlocal outcome
             trial = replace(whole, steps=[*(by_serial[serial] for serial in serials), last])
             tried = self._trials.run(trial, purpose)
-            if tried.trouble and self._trials.stop:
+            if tried.trial_error and self._trials.stop:
                 raise Stopped
             if tried.repeats(case.failure) and len(trial.steps) <= len(case.trial.steps):
                 case.trial, outcome = trial, tried
@@ -126,13 +128,13 @@ class StepSearch:
             healthy = position(last.step)
             raise BisectError(f"A step that was healthy in the run ({healthy}) fails in trials: {case.failure.problem}")
         if checked_on_device(self._trials, case.trial, outcome).result is Result.REPRODUCED:
-            self._find_donor(case.trial)
+            self._find_replacement(case.trial)
             self._ask_judge(case, case.trial, outcome)
 
-    def _find_donor(self, trial: Trial) -> None:
+    def _find_replacement(self, trial: Trial) -> None:
         """If no step before it has passed, a later one can show that the model does fit the data."""
         failing = trial.steps[-1]
-        alike = [record for record in self.whole.steps if record.step.in_loop_of(failing.step)]
+        alike = [info for info in self.whole.steps if info.step.in_loop_of(failing.step)]
         for later in alike[1 : 1 + REPEATS] if alike[0].serial == failing.serial else ():
             if self._trials.run(replace(trial, steps=[later]), "looking for a healthy step").passed:
                 return self._trials.batches.cleared.add(later.serial)
@@ -141,26 +143,28 @@ class StepSearch:
         assert outcome.failure is not None
         finding = judge(trace_failure(self._trials, Attempt(Result.REPRODUCED, trial, outcome), needs_every_step=True))
         named = [each for each in (finding, *finding.accomplices) if each.suspect and finding.names_samples]
-        guilty = sorted(named, key=lambda each: each.suspect.batch.record.serial if each.suspect else 0)
+        guilty = sorted(named, key=lambda each: each.suspect.batch.info.serial if each.suspect else 0)
         for each in guilty[:1] if self._options.find_all else guilty:  # without the earliest, the failure is gone
             case.samples += [(outcome.failure, sample) for sample in _samples(each)]
         proof = guilty[0].suspect.proof if guilty and guilty[0].suspect else None
         if self._options.find_all and proof and proof.then:
             self._ask_judge(case, *proof.then)
 
-    def _without(self, case: FailingSteps, waypoint: AnchorRecord | None) -> Trial:
+    def _without(self, case: FailingSteps, waypoint: SnapshotInfo | None) -> Trial:
         """Leave out the step that began this failure. Returns what must be run to go on from there."""
         steps = case.trial.steps
-        dropped = next((record for record in steps if any(s.step == record.step for _, s in case.samples)), steps[0])
+        dropped = next((info for info in steps if any(s.step == info.step for _, s in case.samples)), steps[0])
         self.whole = replace(self.whole, steps=_left_out(self.whole.steps, dropped))
         self._trials.batches.unhealthy.add(dropped.serial)
         self._trials.batches.cleared.discard(dropped.serial)
         if waypoint is None or waypoint.serial > dropped.serial:  # it holds what that step did
             return self.whole
-        return replace(self.whole, anchor=waypoint, steps=[r for r in self.whole.steps if r.serial >= waypoint.serial])
+        return replace(
+            self.whole, snapshot=waypoint, steps=[r for r in self.whole.steps if r.serial >= waypoint.serial]
+        )
 
 
-def _left_out(steps: list[StepRecord], dropped: StepRecord) -> list[StepRecord]:
+def _left_out(steps: list[StepInfo], dropped: StepInfo) -> list[StepInfo]:
     """If it applied accumulated gradients, the step before it must, as an epoch's last does."""
     group = [r for r in steps if r.step.stage == "train" and r.step.global_step == dropped.step.global_step]
     heir = group[-2] if dropped.accumulate > 1 and len(group) > 1 and group[-1] is dropped else None

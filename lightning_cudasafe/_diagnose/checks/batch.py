@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from ..._data.records import ANOTHERS, is_the_records
+from ..._ops.edits import others_than
+from ..._ops.layout import is_same_batch, leaves_of
 from ..._report.wording import listed, position
-from ..._trace.edits import others_than
-from ..._trace.layout import is_same_batch, leaves_of
 from ..conclusion import PASSED, Cause, CheckResult, failed, passed, unknown
 from ..divergence import DIVERGED
-from ..modes import anchors_before
+from ..modes import snapshots_before
 from ..samples import Items, Rows
 from ..suspect import Suspect
 
@@ -31,7 +31,7 @@ def healthy_batches_pass(suspect: Suspect) -> CheckResult:
     may_be_an_earlier_step = failure.site.hook and len(suspect.trial.steps) > 1 and not suspect.accused
     if not failing or may_be_an_earlier_step:
         return PASSED
-    return _models_fault(suspect, f"a healthy batch ({position(failing[0].record.step)}) fails here too")
+    return _models_fault(suspect, f"a healthy batch ({position(failing[0].info.step)}) fails here too")
 
 
 def overflow_is_the_samples(suspect: Suspect) -> CheckResult:
@@ -49,7 +49,7 @@ def swap_cures_the_step(suspect: Suspect) -> CheckResult:
     batch, accused, proof = suspect.batch, suspect.accused, suspect.proof
     if proof is not None and suspect.prover is not None:
         which = f"sample{'s' * (len(accused) > 1)} {listed([each.position for each in accused])}"
-        then = "the step passes" if batch.record.serial == suspect.case.failure.serial else "the later step passes"
+        then = "the step passes" if batch.info.serial == suspect.case.failure.serial else "the later step passes"
         then = "the step gets past this op, though it then fails in another way" if proof.then else then
         control = "; with the others replaced, it still fails" if len(accused) < suspect.prover.samples.size else ""
         return passed(f"With {which} replaced, {then}{control}.")
@@ -68,12 +68,12 @@ def swap_cures_the_step(suspect: Suspect) -> CheckResult:
 
 def fails_with_older_weights(suspect: Suspect) -> CheckResult:
     """When the module drifts or fills up, some ordinary sample has to be the first to fail."""
-    case, record = suspect.case, suspect.batch.record
-    oldest = anchors_before(case.trials.manifest, record)[0]
-    is_alone = record.serial == case.failure.serial and not case.failure.site.hook and len(case.needed_steps) <= 1
-    if not (suspect.is_ordinary and is_alone and oldest.serial < record.serial):
+    case, info = suspect.case, suspect.batch.info
+    oldest = snapshots_before(case.trials.manifest, info)[0]
+    is_alone = info.serial == case.failure.serial and not case.failure.site.hook and len(case.needed_steps) <= 1
+    if not (suspect.is_ordinary and is_alone and oldest.serial < info.serial):
         return PASSED
-    if not case.trials.run(replace(suspect.trial, anchor=oldest, steps=[record]), "trying earlier weights").passed:
+    if not case.trials.run(replace(suspect.trial, snapshot=oldest, steps=[info]), "trying earlier weights").passed:
         return PASSED
     return _models_fault(
         suspect, f"this batch is ordinary, and passes with the module as it was at {position(oldest.step)}"
@@ -180,11 +180,11 @@ def _fails(suspect: Suspect, reading: Items, places: list[int]) -> bool:
     prover, layout = suspect.prover, suspect.batch.layout
     assert prover is not None
     if isinstance(prover.samples, Items):
-        return prover.fails_among_donors({place: (reading, place) for place in places})
+        return prover.fails_among_replacements({place: (reading, place) for place in places})
     if layout is None or (batch := reading.with_seats({})) is None:
         return False
     rows = Rows(replace(layout, batch=batch, leaves=leaves_of(batch, reading.root)), None, is_whole_batch=False)
-    return prover.fails_among_donors({place: (rows, place) for place in places})
+    return prover.fails_among_replacements({place: (rows, place) for place in places})
 
 
 def _models_fault(suspect: Suspect, evidence: str) -> CheckResult:

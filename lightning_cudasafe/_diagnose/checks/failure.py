@@ -20,7 +20,7 @@ def state_was_finite(case: Case) -> CheckResult:
     if case.trace.poisoned:
         return failed("state", f"{listed(case.trace.state, 3)} held NaN before the steps that could be traced.")
     if case.why_untraced and case.outcome.poisoned_at is not None:
-        since = case.trials.records[case.outcome.poisoned_at].step
+        since = case.trials.step_infos[case.outcome.poisoned_at].step
         return failed("state", f"The module held NaN from {position(since)} on.")
     return PASSED
 

@@ -10,15 +10,15 @@ from ..reproduce import skipped_steps
 from ..suspect import UNUSUAL
 
 
-def guarding_hooks_ran(case: Case, finding: Finding) -> CheckResult:
+def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
     """A hook that masks labels or zeroes gradients makes samples harmless which fail without it."""
     origin, suspect = case.trace.origin, finding.suspect
     is_earlier = (
-        finding.culprit is not None and suspect is not None and suspect.batch.record.serial != case.failure.serial
+        finding.culprit is not None and suspect is not None and suspect.batch.info.serial != case.failure.serial
     )
     through_gradients = is_earlier or (origin is not None and origin.site.backward)
     matters = {"batch": True, "values": not finding.holds_the_value, "gradients": through_gradients}
-    missing = [name for name, kind in case.outcome.hooks.missing_guards.items() if matters[kind]]
+    missing = [name for name, kind in case.outcome.hooks.missing_altering_hooks.items() if matters[kind]]
     if not (missing and finding.conclusion.blame):
         return PASSED
     return failed(
@@ -41,7 +41,7 @@ def weights_were_the_runs(case: Case, finding: Finding) -> CheckResult:
     """Unless the value comes from the batch alone."""
     if finding.suspect is None or finding.holds_the_value or (finding.lead and finding.lead.exact):
         return PASSED
-    if lacks_weights(case.trial.anchor) and not case.trial.weightless:
+    if lacks_weights(case.trial.snapshot) and not case.trial.shape_only:
         return unknown("That was with random weights, which may have a part in it.")
     are_older = skipped_steps(case.trial) and not case.needed_steps and not case.trace.origin
     if are_older and finding.suspect.rarity <= UNUSUAL:
@@ -59,7 +59,7 @@ def no_evidence_is_lost(case: Case, finding: Finding) -> CheckResult:
         return PASSED
     batch = finding.suspect.batch
     needed = [
-        items_file(batch.record.serial),
+        items_file(batch.info.serial),
         *([] if batch.feed.default_collate else [collate_file(batch.feed.loader)]),
     ]
     if lost := [name for name in needed if name in case.trials.batches.lost]:
@@ -75,7 +75,7 @@ def no_secret_was_read(case: Case, finding: Finding) -> CheckResult:
 
 
 CHECKS = (
-    guarding_hooks_ran,
+    altering_hooks_ran,
     steps_ran_to_their_end,
     weights_were_the_runs,
     branch_was_the_runs,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..._capture.triggers import Triggers
+from ..._record.triggers import Triggers
 from ..._report.model import Culprit
 from ..._report.skip_limit import ALWAYS_ALLOWED
 from ..conclusion import PASSED, CheckResult, failed, passed, unknown

@@ -1,4 +1,4 @@
-"""Turn an anchor into a folder that `resume_from_checkpoint` accepts, in a process of its own."""
+"""Turn a snapshot into a folder that `resume_from_checkpoint` accepts, in a process of its own."""
 
 import random
 from pathlib import Path
@@ -7,24 +7,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._base import rng
-from ..._base.errors import headline
 from ..._bundle import revive
 from ..._bundle.manifest import Setup, read_manifest
 from ..._bundle.resume import KEY, CannotResume
 from ..._recover.rescue import Rescue
 from ..._recover.writer import check_weights, main
+from ..._util import rng
+from ..._util.errors import headline
 
 
-def dump(rescue: Rescue, setup: Setup, anchor: dict[str, Any], scratch: Path) -> None:
+def dump(rescue: Rescue, setup: Setup, snapshot: dict[str, Any], scratch: Path) -> None:
     """The Trainer saves the model, so that peft gives only its adapters. The other names are the Trainer's own."""
-    check_weights(anchor["module"])
-    trainer, folder = anchor["trainer"], rescue.output
+    check_weights(snapshot["module"])
+    trainer = snapshot["trainer"]
+    folder = rescue.output
     try:
         trainer.save_model(str(folder), _internal_call=True)  # or it would push to the Hub
         trainer.state.save_to_json(str(folder / "trainer_state.json"))
         for name, parts in (("optimizer", "optimizers"), ("scheduler", "schedulers"), ("scaler", "scalers")):
-            for part in anchor[parts][:1]:
+            for part in snapshot[parts][:1]:
                 torch.save(part.state_dict(), folder / f"{name}.pt")
     except Exception as error:  # a subclass of the user's has run
         raise CannotResume(f"saving its state raised {headline(error)}") from error
@@ -34,11 +35,11 @@ def dump(rescue: Rescue, setup: Setup, anchor: dict[str, Any], scratch: Path) ->
 
 
 def _random_states(rescue: Rescue, setup: Setup) -> dict[str, Any] | None:
-    """Those just before the anchor's step."""
-    record = next((each for each in read_manifest(rescue.bundle).steps if each.serial == rescue.anchor.serial), None)
-    if record is None:
+    """Those just before the snapshot's step."""
+    info = next((each for each in read_manifest(rescue.bundle).steps if each.serial == rescue.snapshot.serial), None)
+    if info is None:
         return None
-    saved = revive.load_step(rescue.bundle / record.file)["rng"]
+    saved = revive.load_step(rescue.bundle / info.file)["rng"]
     rng.set_states(saved, revive.CPU)
     states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
     if saved["device"] is not None:

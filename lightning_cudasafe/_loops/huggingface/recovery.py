@@ -10,8 +10,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..._base.code import users_bases
-from ..._base.patches import Patches
 from ..._bundle.containers import ROOT, stored_attributes
 from ..._bundle.manifest import loader_name
 from ..._recover import restart
@@ -20,6 +18,8 @@ from ..._recover.experiment import Experiment, numbers_of
 from ..._recover.identity import Identity, Launch, launches
 from ..._recover.matching import Matching
 from ..._recover.readings import save_readings
+from ..._util.code import users_bases
+from ..._util.patches import Patches
 
 _OF_THE_MACHINE = ("local_rank", "dataloader_num_workers", "dataloader_prefetch_factor")
 _MACHINERY = {"Trainer", "Accelerator", "PartialState"}
@@ -31,13 +31,16 @@ class Recovery:
     """Owns the job's part in one `train`."""
 
     def __init__(self, trainer: Any, dirpath: Path, launch: Launch | None, max_skipped: int | None) -> None:
-        self._trainer, self._dirpath, self._launch = trainer, dirpath, launch
+        self._trainer = trainer
+        self._dirpath = dirpath
+        self._launch = launch
         self._max_skipped = launch.max_skipped if launch and launch.max_skipped is not None else max_skipped
         self._resumed: str | None = None  # our checkpoint, until its random states have been set
 
     def start(self, given: str | bool | None, patches: Patches) -> str | bool | None:
         """`given` is the script's `resume_from_checkpoint`. Returns the one to use."""
-        own, loaders = self._checkpoint(given), self._loaders()
+        own = self._checkpoint(given)
+        loaders = self._loaders()
         path = own and os.path.realpath(own.path)
         experiment = _experiment_of(self._trainer)
         script = experiment.script(path, own.global_step if own else 0)
@@ -72,7 +75,8 @@ class Recovery:
 
     def _save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         save(*args, **kwargs)
-        arguments, step = self._trainer.args, self._trainer.state.global_step
+        arguments = self._trainer.args
+        step = self._trainer.state.global_step
         if not arguments.save_only_model:
             restart.note_checkpoint(self.job, os.path.join(arguments.output_dir, f"checkpoint-{step}"), step)
 
@@ -88,7 +92,8 @@ class Recovery:
 
     def _loaders(self) -> dict[str, Any]:
         """Over the datasets as they were given. Asking the Trainer for its own would prepare each a second time."""
-        trainer, given = self._trainer, self._trainer.eval_dataset
+        trainer = self._trainer
+        given = self._trainer.eval_dataset
         others = given.values() if isinstance(given, dict) else [] if given is None else [given]
         datasets = {"train": trainer.train_dataset} | {
             loader_name("validate", at, ROOT): d for at, d in enumerate(others)
@@ -112,6 +117,6 @@ def _users_callbacks(trainer: Any) -> list[Any]:
 
 
 def _why_not_whole(trainer: Any) -> str | None:
-    """An anchor has none of the callbacks, and one of the user's may keep an average of the weights or a schedule."""
+    """A snapshot has none of the callbacks, and one of the user's may keep an average of the weights or a schedule."""
     stateful = [type(each).__name__ for each in _users_callbacks(trainer) if stored_attributes(each)]
     return f"the callback {stateful[0]} has a state, which a bundle does not hold" if stateful else None

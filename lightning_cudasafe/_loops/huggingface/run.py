@@ -13,18 +13,18 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ... import _attach
-from ..._base.bugs import passes_on
-from ..._base.patches import Patches
 from ..._bundle.containers import ROOT
 from ..._bundle.jobs import manifests_in
 from ..._bundle.manifest import loader_name
-from ..._capture.recent import Options
 from ..._data.lengths import known_length
 from ..._data.skip_list import SkipList, stage_of, with_the_commands
 from ..._data.skipping import misfit, refusal
+from ..._record.recent import Options
 from ..._recover.identity import supervisors_launch
 from ..._report import announce, delivery
 from ..._report.report import Report
+from ..._util.bugs import passes_on
+from ..._util.patches import Patches
 from ..plain.session import Noted, Session, Settings, place_at, warn_of_unused
 from .recovery import Recovery
 from .state import TrainerState, default_dirpath
@@ -65,7 +65,8 @@ class TrainerRun:
         self._patches = Patches()
         self._session: Session | None = None
         self._recovery: Recovery | None = None
-        self._stage, self._was_last = "train", True
+        self._stage = "train"
+        self._was_last = True
         self._if_unused = weakref.finalize(self, announce.insist, _UNUSED)
 
     def __enter__(self) -> "TrainerRun":
@@ -102,7 +103,9 @@ class TrainerRun:
     @passes_on
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Several ranks rescue no state. Under `cudasafe run --recover` the command then keeps their list."""
-        trainer, settings, launch = self._trainer, self._given, supervisors_launch()
+        trainer = self._trainer
+        settings = self._given
+        launch = supervisors_launch()
         if settings.recover and trainer.args.world_size > 1 and not launch:
             raise ValueError(
                 "`recover=True` needs a single process. Use: cudasafe run --recover -m torch.distributed.run"
@@ -131,7 +134,8 @@ class TrainerRun:
     def _run(self, stage: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The outermost call is one run: the next may have another model."""
         if self._session:
-            before, self._stage = self._stage, stage
+            before = self._stage
+            self._stage = stage
             try:
                 return method(*args, **kwargs)
             finally:
@@ -140,7 +144,9 @@ class TrainerRun:
             self._check_evaluation_skips()
         delivery.print_waiting()
         _attach.take_over()
-        self._has_run, self._stage, self._entry = True, stage, stage
+        self._has_run = True
+        self._stage = stage
+        self._entry = stage
         self._names: dict[int, str] = {}  # of loaders, by their datasets' ids
         self._length: int | None = None
         self._was_last = True
@@ -187,7 +193,8 @@ class TrainerRun:
     def _evaluate(self, loop: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._session:
             return loop(dataloader, *args, **kwargs)
-        before, self._evaluated = self._names, 0
+        before = self._names
+        self._evaluated = 0
         stage = "predict" if self._stage == "predict" else "validate"
         dataset = getattr(dataloader, "dataset", None)
         # The Trainer may make a dataset anew for each evaluation, so that is known by its prefix and its length.
@@ -214,22 +221,25 @@ class TrainerRun:
         return session.step(partial(self._note, session, name, inputs, args, kwargs), run)
 
     def _note(self, session: Session, name: str, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Noted:
-        trainer, is_training = self._trainer, name == "training_step"
+        trainer = self._trainer
+        is_training = name == "training_step"
         if session.recorder is None:
             self._state = TrainerState(
                 trainer, self._entry == "train", self._recovery.describe_job() if self._recovery else {}
             )
             self._state.has_pending_gradients = lambda: self._in_window > 1
             session.start(self._state)
-        arrival, state = session.arrivals.claim(inputs, may_guess=False), trainer.state
+        loaded_batch = session.loaded_batches.claim(inputs, may_guess=False)
+        state = trainer.state
         self._count += 1
         call: dict[str, Any] = {
             "method": name,
             "count": self._count,
-            "is_moved": arrival.on_host is not None,
+            "is_moved": loaded_batch.on_host is not None,
             "epoch": state.epoch,
         }
-        epochs, accumulate = state.epoch or 0, trainer.args.gradient_accumulation_steps
+        epochs = state.epoch or 0
+        accumulate = trainer.args.gradient_accumulation_steps
         if is_training:
             self._in_window = 1 if self._was_last else self._in_window + 1
             self._was_last = trainer.accelerator.sync_gradients
@@ -242,13 +252,13 @@ class TrainerRun:
                 "window": getattr(trainer, "current_gradient_accumulation_steps", accumulate),
                 "counts_items": [None if each is None else True for each in (*args, *kwargs.values())],
             }
-            may_anchor = self._in_window == 1
+            may_snapshot = self._in_window == 1
         else:
             stage = "predict" if self._stage == "predict" else "validate"
             place = stage, max(math.ceil(epochs) - 1, 0), self._evaluated, self._evaluation
             self._evaluated += 1
             call |= {"args": args, "kwargs": kwargs}
-            may_anchor = self._entry != "train"
-        batch = inputs if arrival.on_host is None else arrival.on_host
+            may_snapshot = self._entry != "train"
+        batch = inputs if loaded_batch.on_host is None else loaded_batch.on_host
         position = *place, state.global_step, self._state.rank
-        return Noted(batch, arrival.feeds, place_at(position), call, may_anchor)
+        return Noted(batch, loaded_batch.feeds, place_at(position), call, may_snapshot)

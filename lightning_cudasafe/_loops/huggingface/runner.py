@@ -4,30 +4,32 @@ from typing import Any
 
 import torch
 
-from ..._base.bugs import passes_on
-from ..._bundle.manifest import Setup, StepRecord
+from ..._bundle.manifest import Setup, StepInfo
+from ..._util.bugs import passes_on
 from ..plain.runner import PlainRunner, Scope
 
 
 class TrainerRunner(PlainRunner):
     """The StepRunner for a Hugging Face Trainer. Its callbacks do not run."""
 
-    def __init__(self, setup: Setup, anchor: dict[str, Any], *others: Any) -> None:
-        super().__init__(setup, anchor, *others)
-        self._trainer = trainer = anchor["trainer"]
+    def __init__(self, setup: Setup, snapshot: dict[str, Any], *others: Any) -> None:
+        super().__init__(setup, snapshot, *others)
+        self._trainer = trainer = snapshot["trainer"]
         self.owners += [
             trainer,
             trainer.data_collator,
             Scope({"tokenizer": getattr(trainer, "processing_class", None)}),
         ]
-        self._hooks.guards = anchor["guards"]
-        self._hooks.skipped |= dict.fromkeys(anchor["guards"], "a Trainer's callbacks are not replayed")
+        self._hooks.altering_hooks = snapshot["guards"]
+        self._hooks.skipped |= dict.fromkeys(snapshot["guards"], "a Trainer's callbacks are not replayed")
 
     @passes_on
-    def _step(self, record: StepRecord, batch: Any) -> None:
-        trainer, call = self._trainer, self._call
-        model, accelerator = trainer.model_wrapped, trainer.accelerator
-        trainer.state.global_step, trainer.state.epoch = record.step.global_step, call["epoch"]
+    def _step(self, info: StepInfo, batch: Any) -> None:
+        trainer = self._trainer
+        call = self._call
+        model = trainer.model_wrapped
+        accelerator = trainer.accelerator
+        trainer.state.global_step, trainer.state.epoch = info.step.global_step, call["epoch"]
         if call["method"] == "prediction_step":
             trainer.prediction_step(model, batch, *call["args"], **call["kwargs"])
             return
@@ -46,5 +48,6 @@ class TrainerRunner(PlainRunner):
     @passes_on
     def _items(self, batch: Any) -> Any:
         """The labels in the window, which the run counted on the device. The other batches are taken to be alike."""
-        count, window = self._trainer.get_batch_samples(iter([batch]), 1, self.state.device)[1], self._call["window"]
+        count = self._trainer.get_batch_samples(iter([batch]), 1, self.state.device)[1]
+        window = self._call["window"]
         return count if count is None or window == 1 else (count * window).clamp(min=1)

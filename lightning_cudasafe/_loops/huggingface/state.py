@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._bundle.revive import Muted, Placeholder
-from ..._capture.loop import Lighten
+from ..._record.loop import Lighten
 from ..plain.parts import Parts, unwrapped
 from ..plain.state import PlainState, device_of
 
@@ -40,16 +40,16 @@ class TrainerState(PlainState):
     def describe(self) -> dict[str, Any]:
         return super().describe() | self._job
 
-    def snapshot(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
+    def snapshot_contents(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
         trainer = self.trainer
         data = {name: part for name, part in vars(trainer).items() if not hasattr(part, "state_dict")}
-        guards = [
+        altering_hooks = [
             f"{type(each).__name__}.on_pre_optimizer_step"
             for each in trainer.callback_handler.callbacks
             if not each.on_pre_optimizer_step.__module__.startswith("transformers.")
         ]
-        own = {"trainer": lighten(trainer, data, _DATASETS), "guards": dict.fromkeys(guards, "gradients")}
-        return super().snapshot(lighten, is_full=is_full) | own
+        own = {"trainer": lighten(trainer, data, _DATASETS), "guards": dict.fromkeys(altering_hooks, "gradients")}
+        return super().snapshot_contents(lighten, is_full=is_full) | own
 
     def stand_in_for(self, value: Any) -> Placeholder | None:
         if value is self.trainer.callback_handler:

@@ -10,22 +10,24 @@ import cloudpickle
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..._base import rng
-from ..._base.errors import headline
-from ..._base.patches import Patches
 from ..._bundle import revive
 from ..._bundle.pickling import take_apart
 from ..._diagnose.options import BISECT_DISK_LIMIT, BISECT_TIME_LIMIT, BisectError, BisectOptions
 from ..._launch.bisect import RECORDING, scratch_folder, search_recording
 from ..._replay import spawn
-from ..._replay.trouble import Trouble
+from ..._replay.trial_error import TrialError
 from ..._report.bisection import Bisection
+from ..._util import rng
+from ..._util.errors import headline
+from ..._util.patches import Patches
 from .epoch import RecordEpochs
 from .rewind import run_one_epoch
 from .state import QUIET, lightning_package
 from .taps import tap_loaders
 
-_ARGUMENTS, _DATA, _ERROR = "fit.pickle", "fit.safetensors", "fit-error.txt"
+_ARGUMENTS = "fit.pickle"
+_DATA = "fit.safetensors"
+_ERROR = "fit-error.txt"
 _USE_A_SCRIPT = "Put the run in a script, and use: cudasafe bisect train.py"
 
 
@@ -106,9 +108,9 @@ def bisect_epoch(
             raise BisectError(
                 f"The arguments cannot be copied to another process ({reason}). {_USE_A_SCRIPT}"
             ) from error
-        status, trouble, _ = spawn.run_child(__name__, scratch, spawn.NO_LIMIT, gpus=True)
-        trouble = (scratch / _ERROR).read_text(encoding="utf-8") if (scratch / _ERROR).exists() else trouble
-        return search_recording(scratch, trouble, status, options)
+        status, trial_error, _ = spawn.run_child(__name__, scratch, spawn.NO_LIMIT, gpus=True)
+        trial_error = (scratch / _ERROR).read_text(encoding="utf-8") if (scratch / _ERROR).exists() else trial_error
+        return search_recording(scratch, trial_error, status, options)
 
 
 def main() -> None:
@@ -122,7 +124,7 @@ def main() -> None:
         os.chdir(fit.working_directory)
         _run(scratch, fit)
     except (Exception, SystemExit) as error:
-        (scratch / _ERROR).write_text(str(Trouble.of(error)), encoding="utf-8")
+        (scratch / _ERROR).write_text(str(TrialError.of(error)), encoding="utf-8")
         os._exit(1)  # no destructors: they abort on a dead device
     os._exit(0)
 

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..._base.patches import Patches
 from ..._bundle.resume import KEY
-from ..._capture.recorder import Recorder
 from ..._data.skip_list import SkipList
+from ..._record.recorder import Recorder
 from ..._recover.identity import Launch
 from ..._report import delivery
-from .bookmark import Bookmarks
+from ..._util.patches import Patches
 from .loaders import Marks, TrainerSkips
+from .loop_position import LoopPositions
 from .recovery import Recovery
 from .resume import Resumption, keep_best_checkpoints, keep_live_secrets
 from .state import TrainerState
@@ -23,8 +23,10 @@ class Continuation:
     """Owns their wrappers. Make it before the recorder, which must see the indices as they are after skipping."""
 
     def __init__(self, trainer: Any, given: SkipList, proven: SkipList, marks: Marks) -> None:
-        self._trainer, self._is_fit = trainer, trainer.state.fn == "fit"
-        self._patches, self._recovering = Patches(), Patches()
+        self._trainer = trainer
+        self._is_fit = trainer.state.fn == "fit"
+        self._patches = Patches()
+        self._recovering = Patches()
         self._skips = TrainerSkips(trainer, given, SkipList() if self._is_fit else proven, marks)
         self.recovery: Recovery | None = None
         if given.count or self._skips.proven.count:
@@ -40,7 +42,8 @@ class Continuation:
             self.recovery = Recovery(self._trainer, self._recovering, dirpath, self._skips, launch, max_skipped)
 
     def connect(self, loop: TrainerState, recorder: Recorder, anchor_every: int | None) -> None:
-        trainer, recovery = self._trainer, self.recovery
+        trainer = self._trainer
+        recovery = self.recovery
 
         connector = trainer._checkpoint_connector
 
@@ -59,11 +62,11 @@ class Continuation:
                 restore()
 
         if self._is_fit:
-            loop.bookmarks = Bookmarks(
+            loop.loop_positions = LoopPositions(
                 trainer, recorder, is_recovering=recovery is not None, is_sharded=loop.sharded is not None
             )
             if recovery and trainer.world_size > 1:
-                loop.bookmarks.share(anchor_every or _BETWEEN_SHARED_STEPS, recovery.keep)
+                loop.loop_positions.share(anchor_every or _BETWEEN_SHARED_STEPS, recovery.keep)
             loop.job = recovery.describe_job if recovery else None
             recorder.taps.wrap(connector, "restore_model", restore_model)
             recorder.taps.wrap(connector, "restore_training_state", restore_training_state)

@@ -10,12 +10,12 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ... import _attach
-from ..._base.errors import frames_of
-from ..._base.patches import Patches
-from ..._capture.recorder import Recorder
 from ..._launch.epoch_store import EpochStore, Upcoming, has_ended
+from ..._record.recorder import Recorder
 from ..._replay import guard
 from ..._report.model import Step
+from ..._util.errors import frames_of
+from ..._util.patches import Patches
 from .hooks import RecordingCallback
 from .state import TrainerState
 from .taps import evaluation_loops, loader_count, step_method, tap_loaders
@@ -30,7 +30,9 @@ class RecordEpochs(RecordingCallback):
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = lambda *_, **__: None
 
     def __init__(self, folder: str, disk_limit: int, find_all: bool) -> None:
-        self._folder, self._disk_limit, self._find_all = Path(folder), disk_limit, find_all
+        self._folder = Path(folder)
+        self._disk_limit = disk_limit
+        self._find_all = find_all
         if _attach.option("scratch"):
             _let_ranks_start()
 
@@ -96,7 +98,8 @@ class _EpochState(TrainerState):
                 break
             yield fetched[0], last, 1
         if len(trained) == len(recorded) and trainer.enable_validation:
-            loop, trainer.validating = trainer.fit_loop.epoch_loop.val_loop, True
+            loop = trainer.fit_loop.epoch_loop.val_loop
+            trainer.validating = True
             loop.setup_data()
             if not loop.skip:
                 loop.reset()

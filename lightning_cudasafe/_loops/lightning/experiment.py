@@ -17,7 +17,8 @@ _TRAINER = (
 def experiment_of(trainer: Any) -> Experiment:
     """Before any checkpoint is loaded, and before the strategy is set up."""
     experiment = Experiment(is_machinery)
-    digester, facts = experiment.digester, experiment.facts
+    digester = experiment.digester
+    facts = experiment.facts
     experiment.add_model(trainer.lightning_module, bookkeeping_of(trainer.lightning_module))
     for name in _TRAINER:
         facts.fixed[f"the Trainer's {name}"] = short(getattr(trainer, name))

@@ -9,8 +9,8 @@ import pytorch_lightning
 import torch
 
 from ... import _attach
-from ..._capture.recorder import Recorder
-from ..._capture.spool.index import FORWARD, OPTIMIZER
+from ..._record.recorder import Recorder
+from ..._record.ring_buffer.index import FORWARD, OPTIMIZER
 from .taps import Taps
 
 _Callback: Any = pytorch_lightning.Callback
@@ -67,6 +67,7 @@ class RecordingCallback(_Callback):
 
     def _close(self, trainer: Any) -> None:
         others = dict(self._recorders)
-        recorder, self._recorders = others.pop(id(trainer), None), others
+        recorder = others.pop(id(trainer), None)
+        self._recorders = others
         if recorder:
             recorder.close()

@@ -10,14 +10,14 @@ from typing import Any
 
 from torch.utils.data import SequentialSampler
 
-from ..._base.bugs import passes_on
-from ..._base.patches import Patches
 from ..._bundle.containers import ROOT, stored_parts
 from ..._bundle.manifest import loader_name
 from ..._data.datasets import difference, has_indices, mark_of
 from ..._data.skip_list import SkipList, stage_of
 from ..._data.skipping import Skipped, Skipping, misfit, refusal
 from ..._report import announce, delivery
+from ..._util.bugs import passes_on
+from ..._util.patches import Patches
 from .state import lightning_package
 from .taps import evaluation_loops
 
@@ -46,7 +46,10 @@ class TrainerSkips:
 
     def __init__(self, trainer: Any, given: SkipList, proven: SkipList, marks: Marks) -> None:
         """`marks` are of the datasets to which earlier runs have applied the given list."""
-        self._trainer, self.given, self.proven, self._marks = trainer, given, proven, dict(marks)
+        self._trainer = trainer
+        self.given = given
+        self.proven = proven
+        self._marks = dict(marks)
         self._said: set[str] = set()
         self._datasets: dict[str, Any] = {}  # to which this run applies it
         self._skipped: set[str] = set()  # the loaders that have started without the given records
@@ -140,7 +143,8 @@ class TrainerSkips:
             self._starting = None
 
     def _skipped_in(self, loader: Any) -> Skipped | None:
-        loop, stage = self._trainer._active_loop, self._trainer.state.stage
+        loop = self._trainer._active_loop
+        stage = self._trainer.state.stage
         if stage is None or loop is None:
             return None
         combined = loop._combined_loader

@@ -1,23 +1,23 @@
-"""Read the bookmarks of the first release, which listed the module's changed attributes under `leftovers`."""
+"""Read the loop positions of the first release, which listed the module's changed attributes under `leftovers`."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..._capture.changes import MODEL, Kind, Node, Path
 from ..._data.places import read_generator
+from ..._record.run_state.changes import MODEL, Kind, Node, Path
 
 _SCALARS = (bool, int, float, str, type(None))
 
 
-def upgraded_bookmark(bookmark: dict[str, Any], module: nn.Module | None = None) -> dict[str, Any]:
-    """A bundle's bookmark has only their names, and needs its `module`. A checkpoint's has their values too."""
-    if "leftovers" not in bookmark:
-        return bookmark
+def upgraded_loop_position(loop_position: dict[str, Any], module: nn.Module | None = None) -> dict[str, Any]:
+    """A bundle's loop position has only their names, and needs its `module`. A checkpoint's has their values too."""
+    if "leftovers" not in loop_position:
+        return loop_position
     nodes: dict[Path, Node] = {}
     tensors: dict[Path, Tensor] = {}
     parts = dict(module.named_modules()) if module else {}
-    for (prefix, name), on_device, *saved in bookmark["leftovers"]:
+    for (prefix, name), on_device, *saved in loop_position["leftovers"]:
         value = saved[0] if saved else getattr(parts.get(prefix), name, NotImplemented)
         generator = saved[1] if saved else read_generator(value)
         way = [step for part in prefix.split(".") if part for step in ((True, "_modules"), (False, part))]
@@ -26,7 +26,7 @@ def upgraded_bookmark(bookmark: dict[str, Any], module: nn.Module | None = None)
             nodes[path] = (Kind.GENERATOR, generator) if generator else _node(value, path, on_device, tensors)
         except TypeError:  # that release carried over only plain data
             continue
-    others = {key: part for key, part in bookmark.items() if key != "leftovers"}
+    others = {key: part for key, part in loop_position.items() if key != "leftovers"}
     return others | {"changes": {"nodes": nodes, "tensors": tensors, "lost": []}}
 
 

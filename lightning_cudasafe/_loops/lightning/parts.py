@@ -9,9 +9,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from ..._capture.changes import MODEL
-from ..._capture.owners import Owners, Variables, variables_of
 from ..._data.places import collator_of
+from ..._record.run_state.changes import MODEL
+from ..._record.run_state.owners import Owners, Variables, variables_of
 
 LIGHTNINGS_OWN = ("pytorch_lightning.", "lightning.", "lightning_fabric.")
 
@@ -40,7 +40,8 @@ def _is_machinery(kind: Any) -> bool:
 
 def training_callbacks(trainer: Any) -> dict[str, Any]:
     """Those that may change the result, by the names of their classes. A second of one class has a number."""
-    found, counts = {}, Counter[str]()
+    found = {}
+    counts = Counter[str]()
     for callback in trainer.callbacks:
         if not is_machinery(callback):
             counts[name := type(callback).__name__] += 1
@@ -64,7 +65,8 @@ def owners_of_state(trainer: Any) -> Owners:
     frameworks_own = {"trainer": _trainers_own(trainer)} | {
         key: _optimizers_own(each) for key, each in optimizers.items()
     }
-    variables, collating = variables_of(kinds), set[str]()
+    variables = variables_of(kinds)
+    collating = set[str]()
     for name, loader in _loaders(trainer).items():
         parts = _parts_of(name, loader) | {key: each for key, each in _named_by(loader).items() if key not in variables}
         if name.startswith("train") and not loader.num_workers:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.patches import Patches
 from ..._bundle.manifest import Setup
+from ..._util.patches import Patches
 
 
 def trainer_of_rank(pl: Any, setup: Setup, rank: int, device: torch.device, **arguments: Any) -> Any:

@@ -13,8 +13,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..._base import rng
-from ..._base.patches import Patches
 from ..._data.datasets import has_indices, mark_of
 from ..._data.skip_list import SkipList
 from ..._recover import restart
@@ -22,12 +20,14 @@ from ..._recover.experiment import Experiment
 from ..._recover.identity import Facts, Identity, Launch, launches
 from ..._recover.job import Job
 from ..._recover.matching import Matching
-from ..._recover.peers import BookmarkFiles
+from ..._recover.peers import LoopPositionFiles
 from ..._recover.readings import save_readings
-from .bookmark import Bookmark
+from ..._util import rng
+from ..._util.patches import Patches
 from .experiment import add_optimizers, experiment_of
 from .loaders import TrainerSkips, named
 from .loggers import log_text
+from .loop_position import LoopPosition
 from .state import lightning_package
 
 _TAG = "recovery"
@@ -51,10 +51,13 @@ class Recovery:
         self.job_name: str | None = None
         self.has_crashed = False  # in an earlier start of this job
         self._max_skipped = launch.max_skipped if launch and launch.max_skipped is not None else max_skipped
-        self._trainer, self._dirpath, self._skips, self._launch = trainer, dirpath, skips, launch
+        self._trainer = trainer
+        self._dirpath = dirpath
+        self._skips = skips
+        self._launch = launch
         self._fit = next(_fits)
         self._job: Job | None = None
-        self._files: BookmarkFiles | None = None
+        self._files: LoopPositionFiles | None = None
         self._experiment: Experiment | None = None
         self._data: Facts | None = None
         self._given: Any = None  # the script's `ckpt_path`
@@ -77,12 +80,13 @@ class Recovery:
         with suppress(OSError):
             save_readings(bundle, self._loaders_in_use())
 
-    def keep(self, bookmark: Bookmark, has_anchor: bool) -> None:
+    def keep(self, loop_position: LoopPosition, has_snapshot: bool) -> None:
         if self._files:
-            self._files.write(bookmark, has_anchor)
+            self._files.write(loop_position, has_snapshot)
 
     def _before_loading(self, resume_start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        connector, strategy = self._trainer._checkpoint_connector, self._trainer.strategy
+        connector = self._trainer._checkpoint_connector
+        strategy = self._trainer.strategy
         if self.job_name is not None:  # `_after_setup` is loading our choice
             return self._load(resume_start, args[0])
         self._describe()
@@ -93,8 +97,8 @@ class Recovery:
 
     def _load(self, resume_start: Callable[..., None], path: str) -> None:
         """It is this job's own file, and hyperparameters may be of any class."""
-        is_guarded = "weights_only" in inspect.signature(self._trainer.strategy.load_checkpoint).parameters
-        resume_start(path, **{"weights_only": False} if is_guarded else {})
+        has_option = "weights_only" in inspect.signature(self._trainer.strategy.load_checkpoint).parameters
+        resume_start(path, **{"weights_only": False} if has_option else {})
 
     def _after_loading(self, resume_end: Callable[[], None]) -> None:
         """ModelCheckpoint never deletes the file that `trainer.ckpt_path` names."""
@@ -129,7 +133,7 @@ class Recovery:
         loaders = self._make_loaders(self._agreed(self._find_candidates))
         self.job_name, self.has_crashed, self._skips.proven, instead = self._agreed(lambda: self._decide(loaders))
         if trainer.world_size > 1:
-            self._files = BookmarkFiles(self._dirpath, str(self.job_name), trainer.global_rank)
+            self._files = LoopPositionFiles(self._dirpath, str(self.job_name), trainer.global_rank)
         if self._skips.proven.count and (fetcher := trainer.fit_loop._data_fetcher) is not None:
             iter(fetcher)  # `estimated_stepping_batches` has started the loaders before the list was known
         return instead

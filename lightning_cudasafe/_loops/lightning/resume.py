@@ -1,4 +1,4 @@
-"""Make `fit` go on from a bookmark as if it had never stopped.
+"""Make `fit` go on from a loop position as if it had never stopped.
 
 Lightning alone would start the epoch's loader from its first batch, with other random states, and would leave out
 the epoch's start hooks and its step of a plateau scheduler. So this reaches into its private loops.
@@ -9,17 +9,17 @@ from collections.abc import Callable, Collection
 from importlib import import_module
 from typing import Any
 
-from ..._base import rng
-from ..._base.patches import Patches
-from ..._base.secrets import is_withheld
 from ..._bundle.resume import KEY
 from ..._bundle.revive import CPU
-from ..._capture.apply_changes import apply_changes
-from ..._capture.recorder import Recorder
 from ..._data.datasets import has_indices
 from ..._data.places import collator_of, set_attributes, set_samplers
+from ..._record.recorder import Recorder
+from ..._record.run_state.apply_changes import apply_changes
 from ..._report.announce import say
-from .migrate import upgraded_bookmark
+from ..._util import rng
+from ..._util.patches import Patches
+from ..._util.secrets import is_withheld
+from .migrate import upgraded_loop_position
 from .parts import loaders_parts, owners_of_state
 from .state import lightning_package
 
@@ -30,15 +30,19 @@ class Resumption:
     def __init__(
         self, trainer: Any, recorder: Recorder, checkpoint: dict[str, Any], is_skipped: Callable[[int], bool]
     ) -> None:
-        self._trainer, self._recorder, self._checkpoint, self._is_skipped = trainer, recorder, checkpoint, is_skipped
-        bookmarks = {each["rank"]: upgraded_bookmark(each) for each in checkpoint[KEY]["bookmarks"]}
-        self._crashed = next(iter(bookmarks.values()))  # the bookmark of the rank whose state was rescued
-        self._is_own = trainer.global_rank in bookmarks
-        self._bookmark = bookmarks.get(trainer.global_rank, self._crashed)
+        self._trainer = trainer
+        self._recorder = recorder
+        self._checkpoint = checkpoint
+        self._is_skipped = is_skipped
+        loop_positions = {each["rank"]: upgraded_loop_position(each) for each in checkpoint[KEY]["bookmarks"]}
+        self._crashed = next(iter(loop_positions.values()))  # the loop position of the rank whose state was rescued
+        self._is_own = trainer.global_rank in loop_positions
+        self._loop_position = loop_positions.get(trainer.global_rank, self._crashed)
         if _holds_pickles(checkpoint[KEY]):
             raise ValueError(f"The checkpoint's {KEY!r} is damaged. Write it again with `cudasafe checkpoint`.")
         self._until_step, self._until_end = (recorder.taps.enter_context(Patches()) for _ in range(2))
-        fit, wrap = trainer.fit_loop, self._until_step.wrap
+        fit = trainer.fit_loop
+        wrap = self._until_step.wrap
         wrap(fit, "setup_data", self._without_loading)
         wrap(fit, "on_advance_start", self._start_epoch)
         wrap(fit.epoch_loop, "reset", _without_warning)
@@ -46,7 +50,8 @@ class Resumption:
 
     def begin(self, restore_training_state: Callable[[], None]) -> None:
         """A start hook may be what adds a group to an optimizer, so then its state waits until those have run."""
-        trainer, groups = self._trainer, self._bookmark.get("groups")
+        trainer = self._trainer
+        groups = self._loop_position.get("groups")
         with Patches() as patches:
             if groups and list(map(len, groups)) != [len(each.param_groups) for each in trainer.optimizers]:
                 patches.set(trainer._checkpoint_connector, "restore_optimizers_and_schedulers", lambda: None)
@@ -61,14 +66,19 @@ class Resumption:
     def _start_epoch(self, on_advance_start: Callable[[], None]) -> None:
         """The start hooks set up what no checkpoint holds, such as a dataset's epoch. What else they change, they
         had changed before it was taken, so it is loaded once more."""
-        trainer, checkpoint, bookmark = self._trainer, self._checkpoint, self._bookmark
-        call, module = import_module(f"{lightning_package(trainer)}.trainer.call"), trainer.lightning_module
+        trainer = self._trainer
+        checkpoint = self._checkpoint
+        loop_position = self._loop_position
+        call = import_module(f"{lightning_package(trainer)}.trainer.call")
+        module = trainer.lightning_module
         with Patches() as patches:
             for name in ("_call_callback_hooks", "_call_lightning_module_hook"):  # Lightning 2.4 calls them itself
                 patches.wrap(call, name, _unless_epoch_start)
             on_advance_start()
         device = trainer.strategy.root_device
-        trainer._logger_connector._callback_metrics.update({k: v.to(device) for k, v in bookmark["metrics"].items()})
+        trainer._logger_connector._callback_metrics.update(
+            {k: v.to(device) for k, v in loop_position["metrics"].items()}
+        )
         call._call_callback_hooks(trainer, "on_train_epoch_start")
         call._call_lightning_module_hook(trainer, "on_train_epoch_start")
         with Patches() as patches:
@@ -84,7 +94,8 @@ class Resumption:
 
     def _apply_changes(self, only: Collection[str] | None = None) -> None:
         """`only` are names of owners."""
-        trainer, changes = self._trainer, self._bookmark["changes"]
+        trainer = self._trainer
+        changes = self._loop_position["changes"]
         nodes = {path: node for path, node in changes["nodes"].items() if only is None or path[0] in only}
         tensors = self._crashed["changes"]["tensors"] | changes["tensors"]  # a rank omits its large ones
         apply_changes(nodes, tensors, owners_of_state(trainer), trainer.strategy.root_device)
@@ -92,17 +103,20 @@ class Resumption:
     def _regroup(self) -> None:
         """Give the optimizers the groups that they had. Loading their state then sets each group's options."""
         weights = dict(self._trainer.lightning_module.named_parameters())
-        for optimizer, groups in zip(self._trainer.optimizers, self._bookmark.get("groups", ()), strict=False):
+        for optimizer, groups in zip(self._trainer.optimizers, self._loop_position.get("groups", ()), strict=False):
             is_grown = list(map(len, groups)) != [len(group["params"]) for group in optimizer.param_groups]
             if is_grown and all(name in weights for group in groups for name in group):
                 optimizer.param_groups[:] = [{"params": [weights[name] for name in group]} for group in groups]
 
     def _go_to_batch(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
-        trainer, fit, bookmark = self._trainer, self._trainer.fit_loop, self._bookmark
+        trainer = self._trainer
+        fit = self._trainer.fit_loop
+        loop_position = self._loop_position
         self._until_step.close()
-        loaders, done = fit._combined_loader.flattened, fit.epoch_loop.batch_progress.current.ready
+        loaders = fit._combined_loader.flattened
+        done = fit.epoch_loop.batch_progress.current.ready
         shape = trainer.world_size, fit.max_batches, len(loaders)
-        if shape != (bookmark["world_size"], bookmark["epoch_length"], len(bookmark["places"])):
+        if shape != (loop_position["world_size"], loop_position["epoch_length"], len(loop_position["places"])):
             say("The ranks or the loaders are not those of the checkpoint, so its epoch goes on with other batches.")
             iter(fetcher)
         else:
@@ -110,28 +124,30 @@ class Resumption:
             self._seek(fetcher, loaders, done)
             owner, name = (trainer.precision_plugin, "convert_input")  # the first thing that is done with a batch
             if hasattr(fetcher, "iterator_wrapper"):
-                owner, name = trainer.strategy, "training_step"
+                owner = trainer.strategy
+                name = "training_step"
             self._until_step.wrap(owner, name, self._first_step)
         on_run_start(fetcher)
-        fit._last_train_dl_reload_epoch = bookmark["reloaded"][0]
+        fit._last_train_dl_reload_epoch = loop_position["reloaded"][0]
         for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
             getattr(loop, "on_iteration_done", bool)()  # Lightning 2.4 lacks it
             loop._restarting = False
-        if bookmark["sums"] and self._is_own:
+        if loop_position["sums"] and self._is_own:
             self._until_end.wrap(fit.epoch_loop._results, "update_metrics", self._add_to_sum)
             self._until_end.wrap(fit, "on_advance_end", self._end_epoch)
 
     def _prepare_validation(self) -> None:
         """Whatever its loaders drew when they were first used must not be drawn again later."""
-        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop.val_loop
-        if not (saved := self._bookmark["validation"]):
+        trainer = self._trainer
+        loop = self._trainer.fit_loop.epoch_loop.val_loop
+        if not (saved := self._loop_position["validation"]):
             return
         trainer.validating = True
         if loop._combined_loader is None:
             known = owners_of_state(trainer).values()
             loop.setup_data()
             self._apply_changes(owners_of_state(trainer).values().keys() - known)
-        loop._last_val_dl_reload_epoch = self._bookmark["reloaded"][1]
+        loop._last_val_dl_reload_epoch = self._loop_position["reloaded"][1]
         loaders = getattr(loop._combined_loader, "flattened", [])
         for loader, (samplers, has_workers) in zip(loaders, saved, strict=False):
             if has_workers:
@@ -141,7 +157,7 @@ class Resumption:
         trainer.training = True
 
     def _seek(self, fetcher: Any, loaders: list[Any], done: int) -> None:
-        places = self._bookmark["places"]
+        places = self._loop_position["places"]
         can_seek = all(places) and all(map(has_indices, loaders)) and fetcher.length is not None
         for loader, place in zip(loaders, places, strict=True):
             if place and not self._is_own:  # its sampler is taken to depend on the epoch and the rank alone
@@ -164,18 +180,20 @@ class Resumption:
     def _first_step(self, step: Callable[..., Any], *args: Any) -> Any:
         """A loader that works in this process has just drawn as in the run, or as its new items need."""
         self._until_step.close()
-        bookmark, loaders = self._bookmark, self._trainer.fit_loop._combined_loader.flattened
+        loop_position = self._loop_position
+        loaders = self._trainer.fit_loop._combined_loader.flattened
         if not self._is_own:
             return step(*args)
-        device, states = self._trainer.strategy.root_device, bookmark["rng"]
+        device = self._trainer.strategy.root_device
+        states = loop_position["rng"]
         if args and not hasattr(args[0], "data_fetcher") and all(map(has_indices, loaders)):
             has_drawn = any(loader.num_workers == 0 for loader in loaders)
             states = rng.StateReader(CPU).read() | {"device": states["device"]} if has_drawn else states
         rng.set_states(states, device)
-        for loader, samplers in zip(loaders, bookmark["samplers"], strict=True):
+        for loader, samplers in zip(loaders, loop_position["samplers"], strict=True):
             set_samplers(loader, samplers)
         result = step(*args)
-        pairs = zip(bookmark["indices"], self._recorder.feeds, strict=False)
+        pairs = zip(loop_position["indices"], self._recorder.feeds, strict=False)
         moved = [old for olds, news in pairs for old, new in zip(olds or (), news or (), strict=False) if old != new]
         if not all(map(self._is_skipped, moved)):
             say("The sampler's order could not be made again, so the rest of this epoch has other batches.")
@@ -187,7 +205,7 @@ class Resumption:
 
     def _add_to_sum(self, update: Callable[..., None], key: str, value: Any, batch_size: int) -> None:
         """Only now: Lightning clears the sums at the first batch that it sees."""
-        for name, total in self._bookmark["sums"].pop(key, {}).items():
+        for name, total in self._loop_position["sums"].pop(key, {}).items():
             setattr(self._trainer.fit_loop.epoch_loop._results[key], name, total.to(value.device))
         update(key, value, batch_size)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..._base.patches import Patches
+from ..._util.patches import Patches
 from . import taps
 
 

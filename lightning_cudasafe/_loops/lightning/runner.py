@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._bundle.manifest import BundleError, Setup, StepRecord
+from ..._bundle.manifest import BundleError, Setup, StepInfo
 from ..._bundle.revive import Placeholder
-from ..._capture.attributes import apply_attributes
+from ..._record.run_state.attributes import apply_attributes
 from ..._replay.fresh_model import with_saved_weights
 from ..._replay.runner import HookLog, fit_optimizers
 from ..._report.model import Step
+from .loop_events import HOOK_STEMS, LoopEvents
 from .ranks import trainer_of_rank
 from .state import QUIET, TrainerState
-from .turns import HOOK_STEMS, Turns
 from .user_hooks import UserHooks
 
 
@@ -33,7 +33,7 @@ class LightningRunner:
     def __init__(
         self,
         setup: Setup,
-        anchor: dict[str, Any],
+        snapshot: dict[str, Any],
         at: Step,
         device: torch.device,
         autocast: bool,
@@ -43,24 +43,25 @@ class LightningRunner:
         if model is not None and not hasattr(model, "training_step"):
             raise BundleError(f"the given model is a {type(model).__name__}, not a LightningModule")
         self._pl = import_module(setup.lightning)
-        self._previous, self._is_fresh = at, model is not None
-        self.module: Any = anchor["module"] if model is None else with_saved_weights(model, anchor)
-        arguments = self._precision(setup.precision, device, anchor.get("scaler"), autocast) | setup.trainer_arguments
+        self._previous = at
+        self._is_fresh = model is not None
+        self.module: Any = snapshot["module"] if model is None else with_saved_weights(model, snapshot)
+        arguments = self._precision(setup.precision, device, snapshot.get("scaler"), autocast) | setup.trainer_arguments
         # The accelerator is never set up; the strategy's device is what counts.
         arguments |= QUIET | {"accelerator": "cpu", "logger": setup.has_logger and self._logger()}
         self.trainer = trainer = trainer_of_rank(self._pl, setup, at.rank, device, **arguments)
-        self._hooks, self._turns = UserHooks(trainer, setup.lightning, hooks), Turns(trainer, self._pl, at)
-        self.state, self.owners = TrainerState(trainer), [*self.module.modules(), anchor.get("datamodule")]
-        self._take_on_callbacks_and_plugins(anchor, hooks)
+        self._hooks, self._loop_events = UserHooks(trainer, setup.lightning, hooks), LoopEvents(trainer, self._pl, at)
+        self.state, self.owners = TrainerState(trainer), [*self.module.modules(), snapshot.get("datamodule")]
+        self._take_on_callbacks_and_plugins(snapshot, hooks)
         trainer.save_checkpoint = _do_nothing
         trainer.fit_loop.setup_data = _do_nothing  # estimated_stepping_batches would ask for the loader
         trainer.state.fn = self._pl.trainer.states.TrainerFn(setup.entry)
         trainer.state.status = self._pl.trainer.states.TrainerStatus.RUNNING
         trainer.strategy.connect(self.module)
-        trainer._data_connector.attach_data(self.module, datamodule=anchor.get("datamodule"))
+        trainer._data_connector.attach_data(self.module, datamodule=snapshot.get("datamodule"))
         trainer._callback_connector._attach_model_logging_functions()
         for loop, loaders in zip(
-            (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop), anchor.get("loaders", ()), strict=False
+            (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop), snapshot.get("loaders", ()), strict=False
         ):
             loop._combined_loader = None if loaders is None else SimpleNamespace(iterables=loaders, flattened=[])
         for part in (*self.module.modules(), *trainer.callbacks):
@@ -69,7 +70,7 @@ class LightningRunner:
                     vars(part)[name] = trainer
         if self._is_fresh or (setup.device == "cpu" and device.type != "cpu"):
             trainer.precision_plugin.convert_module(self.module).to(device)
-        self._set_up_optimizers(anchor, device)
+        self._set_up_optimizers(snapshot, device)
         if self._is_fresh:
             self.module.train(at.stage == "train")
 
@@ -89,11 +90,12 @@ class LightningRunner:
 
         self.trainer.strategy.post_backward = post_backward
 
-    def prepare(self, record: StepRecord, attributes: bytes) -> None:
-        step, loop = record.step, self.trainer.fit_loop.epoch_loop
+    def prepare(self, info: StepInfo, attributes: bytes) -> None:
+        step = info.step
+        loop = self.trainer.fit_loop.epoch_loop
         self.trainer.state.stage = self._pl.trainer.states.RunningStage(step.stage)
-        self.trainer.accumulate_grad_batches = record.accumulate
-        self.trainer.fit_loop.max_batches = record.epoch_length or math.inf
+        self.trainer.accumulate_grad_batches = info.accumulate
+        self.trainer.fit_loop.max_batches = info.epoch_length or math.inf
         epochs = self.trainer.fit_loop.epoch_progress.current
         epochs.processed = epochs.completed = step.epoch
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step.global_step
@@ -101,47 +103,52 @@ class LightningRunner:
         if step.stage == "train":
             loop.batch_progress.current.ready = step.batch_idx
         if not step.in_loop_of(self._previous):
-            self._turns.enter_loop(step, self._previous)
+            self._loop_events.enter_loop(step, self._previous)
             apply_attributes(self.module, pickle.loads(attributes), modes_only=self._is_fresh)
         self._previous = step
 
-    def run(self, record: StepRecord, batch: Any) -> None:
-        if record.step.stage == "train":
-            is_last = record.step.batch_idx + 1 == record.epoch_length
-            fetcher = _OneBatch(batch, is_last) if record.fetches is None else self._fetcher(record, batch)
+    def run(self, info: StepInfo, batch: Any) -> None:
+        if info.step.stage == "train":
+            is_last = info.step.batch_idx + 1 == info.epoch_length
+            fetcher = _OneBatch(batch, is_last) if info.fetches is None else self._fetcher(info, batch)
             with suppress(StopIteration):  # on_train_batch_start may end the epoch
                 self.trainer.fit_loop.epoch_loop.advance(fetcher)
         else:
             with torch.no_grad():  # inference mode would hand us ops that are not yet decomposed
-                self._evaluate(record, batch) if record.fetches is None else self._evaluate_fetching(record, batch)
-        for turn in record.then:
-            self._turns.take(turn, record.step)
+                self._evaluate(info, batch) if info.fetches is None else self._evaluate_fetching(info, batch)
+        for loop_event in info.then:
+            self._loop_events.take(loop_event, info.step)
 
-    def _fetcher(self, record: StepRecord, batch: Any) -> Any:
+    def _fetcher(self, info: StepInfo, batch: Any) -> Any:
         """For a step that takes `dataloader_iter`. The loops know such a step by its fetcher's class."""
-        step, fetchers = record.step, self._pl.loops.fetchers
-        batches = [batch] if record.fetches == 1 else batch
+        step = info.step
+        fetchers = self._pl.loops.fetchers
+        batches = [batch] if info.fetches == 1 else batch
         fetcher = fetchers._DataLoaderIterDataFetcher()
         fetcher.iterator = ((each, step.batch_idx + i, step.dataloader_idx) for i, each in enumerate(batches))
         fetcher.iterator_wrapper = fetchers._DataFetcherWrapper(fetcher)
-        fetcher.fetched, fetcher.length = step.batch_idx, record.epoch_length if step.stage == "train" else None
+        fetcher.fetched = step.batch_idx
+        fetcher.length = info.epoch_length if step.stage == "train" else None
         return fetcher
 
-    def _evaluate_fetching(self, record: StepRecord, batch: Any) -> None:
-        step = record.step
+    def _evaluate_fetching(self, info: StepInfo, batch: Any) -> None:
+        step = info.step
         if step.stage != "predict":
-            self.trainer._logger_connector.on_batch_start(None, *[step.dataloader_idx] * (record.loaders > 1))
+            self.trainer._logger_connector.on_batch_start(None, *[step.dataloader_idx] * (info.loaders > 1))
         with suppress(StopIteration):
-            iterator = next(self._fetcher(record, batch))
+            iterator = next(self._fetcher(info, batch))
             self._pl.trainer.call._call_strategy_hook(self.trainer, f"{HOOK_STEMS[step.stage]}_step", iterator)
 
-    def _evaluate(self, record: StepRecord, batch: Any) -> None:
-        trainer, step, call = self.trainer, record.step, self._pl.trainer.call
+    def _evaluate(self, info: StepInfo, batch: Any) -> None:
+        trainer = self.trainer
+        step = info.step
+        call = self._pl.trainer.call
         batch = trainer.precision_plugin.convert_input(batch)
         batch = self.module._on_before_batch_transfer(batch, dataloader_idx=step.dataloader_idx)
         batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=step.dataloader_idx)
-        loader = [step.dataloader_idx] if record.loaders > 1 else []
-        stem, arguments = HOOK_STEMS[step.stage], [batch, step.batch_idx, *loader]
+        loader = [step.dataloader_idx] if info.loaders > 1 else []
+        stem = HOOK_STEMS[step.stage]
+        arguments = [batch, step.batch_idx, *loader]
         if step.stage != "predict":
             trainer._logger_connector.on_batch_start(batch, *loader)
         call._call_callback_hooks(trainer, f"on_{stem}_batch_start", *arguments)
@@ -153,19 +160,20 @@ class LightningRunner:
         call._call_callback_hooks(trainer, f"on_{stem}_batch_end", output, *arguments)
         call._call_lightning_module_hook(trainer, f"on_{stem}_batch_end", output, *arguments)
 
-    def _take_on_callbacks_and_plugins(self, anchor: dict[str, Any], hooks: HookLog) -> None:
+    def _take_on_callbacks_and_plugins(self, snapshot: dict[str, Any], hooks: HookLog) -> None:
         """A plugin of the user's becomes the class of the replay's own, if it is of that kind."""
-        trainer, saved = self.trainer, anchor.get("callbacks", ())
+        trainer = self.trainer
+        saved = snapshot.get("callbacks", ())
         trainer.callbacks = [self._pl.Callback() if isinstance(each, Placeholder) else each for each in saved]
         present = {type(each).__name__ for each in trainer.callbacks if hooks.runs_callbacks}
-        for kind, settings in anchor.get("plugins", ()):
+        for kind, settings in snapshot.get("plugins", ()):
             for own in (trainer.precision_plugin, trainer.strategy):
                 if isinstance(kind, type) and issubclass(kind, type(own)) and _is_only_own_kind(kind, type(own)):
                     own.__class__, own.__dict__ = kind, settings | vars(own)
                     present.add(kind.__name__)
-        hooks.guards = anchor.get("guards", {})
+        hooks.altering_hooks = snapshot.get("guards", {})
         hooks.skipped |= {
-            name: "it could not be rebuilt" for name in hooks.guards if name.partition(".")[0] not in present
+            name: "it could not be rebuilt" for name in hooks.altering_hooks if name.partition(".")[0] not in present
         }
 
     def _logger(self) -> Any:
@@ -186,18 +194,21 @@ class LightningRunner:
             mixed.autocast_context_manager = nullcontext
         return {"plugins": [*plugins, mixed]}
 
-    def _set_up_optimizers(self, anchor: dict[str, Any], device: torch.device) -> None:
+    def _set_up_optimizers(self, snapshot: dict[str, Any], device: torch.device) -> None:
         strategy = self.trainer.strategy
-        if not self._is_fresh and anchor["optimizers"] is None:  # they were sharded
+        if not self._is_fresh and snapshot["optimizers"] is None:  # they were sharded
             self._build_stand_in_optimizers()
         elif not self._is_fresh:
-            strategy.optimizers, strategy.lr_scheduler_configs = anchor["optimizers"], anchor["schedulers"]
-            for parameter, gradient in anchor["gradients"]:
+            strategy.optimizers = snapshot["optimizers"]
+            strategy.lr_scheduler_configs = snapshot["schedulers"]
+            for parameter, gradient in snapshot["gradients"]:
                 parameter.grad = gradient.to(parameter.device)
         elif self.trainer.state.fn == "fit":
             strategy.setup_optimizers(self.trainer)
         for optimizer in strategy.optimizers:
-            if anchor.get("optimizers") is None:  # a sharded run's plugin clips for a fused optimizer; ours refuses to
+            if (
+                snapshot.get("optimizers") is None
+            ):  # a sharded run's plugin clips for a fused optimizer; ours refuses to
                 optimizer._step_supports_amp_scaling = False
         fit_optimizers(strategy.optimizers, device)
 
@@ -226,7 +237,8 @@ class _OneBatch:
     """As much of a data fetcher as the training loop asks for."""
 
     def __init__(self, batch: Any, is_last: bool) -> None:
-        self._batch, self.done = batch, is_last
+        self._batch = batch
+        self.done = is_last
 
     def __next__(self) -> tuple[Any, int, int]:
         return self._batch, 0, 0

@@ -11,13 +11,13 @@ from importlib import import_module
 from typing import Any
 
 from ... import _attach
-from ..._base.errors import headline
-from ..._base.patches import Patches
 from ..._data.skip_list import SkipList
 from ..._recover.scanner import Scanner, scanner
 from ..._replay import guard
 from ..._replay.ranks import join_group
 from ..._report import announce
+from ..._util.errors import headline
+from ..._util.patches import Patches
 from ..trial_run.start import close_network, end_script
 from .hooks import RecordingCallback
 from .loaders import named
@@ -65,7 +65,8 @@ def _take_over(scanner: Scanner) -> None:
 def _loaders(trainer: Any, entry: str, given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     package = lightning_package(trainer)
     states, utilities = (import_module(f"{package}.{name}") for name in ("trainer.states", "utilities"))
-    model, data = given.get("model") or trainer.lightning_module, given.get("datamodule")
+    model = given.get("model") or trainer.lightning_module
+    data = given.get("datamodule")
     first = given.get("train_dataloaders", given.get("dataloaders"))
     if isinstance(first, sys.modules[package].LightningDataModule):
         first, data = None, first

@@ -12,14 +12,14 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ..._base.code import functions_in, users_bases
-from ..._base.patches import Patches
-from ..._base.signals import terminate_soon
 from ..._bundle.revive import Muted, Placeholder, optional_from_here
-from ..._capture.loop import Lighten
-from .bookmark import Bookmarks, has_state
-from .guards import guards_of
+from ..._record.loop import Lighten
+from ..._util.code import functions_in, users_bases
+from ..._util.patches import Patches
+from ..._util.signals import terminate_soon
+from .altering_hooks import altering_hooks_of
 from .hooks import RecordingCallback
+from .loop_position import LoopPositions, has_state
 
 QUIET: dict[str, Any] = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
@@ -43,12 +43,14 @@ class TrainerState:
     """Owns nothing: it reads a Trainer, in training and in a replay alike."""
 
     homes = ()
-    bookmarks: Bookmarks | None = None  # in a run that could be resumed
+    loop_positions: LoopPositions | None = None  # in a run that could be resumed
     job: Callable[[], dict[str, Any]] | None = None  # under `recover`, it describes the job
 
     def __init__(self, trainer: Any) -> None:
-        self.trainer, self._pl = trainer, sys.modules[lightning_package(trainer)]
-        self.device, self.rank = trainer.strategy.root_device, trainer.global_rank
+        self.trainer = trainer
+        self._pl = sys.modules[lightning_package(trainer)]
+        self.device = trainer.strategy.root_device
+        self.rank = trainer.global_rank
         root = trainer.default_root_dir
         self.default_dirpath = Path("." if "://" in root else root, "cudasafe").absolute()  # a replay needs it local
 
@@ -78,16 +80,18 @@ class TrainerState:
             "trainer_arguments": {name: getattr(trainer, name) for name in _TRAINER_ARGUMENTS},
             "has_logger": bool(trainer.loggers),
             "launcher": getattr(multiprocessing.parent_process(), "pid", None) if spawns_ranks(trainer) else None,
-            "resumable": self.bookmarks is not None,
+            "resumable": self.loop_positions is not None,
             **(self.job() if self.job else {}),
         }
 
-    def snapshot(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
-        trainer, module, is_whole = self.trainer, self.module, self.sharded is None
+    def snapshot_contents(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
+        trainer = self.trainer
+        module = self.module
+        is_whole = self.sharded is None
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         # Under manual optimization, gradients may be carried past an optimizer step.
         keeps_gradients = is_full and not module.automatic_optimization
-        plugins = [each for each in (trainer.precision_plugin, trainer.strategy) if any(guards_of(each))]
+        plugins = [each for each in (trainer.precision_plugin, trainer.strategy) if any(altering_hooks_of(each))]
         return {
             "optimizers": self.optimizers if is_whole else None,
             "schedulers": list(trainer.lr_scheduler_configs) if is_whole else None,
@@ -96,8 +100,8 @@ class TrainerState:
             "gradients": [(p, p.grad) for p in module.parameters() if keeps_gradients and p.grad is not None],
             "datamodule": None if trainer.datamodule is None else lighten(trainer.datamodule),
             "loaders": [_loaders(each) for each in (trainer.train_dataloader, trainer.val_dataloaders)],
-            "guards": {name: kind for each in (*trainer.callbacks, *plugins) for name, kind in guards_of(each)},
-            "bookmark": self.bookmarks.take() if self.bookmarks and is_full else None,
+            "guards": {name: kind for each in (*trainer.callbacks, *plugins) for name, kind in altering_hooks_of(each)},
+            "bookmark": self.loop_positions.take() if self.loop_positions and is_full else None,
             "optional": optional_from_here,
             "plugins": [(type(each), _settings(each)) for each in plugins],
             "callbacks": [self._callback(each, lighten) for each in trainer.callbacks],
@@ -133,9 +137,10 @@ class TrainerState:
         else:
             terminate_soon()
 
-    def guard_teardown(self) -> None:
+    def protect_teardown(self) -> None:
         """On a dead device each of these may raise, which would replace the user's exception and skip the rest."""
-        trainer, patches = self.trainer, Patches()
+        trainer = self.trainer
+        patches = Patches()
 
         def quietly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
             with suppress(Exception):

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..._base.patches import Patches
-from ..._capture.recorder import Recorder
-from ..._capture.spool.notes import Place
+from ..._record.recorder import Recorder
+from ..._record.ring_buffer.notes import Place
+from ..._util.patches import Patches
 
 _HOST_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 
@@ -19,12 +19,13 @@ class Taps:
     """Owns what turns the Trainer's counters into a step's Place. The recorder undoes its wrappers on closing."""
 
     def __init__(self, trainer: Any, recorder: Recorder) -> None:
-        self._trainer, self._recorder = trainer, recorder
+        self._trainer = trainer
+        self._recorder = recorder
         self._last_update: int | None = None
         self._fetcher: Any = None  # of the latest step that takes `dataloader_iter`
         self._tap_runs(recorder.taps)
         self._tap_batches(recorder.taps)
-        self._tap_turns(recorder.taps)
+        self._tap_loop_events(recorder.taps)
         tap_loaders(trainer, recorder.taps, recorder.watch_loader)
 
     def _tap_runs(self, patches: Patches) -> None:
@@ -35,7 +36,8 @@ class Taps:
 
     def _tap_batches(self, patches: Patches) -> None:
         """Callbacks see a batch only once it is on the device, and after hooks that may have changed it."""
-        trainer, module = self._trainer, self._trainer.lightning_module
+        trainer = self._trainer
+        module = self._trainer.lightning_module
         steps = ("training_step", "validation_step", "test_step", "predict_step")
         fetching = [name for name in steps if "dataloader_iter" in inspect.signature(getattr(module, name)).parameters]
         for name in fetching:
@@ -45,20 +47,21 @@ class Taps:
         for loop in evaluation_loops(trainer):
             patches.wrap(loop, step_method(loop), partial(self._before_evaluation, loop))
 
-    def _tap_turns(self, patches: Patches) -> None:
+    def _tap_loop_events(self, patches: Patches) -> None:
         """Another callback's hook may fail before ours is called."""
 
-        def turn(name: str, method: Callable[[], Any]) -> Any:
-            self._recorder.turn(name)
+        def loop_event(name: str, method: Callable[[], Any]) -> Any:
+            self._recorder.loop_event(name)
             return method()
 
-        fit, (within_fit, *others) = self._trainer.fit_loop, evaluation_loops(self._trainer)
-        patches.wrap(fit, "on_advance_start", partial(turn, "train_epoch_start"))
-        patches.wrap(fit, "on_advance_end", partial(turn, "train_epoch_end"))
-        patches.wrap(fit, "on_run_end", partial(turn, "train_end"))
-        patches.wrap(within_fit, "on_run_start", partial(turn, "validation_start"))
+        fit = self._trainer.fit_loop
+        (within_fit, *others) = evaluation_loops(self._trainer)
+        patches.wrap(fit, "on_advance_start", partial(loop_event, "train_epoch_start"))
+        patches.wrap(fit, "on_advance_end", partial(loop_event, "train_epoch_end"))
+        patches.wrap(fit, "on_run_end", partial(loop_event, "train_end"))
+        patches.wrap(within_fit, "on_run_start", partial(loop_event, "validation_start"))
         for loop, stem in zip([within_fit, *others], ("validation", "validation", "test", "predict"), strict=True):
-            patches.wrap(loop, "on_run_end", partial(turn, f"{stem}_end"))
+            patches.wrap(loop, "on_run_end", partial(loop_event, f"{stem}_end"))
 
     def _run_stage(self, run: Callable[[], Any]) -> Any:
         trainer = self._trainer
@@ -99,15 +102,17 @@ class Taps:
         return fetched
 
     def _place(self, batch_idx: int, dataloader_idx: int, loaders: int) -> tuple[Place, bool]:
-        """With whether an anchor may be taken there."""
+        """With whether a snapshot may be taken there."""
         trainer = self._trainer
-        stage, update = trainer.state.stage._value_, trainer.global_step
+        stage = trainer.state.stage._value_
+        update = trainer.global_step
         if stage == "train":  # no gradients are pending just after an optimizer step
-            may_anchor, self._last_update = update != self._last_update, update
-        else:  # within fit, an anchor in eval mode would not serve the training steps after it
-            may_anchor = trainer.state.fn != "fit"
+            may_snapshot = update != self._last_update
+            self._last_update = update
+        else:  # within fit, a snapshot in eval mode would not serve the training steps after it
+            may_snapshot = trainer.state.fn != "fit"
         position = stage, trainer.current_epoch, batch_idx, dataloader_idx, update, trainer.strategy.global_rank
-        return (position, loaders, epoch_length(trainer), trainer.accumulate_grad_batches, 0), may_anchor
+        return (position, loaders, epoch_length(trainer), trainer.accumulate_grad_batches, 0), may_snapshot
 
 
 def tap_loaders(trainer: Any, patches: Patches, watch: Callable[[Any, list[Any]], None]) -> None:

@@ -6,12 +6,12 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from ..._base.bugs import passes_on
-from ..._base.errors import headline
-from ..._base.hollow import Unknown
-from ..._base.patches import Patches
 from ..._replay.runner import HookLog
-from .guards import is_users_hook
+from ..._util.bugs import passes_on
+from ..._util.errors import headline
+from ..._util.patches import Patches
+from ..._util.shape_only_tensors import Unknown
+from .altering_hooks import is_users_hook
 
 _BETWEEN_STEPS = re.compile(r"on_(train|validation|test|predict)_((epoch_)?(start|end)|model_(eval|train))")
 _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -46,7 +46,8 @@ class UserHooks:
     @passes_on
     def named(self, name: str, hook: Callable[[], Any]) -> Any:
         """After an exception the name stays, for whoever explains that."""
-        before, self.log.running = self.log.running, name
+        before = self.log.running
+        self.log.running = name
         result = hook()
         self.log.running = before
         return result
@@ -68,7 +69,8 @@ class UserHooks:
 @cache
 def _take_over(lightning: str) -> None:
     """For the life of this process, which only replays."""
-    call, patches = import_module(f"{lightning}.trainer.call"), Patches()
+    call = import_module(f"{lightning}.trainer.call")
+    patches = Patches()
 
     @passes_on
     def callbacks(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -77,7 +79,8 @@ def _take_over(lightning: str) -> None:
 
     @passes_on
     def module(original: Any, trainer: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        hook, hooks = partial(original, trainer, name, *args, **kwargs), getattr(trainer, "_user_hooks", None)
+        hook = partial(original, trainer, name, *args, **kwargs)
+        hooks = getattr(trainer, "_user_hooks", None)
         return hooks.call_module(trainer.lightning_module, name, hook) if hooks else hook()
 
     patches.wrap(call, "_call_callback_hooks", callbacks)

@@ -3,16 +3,17 @@
 A step's file holds it as a plain dict, pickled behind the module's attributes.
 """
 
+import weakref
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._report.announce import warn
-from .arrivals import version_of
-from .functions import Functions
+from .loaded_batches import version_of
+from .parts import unwrapped
 from .variables import MISSING, SCALARS, Variables
 
 Call = dict[str, Any]
@@ -20,6 +21,37 @@ Call = dict[str, Any]
 _LONGEST_TEXT = 256
 _OFTEN = 3  # steps in a row
 _MOST_SLOTS = 4096  # a partial that is made for each step has new ones
+_MOST_FUNCTIONS = 32
+
+Key = tuple[Any, tuple[Any, ...], frozenset[tuple[str, weakref.ref[Any]]]]  # its code, its helpers', and its parts
+
+
+class Functions:
+    """Owns the latest instance of each, `by_number`."""
+
+    def __init__(self, watched: list[Optimizer]) -> None:
+        self.by_number: dict[int, Any] = {}
+        self._watched = watched
+        self._numbers: dict[Key, int] = {}
+        self._passing: dict[Any, int] = {}  # by their code, those that have an optimizer of their own
+
+    def number(self, function: Any, variables: Variables, values: dict[str, Any]) -> tuple[int, bool]:
+        """With whether the latest snapshot lacks it."""
+        parts = {path: value for path, value in values.items() if type(value) not in SCALARS and _is_part(value)}
+        code = variables.functions[0].__code__ if variables.functions else type(function)
+        helpers = tuple(id(each.__code__) for each in variables.functions)
+        key: Key = code, helpers, frozenset((path, weakref.ref(part)) for path, part in parts.items())
+        if key not in self._numbers:
+            if len(self._numbers) >= _MOST_FUNCTIONS:  # as when each step makes a loss module of its own
+                return max((number for other, number in self._numbers.items() if other[0] is code), default=-1), False
+            self._numbers[key] = len(self._numbers)
+            if any(isinstance(each, Optimizer) and unwrapped(each) not in self._watched for each in parts.values()):
+                # The loop may have discarded the earlier optimizer. If that comes back, both stay.
+                self.by_number.pop(self._passing.get(code, -1), None)
+                self._passing[code] = self._numbers[key]
+        number = self._numbers[key]
+        is_new, self.by_number[number] = number not in self.by_number, function
+        return number, is_new
 
 
 class Calls:
@@ -34,7 +66,7 @@ class Calls:
         self._latest: tuple[int, Variables] | None = None
 
     def before(self, function: Any, leaves: dict[str, Tensor], device: torch.device) -> tuple[Call, bool]:
-        """With whether the function is new, so that no anchor holds it. `leaves` are the batch's tensors."""
+        """With whether the function is new, so that no snapshot holds it. `leaves` are the batch's tensors."""
         variables = Variables(function)
         values = variables.read()
         number, is_new = self._functions.number(function, variables, values)
@@ -102,3 +134,7 @@ def _mark(value: Any) -> Any:
 
 def _number(rate: Any) -> float | None:
     return float(rate) if isinstance(rate, (int, float)) else None
+
+
+def _is_part(value: Any) -> bool:
+    return issubclass(type(value), (nn.Module, Optimizer))

@@ -1,4 +1,4 @@
-"""Turn an anchor of a loop without Lightning into a file of state dicts, in a process of its own."""
+"""Turn a snapshot of a loop without Lightning into a file of state dicts, in a process of its own."""
 
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,12 @@ from ..._recover.rescue import Rescue
 from ..._recover.writer import check_weights, main
 
 
-def dump(rescue: Rescue, setup: Setup, anchor: dict[str, Any], scratch: Path) -> dict[str, Any]:
-    check_weights(anchor["module"])
-    step = rescue.anchor.step
+def dump(rescue: Rescue, setup: Setup, snapshot: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    check_weights(snapshot["module"])
+    step = rescue.snapshot.step
     return {
-        "models": {name: model.state_dict() for name, model in anchor["models"].items()},
-        **{key: [each.state_dict() for each in anchor[key]] for key in ("optimizers", "schedulers", "scalers")},
+        "models": {name: model.state_dict() for name, model in snapshot["models"].items()},
+        **{key: [each.state_dict() for each in snapshot[key]] for key in ("optimizers", "schedulers", "scalers")},
         "epoch": step.epoch,
         "batch_idx": step.batch_idx,
         "global_step": step.global_step,

@@ -43,13 +43,15 @@ class Parts:
 
 def parts_of(given: Sequence[Any], read_variables: Callable[[], Mapping[str, Any]]) -> Parts:
     """Several models are named by their keys, or else by the caller's variables."""
-    parts, variables = Parts(), {}
+    parts = Parts()
+    variables = {}
     if sum(isinstance(value, nn.Module) for _, value in _flattened(given)) > 1:
         variables = dict(read_variables())
     for key, value in _flattened(given):
         if isinstance(value, nn.Module):
             name = key or next((name for name, each in variables.items() if each is value), "model")
-            name, model = name.replace(".", "_"), unwrapped(value)
+            name = name.replace(".", "_")
+            model = unwrapped(value)
             if not any(model is known for known in parts.models.values()):
                 parts.models[f"{name}_{len(parts.models)}" if name in parts.models else name] = model
         elif hasattr(value, "state_dict") and hasattr(value, "step") and not is_part(value):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from ..._base.bugs import passes_on
 from ..._data.lengths import known_length
+from ..._util.bugs import passes_on
 
 # Python looks these up on the class, so a proxy's class has those that its target's has.
 _SPECIAL = ("__len__", "__length_hint__", "__getitem__", "__setitem__", "__reversed__")

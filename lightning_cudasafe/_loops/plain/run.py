@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 import torch
 
 from ... import _attach
-from ..._base.bugs import passes_on
 from ..._data.skipping import refusal
 from ..._report import announce, delivery
 from ..._report.report import Report
-from .arrivals import tensors_of, trace_back
-from .calls import Calls
+from ..._util.bugs import passes_on
+from .calls import Calls, Functions
 from .compiled import must_be_one_graph, uncompiled, uncompiled_frame
-from .functions import Functions
+from .loaded_batches import tensors_of, trace_back
 from .parts import Parts
 from .proxies import loader_proxy, pass_proxy
 from .session import Noted, Session, Settings, place_at, warn_of_unused
@@ -141,7 +140,7 @@ class Run:
         try:
             session.end_step(error)
             if error is None and session.recorder and not session.is_over:
-                session.recorder.guarded(self._after)
+                session.recorder.safely(self._after)
         finally:
             self._stepping.release()
 
@@ -182,7 +181,7 @@ class Run:
         stream.has_fed = stream.has_fed or session.indices.fetches != fetches
         if not session.is_over:
             try:
-                stream.arrivals.appendleft(session.arrivals.claim(batch, may_guess=stream.has_fed))
+                stream.loaded_batches.appendleft(session.loaded_batches.claim(batch, may_guess=stream.has_fed))
             except Exception as error:
                 session.give_up(error)
         return batch
@@ -220,11 +219,11 @@ class Run:
         children = [id(child) for model in self._parts.models.values() for child in model._modules.values()]
         is_rebuilt, self._children = children != self._children, children  # as with a new head
         if streams:
-            stream, (on_host, feeds) = streams[0], trace_back(batch, leaves, (each.arrivals for each in streams))
+            stream, (on_host, feeds) = streams[0], trace_back(batch, leaves, (each.loaded_batches for each in streams))
         else:  # the loop makes its batches in some other way
-            arrival = session.arrivals.claim(batch, may_guess=True)
+            loaded_batch = session.loaded_batches.claim(batch, may_guess=True)
             stream = Stream("train" if call["has_gradients"] else "validate", 0, 0, call["count"] - 1)
-            on_host, feeds = arrival.on_host, arrival.feeds
+            on_host, feeds = loaded_batch.on_host, loaded_batch.feeds
         is_training = stream.stage == "train"
         self._updates.begin_step(begins_batch=(stream, stream.batch_idx) != self._latest_batch)
         self._latest_batch = stream, stream.batch_idx
@@ -232,11 +231,11 @@ class Run:
         global_step = self._training_steps - self._accumulated
         position = stream.stage, stream.epoch, stream.batch_idx, stream.number, global_step, self._state.rank
         self._state.is_mid_update = self._updates.is_mid_update
-        may_anchor = self._updates.may_anchor and (is_training or not self._training_steps)
+        may_snapshot = self._updates.may_snapshot and (is_training or not self._training_steps)
         self._training_steps += is_training
         call["is_moved"] = on_host is not None
         place = place_at(position, call["function"])
-        return Noted(batch if on_host is None else on_host, feeds, place, call, may_anchor, is_new or is_rebuilt)
+        return Noted(batch if on_host is None else on_host, feeds, place, call, may_snapshot, is_new or is_rebuilt)
 
     def _after(self) -> None:
         self._calls.after()

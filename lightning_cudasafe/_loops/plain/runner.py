@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._base.bugs import passes_on
-from ..._base.patches import Patches
 from ..._bundle.containers import replace_parts
-from ..._bundle.manifest import CAUGHT, BundleError, Setup, StepRecord
-from ..._capture.attributes import apply_attributes
+from ..._bundle.manifest import CAUGHT, BundleError, Setup, StepInfo
+from ..._record.run_state.attributes import apply_attributes
 from ..._replay.fresh_model import with_saved_weights
 from ..._replay.runner import HookLog, fit_optimizers
 from ..._report.model import Step
-from .arrivals import tensors_of
+from ..._util.bugs import passes_on
+from ..._util.patches import Patches
 from .calls import Call
-from .losses import LossTap
+from .loaded_batches import tensors_of
 from .parts import Parts
 from .state import PlainState, is_importable
+from .updates import LossTap
 from .variables import Variables
 
 
@@ -31,34 +31,34 @@ class PlainRunner:
     def __init__(
         self,
         setup: Setup,
-        anchor: dict[str, Any],
+        snapshot: dict[str, Any],
         at: Step,
         device: torch.device,
         autocast: bool,
         model: nn.Module | None,
         hooks: HookLog,
     ) -> None:
-        if anchor["module"] is None:
+        if snapshot["module"] is None:
             raise BundleError("the step function could not be saved, because it refers to a model that could not")
-        parts = Parts(*(anchor[name] for name in ("models", "optimizers", "schedulers", "scalers")))
-        self.state = PlainState(parts, anchor["functions"], device)
+        parts = Parts(*(snapshot[name] for name in ("models", "optimizers", "schedulers", "scalers")))
+        self.state = PlainState(parts, snapshot["functions"], device)
         self._previous, self._hooks, self._autocast, self._is_fresh = at, hooks, autocast, model is not None
         self._call: Call = {}
         self._attributes: Any = None
-        self._count, self._own_functions = anchor["count"], set(anchor["functions"])
+        self._count, self._own_functions = snapshot["count"], set(snapshot["functions"])
         self._called: set[int] = set()  # since the latest gap
         self._before_backward: list[Callable[[Tensor], None]] = []
         self._after_backward: list[Callable[[], None]] = []
-        for parameter, gradient in anchor["gradients"]:
+        for parameter, gradient in snapshot["gradients"]:
             parameter.grad = gradient.to(parameter.device)
         if model is not None:
-            self._put_in_place(with_saved_weights(model, anchor))
+            self._put_in_place(with_saved_weights(model, snapshot))
         if self._is_fresh or (setup.device == "cpu" and device.type != "cpu"):
             self.state.module.to(device)
         fit_optimizers(parts.optimizers, device)
         self.owners: list[Any] = list(self.state.module.modules())
-        self._load_later = anchor.get("later")
-        _bind_imported(anchor)
+        self._load_later = snapshot.get("later")
+        _bind_imported(snapshot)
 
     def before_backward(self, see: Callable[[Tensor], None]) -> None:
         self._before_backward.append(see)
@@ -66,21 +66,21 @@ class PlainRunner:
     def before_reduction(self, see: Callable[[], None]) -> None:
         self._after_backward.append(see)
 
-    def prepare(self, record: StepRecord, attributes: bytes) -> None:
+    def prepare(self, info: StepInfo, attributes: bytes) -> None:
         file, last = io.BytesIO(attributes), self._call
         own, self._call = pickle.load(file), pickle.load(file)
-        is_new_loop = not record.step.in_loop_of(self._previous)
+        is_new_loop = not info.step.in_loop_of(self._previous)
         if is_new_loop or own != self._attributes:
             apply_attributes(self.state.module, own, modes_only=self._is_fresh or not is_new_loop)
-        self._is_at_anchor = not last and record.step == self._previous
-        self._is_next = self._is_at_anchor or self._call["count"] == last.get("count", -1) + 1
-        self._previous, self._attributes = record.step, own
+        self._is_at_snapshot = not last and info.step == self._previous
+        self._is_next = self._is_at_snapshot or self._call["count"] == last.get("count", -1) + 1
+        self._previous, self._attributes = info.step, own
         if self._call.get("function") not in (None, *self.state.functions):
             self._borrow_functions()
 
     @passes_on
-    def run(self, record: StepRecord, batch: Any) -> None:
-        if CAUGHT in record.then:
+    def run(self, info: StepInfo, batch: Any) -> None:
+        if CAUGHT in info.then:
             return
         if self._call["is_moved"]:
             batch = replace_parts(batch, {path: each.to(self.state.device) for path, each in tensors_of(batch).items()})
@@ -88,10 +88,10 @@ class PlainRunner:
             LossTap(patches, self._see_loss, self._see_gradients)
             if not self._autocast:
                 patches.wrap(torch, "set_autocast_enabled", lambda switch, *args: switch(*args[:-1], False))
-            self._step(record, batch)
+            self._step(info, batch)
 
     @passes_on
-    def _step(self, record: StepRecord, batch: Any) -> None:
+    def _step(self, info: StepInfo, batch: Any) -> None:
         call = self._call
         function = self.state.functions[call["function"]]
         self._redo_the_loop(Variables(function), batch)
@@ -103,7 +103,7 @@ class PlainRunner:
     def _redo_the_loop(self, variables: Variables, batch: Any) -> None:
         """What the step itself changes is left to it, since a trial may have given an earlier step other samples."""
         call, leaves = self._call, tensors_of(batch)
-        is_next = self._is_next and (self._is_at_anchor or call["function"] in self._called)
+        is_next = self._is_next and (self._is_at_snapshot or call["function"] in self._called)
         self._called = {call["function"], *(self._called if self._is_next else ())}
         scalars = {path: call["scalars"][path] for path in call["set_by_loop" if is_next else "scalars"]}
         if self._is_fresh:  # a fix may be to one of a module's constants
@@ -124,10 +124,10 @@ class PlainRunner:
                 self._lacks(f"The loop's change to `{path.lstrip('.')}`", "values" if is_floating else "batch")
 
     def _lacks(self, name: str, kind: str) -> None:
-        self._hooks.skipped[name], self._hooks.guards[name] = "it is outside the step", kind
+        self._hooks.skipped[name], self._hooks.altering_hooks[name] = "it is outside the step", kind
 
     def _borrow_functions(self) -> None:
-        """From a later anchor. Its models and optimizers become twins of ours, with the very same attributes."""
+        """From a later snapshot. Its models and optimizers become duplicates of ours, with the very same attributes."""
         later = self._load_later() if self._load_later else {"functions": {}}
         if self._call["function"] not in later.get("functions", ()):
             raise BundleError("this step's function was not saved")
@@ -135,8 +135,8 @@ class PlainRunner:
         pairs = [(part, ours[name]) for name, part in later["module"].named_modules() if name in ours]
         for name in ("optimizers", "schedulers", "scalers"):
             pairs += zip(later[name], getattr(self.state.parts, name), strict=False)
-        for twin, own in pairs:
-            _make_twin(twin, own)
+        for duplicate, own in pairs:
+            _make_duplicate(duplicate, own)
         _bind_imported(later)
         self.state.functions = later["functions"] | self.state.functions
 
@@ -159,7 +159,7 @@ class PlainRunner:
         wanted = [[names.get(id(weight), weight) for weight in group["params"]] for group in groups]
         for name, old in saved.items():
             modes = {path: part.training for path, part in old.named_modules()}
-            _make_twin(old, given[name])
+            _make_duplicate(old, given[name])
             for path, part in old.named_modules():
                 part.training = modes.get(path, modes[""])
         new = dict(module.named_parameters())
@@ -169,14 +169,14 @@ class PlainRunner:
             optimizer.state.clear()
 
 
-def _make_twin(twin: Any, of: Any) -> None:
-    object.__setattr__(twin, "__class__", type(of))
-    object.__setattr__(twin, "__dict__", vars(of))
+def _make_duplicate(duplicate: Any, of: Any) -> None:
+    object.__setattr__(duplicate, "__class__", type(of))
+    object.__setattr__(duplicate, "__dict__", vars(of))
 
 
-def _bind_imported(anchor: dict[str, Any]) -> None:
-    for number, imported in anchor["imported"].items():
-        Variables(anchor["functions"][number]).write(imported)
+def _bind_imported(snapshot: dict[str, Any]) -> None:
+    for number, imported in snapshot["imported"].items():
+        Variables(snapshot["functions"][number]).write(imported)
 
 
 class Scope:

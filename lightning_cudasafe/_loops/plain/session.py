@@ -9,27 +9,27 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ... import _attach
-from ..._base.bugs import passes_on
-from ..._base.device import Device
-from ..._base.errors import explained, leak
-from ..._base.patches import Patches
 from ..._bundle.manifest import CAUGHT, FeedNote
-from ..._bundle.seal import bundles_in
-from ..._capture.recent import Options, RecentStore
-from ..._capture.recorder import Recorder, warn_of_stopping
-from ..._capture.spool.index import FORWARD
-from ..._capture.spool.notes import Place, Position
+from ..._bundle.saving import bundles_in
 from ..._data.datasets import difference, mark_of
 from ..._data.indices import LoaderIndices
 from ..._data.skip_list import SkipList, stage_of
 from ..._data.skipping import Skipped, Skipping, misfit, refusal
 from ..._diagnose.options import DEFAULT_TIME_LIMIT
-from ..._launch.after_crash import Aftermath
+from ..._launch.after_crash import CrashHandler
+from ..._record.recent import Options, RecentStore
+from ..._record.recorder import Recorder, warn_of_stopping
+from ..._record.ring_buffer.index import FORWARD
+from ..._record.ring_buffer.notes import Place, Position
 from ..._report import announce, delivery
 from ..._report.report import Report
-from .arrivals import Arrivals
-from .losses import LossTap
+from ..._util.bugs import passes_on
+from ..._util.device import Device
+from ..._util.errors import explained, leak
+from ..._util.patches import Patches
+from .loaded_batches import LoadedBatches
 from .state import PlainState
+from .updates import LossTap
 
 T = TypeVar("T")
 
@@ -55,8 +55,8 @@ class Noted:
     feeds: list[FeedNote]
     place: Place
     call: dict[str, Any]
-    may_anchor: bool = False
-    must_anchor: bool = False
+    may_snapshot: bool = False
+    must_snapshot: bool = False
 
 
 def place_at(position: Position, function: int = 0) -> Place:
@@ -84,7 +84,7 @@ class Session:
             Skipping(self.patches, self._skipped_in)
         self.indices = LoaderIndices(watches_all=True)
         self.patches.callback(self.indices.close)
-        self.arrivals = Arrivals(self.indices, self.patches)
+        self.loaded_batches = LoadedBatches(self.indices, self.patches)
         self.recorder: Recorder | None = None
         self.is_over = self.is_in_step = False
         self._marks: dict[str, dict[str, Any]] = {}  # of the dataset that each name has stood for
@@ -105,12 +105,12 @@ class Session:
         self._running.close()
         settings, options = self._settings, agreed_with_command(self._settings.options, state)
         listeners = [self._keep, *filter(None, [settings.on_report])]
-        aftermath = Aftermath(settings.diagnose, settings.time_limit, options.url, listeners, options.has_steps)
+        crash_handler = CrashHandler(settings.diagnose, settings.time_limit, options.url, listeners, options.has_steps)
         options = replace(options, counts_here=settings.diagnose)
         self._device = Device(state.device)
 
         def on_bundle(folder: Path, *crash: Any) -> None:
-            aftermath(folder, *crash)
+            crash_handler(folder, *crash)
             self.after_crash(folder)
 
         self.recorder = Recorder(state, partial(RecentStore, state, options), on_bundle, self.indices)
@@ -144,9 +144,9 @@ class Session:
         assert recorder is not None
         try:
             self._forget_exception()
-            if noted.must_anchor:
-                recorder.demand_anchor()
-            recorder.begin_step(noted.batch, noted.place, noted.may_anchor, feeds=noted.feeds, call=call)
+            if noted.must_snapshot:
+                recorder.demand_snapshot()
+            recorder.begin_step(noted.batch, noted.place, noted.may_snapshot, feeds=noted.feeds, call=call)
         except BaseException as error:  # the device's, or a loss that is not finite
             self.close(error)
             raise
@@ -193,7 +193,7 @@ class Session:
     def _forget_exception(self) -> None:
         if self._raised is not None and self.recorder:
             self._raised = None
-            self.recorder.turn(CAUGHT)
+            self.recorder.loop_event(CAUGHT)
             self.recorder.end_step()
 
     def _begin_backward(self, loss: Any) -> None:

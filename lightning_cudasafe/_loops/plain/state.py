@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._base.signals import terminate_soon
 from ..._bundle.process_state import SCRIPTS
 from ..._bundle.revive import DataPlaceholder, Muted, Placeholder, Unwatched
-from ..._capture.loop import Lighten
 from ..._data.lengths import known_length
+from ..._record.loop import Lighten
+from ..._util.signals import terminate_soon
 from .parts import Parts, is_part
 from .variables import Variables, variables_of
 
@@ -33,8 +33,11 @@ class PlainState:
     has_pending_gradients: Callable[[], bool] = bool
 
     def __init__(self, parts: Parts, functions: dict[int, Any], device: torch.device) -> None:
-        self.parts, self.functions, self.device = parts, functions, device
-        self.module, self.default_dirpath = parts.root(), Path("cudasafe").absolute()
+        self.parts = parts
+        self.functions = functions
+        self.device = device
+        self.module = parts.root()
+        self.default_dirpath = Path("cudasafe").absolute()
         self._is_in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.rank = torch.distributed.get_rank() if self._is_in_group else 0
         kinds = {kind.__name__ for part in self.module.modules() for kind in type(part).__mro__}
@@ -63,7 +66,7 @@ class PlainState:
             "resumable": True,
         }
 
-    def snapshot(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
+    def snapshot_contents(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
         keeps_gradients = is_full and self.has_pending_gradients()
         weights = [each for each in self.module.parameters() if keeps_gradients and each.grad is not None]
         return vars(self.parts) | {
@@ -82,7 +85,7 @@ class PlainState:
             return DataPlaceholder(kind.__name__, known_length(value), {})
         return Muted(kind.__name__) if any(home.startswith(_OUTLETS) for home in homes) else None
 
-    def guard_teardown(self) -> None:
+    def protect_teardown(self) -> None:
         """The loop has none of ours."""
 
     def pass_on_sigterm(self) -> None:

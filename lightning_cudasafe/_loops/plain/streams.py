@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
-from ..._base.bugs import passes_on
 from ..._bundle.containers import ROOT
 from ..._bundle.manifest import loader_name
-from .arrivals import Arrival
+from ..._util.bugs import passes_on
+from .loaded_batches import LoadedBatch
 
 STAGES = ("train", "validate", "test", "predict")
 
@@ -31,7 +31,7 @@ class Stream:
     loader: int | None = None  # and of the DataLoader that it has started
     has_fed: bool = False  # a DataLoader has given a batch while it fetched
     moved_at: int = 0  # when it last gave a batch, counted in the batches of all
-    arrivals: deque[Arrival] = field(default_factory=lambda: deque(maxlen=2))  # the loop may fetch one ahead
+    loaded_batches: deque[LoadedBatch] = field(default_factory=lambda: deque(maxlen=2))  # the loop may fetch one ahead
 
     @property
     def name(self) -> str:
@@ -45,7 +45,8 @@ class Streams:
         self._open: list[Stream] = []  # the one that has given the latest batch is last
         self._latest: Stream | None = None
         self._clock = 0
-        self._epoch, self._since_training = -1, dict[str, int]()
+        self._epoch = -1
+        self._since_training = dict[str, int]()
         self._fetching: dict[int, Stream] = {}  # by thread
         self.names: set[str] = set()  # of all passes so far
         self._numbers: dict[tuple[str, int], tuple[weakref.ref[Any], int]] = {}  # of loaders that do not train

@@ -1,24 +1,28 @@
-"""Tell when optimizers have stepped and gradients were cleared, in a loop that has no hooks.
+"""In a loop without hooks, see each `backward` call, optimizer step and clearing of gradients.
 
 An optimizer's `step` is seen as a call, because a fused one changes no version counter. The counters show the rest:
 gradients, a compiled optimizer, and an update that is written by hand.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ..._report.announce import insist
+from ..._util.bugs import passes_on
+from ..._util.patches import Patches
 from .parts import Parts
 from .session import Session
 
 _PROBES = 4  # weights of each optimizer; one may be unused
 _OFTEN = 3  # times that weights change outside the step with no optimizer; loading a checkpoint does it once
-_LONG_BATCH = 8  # steps on one batch, after which a replay needs anchors within it
+_LONG_BATCH = 8  # steps on one batch, after which a replay needs snapshots within it
 
 Marks = list[tuple[int, int | None]]
 
@@ -55,8 +59,8 @@ class Updates:
         return any(group.is_pending for group in self._groups) or self.is_mid_update or not self._parts.optimizers
 
     @property
-    def may_anchor(self) -> bool:
-        """A loop in which no update is ever seen still needs anchors for a replay."""
+    def may_snapshot(self) -> bool:
+        """A loop in which no update is ever seen still needs snapshots for a replay."""
         if not self.is_mid_update:
             return True
         is_accumulating = any(group.is_pending for group in self._groups) and self._inside + self._outside > 0
@@ -151,3 +155,44 @@ class Updates:
 
 def _marks(weights: list[Tensor]) -> Marks:
     return [(each._version, None if (grad := each.grad) is None else id(grad) + grad._version) for each in weights]
+
+
+class LossTap:
+    """Owns the latest loss that a scaler was given. `before` gets each loss unscaled, and `after` follows its pass."""
+
+    def __init__(
+        self,
+        patches: Patches,
+        before: Callable[[Tensor], object],
+        after: Callable[[], object] = bool,
+        is_ours: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`is_ours` says whether the calling thread is the run's."""
+        self._is_ours = torch.compiler.disable(is_ours)
+        self._before, self._after = torch.compiler.disable(before), after  # the step may be compiled
+        self._unscaled: tuple[weakref.ref[Tensor], Tensor] | None = None
+        self._is_under_way = False  # a checkpoint may run a pass of its own within it
+        patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
+        patches.wrap_all(GradScaler, "scale", torch.compiler.disable(self._scale))
+
+    @passes_on
+    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+        scaled = scale(outputs)
+        if self._is_ours():
+            self._unscaled = (weakref.ref(scaled), outputs) if isinstance(scaled, Tensor) else None
+        return scaled
+
+    @passes_on
+    def _backward(self, run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_under_way or not kwargs.get("accumulate_grad") or not self._is_ours():
+            return run(outputs, *args, **kwargs)
+        unscaled, self._unscaled, self._is_under_way = self._unscaled, None, True
+        try:
+            for loss in outputs:
+                if isinstance(loss, Tensor):
+                    self._before(unscaled[1] if unscaled and unscaled[0]() is loss else loss)
+            result = run(outputs, *args, **kwargs)
+        finally:
+            self._is_under_way = False
+        self._after()
+        return result

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from ..._base.bugs import PACKAGE, is_users
+from ..._util.bugs import PACKAGE, is_users
 
 Slot = tuple[Any, Any]  # what holds a variable, and its key there
 

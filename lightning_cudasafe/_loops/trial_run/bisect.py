@@ -15,11 +15,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import _attach
-from ..._base import secrets
-from ..._base.bugs import passes_on
-from ..._base.patches import Patches
 from ..._bundle.manifest import Feed
-from ..._bundle.seal import put_file
+from ..._bundle.saving import put_file
 from ..._data import tap
 from ..._data.chosen import is_our_copy
 from ..._data.datasets import has_indices, mark_of
@@ -30,9 +27,12 @@ from ..._diagnose.bisect.records import STATE, FailingBatches, Needs, RecordSear
 from ..._live.finding import Finding, report_of
 from ..._live.kernels import forgiving
 from ..._live.strict import restore_operands
+from ..._ops.failure import Failure
+from ..._ops.sites import Site
 from ..._report.skip_limit import most_skipped
-from ..._trace.failure import Failure
-from ..._trace.sites import Site
+from ..._util import secrets
+from ..._util.bugs import passes_on
+from ..._util.patches import Patches
 from .feed import Pass
 from .start import NameOf, confine, end_script
 
@@ -45,7 +45,7 @@ class BisectVisitor:
         self._state: RecordSearch = pickle.loads((self._scratch / STATE).read_bytes())
         self._passes = weakref.WeakKeyDictionary[Any, Pass]()
         self._latest: Pass | None = None
-        self._starts, self._donors = Counter[str](), dict[str, list[int]]()
+        self._starts, self._replacements = Counter[str](), dict[str, list[int]]()
         self._proved: dict[str | None, set[int]] = {}
         self._open = list(self._state.failures)  # those whose search may not have ended
         self._is_fetching = False
@@ -98,7 +98,7 @@ class BisectVisitor:
                 state.under_way = needs.feeding
                 self._save()
             return this.next_of_trial(needs.feeding)
-        self._donors[this.name] = this.passed or self._donors.get(this.name, [])
+        self._replacements[this.name] = this.passed or self._replacements.get(this.name, [])
         if not (state.find_all and this.has_ops and this.size) or this.name in state.totals:
             batch = fetch()
             this.give([index for feed in self._indices.of(batch) for index in Feed(*feed).indices or ()])
@@ -162,7 +162,7 @@ class BisectVisitor:
         if seen and not (is_searching or is_swept):
             name, batches = (this.name, this.in_hand) if this else (None, [])
             known = frozenset(self._proved.get(name, ()))
-            state.failures.append(FailingBatches(name, batches, self._donors.get(str(name), []), seen, known))
+            state.failures.append(FailingBatches(name, batches, self._replacements.get(str(name), []), seen, known))
             self._open.append(state.failures[-1])
             self._save()
             self._settle()

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from ..._data.census import records_of
 from ..._data.chosen import batches_of, in_groups
+from ..._data.dataset_sample import records_of
 from ..._data.skip_list import stage_of
 from ..._diagnose.bisect.records import Fed, Feeding, Seen
 from ..._report.model import Step

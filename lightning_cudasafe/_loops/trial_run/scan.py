@@ -6,14 +6,14 @@ from functools import cache
 from typing import Any
 
 from ... import _attach
-from ..._base.bugs import passes_on
-from ..._base.patches import Patches
 from ..._data import tap
 from ..._data.chosen import is_our_copy
 from ..._data.indices import LoaderIndices
 from ..._data.skip_list import SkipList
 from ..._live.kernels import forgiving
 from ..._recover.scanner import scanner
+from ..._util.bugs import passes_on
+from ..._util.patches import Patches
 from .start import NameOf, close_network, confine, end_script
 
 _MOST_PASSES = 20  # in a row without a new loader, after which the script is ended

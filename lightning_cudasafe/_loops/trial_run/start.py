@@ -12,12 +12,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import _attach
-from ..._base.bugs import passes_on
-from ..._base.patches import Patches
 from ..._data import tap
 from ..._data.indices import LoaderIndices
 from ..._data.skip_list import SkipList
 from ..._replay import guard
+from ..._util.bugs import passes_on
+from ..._util.patches import Patches
 
 NameOf = Callable[[Any], str | None]
 

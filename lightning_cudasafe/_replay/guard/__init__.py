@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..._base import bugs
-from ..._base.patches import Patches
 from ..._bundle.manifest import MANIFEST
+from ..._util import bugs
+from ..._util.patches import Patches
 from . import landlock
 from .audit import refuse_the_rest
 from .caches import set_variable, share_caches

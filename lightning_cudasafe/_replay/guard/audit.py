@@ -6,7 +6,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from ..._base.bugs import passes_on
+from ..._util.bugs import passes_on
 from .exemptions import exempt, network, this_thread
 from .files import Function, is_path
 from .refusals import refuse

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from ..._base.patches import Patches
+from ..._util.patches import Patches
 
 
 def share_caches(spare: str, patches: Patches) -> list[str]:

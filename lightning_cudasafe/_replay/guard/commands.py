@@ -13,7 +13,7 @@ import traceback
 from functools import partial
 from typing import Any
 
-from ..._base.bugs import PACKAGE, is_users, passes_on
+from ..._util.bugs import PACKAGE, is_users, passes_on
 from . import refusals
 from .exemptions import exempt
 from .files import Function

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from ..._base.bugs import passes_on
+from ..._util.bugs import passes_on
 from .exemptions import exempt
 from .replacements import Replacements
 from .view import View

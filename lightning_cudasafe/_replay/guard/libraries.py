@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 import numpy as np
 import torch
 
-from ..._base.bugs import passes_on
+from ..._util.bugs import passes_on
 from .exemptions import exempt
 from .files import Function, is_path
 from .refusals import refuse

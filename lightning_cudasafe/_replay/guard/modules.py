@@ -18,7 +18,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from ..._base.bugs import is_users, passes_on
+from ..._util.bugs import is_users, passes_on
 from . import refusals
 from .exemptions import exempt
 from .files import Function

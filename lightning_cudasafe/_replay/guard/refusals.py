@@ -5,9 +5,9 @@ import traceback
 from pathlib import PurePath
 from typing import NoReturn
 
-from ..._base.bugs import passes_on
-from ..._base.errors import Refused, frames_of, headline, users_line
 from ..._report.model import Source
+from ..._util.bugs import passes_on
+from ..._util.errors import Refused, frames_of, headline, users_line
 
 # How native code words Landlock's refusal, how sqlite words ours, and what a server says if the run still has its port.
 _DENIED = ("Permission denied", "readonly database", "ddress already in use")

@@ -7,8 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ..._base.bugs import is_installed, passes_on
-from ..._base.patches import Patches, Wrapper
+from ..._util.bugs import is_installed, passes_on
+from ..._util.patches import Patches, Wrapper
 from .exemptions import this_thread, unguarded
 
 

@@ -1,6 +1,6 @@
 """warm_client.py SOCKET ARGUMENTS: stand for the process that warm.py forks, and end as it does.
 
-Every sentinel, script and replay starts with this, so it uses the C modules, which take half as long to import.
+Every crash writer, script and replay starts with this, so it uses the C modules, which take half as long to import.
 """
 
 import _signal as signal

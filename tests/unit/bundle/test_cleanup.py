@@ -12,10 +12,10 @@ import pytest
 from support import TESTS, Classifier, loader, trainer
 
 from lightning_cudasafe import CudaSafeCallback
-from lightning_cudasafe._bundle import jobs, writers
-from lightning_cudasafe._bundle.cleanup import remove_leftovers
+from lightning_cudasafe._bundle import jobs, saving
+from lightning_cudasafe._bundle.cleanup import remove_partial_files
 from lightning_cudasafe._bundle.manifest import read_manifest
-from lightning_cudasafe._bundle.seal import extend, holding, put_file, seal
+from lightning_cudasafe._bundle.saving import extend, holding, put_file, save_bundle
 
 FOLDER = Path("cudasafe")
 BUNDLE = FOLDER / "bundle"
@@ -57,14 +57,14 @@ def write_everything_half():
     def write_state():
         put_file(STATE, "job.json", chunks(stop))
 
-    def write_anchor():
+    def write_snapshot():
         put_file(BUNDLE, "anchor-00000007.safetensors", chunks(write_state))
 
     manifest = extend(BUNDLE, read_manifest(BUNDLE), {})
     jobs.begin_work(BUNDLE)
     put_file(BUNDLE, "items-00000003.safetensors", [b"whole, but not listed"])
     with jobs.taking_turns(FOLDER, "0123abcd", time.time()):
-        seal(FOLDER, replace(manifest, run_id="f" * 32), {"step-00000000.safetensors": chunks(write_anchor)})
+        save_bundle(FOLDER, replace(manifest, run_id="f" * 32), {"step-00000000.safetensors": chunks(write_snapshot)})
 
 
 @contextmanager
@@ -90,7 +90,7 @@ def test_the_next_run_removes_what_a_killed_writer_has_left_and_nothing_else():
         during = listing()
         assert len(during - before) == 8
         age(10**7)
-        remove_leftovers(FOLDER)
+        remove_partial_files(FOLDER)
         assert listing() == during
     age(0)
     trainer("cpu", CudaSafeCallback(FOLDER)).fit(Classifier(), loader())
@@ -100,22 +100,22 @@ def test_the_next_run_removes_what_a_killed_writer_has_left_and_nothing_else():
 def test_the_files_of_another_machine_stay_until_they_have_long_been_unchanged(monkeypatch):
     before = listing()
     with monkeypatch.context() as patch:
-        patch.setattr(writers, "_machine", lambda: "e" * 12)
+        patch.setattr(saving, "_machine", lambda: "e" * 12)
         with writer():
             during = listing()
     age(1200)
-    remove_leftovers(FOLDER)
+    remove_partial_files(FOLDER)
     assert listing() == during
     age(7200)
-    remove_leftovers(FOLDER)
+    remove_partial_files(FOLDER)
     assert listing() == before
 
 
-def test_a_bundle_that_a_sentinel_is_finishing_for_a_dead_process_keeps_its_new_files():
+def test_a_bundle_that_a_crash_writer_is_finishing_for_a_dead_process_keeps_its_new_files():
     with writer():
         pass
     with holding(BUNDLE):
-        remove_leftovers(FOLDER)
+        remove_partial_files(FOLDER)
     assert (BUNDLE / "items-00000003.safetensors").exists()
 
 
@@ -127,13 +127,13 @@ def test_what_earlier_releases_have_left_goes_once_it_is_old():
     for name in (".partial-77-anchor-00000007.safetensors", ".at-work", "census-0.safetensors"):
         (BUNDLE / name).touch()
     left = listing()
-    remove_leftovers(FOLDER)
+    remove_partial_files(FOLDER)
     assert listing() == left
     age(7200)
-    remove_leftovers(FOLDER)
+    remove_partial_files(FOLDER)
     assert listing() == before
 
 
 def test_a_folder_that_is_not_there_is_not_made():
-    remove_leftovers(Path("absent"))
+    remove_partial_files(Path("absent"))
     assert not Path("absent").exists()

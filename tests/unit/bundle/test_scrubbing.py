@@ -20,14 +20,14 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from lightning_cudasafe._base import secrets
-from lightning_cudasafe._base.secrets import is_withheld
 from lightning_cudasafe._bundle.pickling import take_apart
 from lightning_cudasafe._bundle.scrubbing import scrubbed
 from lightning_cudasafe._bundle.unpickling import unpickle
 from lightning_cudasafe._bundle.upload import upload
 from lightning_cudasafe._bundle.withheld import noting_reads
-from lightning_cudasafe._capture.surroundings import _job
+from lightning_cudasafe._record.setup import _job
+from lightning_cudasafe._util import secrets
+from lightning_cudasafe._util.secrets import is_withheld
 
 SECRET = "made-up-" + "7f3a9c1e"
 WORD = "".join(["hun", "ter"])

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from lightning_cudasafe import BundleError
-from lightning_cudasafe._base.memory import host_bytes
 from lightning_cudasafe._bundle.tensorfile import DTYPES, arrange, file_order, header, read
+from lightning_cudasafe._util.memory import host_bytes
 
 GRID = torch.arange(12.0).view(3, 4)
 MIXED = {"bytes": torch.ones(3, dtype=torch.uint8), "long": torch.arange(3), "half": torch.ones(3).half()}

@@ -9,15 +9,15 @@ import torch
 from support.fake_run import FakeRun, computes, copies, named, not_passed, records, sound_ids
 from torch.utils.data import default_collate
 
-from lightning_cudasafe._capture.triggers import Triggers
 from lightning_cudasafe._diagnose.advice import advise_fix
 from lightning_cudasafe._diagnose.checks import batch, failure, fidelity, witness
 from lightning_cudasafe._diagnose.conclusion import PASSED, Names, conclude, failed, passed, unknown
 from lightning_cudasafe._diagnose.judge import judge, make_checks
+from lightning_cudasafe._ops.provenance import Start
+from lightning_cudasafe._ops.sites import Site
+from lightning_cudasafe._record.triggers import Triggers
 from lightning_cudasafe._replay.runner import HookLog
 from lightning_cudasafe._report.model import Culprit
-from lightning_cudasafe._trace.provenance import Start
-from lightning_cudasafe._trace.sites import Site
 
 BAD = records(sound_ids(at13=12))
 BORDERLINE = records([0, 9, 2, 5] * 3 + [1, 8, 2, 0])
@@ -54,7 +54,7 @@ def with_lost_items(run):
 
 
 OVERFLOW = Start(3, Site("exp", None, None), True, None)
-HOOK = HookLog(skipped={"Masks.on_train_batch_start": ""}, guards={"Masks.on_train_batch_start": "batch"})
+HOOK = HookLog(skipped={"Masks.on_train_batch_start": ""}, altering_hooks={"Masks.on_train_batch_start": "batch"})
 GROWING = [(step, 10.0**step, None) for step in range(6)]
 AT_STEP_3 = records([0, 1, 2, 9] * 4)
 
@@ -106,7 +106,7 @@ STOPS = {
         ("FAILED", None, None, None),
     ),
     "weights_were_the_runs": (
-        lambda: FakeRun(BAD, computes, trace={"hits": []}, anchor={"contents": "no_weights"}).judged(),
+        lambda: FakeRun(BAD, computes, trace={"hits": []}, snapshot={"contents": "no_weights"}).judged(),
         ("UNKNOWN", "sample", [13], None),
     ),
     "branch_was_the_runs": (lambda: FakeRun(BAD).judged(is_branch_unchecked=True), ("UNKNOWN", "sample", [13], None)),

@@ -7,11 +7,11 @@ import pytest
 from lightning_cudasafe._diagnose.bisect.records import FailingBatches, Fed, Needs, search
 from lightning_cudasafe._report.model import Step
 
-BATCH, DONORS = list(range(8)), list(range(100, 108))
+BATCH, REPLACEMENTS = list(range(8)), list(range(100, 108))
 
 
-def searched(fails, donors=DONORS, has_batch_norm=False):
-    failing = FailingBatches("train", [Fed(Step("train", 0, 3, 0, 3, 0), BATCH)], donors, None)
+def searched(fails, replacements=REPLACEMENTS, has_batch_norm=False):
+    failing = FailingBatches("train", [Fed(Step("train", 0, 3, 0, 3, 0), BATCH)], replacements, None)
     while True:
         try:
             return search(failing)
@@ -22,12 +22,12 @@ def searched(fails, donors=DONORS, has_batch_norm=False):
                 failing.fatal.add(needs.feeding)
 
 
-@pytest.mark.parametrize("donors", [DONORS, []])
-def test_exactly_the_bad_records_are_named(donors):
+@pytest.mark.parametrize("donors", [REPLACEMENTS, []])
+def test_exactly_the_bad_records_are_named(replacements):
     draws = random.Random(0)
     for _ in range(50):
         bad = set(draws.sample(BATCH, draws.randint(1, 3)))
-        assert set(searched(bad.intersection, donors).guilty) == bad
+        assert set(searched(bad.intersection, replacements).guilty) == bad
 
 
 def test_records_that_fail_only_together_are_not_named():
@@ -37,8 +37,8 @@ def test_records_that_fail_only_together_are_not_named():
 
 @pytest.mark.parametrize("has_batch_norm", [False, True])
 def test_a_large_record_that_only_adds_to_a_total_is_not_named(has_batch_norm):
-    assert searched(lambda indices: len(indices) + 8 * indices.count(2) > 12, DONORS, has_batch_norm).guilty == {}
-    assert set(searched({2}.intersection, DONORS, has_batch_norm).guilty) == {2}
+    assert searched(lambda indices: len(indices) + 8 * indices.count(2) > 12, REPLACEMENTS, has_batch_norm).guilty == {}
+    assert set(searched({2}.intersection, REPLACEMENTS, has_batch_norm).guilty) == {2}
 
 
 def test_nobody_is_named_if_a_batch_that_passed_fails_now():

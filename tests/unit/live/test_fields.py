@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from lightning_cudasafe._live.fields import offending_in
 from lightning_cudasafe._live.finding import Finding
 from lightning_cudasafe._live.reduction import reduced
-from lightning_cudasafe._trace.rules.checks import first_violation
+from lightning_cudasafe._ops.rules.checks import first_violation
 
 FIELD = torch.randint(0, 50, (6, 5, 4), generator=torch.Generator().manual_seed(0))
 FIELD[3, 2, 1] = 99

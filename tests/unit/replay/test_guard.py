@@ -25,11 +25,11 @@ import pytest
 import torch
 from support.rig.warm import COLD_PYTHON
 
-from lightning_cudasafe._base.errors import Refused
-from lightning_cudasafe._base.patches import Patches
 from lightning_cudasafe._replay import guard, spawn
 from lightning_cudasafe._replay.guard import caches, commands, landlock, refusals, view
 from lightning_cudasafe._replay.isolation import isolated
+from lightning_cudasafe._util.errors import Refused
+from lightning_cudasafe._util.patches import Patches
 
 needs_landlock = pytest.mark.skipif(landlock.version() < 6, reason="it needs Landlock, as of Linux 6.12")
 

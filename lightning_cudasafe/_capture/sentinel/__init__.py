@@ -1,1 +1,0 @@
-"""The small process that seals the spool when training dies without raising."""

@@ -1,0 +1,132 @@
+"""Find the loader's batch behind the one that a step gets, which a framework or the loop may have moved or repacked."""
+
+import copy
+import sys
+import weakref
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..._bundle.containers import ROOT, stored_parts
+from ..._bundle.manifest import FeedNote
+from ..._data.indices import LoaderIndices
+from ..._record.ring_buffer.notes import as_part
+from ..._util.bugs import passes_on
+from ..._util.patches import Patches
+
+_MOVERS = {
+    "accelerate.data_loader": "send_to_device",
+    "lightning.fabric.wrappers": "move_data_to_device",
+    "lightning_fabric.wrappers": "move_data_to_device",
+}
+
+
+@dataclass
+class LoadedBatch:
+    """A batch as the loop got it. It does not keep the batch's device memory alive."""
+
+    marks: dict[str, tuple[weakref.ref[Tensor], int]]
+    feeds: list[FeedNote]
+    on_host: Any  # as it was before a framework moved it, or None
+
+    def root_in(self, leaves: dict[str, Tensor]) -> str | None:
+        """Where it lies, unchanged, in a batch that has these tensors."""
+        if not self.marks:
+            return None
+        first, (tensor, _) = next(iter(self.marks.items()))
+        suffix = first.removeprefix(ROOT)
+        for root in [path.removesuffix(suffix) for path, leaf in leaves.items() if leaf is tensor()]:
+            found = ((leaves.get(root + path.removeprefix(ROOT)), *mark) for path, mark in self.marks.items())
+            if all(leaf is not None and leaf is own() and version_of(leaf) == version for leaf, own, version in found):
+                return root
+        return None
+
+
+class LoadedBatches:
+    """Owns the latest moves that a framework's loader has made."""
+
+    def __init__(self, indices: LoaderIndices, patches: Patches) -> None:
+        self._indices = indices
+        self._moves: deque[tuple[weakref.ref[Tensor], Any, Any]] = deque()
+        for module, name in _MOVERS.items():
+            if hasattr(sys.modules.get(module), name):
+                patches.wrap(sys.modules[module], name, self._move)
+
+    def claim(self, batch: Any, *, may_guess: bool) -> LoadedBatch:
+        """If `may_guess`, a batch that no loader gave is taken to be made of the oldest one that is left."""
+        leaves = tensors_of(batch)
+        first, given, on_host = next(iter(leaves.values()), None), batch, None
+        for position, (moved, original, unmoved) in enumerate(tuple(self._moves)):
+            if moved() is first is not None:
+                given, on_host = original, unmoved
+                del self._moves[position]
+                break
+        feeds = self._indices.of(given)
+        if not feeds and may_guess and (oldest := self._indices.oldest()) is not None:
+            feeds = self._indices.of(oldest)
+            if LoadedBatch(_marks(tensors_of(oldest)), [], None).root_in(leaves) != ROOT:
+                # With no records to mistake it for, it is simply what this loader gives.
+                feeds = changed([feed for feed in feeds if feed[4] is not None])
+        return LoadedBatch(_marks(leaves), feeds, on_host)
+
+    @passes_on
+    def _move(self, move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._indices.is_other_runs_thread():
+            return move(batch, *args, **kwargs)
+        unmoved = copy.copy(batch) if isinstance(batch, UserDict) else batch  # a tokenizer's batch moves in place
+        moved = move(batch, *args, **kwargs)
+        first = next(iter(tensors_of(moved).values()), None)
+        if first is not None:
+            is_moved = first is not next(iter(tensors_of(unmoved).values()), None)  # else only its container is new
+            self._moves.append((weakref.ref(first), batch, unmoved if is_moved else None))
+            while len(self._moves) > self._indices.ahead:
+                self._moves.popleft()
+        return moved
+
+
+def trace_back(
+    batch: Any, leaves: dict[str, Tensor], streams: Iterable[Iterable[LoadedBatch]]
+) -> tuple[Any, list[FeedNote]]:
+    """A step's batch on the host if a framework has moved it, and its feeds. Each stream has its newest first."""
+    feeds: list[FeedNote] = []
+    unmatched = []
+    for loaded_batches in map(list, streams):
+        found = next(((each, root) for each in loaded_batches if (root := each.root_in(leaves))), None)
+        if found is None:
+            unmatched += loaded_batches[:1]
+            continue
+        loaded_batch, root = found
+        if root == ROOT and len(leaves) == len(loaded_batch.marks):
+            is_all = loaded_batch.on_host is not None and _plain_parts(batch) == _plain_parts(loaded_batch.on_host)
+            return loaded_batch.on_host if is_all else None, loaded_batch.feeds
+        feeds += changed(loaded_batch.feeds) if root == ROOT else as_part(loaded_batch.feeds, root)
+    return None, feeds or (changed(unmatched[0].feeds) if len(unmatched) == 1 else [])
+
+
+def changed(feeds: list[FeedNote]) -> list[FeedNote]:
+    """For a batch that the loop has worked on. Its rows count as records only where their contents show it."""
+    return [(feed[0], feed[1], False, *feed[3:8], True, feed[9]) for feed in feeds]
+
+
+def tensors_of(batch: Any) -> dict[str, Tensor]:
+    if type(batch) in (list, tuple) and all(type(part) is Tensor for part in batch):
+        return {f"{ROOT}[{at}]": part for at, part in enumerate(batch)}
+    return {path: part for path, part in stored_parts(batch) if issubclass(type(part), Tensor)}
+
+
+def _plain_parts(batch: Any) -> dict[str, Any]:
+    """The loop may have added to them. A move makes containers and tensors anew, and nothing else."""
+    made = (Tensor, list, tuple, Mapping)
+    parts = ((path, part) for path, part in stored_parts(batch) if path != ROOT and not issubclass(type(part), made))
+    return {path: id(part) for path, part in parts}
+
+
+def _marks(leaves: dict[str, Tensor]) -> dict[str, tuple[weakref.ref[Tensor], int]]:
+    return {path: (weakref.ref(leaf), version_of(leaf)) for path, leaf in leaves.items()}
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

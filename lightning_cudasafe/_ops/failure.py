@@ -1,0 +1,55 @@
+"""A failure in a replay, as a value that can be compared and sent between processes."""
+
+import re
+from dataclasses import dataclass, field
+
+from .._bundle.device_errors import DeviceErrorKind
+from .._report.model import Picture, TensorSummary, ValidRange, Value
+from .rules.checks import Violation
+from .sites import Site
+
+KERNEL_FAULT = "kernel_fault"  # the device died in a kernel that has no rule
+KERNEL_CHECK = "kernel_check"  # a kernel that has no rule rejected its operands
+NONFINITE_LOSS = "nonfinite_loss"  # a fault only under stop_on_nonfinite
+EXCEPTION = "exception"  # raised outside any op
+NAN_IN_COLLECTIVE = "nan_in_collective"  # a fault only under TORCH_NCCL_NAN_CHECK
+_CAST_NAN = (-(2**63), 2**63 - 1, -(2**31), 2**31 - 1)
+ABOUT_VALUES = re.compile(r"out of (bounds|range)|ind(ex|ices)|between|negative|invalid(?! for)|nan", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong in a trial, and where."""
+
+    serial: int
+    site: Site
+    rule: str
+    problem: str
+    value: Value | None = None
+    fix: str | None = None
+    excess: int | None = None
+    picture: Picture | None = None
+    error: str | None = None  # the headline of the exception, if there was one
+    operands: list[TensorSummary] = field(default_factory=list)
+    device_error_kinds: tuple[DeviceErrorKind, ...] = ()  # how it could kill a device
+    size: int | None = None  # this and the next three are as in Violation
+    ignored: int | None = None
+    also_holds: tuple[int, ...] = ()
+    valid: ValidRange | None = None
+    is_token_table: bool = False
+    token: str | None = None  # the value, as the module's tokenizer reads it
+
+    @classmethod
+    def of(cls, violation: Violation, serial: int, site: Site) -> "Failure":
+        shared = ("rule", "problem", "value", "fix", "excess", "deaths", "size", "ignored", "also_holds", "valid")
+        return cls(serial, site, **{name: getattr(violation, name) for name in shared})
+
+    @property
+    def is_nonfinite(self) -> bool:
+        """Or an integer that was cast from such a value."""
+        return isinstance(self.value, str) or self.value in _CAST_NAN
+
+    def is_same(self, other: "Failure") -> bool:
+        if self.rule == EXCEPTION and self.site.source != other.site.source:
+            return False
+        return (self.site.op, self.site.module, self.rule) == (other.site.op, other.site.module, other.rule)

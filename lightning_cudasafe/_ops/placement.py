@@ -1,0 +1,105 @@
+"""What a replay on the CPU cannot see for itself: which tensors were on the device, and which code asked."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .._util.bugs import call_for_user
+from .._util.errors import owner_of
+from .._util.memory import is_dense
+from .._util.shape_only_tensors import is_shape_only
+from .ops import tensors_in
+
+_on_host: set[StorageWeakRef] = set()
+
+
+class Placement:
+    """Owns the set of storages that were on the device: the weights, what was sent there, and what came of those.
+
+    One that it misses is on neither side. An error on that still counts, unless the step catches it.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._on_device: set[StorageWeakRef] = set()
+        self.has_asked = False  # where it runs, so the step may have taken another branch than in the run
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        for side in (self._on_device, _on_host):
+            side -= {storage for storage in side if storage.expired()}
+        self._on_device |= _storages([*self._module.parameters(), *self._module.buffers()])
+        tracer = sys.gettrace()
+        sys.settrace(self._see_call)
+        try:
+            yield
+        finally:
+            sys.settrace(tracer)
+
+    def _see_call(self, frame: FrameType, event: str, argument: object) -> None:
+        """Only the user's code: libraries ask a great deal, mostly to choose between kernels that agree."""
+        if owner_of(frame) == "user" and _could_ask(frame.f_code):
+            self.has_asked = True
+
+    def are_on_device(self, tensors: list[Tensor]) -> bool:
+        """Scalars mix with any device."""
+        return _storages([tensor for tensor in tensors if tensor.dim()]) <= self._on_device
+
+    def follow_op(self, given: list[Tensor], result: Any) -> None:
+        storages = _storages(given)
+        side = self._on_device if storages & self._on_device else _on_host if storages & _on_host else set()
+        side |= _storages(result)
+
+    def follow_call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Above the dispatcher, where moves to and from the device still show."""
+        if getattr(getattr(function, "__self__", None), "__name__", None) == "is_cuda":
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+            self.has_asked |= owner_of(next(f for f in frames if f.f_code.co_name != "_is_cuda")) != "framework"
+        result = call_for_user(function, *args, **kwargs)
+        target = kwargs.get("device", args[1] if function is Tensor.to and len(args) > 1 else None)
+        if function is Tensor.cpu or (isinstance(target, str) and target == "cpu"):
+            return _moved(result, self._on_device, _on_host)
+        if function is Tensor.cuda or isinstance(target, (str, int, torch.device)):
+            return _moved(result, _on_host, self._on_device)
+        return result
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether the step is known to have fetched it from the device, or made it from such tensors."""
+    return bool(_on_host and tensor.dim() and _storages(tensor) & _on_host)
+
+
+@cache
+def _could_ask(code: CodeType) -> bool:
+    """Nothing shows that a device's type is compared but the code itself. A false alarm costs one trial."""
+    values = (
+        each for value in code.co_consts for each in (value if isinstance(value, (tuple, frozenset)) else [value])
+    )
+    names, words = set(code.co_names), {value.partition(":")[0] for value in values if isinstance(value, str)}
+    compares = words & {"cuda", "cpu"} and names & {"type", "str", "startswith"}
+    return bool(compares or names & {"is_cpu", "on_gpu", "get_device"} or ("cpu" in words and "autocast" in names))
+
+
+def _moved(result: Any, source: set[StorageWeakRef], target: set[StorageWeakRef]) -> Any:
+    if isinstance(result, Tensor) and _storages(result) & source:
+        result = result.clone()  # on the CPU a move gives the same tensor
+        source -= _storages(result)
+    target |= _storages(result)
+    return result
+
+
+def _is_stored(tensor: Tensor) -> bool:
+    return is_shape_only(tensor) or (is_dense(tensor) and torch._C._has_storage(tensor))  # not under vmap
+
+
+def _storages(value: Any) -> set[StorageWeakRef]:
+    stored = (each for each in tensors_in(value) if _is_stored(each))
+    return {StorageWeakRef(each.untyped_storage()) for each in stored}

@@ -1,0 +1,81 @@
+"""What a report shows of a tensor: its shape, range and NaN counts, and where its bad elements lie."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._bundle import tensorfile
+from .._report.model import Picture, TensorSummary
+
+_HEIGHT, _WIDTH = 8, 48
+
+
+def summarise(name: str, tensor: Tensor) -> TensorSummary:
+    values = tensor.detach().cpu()
+    values = values.abs() if values.is_complex() else values
+    values = values.double() if values.is_floating_point() else values.long()
+    finite, nans = values[values.isfinite()], int(values.isnan().sum())
+    low, high = (finite.min().item(), finite.max().item()) if len(finite) else (None, None)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return TensorSummary(name, list(tensor.shape), dtype, low, high, nans, values.numel() - len(finite) - nans)
+
+
+def merged(first: TensorSummary, second: TensorSummary) -> TensorSummary:
+    ends = [float(end) for end in (first.low, first.high, second.low, second.high) if end is not None]
+    low, high = min(ends, default=None), max(ends, default=None)
+    counts = (first.nans + second.nans, first.infinities + second.infinities)
+    return TensorSummary(first.name, first.shape, first.dtype, low, high, *counts)
+
+
+@torch.no_grad()
+def summarise_step(file: Path) -> list[TensorSummary]:
+    """Runs none of the bundle's code, so it works when a replay does not."""
+    return [summarise(name, tensor) for name, tensor in tensorfile.read(file)[0].items()]
+
+
+def draw(name: str, bad: Tensor) -> Picture | None:
+    """None where a picture would say nothing: a single element, or all of them."""
+    if bad.all() or not bad.any():
+        return None
+    chosen = []
+    while bad.dim() > 2 and len(rows := bad.flatten(1).any(1).nonzero()) == 1:
+        chosen.append(int(rows))
+        bad = bad[chosen[-1]]
+    grid = bad.flatten(1) if bad.dim() > 1 else bad[None]
+    size = (min(len(grid), _HEIGHT), min(grid.shape[1], _WIDTH))
+    cells = torch.zeros(size, dtype=torch.bool)
+    row, column = grid.nonzero().unbind(1)
+    cells[row * size[0] // len(grid), column * size[1] // grid.shape[1]] = True
+    lines = ["".join("#" if cell else "." for cell in line) for line in cells.tolist()]
+    return Picture(f"{name}{chosen or ''}", list(bad.shape), lines)
+
+
+def is_vocabulary(module: nn.Module, size: int) -> bool:
+    """Whether a Hugging Face model in it has so many tokens. Its other tables cannot be resized in that way."""
+    for part in module.modules():
+        with suppress(Exception):
+            if hasattr(type(part), "resize_token_embeddings") and len(part.get_input_embeddings().weight) == size:  # type: ignore[operator]
+                return True
+    return False
+
+
+def decode(owners: list[Any], value: int, size: int) -> str | None:
+    """By a tokenizer that one of `owners` holds, if the table is about as large as its vocabulary."""
+    for name, tokenizer in (pair for owner in owners for pair in getattr(owner, "__dict__", {}).items()):
+        with suppress(Exception):
+            if "tok" in name.lower() and value >= 0 and size >= _length(tokenizer) // 2 and value < _length(tokenizer):
+                method = next(filter(None, (getattr(tokenizer, each, None) for each in _BY_ID)), None)
+                return str(method(value) if method else tokenizer.decode([value]))
+    return None
+
+
+_BY_ID = ("convert_ids_to_tokens", "id_to_token", "id_to_piece")
+
+
+def _length(tokenizer: Any) -> int:
+    if hasattr(tokenizer, "__len__"):
+        return len(tokenizer)
+    return int(tokenizer.get_vocab_size() if hasattr(tokenizer, "get_vocab_size") else tokenizer.n_vocab)

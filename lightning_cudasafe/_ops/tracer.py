@@ -1,0 +1,395 @@
+"""Watch every op of a replayed step: check its rule first, tape it, and catch the failure where it happens."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from .._bundle.device_errors import DeviceErrorKind, device_error_kind
+from .._bundle.revive import PlaceholderUsed
+from .._report.model import TensorSummary, as_value
+from .._util import errors
+from .._util.bugs import call_for_user, is_our_bug, passes_on
+from .._util.device import Device
+from .._util.memory import is_dense
+from .._util.patches import Patches
+from .._util.shape_only_tensors import Unknown, is_shape_only, with_zeros
+from .failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, NAN_IN_COLLECTIVE, NONFINITE_LOSS, Failure
+from .flow import Part
+from .ops import bind, draws, is_view, map_tensors, short_name, tensors_in
+from .placement import Placement, is_on_host
+from .rules import fixes
+from .rules.checks import RULES, Violation, first_violation
+from .rules.kernels import Kernels, in_fused_kernel
+from .sites import Site, Sites, format_step_stack
+from .summary import draw, merged, summarise
+from .tape import Tape
+
+_WANTS_A_GPU = re.compile(
+    r"is_cuda|cpu tensor\?|active drivers|No (viable backend|available kernel)|"
+    r"(must be|only (\w+ )?(on|for)|only supports?|requires?|expected) (on |an? |the )*(CUDA|GPU)",
+    re.IGNORECASE,
+)
+
+_TRACING_CAN_PAUSE = sys.version_info < (3, 12)  # later releases rewrite all running code at each change of tracer
+
+
+class Halt(BaseException):
+    """Ends the step at a failure. Not an Exception, which a step might swallow."""
+
+
+@dataclass(frozen=True)
+class Caught:
+    """A failure, with where tracing must start."""
+
+    failure: Failure
+    seeds: list[Part]  # the offending elements, on the host
+    tape_length: int
+
+
+class Tracer:
+    """With `fatal`, the run's device died, so a broken rule ends the replay whatever the step would do about it.
+
+    Otherwise the run raised an ordinary exception, and only an exception that escapes the step counts.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device: Device,
+        kernels: Kernels,
+        fatal: bool,
+        halt_at_silent: bool,
+        hook: Callable[[], str | None],
+    ) -> None:
+        self._module, self._device, self._kernels = module, device, kernels
+        self.placement = Placement(module) if kernels.imitates_device else None
+        self._fatal, self._halt_at_silent = fatal, halt_at_silent
+        self._sites = Sites(module, hook)
+        self._tape: Tape | None = None
+        self._serial = 0
+        self._raised: tuple[BaseException, Caught] | None = None
+        self._inputs: list[list[TensorSummary]] = [[]]  # of the modules that are running
+        self.caught: Caught | None = None
+        self.stopped_by: BaseException | None = None  # its traceback holds the step's frames
+        self.silent: Failure | None = None  # the first broken rule of a kernel that does not assert
+        self.healthy_operands: dict[tuple[str | None, str | None, str], TensorSummary] = {}
+        self.drew = False
+        self.checked: set[Site] = set()  # the ops of this step whose rule held
+        self.unchecked: str | None = None  # the first whose rule needed values that a replay without weights lacks
+
+    @contextmanager
+    def watching(self, serial: int, tape: Tape | None) -> Iterator[None]:
+        """Sets `caught` if the step fails. Raises what is the replay's own trouble."""
+        self._serial, self._tape = serial, tape
+        self._sites.begin_step()
+        self.checked.clear()
+        try:
+            with Patches() as stack:
+                stack.set(torch.fx.traceback, "format_stack", format_step_stack)
+                if not self._device.is_host:
+                    self._hook_modules(stack)
+                if self.placement:
+                    stack.enter_context(self.placement.following())
+                stack.enter_context(_AboveDispatcher(self))
+                stack.enter_context(_EveryOp(self))
+                yield
+            self._device.wait()
+        except Halt:
+            pass
+        except Unknown:
+            if self.caught is None:
+                raise
+        except Exception as error:
+            if self.caught is None:
+                self.caught, self.stopped_by = self._explain(error), error
+
+    def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.caught is not None:  # a bare `except:` got in the way
+            raise Halt
+        if op.namespace in ("profiler", "prim"):
+            return op(*args, **kwargs)
+        self.check_device()
+        name, given = short_name(op), bind(op, args, kwargs)
+        site = self._sites.here(name)
+        self.drew |= draws(op, given)
+        is_aten, tensors = op.namespace == "aten", tensors_in(list(given.values()))
+        arguments = read = self._kernels.as_read(name, given) if is_aten else given
+        violation = self._check(name, arguments | self._kernels.facts, site) if is_aten and name in RULES else None
+        compiled = self._kernels.if_compiled(name, site.backward) if violation else None
+        if compiled is not None:
+            violation = first_violation(name, arguments, compiled.rule)
+        if violation is not None and self._is_fatal(violation, tensors):
+            safe = self._on_violation(violation, site)
+            arguments = {key: safe if value is violation.operand else value for key, value in arguments.items()}
+        if arguments is not read or (read is not given and self._device.is_host):  # a device reads them itself
+            args, kwargs = (), arguments
+        operands = [] if is_aten or self._device.is_host else _summaries(arguments)
+        entry = self._tape.before(op, arguments, site) if self._tape else None
+        try:
+            if violation is not None and arguments is read and any(map(is_shape_only, tensors)):
+                _raise_as_with_weights(op, arguments)
+            if compiled is not None and violation is None:
+                result = compiled.run(op, arguments)
+            else:
+                result = self._kernels.call(op, name, args, kwargs, arguments)
+            self._device.wait()
+        except Exception as error:
+            if not self._is_replays_fault(error):
+                taped = tensors_in(list(entry.arguments.values())) if entry else []
+                seeds = [(tensor, torch.ones(tensor.shape, dtype=torch.bool)) for tensor in taped]
+                if self._device.sticky_error(patience=1):
+                    self._halt(self._kernel_fault(error, site, operands, seeds))
+                caught = self._from_violation(violation, site) if violation else self._rejected(error, op, site, seeds)
+                device_error_kinds = () if any(map(is_on_host, tensors)) else caught.failure.device_error_kinds
+                self._raised = (
+                    error,
+                    replace(caught, failure=replace(caught.failure, device_error_kinds=device_error_kinds)),
+                )
+            raise
+        self._note_healthy(site, operands)
+        if self.placement:
+            self.placement.follow_op(tensors, result)
+        if entry is not None and self._tape:
+            self._tape.after(entry, arguments, result)
+        return result
+
+    def run_one_hot(self, function: Any, tensor: Tensor, num_classes: int = -1) -> Any:
+        """On the CPU it checks its labels itself, and on a device it leaves that to scatter."""
+        site = self._sites.here("one_hot")
+        if is_shape_only(tensor) and num_classes >= 0:
+            self._note_unchecked(site)
+            return tensor.new_empty((*tensor.shape, num_classes))
+        with _disable_current_modes():
+            violation = (
+                None
+                if is_shape_only(tensor)
+                else self._check("one_hot", {"self": tensor, "num_classes": num_classes}, site)
+            )
+            if violation is not None:
+                caught = self._from_violation(violation, site)
+                if self._is_fatal(violation, [tensor]):
+                    self._halt(caught)
+        try:
+            return call_for_user(function, tensor, num_classes)
+        except RuntimeError as error:
+            self._raised = self._raised if violation is None else (error, caught)
+            raise
+
+    def read(self, loss: Tensor) -> float | None:
+        with _disable_current_modes():
+            return float(loss.detach()) if is_dense(loss) and loss.numel() == 1 else None
+
+    def check_loss(self, loss: Tensor) -> None:
+        if is_shape_only(loss):
+            return self._note_unchecked(Site("the loss", None, None))
+        with _disable_current_modes():
+            if loss.numel() == 1 and not loss.isfinite():
+                value, offending = as_value(loss.item()), ~loss.isfinite()
+                violation = Violation(NONFINITE_LOSS, loss, offending, value, f"the loss is {value}")
+                self._halt(self._from_violation(violation, self._sites.of_loss(loss)))
+
+    def check_gradients(self) -> None:
+        """As NCCL's NaN check does, before the ranks share them."""
+        with _disable_current_modes():
+            for name, weight in self._module.named_parameters():
+                if (grad := weight.grad) is not None and is_dense(grad) and (nans := grad.isnan()).any():
+                    problem = f"the gradient of {name} holds NaN"
+                    violation = Violation(NAN_IN_COLLECTIVE, grad, nans, "nan", problem)
+                    self._halt(self._from_violation(violation, Site("all_reduce", name.rpartition(".")[0], None)))
+
+    def check_device(self) -> None:
+        """Every dispatched op has been waited for, so an error now is from a kernel that the dispatcher never saw."""
+        try:
+            self._device.wait()
+        except RuntimeError as error:
+            self._halt(self._kernel_fault(error, replace(self._sites.here(None), source=None), self._inputs[-1], []))
+
+    def _check(self, name: str, arguments: dict[str, Any], site: Site) -> Violation | None:
+        try:
+            violation = first_violation(name, arguments)
+        except Unknown:
+            self._note_unchecked(site)
+            if name != "binary_cross_entropy" or is_shape_only(arguments["target"]):  # its target is checked first
+                return None
+            violation = None
+        self.checked.add(site)
+        return violation
+
+    def _note_unchecked(self, site: Site) -> None:
+        place = f" in {site.module}" if site.module else ""
+        self.unchecked = self.unchecked or f"{site.op}{place} depends on the weights"
+
+    def _is_replays_fault(self, error: Exception) -> bool:
+        """A kernel that this device lacks, something that was not saved, or too little memory."""
+        is_missing = lacks_kernel(error, self._kernels.imitates_device)
+        return (
+            is_missing or isinstance(error, (PlaceholderUsed, ImportError, OSError)) or errors.is_out_of_memory(error)
+        )
+
+    def _is_fatal(self, violation: Violation, operands: list[Tensor]) -> bool:
+        """On the host's tensors a broken rule is an ordinary exception, which the step may catch."""
+        if not (self._fatal and violation.device_error_kinds):
+            return False
+        if self.placement and violation.asserts:
+            return self.placement.are_on_device(operands)
+        return self._device.is_host or not all(tensor.is_cpu for tensor in operands)
+
+    def _on_violation(self, violation: Violation, site: Site) -> Tensor:
+        """Halts, unless the kernel would not assert: then returns an operand that is safe to go on with."""
+        caught = self._from_violation(violation, site)
+        if violation.asserts or self._halt_at_silent:
+            self._halt(caught)
+        self.silent = self.silent or caught.failure
+        return violation.operand.masked_fill(violation.offending, 0)
+
+    def _rejected(self, error: Exception, op: Any, site: Site, seeds: list[Part]) -> Caught:
+        """A kernel with no rule has raised. What an extension's CPU kernel checks, its CUDA kernel may well not."""
+        device_error_kinds = (
+            (DeviceErrorKind.ASSERT,)
+            if op.namespace == "aten"
+            else (DeviceErrorKind.ASSERT, DeviceErrorKind.STRAY_KERNEL)
+        )
+        could_kill = self._device.is_host and not is_view(op) and ABOUT_VALUES.search(errors.gist(error))
+        failure = Failure(
+            self._serial,
+            site,
+            KERNEL_CHECK,
+            errors.gist(error),
+            device_error_kinds=device_error_kinds if could_kill else (),
+        )
+        return self._catch(failure, seeds)
+
+    def _explain(self, error: Exception) -> Caught:
+        site = self._sites.of(errors.frames_of(error), _triton_kernel(error))
+        if self._device.sticky_error(patience=1):
+            return self._kernel_fault(error, site, self._inputs[-1], [])
+        if self._is_replays_fault(error) or is_our_bug(error):
+            raise error
+        headline = errors.headline(error)
+        if self._raised is not None and self._raised[0] in (error, error.__cause__, error.__context__):
+            caught = self._raised[1]
+        else:
+            caught = self._catch(Failure(self._serial, site, EXCEPTION, headline), [])
+        return replace(caught, failure=replace(caught.failure, error=headline))
+
+    def _kernel_fault(self, error: Exception, site: Site, operands: list[TensorSummary], seeds: list[Part]) -> Caught:
+        sticky = self._device.sticky_error(patience=1) or error
+        kind = device_error_kind(errors.gist(sticky), errors.error_code(sticky))
+        device_error_kinds = {
+            DeviceErrorKind.UNKNOWN: (DeviceErrorKind.ASSERT, DeviceErrorKind.STRAY_KERNEL),
+            DeviceErrorKind.HARDWARE: (),
+        }.get(kind, (kind,))
+        failure = Failure(self._serial, site, KERNEL_FAULT, errors.gist(error), fix=fixes.KERNEL, operands=operands)
+        return self._catch(replace(failure, device_error_kinds=device_error_kinds), seeds)
+
+    def _from_violation(self, violation: Violation, site: Site) -> Caught:
+        offending = violation.offending.cpu()
+        picture = draw(f"the operand of {site.op}", offending)
+        device_error_kinds = (
+            (*violation.device_error_kinds, DeviceErrorKind.STRAY_KERNEL)
+            if in_fused_kernel.get()
+            else violation.device_error_kinds
+        )
+        failure = replace(
+            Failure.of(violation, self._serial, site), picture=picture, device_error_kinds=device_error_kinds
+        )
+        return self._catch(failure, [(self._tape.host(violation.operand), offending)] if self._tape else [])
+
+    def _catch(self, failure: Failure, seeds: list[Part]) -> Caught:
+        return Caught(failure, seeds, len(self._tape.steps[-1].entries) if self._tape else 0)
+
+    def _halt(self, caught: Caught) -> None:
+        self.caught, self.stopped_by = caught, Halt()
+        raise self.stopped_by
+
+    def _note_healthy(self, site: Site, operands: list[TensorSummary]) -> None:
+        for operand in operands:
+            known = self.healthy_operands.get(place := (site.op, site.module, operand.name))
+            self.healthy_operands[place] = operand if known is None else merged(known, operand)
+
+    def _hook_modules(self, stack: ExitStack) -> None:
+        """A module's inputs stand in for those of the unseen kernels that it launches."""
+
+        def before(module: nn.Module, args: tuple[Any, ...]) -> None:
+            with _disable_current_modes():
+                self._inputs.append(_summaries({f"module input {i}": arg for i, arg in enumerate(args)}))
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            self.check_device()
+            self._note_healthy(self._sites.here(None), self._inputs.pop())
+
+        for part in self._module.modules():
+            if not type(part).__module__.startswith("torch."):
+                stack.enter_context(part.register_forward_pre_hook(before))
+                stack.enter_context(part.register_forward_hook(after))
+
+
+class _EveryOp(TorchDispatchMode):
+    """Hands each dispatched op to the tracer."""
+
+    supports_higher_order_operators = True  # each is one opaque op, unless the replay has unfused it
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        # Placement traces calls to see the user's code. None runs under an ATen op on plain tensors.
+        tracer = sys.gettrace()
+        pauses = _TRACING_CAN_PAUSE and self._tracer.placement and op.namespace == "aten" and not types
+        if pauses:
+            sys.settrace(None)
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._tracer.run_op(op, args, kwargs or {})
+        finally:
+            if pauses:
+                sys.settrace(tracer)
+
+
+class _AboveDispatcher(TorchFunctionMode):
+    """Hands it the calls that leave no op of their own."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    @passes_on
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is nn.functional.one_hot and args:
+            return self._tracer.run_one_hot(function, *args, **kwargs)
+        if (placement := self._tracer.placement) is not None:
+            return placement.follow_call(function, args, kwargs)
+        return function(*args, **kwargs)
+
+
+def _raise_as_with_weights(op: Any, arguments: dict[str, Any]) -> None:
+    """A shape function checks no index, and the step may be counting on the CPU's own exception."""
+    with _disable_current_modes():
+        call_for_user(op, **{name: map_tensors(with_zeros, value) for name, value in arguments.items()})
+
+
+def _summaries(arguments: dict[str, Any]) -> list[TensorSummary]:
+    return [summarise(name, each) for name, each in arguments.items() if isinstance(each, Tensor) and is_dense(each)]
+
+
+def lacks_kernel(error: Exception, imitates_device: bool) -> bool:
+    if isinstance(error, NotImplementedError) or "not implemented for" in str(error):
+        return True
+    line = errors.users_line(errors.frames_of(error)) if isinstance(error, AssertionError) else None
+    return imitates_device and bool(_WANTS_A_GPU.search(f"{error} {line.code if line else ''}"))
+
+
+def _triton_kernel(error: Exception) -> str | None:
+    launchers = (f for f, _ in errors.frames_of(error) if f.f_globals.get("__name__") == "triton.runtime.jit")
+    return next((name for frame in launchers if (name := getattr(frame.f_locals.get("self"), "__name__", None))), None)

@@ -1,0 +1,1 @@
+"""The small process that saves the ring buffer when training dies without raising."""

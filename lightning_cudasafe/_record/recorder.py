@@ -1,0 +1,281 @@
+"""The one recorder. A loop tells it what happens, and it puts that into a store."""
+
+import itertools
+import multiprocessing
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from .._bundle.manifest import Cause, FeedNote
+from .._bundle.pending import TooManyBundles
+from .._bundle.step_file import Moment
+from .._data.indices import LoaderIndices, Loaders
+from .._report import announce, delivery
+from .._report.model import Step
+from .._util import errors
+from .._util.device import Device
+from .._util.patches import Patches
+from .._util.rng import StateReader
+from .._util.signals import Terminated, unwinding
+from . import crash
+from .loop import LoopState
+from .ring_buffer.index import BACKWARD, FORWARD, TRANSFER
+from .ring_buffer.notes import Place, StepNote, as_part
+from .run_state.attributes import AttributeWatch
+
+_PROBE_PATIENCE = 10  # seconds
+_RESTART = "The GPU cannot be used again in this process: restart the kernel before you run anything else on it."
+
+
+class Store(Protocol):
+    """Where steps and snapshots are kept: the recent ones in memory, or for a bisect a whole epoch on disk."""
+
+    @property
+    def phase(self) -> str: ...
+
+    def enter(self, phase: int) -> None:
+        """One of the PHASES."""
+
+    def poll(self, has_ended: bool = False) -> None:
+        """Between steps, and at the loop's end, with the device idle. Raises the device's error, and NonfiniteLoss."""
+
+    def add(self, note: StepNote, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None: ...
+
+    def demand_snapshot(self) -> None:
+        """Before the next step, which the snapshots so far could not replay."""
+
+    def amend(self, note: StepNote, batch: Any, moment: Moment) -> None:
+        """Replace the latest step's record, while the step is under way."""
+
+    def note_loss(self, loss: torch.Tensor) -> None: ...
+
+    def note_loop_event(self, loop_event: str) -> None:
+        """One of the LOOP_EVENTS: the loop is about to run the hooks for that."""
+
+    def end_step(self) -> None: ...
+
+    def save_bundle(self, cause: Cause, error: Exception, indices: LoaderIndices) -> Path | None:
+        """Returns the bundle, if this crash gets one."""
+
+    def abandon(self, reason: str) -> None:
+        """Recording has failed, and this store is closed."""
+
+    def close(self) -> None: ...
+
+
+class Recorder:
+    """Owns the numbering of steps, the loaders' indices, the taps on the loop, and what happens when it raises.
+
+    A failure of ours stops the recording, never the training.
+    """
+
+    def __init__(
+        self,
+        loop: LoopState,
+        open_store: Callable[[], Store],
+        on_bundle: Callable[[Path, Exception, Loaders], None],
+        indices: LoaderIndices | None = None,
+    ) -> None:
+        self.taps = Patches()  # undone on closing
+        self.may_defer = False  # the step will not write to its host tensors, so a thread may copy them
+        self._loop = loop
+        self._open_store = open_store
+        self._on_bundle = on_bundle
+        self._device = Device(loop.device)
+        self.indices = indices or LoaderIndices()
+        self._rng = StateReader(loop.device)
+        self._store: Store | None = None
+        self._is_running = False
+        self._note: StepNote | None = None
+        self._part_of_run: object = None  # the latest step's stage, epoch and loader
+
+    def run(self, loop: Callable[[], Any]) -> Any:
+        """The outermost loop gets a store of its own: a tuner puts the weights back after each of its runs."""
+        if self._is_running:
+            return loop()
+        with self.running():
+            return loop()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._is_running = True
+        try:
+            self.safely(self._begin)
+            yield
+            self._device.wait()  # or a fault in the last steps would surface in teardown
+            if self._store:
+                self.safely(self._store.poll, True)
+        except BaseException as error:
+            self._handle(error)
+            raise
+        finally:
+            self._is_running = False
+            self.stop()
+
+    @property
+    def feeds(self) -> list[list[int] | None]:
+        """The dataset indices of the latest step, from each of its loaders."""
+        return [feed[4] for feed in self._note[2]] if self._note else []
+
+    def watch_loader(self, loader: Any, in_use: list[Any]) -> None:
+        self.safely(self.indices.watch, loader, in_use)
+
+    def read_attributes_again(self) -> None:
+        """At the next step. Otherwise the module's are read only when the stage, epoch or loader changes."""
+        self._part_of_run = None
+
+    def demand_snapshot(self) -> None:
+        if self._store:
+            self._store.demand_snapshot()
+
+    def begin_step(
+        self,
+        batch: Any,
+        place: Place,
+        may_snapshot: bool,
+        fetches: int | None = None,
+        feeds: list[FeedNote] | None = None,
+        call: bytes = b"",
+    ) -> None:
+        """`batch` is as the loader gave it. `may_snapshot`: no gradients are pending, and the module is in its mode.
+
+        A loop may know the `feeds` better, and `call` is a pickle of its own for its StepRunner.
+        """
+        if (store := self._store) is None:
+            return
+        try:
+            store.poll()
+            stage, epoch, _, dataloader_idx, _, _ = place[0]
+            if (part_of_run := (stage, epoch, dataloader_idx)) != self._part_of_run:
+                self._part_of_run, self._attributes = part_of_run, pickle.dumps(self._attribute_watch.read())
+            feeds = self.indices.of(batch) if feeds is None else feeds
+            self._note = note = (next(self._serials), place, feeds, fetches)
+            self._moment = self._rng.read(), self._attributes + call
+            store.add(note, batch, self._moment, may_snapshot, self.may_defer)
+            store.enter(TRANSFER)
+        except Exception as error:
+            self._give_up(error)
+
+    def begin_fetching_step(self, place: Place, may_snapshot: bool) -> None:
+        """For a step that fetches its own batches."""
+        self._fetched: list[Any] = []
+        self.begin_step([], place, may_snapshot, fetches=0)
+        self.enter(FORWARD)
+
+    def add_fetched(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        if self._store:
+            self.safely(self._amend, self._store, batch, batch_idx, dataloader_idx)
+
+    def enter(self, phase: int) -> None:
+        if self._store:
+            self._store.enter(phase)
+
+    def begin_backward(self, loss: torch.Tensor) -> None:
+        if store := self._store:
+            store.enter(BACKWARD)
+            self.safely(store.note_loss, loss)
+
+    def loop_event(self, loop_event: str) -> None:
+        if self._store:
+            self.safely(self._store.note_loop_event, loop_event)
+
+    def end_step(self) -> None:
+        if self._store:
+            self.safely(self._store.end_step)
+
+    def close(self) -> None:
+        self.stop()
+        self.taps.close()
+        self.indices.close()
+
+    def _begin(self) -> None:
+        self._serials, self._attribute_watch = itertools.count(), AttributeWatch(self._loop.module)
+        self._note = self._part_of_run = None
+        self._store = self._open_store()
+
+    def _amend(self, store: Store, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        assert self._note is not None
+        (serial, place, earlier, _), feeds = self._note, self.indices.of(batch)
+        self._fetched.append(
+            tree_map_only(torch.Tensor, torch.Tensor.clone, batch)
+        )  # the step may change it before it fetches again
+        if (count := len(self._fetched)) == 1:
+            place = ((*place[0][:2], batch_idx, dataloader_idx, *place[0][4:]), *place[1:])
+            self._moment = self._rng.read(), self._attributes  # fetching may draw, and a replay does not fetch
+        else:  # the step's batch is now a list of them
+            feeds = (as_part(earlier, "batch[0]") if count == 2 else earlier) + as_part(feeds, f"batch[{count - 1}]")
+        self._note = serial, place, feeds, count
+        store.amend(self._note, self._fetched if count > 1 else self._fetched[0], self._moment)
+
+    def safely(self, action: Callable[..., object], *args: Any) -> None:
+        """A failure of ours ends the recording, and not the run."""
+        try:
+            action(*args)
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        is_workers = "DataLoader worker" in str(error)  # raised by a signal handler
+        if isinstance(error, crash.NonfiniteLoss) or is_workers or self._device.sticky_error(patience=0):
+            raise error
+        store = self._store
+        self.stop()
+        (store.abandon if store else warn_of_stopping)(errors.explained(error))
+
+    def stop(self) -> None:
+        """Nothing more is recorded in this run."""
+        store = self._store
+        self._store = None
+        if store:
+            store.close()
+
+    def _handle(self, error: BaseException) -> None:
+        """Raises nothing of ours. It prints where it could warn, since scripts often silence warnings."""
+        self._folder: Path | None = None
+        try:
+            with unwinding(passes_on=False):
+                self._capture(error)
+        except TooManyBundles as refusal:
+            announce.say(str(refusal))
+        except Exception as ours:
+            lost = (
+                "The crash is saved, but it could not be diagnosed"
+                if self._folder
+                else "This crash could not be captured"
+            )
+            announce.insist(f"{lost} ({errors.explained(ours)}).")
+        except (Terminated, KeyboardInterrupt) as ending:
+            announce.say("Interrupted. A bundle that was saved can still be replayed.")
+            if isinstance(ending, Terminated):
+                self._loop.pass_on_sigterm()
+
+    def _capture(self, error: BaseException) -> None:
+        sticky = self._device.sticky_error(patience=0 if crash.is_unrelated(error) else _PROBE_PATIENCE)
+        if sticky:
+            errors.leak(self, self._store, error)  # the traceback's frames may hold the user's pinned batches
+            self._loop.protect_teardown()
+            if delivery.notebook() is not None and multiprocessing.parent_process() is None:
+                error.add_note(_RESTART)
+        if sticky and self._store and not self._note:
+            where = " in the loader's own work on the device" if crash.is_in_loader(error) else ""
+            announce.say(
+                f"{errors.headline(error)}. It came{where} before the first step, so there is nothing to replay."
+            )
+        if self._store and self._note and isinstance(error, Exception):
+            cause = crash.cause_of(error, sticky, self._store.phase, Step(*self._note[1][0]))
+            self._folder = self._store.save_bundle(cause, error, self.indices)
+            if self._folder:
+                if _RESTART in getattr(error, "__notes__", ()):  # for a cell that catches it
+                    announce.say(_RESTART)
+                loaders = self.indices.loaders()
+                self.close()  # the replay needs the memory
+                self._on_bundle(self._folder, error, loaders)
+
+
+def warn_of_stopping(reason: str) -> None:
+    announce.insist(f"Recording has stopped, and a crash will leave no bundle ({reason}). Training goes on.")

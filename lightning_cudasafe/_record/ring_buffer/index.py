@@ -1,0 +1,196 @@
+"""A table in shared memory that tells the crash writer what the ring buffers hold. Standard library only."""
+
+import math
+import mmap
+import os
+import pickle
+import struct
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from typing import Any
+
+from ..._bundle.byte_ranges import ByteRange
+from ..._bundle.manifest import CAUGHT
+from ..._report.model import Value, as_value
+from ..._util.memfd import memory_file
+
+PHASES = ("between steps", "transfer", "forward", "backward", "optimizer")
+BETWEEN_STEPS, TRANSFER, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
+LOOP_EVENTS = (
+    "train_epoch_start",
+    "train_epoch_end",
+    "train_end",
+    "validation_start",
+    "validation_end",
+    "test_end",
+    "predict_end",
+    CAUGHT,
+)
+STAMP = struct.Struct("q")
+INDEX_NAME = "cudasafe-index"
+
+_BASE = len(LOOP_EVENTS) + 1
+_ROWS = 2**15  # more than the steps that are kept and those that a launch queue holds; only used rows cost memory
+_WIDTH = 8  # words in a row. Row 0 is the header.
+_TABLE = _ROWS * _WIDTH * STAMP.size
+_LOSSES = 2000  # the latest, in a ring behind the table
+_LOSS = struct.Struct("qdd")  # with its global step before, and the learning rate after
+_SIZE = _TABLE + _LOSSES * _LOSS.size
+_PHASE, _NOTICE, _CRASH_WRITER, _LOSS_COUNT, _LENDER, _LENT_RING_BUFFER, _JOB = range(7)
+_STAMP, _FILE, _OFFSET, _LENGTH, _NOTE, _STATE, _THEN = range(7)
+_WATCHING, _READING, _DONE = range(3)
+_UNCONFIRMED = 0
+_CONFIRMED = {None: 1, True: 2, False: 3}  # by whether the step's loss was finite
+
+
+def loop_events_in(digits: int) -> list[str]:
+    return [*loop_events_in(digits // _BASE), LOOP_EVENTS[digits % _BASE - 1]] if digits else []
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record in a ring buffer: its data, then its pickled description, then its stamp."""
+
+    stamp: int
+    file: int
+    offset: int
+    length: int
+    note: int
+    state: int
+    then: int
+    row: int
+
+    @property
+    def is_whole(self) -> bool:
+        """The stamp goes last in the same write, so it arrives even if the writer never runs Python again."""
+        return os.pread(self.file, STAMP.size, self.offset + self.length + self.note) == STAMP.pack(self.stamp)
+
+    def is_listed(self, index_file: int) -> bool:
+        """Its slot is not used again before its row is removed."""
+        return os.pread(index_file, STAMP.size, self.row * STAMP.size) == STAMP.pack(self.stamp)
+
+    @property
+    def confirmed(self) -> bool:
+        return self.state != _UNCONFIRMED
+
+    @property
+    def finite_loss(self) -> bool | None:
+        return next((finite for finite, state in _CONFIRMED.items() if state == self.state), None)
+
+    def info(self) -> Any:
+        return pickle.loads(os.pread(self.file, self.note, self.offset + self.length))
+
+    def data(self) -> ByteRange:
+        return ByteRange(partial(os.pread, self.file), self.offset, self.length)
+
+
+class RingBufferIndex:
+    """Without `memfd` it is ordinary memory, and nobody else reads it."""
+
+    def __init__(self, file: int | None = None) -> None:
+        if file is None and (file := memory_file(INDEX_NAME)) is not None:
+            os.ftruncate(file, _SIZE)
+        self.file = file
+        self._memory = mmap.mmap(-1 if file is None else file, _SIZE)
+        self._words = memoryview(self._memory).cast("q")
+        self._free = list(range(_TABLE // STAMP.size - _WIDTH, 0, -_WIDTH))
+        self._stamps = int.from_bytes(os.urandom(7))  # unlike whatever a reused slot held before
+
+    @property
+    def phase(self) -> str:
+        return PHASES[self._words[_PHASE]]
+
+    def enter(self, phase: int) -> None:
+        self._words[_PHASE] = phase
+
+    @property
+    def is_being_read(self) -> bool:
+        """When one thread crashes, the others run on until the crash writer lets it die. They must not reuse slots."""
+        return self._words[_CRASH_WRITER] == _READING
+
+    @property
+    def crash_writer_took_over(self) -> bool:
+        return self._words[_CRASH_WRITER] != _WATCHING
+
+    def add(self, file: int, offset: int, length: int, note: int) -> tuple[int, bytes]:
+        """Returns the row, and the stamp that must follow the note."""
+        row = self._free.pop()
+        words = self._words
+        self._stamps += 1
+        words[row + _FILE], words[row + _OFFSET], words[row + _LENGTH] = file, offset, length
+        words[row + _NOTE], words[row + _STATE], words[row + _THEN] = note, _UNCONFIRMED, 0
+        words[row + _STAMP] = self._stamps
+        return row, STAMP.pack(self._stamps)
+
+    def confirm(self, row: int, finite_loss: bool | None) -> None:
+        self._words[row + _STATE] = _CONFIRMED[finite_loss]
+
+    def add_loop_event(self, row: int, loop_event: str) -> None:
+        """As a digit, of which a word holds nineteen."""
+        if (digits := self._words[row + _THEN]) < _BASE**18:
+            self._words[row + _THEN] = digits * _BASE + LOOP_EVENTS.index(loop_event) + 1
+
+    def loop_events(self, row: int) -> list[str]:
+        return loop_events_in(self._words[row + _THEN])
+
+    def add_loss(self, global_step: int, loss: float, rate: float) -> None:
+        count = self._words[_LOSS_COUNT]
+        _LOSS.pack_into(self._memory, _TABLE + count % _LOSSES * _LOSS.size, global_step, loss, rate)
+        self._words[_LOSS_COUNT] = count + 1
+
+    def history(self) -> list[tuple[int, Value, float | None]]:
+        """Oldest first."""
+        count = self._words[_LOSS_COUNT]
+        places = (_TABLE + at % _LOSSES * _LOSS.size for at in range(max(count - _LOSSES, 0), count))
+        rows = (_LOSS.unpack_from(self._memory, place) for place in places)
+        return [(step, as_value(loss), rate if math.isfinite(rate) else None) for step, loss, rate in rows]
+
+    def remove(self, row: int) -> None:
+        self._words[row + _STAMP] = 0
+        self._free.append(row)
+
+    def post(self, notice: object) -> None:
+        """Leave one object for the crash writer, in place of the last."""
+        if self.file is not None:
+            end = os.fstat(self.file).st_size
+            os.pwrite(self.file, pickle.dumps(notice), end)
+            self._words[_NOTICE] = end
+
+    def notice(self) -> Any:
+        assert self.file is not None
+        return pickle.loads(os.pread(self.file, os.fstat(self.file).st_size, self._words[_NOTICE]))
+
+    def begin_reading(self) -> list[Entry]:
+        """Oldest first."""
+        self._words[_CRASH_WRITER] = _READING
+        return self._entries()
+
+    def lend(self, ring_buffer: int, job: str) -> None:
+        self._words[_LENT_RING_BUFFER], self._words[_JOB] = ring_buffer, zlib.crc32(job.encode())
+        self._words[_LENDER] = os.getpid()
+
+    def lent_by(self, process: int, job: str) -> int | None:
+        """The ring buffer's descriptor there. Its children have the index open too, and do not count."""
+        is_local_rank_zero = (self._words[_LENDER], self._words[_JOB]) == (process, zlib.crc32(job.encode()))
+        return self._words[_LENT_RING_BUFFER] if is_local_rank_zero else None
+
+    def lent_entries(self) -> list[Entry]:
+        return self._entries(self._words[_LENT_RING_BUFFER])
+
+    def _entries(self, file: int | None = None) -> list[Entry]:
+        end = _TABLE // STAMP.size
+        stamped = compress(range(_WIDTH, end, _WIDTH), self._words[_WIDTH:end:_WIDTH].tolist())
+        rows = ([*self._words[row : row + _THEN + 1], row] for row in stamped)
+        return [Entry(*row) for row in sorted(rows) if row[_STAMP] and file in (None, row[_FILE])]
+
+    def end_reading(self) -> None:
+        self._words[_CRASH_WRITER] = _DONE
+
+    def close(self) -> None:
+        self._words.release()
+        self._memory.close()
+        if self.file is not None:
+            os.close(self.file)
+            self.file = None

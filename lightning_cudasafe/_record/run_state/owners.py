@@ -1,0 +1,106 @@
+"""Where a run may keep state that no `state_dict` holds: its objects, and the variables that their code names."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from ..._util.code import environment_named_by, functions_in, is_users_function, users_bases, variables_named_by
+
+Variables = dict[str, tuple[Any, str]]  # by a full name, each with its namespace and its name there
+
+_IN_ANY_NAMESPACE = "__doc__"  # It is listed for each, so that a variable which the run has added can be set there.
+
+
+@dataclass(frozen=True)
+class Owners:
+    """Where a run keeps its state."""
+
+    objects: dict[str, Any]  # by name, the model first
+    variables: Variables
+    managed: dict[str, Any]  # what the framework restores by itself, and the others may refer to
+    frameworks_own: dict[str, Collection[str]] = field(default_factory=dict)  # of those whose other attributes count
+    collating: Collection[str] = ()  # the variables with which this process makes its training batches
+
+    def values(self) -> dict[str, Any]:
+        return self.objects | {key: names[name] for key, (names, name) in self.variables.items()}
+
+    def variable(self, key: str) -> tuple[Any, str] | None:
+        """It need not exist yet."""
+        prefix, _, name = key.rpartition(".")
+        beside = self.variables.get(f"{prefix}.{_IN_ANY_NAMESPACE}")
+        return self.variables.get(key) or (beside and (beside[0], name))
+
+
+def variables_of(code: Iterable[Any]) -> Variables:
+    """The attributes and methods of these classes, and the globals and environment variables that they name.
+
+    It goes on through the user's functions, and `code` may hold such functions too.
+    """
+    members = list(code)
+    classes = list(dict.fromkeys(base for kind in members if isinstance(kind, type) for base in users_bases(kind)))
+    members += [member for base in classes for member in vars(base).values()]
+    found: Variables = {}
+    for member in members:  # it grows
+        for function in filter(is_users_function, functions_in(member)):
+            for key, (namespace, name) in _named_by(function):
+                if key not in found:
+                    found[key] = namespace, name
+                    members.append(namespace[name])
+    classes += [member for member in members if type(member) is type and users_bases(member)]
+    for kind in classes:
+        found |= _members_of(kind)
+    return found
+
+
+def _named_by(function: FunctionType) -> Iterator[tuple[str, tuple[Any, str]]]:
+    variables = list(variables_named_by(function))
+    namespaces = [function.__globals__, *(namespace for namespace, _ in variables)]
+    for namespace, name in [*variables, *((each, _IN_ANY_NAMESPACE) for each in namespaces)]:
+        if name in namespace:
+            yield _key(namespace["__name__"], name), (namespace, name)
+    for name in environment_named_by(function):
+        yield f"os.environ.{name}", (_Environment(), name)
+
+
+def _members_of(kind: type) -> Variables:
+    found: Variables = {}
+    for name, member in vars(kind).items():
+        key = _key(kind.__module__, kind.__qualname__, name)
+        is_data = not (name.startswith(("__", "_abc_")) or callable(member) or hasattr(type(member), "__get__"))
+        if is_data or name == _IN_ANY_NAMESPACE:
+            found[key] = _ClassAttributes(kind), name
+        elif method := next(filter(is_users_function, functions_in(member)), None):
+            found[key] = {name: vars(method)}, name  # for the attributes that are put on it
+    return found
+
+
+def _key(*names: str) -> str:
+    return ".".join(names).replace("__mp_main__", "__main__")
+
+
+@dataclass(frozen=True)
+class _ClassAttributes:
+    """They are read and set as globals are."""
+
+    kind: type
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self.kind).get(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        type.__setattr__(self.kind, name, value)
+
+
+class _Environment:
+    """A variable that is not set is None."""
+
+    def __getitem__(self, name: str) -> str | None:
+        return os.environ.get(name)
+
+    def __setitem__(self, name: str, value: str | None) -> None:
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,0 +1,60 @@
+"""Check a snapshot and write it to the ring buffer. A large one takes seconds, so a thread does that."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..._util.memory import Buffer
+from ..ring_buffer.slots import RingBuffer, Slot
+
+_LEAST_FOR_A_THREAD = 2**24  # bytes
+
+
+class Commit:
+    """Owns the slot until it is written. The buffers must stay as they are for that long."""
+
+    def __init__(
+        self,
+        ring_buffer: RingBuffer,
+        buffers: list[Buffer],
+        info: object,
+        check: Callable[[], object],
+        *,
+        may_defer: bool,
+    ) -> None:
+        """`check` gives the record with what it has found."""
+        self.slot = ring_buffer.reserve(sum(map(len, buffers)), info)
+        self.is_written = False
+        self._error: Exception | None = None
+        self._thread: threading.Thread | None = None
+
+        def work(write: Callable[[Slot, list[Buffer]], None]) -> None:
+            try:
+                self.slot.correct(check())
+                write(self.slot, buffers)
+                self.is_written = True
+            except Exception as error:
+                self._error = error
+
+        if may_defer and ring_buffer.is_in_memory and self.slot.length >= _LEAST_FOR_A_THREAD:
+            self._thread = threading.Thread(
+                target=work, args=[ring_buffer.write_at_once], name="cudasafe snapshot", daemon=True
+            )
+            self._thread.start()
+        else:
+            work(ring_buffer.write)
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_written or self._error is not None
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+    def result(self) -> tuple[Any, Slot]:
+        """Waits, and raises what the work did."""
+        self.wait()
+        if self._error is not None:
+            raise self._error
+        return self.slot.info(), self.slot
