@@ -43,7 +43,8 @@ class Bundle:
     @cached_property
     def batch(self) -> Any:
         """The batch of the step whose op failed."""
-        suspects, report = self._manifest.suspects, self.report
+        suspects = self._manifest.suspects
+        report = self.report
         if report and report.step and report.verdict in ("reproduced", "device_only", "witnessed"):
             suspects = [info for info in suspects if info.step == report.step]
         if len(suspects) != 1:
@@ -83,7 +84,8 @@ def save_report(folder: Path, report: Report, earlier: Report | None) -> None:
 
     That one gives way only to one that has found more, or as much where it had not finished.
     """
-    new, old = _worth(report), earlier and _worth(earlier)
+    new = _worth(report)
+    old = earlier and _worth(earlier)
     best = earlier if earlier and old and (new < old or (new == old and old[1])) else report
     with suppress(OSError, BundleError):  # the bundle may be read-only
         if best != read_report(folder):

@@ -53,7 +53,8 @@ def stored_parts(node: Any, path: str = ROOT, depth: int = 0) -> Iterator[tuple[
     if depth >= _MAX_DEPTH or issubclass(kind, _ATOMS):
         return
     if issubclass(kind, (list, tuple)):
-        names, items = getattr(kind, "_fields", None), (list if issubclass(kind, list) else tuple).__iter__(node)
+        names = getattr(kind, "_fields", None)
+        items = (list if issubclass(kind, list) else tuple).__iter__(node)
         parts = [(f".{names[i]}" if names else f"[{i}]", child) for i, child in enumerate(items)]
     elif issubclass(kind, Mapping):
         parts = [(f"[{key!r}]", child) for key, child in _stored_items(node)]
@@ -65,7 +66,8 @@ def stored_parts(node: Any, path: str = ROOT, depth: int = 0) -> Iterator[tuple[
 
 def stored_attributes(node: Any) -> dict[str, Any]:
     """Its `__dict__` and its slots, read past any `__getattr__`."""
-    kind, found = type(node), dict[str, Any]()
+    kind = type(node)
+    found = dict[str, Any]()
     for base in kind.__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
             with suppress(AttributeError):  # it is empty
@@ -87,7 +89,8 @@ def _stored_items(node: Any, depth: int = 2) -> list[tuple[Any, Any]]:
 
 def copied(batch: Any) -> Any:
     """A deep copy. It shares handles that cannot be copied, such as a lock or an open file."""
-    parts, copies = [part for _, part in walk(batch)], dict[int, Any]()
+    parts = [part for _, part in walk(batch)]
+    copies = dict[int, Any]()
     for part in parts:
         if isinstance(part, Tensor) and type(part) is not Tensor and not part.requires_grad:  # torch's would refuse
             copies[id(part)] = clone = part.detach().clone()

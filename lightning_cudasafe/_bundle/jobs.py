@@ -40,7 +40,8 @@ def leader_of(dirpath: Path, job: str | None, since: float) -> Path | None:
 @contextmanager
 def taking_turns(dirpath: Path, job: str | None, since: float) -> Iterator[Path | None]:
     """Gives the leader's bundle. If there is none, the block must save it, and other ranks wait for that."""
-    claim, deadline = dirpath / f".claim-{job}", time.monotonic() + _LONGEST_TURN
+    claim = dirpath / f".claim-{job}"
+    deadline = time.monotonic() + _LONGEST_TURN
     while job and leader_of(dirpath, job, since) is None and time.monotonic() < deadline:
         with suppress(FileExistsError):
             claim.mkdir(parents=True)
@@ -74,9 +75,11 @@ def wait_for(leader: Path, seconds: float) -> None:
     """A launcher ends every rank as soon as one has exited."""
     deadline = time.monotonic() + seconds
     time.sleep(5 * _POLL)  # it is marked just after it is saved
-    last, heard = None, time.monotonic()
+    last = None
+    heard = time.monotonic()
     with suppress(OSError):
         while (now := time.monotonic()) < min(deadline, heard + _SILENCE):
             if (beat := (leader / AT_WORK).stat().st_mtime_ns) != last:
-                last, heard = beat, now
+                last = beat
+                heard = now
             time.sleep(5 * _POLL)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -107,20 +107,9 @@ class Feed:
     changed: bool = False  # the loop worked on the batch before it gave it to the step
     columns: dict[str, str] | None = None  # checksums of a few rows that the dataset stores, for a skip list
 
-
-# The fields of Feed, as a tuple, which is quicker to make at each step.
-FeedNote = tuple[
-    str,
-    int,
-    bool,
-    int | None,
-    list[int] | None,
-    list[int] | None,
-    list[str] | None,
-    int | None,
-    bool,
-    dict[str, str] | None,
-]
+    def as_part(self, path: str) -> "Feed":
+        """For a batch that has become the part of a larger one that `path` names."""
+        return replace(self, path=self.path.replace("batch", path, 1))
 
 
 @dataclass(frozen=True)

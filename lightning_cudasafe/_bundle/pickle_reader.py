@@ -56,7 +56,8 @@ class Contents:
 
 def read_pickles(data: bytes) -> Contents:
     """Raises ValueError or LookupError if they are not pickles."""
-    file, contents = io.BytesIO(data), Contents()
+    file = io.BytesIO(data)
+    contents = Contents()
     stack: list[Use] = []
     marks: list[int] = []
     memo: dict[int, Node] = {}

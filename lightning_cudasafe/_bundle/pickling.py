@@ -150,8 +150,11 @@ class _Pickler(cloudpickle.Pickler):
         replacements: Replacements | None = None,
     ) -> None:
         super().__init__(file, protocol=5)
-        self._names, self._leave_out, self._reducer = names, leave_out, reducer
-        self._optimizer_state, self._weights = optimizer_state, weights
+        self._names = names
+        self._leave_out = leave_out
+        self._reducer = reducer
+        self._optimizer_state = optimizer_state
+        self._weights = weights
         self._name_by_memory: dict[tuple[Any, ...], str] = {}
         self.tensors: dict[str, Tensor] = {}
         self.placeholders: set[str] = set()

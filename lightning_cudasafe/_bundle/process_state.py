@@ -84,7 +84,8 @@ def _refill(old: Any, new: Any) -> bool:
 def _users_modules(roots: set[str]) -> list[ModuleType]:
     """Those, and the ones that they use in turn. The script's own variables are saved with its functions."""
     found: dict[str, ModuleType] = {}
-    left, seen = list(roots), set(roots)
+    left = list(roots)
+    seen = set(roots)
     while left:
         module = sys.modules.get(name := left.pop())
         variables = vars(module) if type(module) is ModuleType else {}

@@ -52,7 +52,8 @@ def check_resumable(folder: Path, manifest: Manifest) -> list[SnapshotInfo]:
 
 def snapshot_to_resume(folder: Path, manifest: Manifest, report: Diagnosis) -> SnapshotInfo:
     """The latest from before anything went wrong. A bad batch may have spoiled the weights long before the crash."""
-    whole, first = check_resumable(folder, manifest), first_spoiled(manifest, report)
+    whole = check_resumable(folder, manifest)
+    first = first_spoiled(manifest, report)
     if first is None:
         raise CannotResume("no step was under way, so it is not known which weights are sound")
     if not (before := [snapshot for snapshot in whole if snapshot.serial <= first.serial]):

@@ -94,12 +94,15 @@ def add_file(folder: Path, name: str, text: str) -> None:
 
 def put_file(folder: Path, name: str, chunks: Iterable[bytes]) -> list[int]:
     """Returns its size and CRC-32."""
-    partial, size, checksum = folder / f".partial-{this_writer()}-{name}", 0, 0
+    partial = folder / f".partial-{this_writer()}-{name}"
+    size = 0
+    checksum = 0
     try:
         with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             for chunk in chunks:
                 file.write(chunk)
-                size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+                size = size + len(chunk)
+                checksum = zlib.crc32(chunk, checksum)
         partial.replace(folder / name)
     finally:
         partial.unlink(missing_ok=True)

@@ -69,7 +69,8 @@ class _Pickle:
 
     def __init__(self, data: bytes, secrets: Secrets, name: str = "") -> None:
         """`name` is that of the variable whose pickle this is."""
-        self._data, self._secrets = data, secrets
+        self._data = data
+        self._secrets = secrets
         self._contents = read_pickles(data)
         root = self._contents.roots[0]
         is_outermost_dict = not name and root.node.kind == "dict"
@@ -128,7 +129,8 @@ class _Pickle:
         for first, second in pairwise(parts):
             if first.node.kind != "text" or second.node.kind not in _STRINGS:
                 continue
-            name, value = first.node.value, second.node.value
+            name = first.node.value
+            value = second.node.value
             if second.node.kind == "bytes" and value.startswith(_COMPRESSED):
                 self._variables[second.node] = name
             elif name.startswith("-") and "=" not in name and not _as_text(second.node).startswith("--"):
@@ -151,7 +153,8 @@ class _Pickle:
         """Cloudpickle saves defaults and the closure without their names, which only the code has."""
         with suppress(LookupError):
             marshalled = function.node.arguments_of("_make_function")[0].node.arguments_of("code")[0]
-            code, slots = self._codes[marshalled.node][0], state.node.parts[1].node
+            code = self._codes[marshalled.node][0]
+            slots = state.node.parts[1].node
             if defaults := slots.get("__defaults__"):
                 names = code.co_varnames[: code.co_argcount]
                 for name, value in zip(reversed(names), reversed(defaults.node.parts), strict=False):
@@ -227,7 +230,8 @@ class _Pickle:
                 edits += [(use.end, use.end, pickle.POP + self._in_place_of(use)) for use in uses]
         if not edits:
             return self._data
-        pieces, done = [], 0
+        pieces = []
+        done = 0
         # Frames are optional, and their lengths would now be wrong.
         for start, end, instruction in sorted([*edits, *((*frame, b"") for frame in self._contents.frames)]):
             pieces += [self._data[done:start], instruction]
@@ -243,7 +247,8 @@ class _Pickle:
         new: Any
         write: Callable[[Any], bytes] = _as_withheld
         if node in self._inner:
-            new, write = self._inner[node].rewritten(), _as_instruction
+            new = self._inner[node].rewritten()
+            write = _as_instruction
             if new is self._inner[node]._data:
                 return None
             new = zlib.compress(new, 1) if node in self._variables else new
@@ -251,11 +256,14 @@ class _Pickle:
             code, lines = self._codes[node]
             if (changed := _scrub_code(code, lines, secrets)) == code:
                 return None
-            new, write = marshal.dumps(changed), _as_instruction
+            new = marshal.dumps(changed)
+            write = _as_instruction
         elif node in self._lines:
-            new, write = secrets.scrub(node.value, is_code=True), _as_instruction
+            new = secrets.scrub(node.value, is_code=True)
+            write = _as_instruction
         elif node.kind == "bytearray":
-            new, write = bytearray(secrets.scrub_bytes(bytes(node.value))), _as_instruction
+            new = bytearray(secrets.scrub_bytes(bytes(node.value)))
+            write = _as_instruction
         elif node.kind == "bytes":
             new = secrets.scrub_bytes(node.value)
         elif node not in self._keys and (name := secrets.name_of(node.value)):
@@ -302,9 +310,11 @@ def _as_name(key: Node) -> str:
 
 def _as_instruction(value: str | bytes | bytearray) -> bytes:
     if isinstance(value, str):
-        opcode, data = pickle.BINUNICODE8, value.encode(errors="surrogatepass")
+        opcode = pickle.BINUNICODE8
+        data = value.encode(errors="surrogatepass")
     else:
-        opcode, data = pickle.BINBYTES8 if isinstance(value, bytes) else pickle.BYTEARRAY8, bytes(value)
+        opcode = pickle.BINBYTES8 if isinstance(value, bytes) else pickle.BYTEARRAY8
+        data = bytes(value)
     return opcode + struct.pack("<Q", len(data)) + data
 
 

@@ -45,7 +45,8 @@ def header(tensors: Mapping[str, Tensor], structure: bytes) -> bytes:
 def arrange(layout: Layout, structure_size: int) -> tuple[bytes, list[int]]:
     """The header, and the places in `layout` in `file_order`. Most steps of a run have the same."""
     order = sorted(range(len(layout)), key=lambda place: -layout[place][1].itemsize)
-    entries, offset = {}, 0
+    entries = {}
+    offset = 0
     for name, dtype, shape in (*map(layout.__getitem__, order), (STRUCTURE, torch.uint8, [structure_size])):
         size = math.prod(shape) * dtype.itemsize
         kind, byte_range = (DTYPES[dtype], shape) if dtype in DTYPES else ("U8", [size])

@@ -49,7 +49,8 @@ class _Forgiving(_Moved, pickle._Unpickler):
             return self.stand_in(name)
 
     def _create(self, load: Callable[[], None]) -> None:
-        below, maker = self.stack[:-2], self.stack[-2]
+        below = self.stack[:-2]
+        maker = self.stack[-2]
         if not _succeeds(load, self._is_optional):
             self.stack[:] = [
                 *below,

@@ -25,7 +25,8 @@ def upload(folder: Path, url: str, with_data: bool = True) -> str:
     try:
         system, root = fsspec.core.url_to_fs(target)
         system.makedirs(root, exist_ok=True)
-        data, there = read_manifest(folder).data_files, {name.rpartition("/")[2] for name in system.find(root)}
+        data = read_manifest(folder).data_files
+        there = {name.rpartition("/")[2] for name in system.find(root)}
         small = [file.name for file in folder.glob("[!.]*") if file.name not in (*data, MANIFEST)]
         for name in [*small, *[*(name for name in data if name not in there), MANIFEST] * with_data]:
             system.put_file(str(folder / name), f"{root}/{name}")

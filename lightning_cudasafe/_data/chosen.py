@@ -25,7 +25,8 @@ class _Chosen:
 
 def batches_of(loader: DataLoader[Any], draws: Iterable[Any], **changes: Any) -> Iterator[tuple[list[int], Any]]:
     """Each with its indices. They come from a copy of the loader, with its workers and its collate function."""
-    sampler, own = _Chosen(draws), copy.copy(loader)
+    sampler = _Chosen(draws)
+    own = copy.copy(loader)
     vars(own).update(pin_memory=False, persistent_workers=False, in_order=True, _iterator=None, **changes)
     vars(own)["sampler" if loader.batch_sampler is None else "batch_sampler"] = sampler
     for batch in own:

@@ -59,7 +59,8 @@ class FieldCheck:
             return None
         field = field if field.is_floating_point() or field.dtype == torch.int64 else field.long()
         if self.valid is None:
-            values, valid = field, field.isfinite()
+            values = field
+            valid = field.isfinite()
         else:
             low, high = field.aminmax()
             if self.valid.low <= low.item() and high.item() <= self.valid.high:
@@ -88,14 +89,16 @@ class FieldCheck:
 
 def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
     """It unpickles the bundle's batches."""
-    culprit, valid = report.culprit, report.valid
+    culprit = report.culprit
+    valid = report.valid
     is_nan = bool(report.chain) and isinstance(report.chain[0].value, str)
     if not (culprit and culprit.inputs and (is_nan or (report.is_copied and valid))):
         raise CannotScan("the bad value is not a field of the batch that has left a range")
     feed = manifest.feed_of(culprit)
     info = next(each for each in manifest.steps if each.step == culprit.step)
     whole = revive.load_step(bundle / info.file)["batch"]
-    batch, route = dict(walk(whole))[feed.path], _route(whole, feed, culprit.inputs[0])
+    batch = dict(walk(whole))[feed.path]
+    route = _route(whole, feed, culprit.inputs[0])
     check = FieldCheck(feed.path, route, None, takes_integers=report.rule != "not_a_probability")
     if valid and not is_nan:
         has_table = report.rule != "index_out_of_range" or str(report.op).startswith("embedding")
@@ -141,10 +144,13 @@ def _healthy_batches(bundle: Path, manifest: Manifest, culprit: StepInfo, feed: 
 
 
 def _route(whole: Any, feed: Feed, target: str) -> Route:
-    node, path, route = dict(walk(whole))[feed.path], feed.path, list[str | None]()
+    node = dict(walk(whole))[feed.path]
+    path = feed.path
+    route = list[str | None]()
     while found := next((each for each in children(node) if is_within(target, path + each[0])), None):
         route.append(None if _is_of_samples(node, feed) else found[0])
-        node, path = found[2], path + found[0]
+        node = found[2]
+        path = path + found[0]
     return tuple(route)
 
 

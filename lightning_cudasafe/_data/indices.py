@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from .._bundle.containers import ROOT, stored_parts
-from .._bundle.manifest import FeedNote
+from .._bundle.manifest import Feed
 from .._bundle.revive import CPU
 from .._util.bugs import passes_on
 from .._util.patches import Patches
@@ -70,7 +70,8 @@ class LoaderIndices:
         self.fetches = 0
         self._latest: _WatchedLoader | None = None
         self._watched: dict[int, _WatchedLoader] = {}
-        self._numbers, self._rng = count(), StateReader(CPU)
+        self._numbers = count()
+        self._rng = StateReader(CPU)
         self.is_holding = False  # while it is set, iterators draw nothing, so that workers load nothing
         self._iterators: dict[int, _Pass] = {}
         self._threads = weakref.WeakSet([threading.current_thread()])
@@ -108,7 +109,7 @@ class LoaderIndices:
     def loaders(self) -> Loaders:
         return {number: watched.loader for number, watched in list(self._watched.items())}
 
-    def of(self, batch: Any) -> list[FeedNote]:
+    def of(self, batch: Any) -> list[Feed]:
         """Matched by identity, so that prefetching or combined loaders cannot shift indices to another batch."""
         feeds = []
         for number, watched in list(self._watched.items()):
@@ -120,7 +121,7 @@ class LoaderIndices:
                     is_stacked = watched.is_stock and watched.loader.collate_fn is default_collate
                     behind = _behind(watched.loader.dataset, indices)
                     feeds.append(
-                        (path, number, is_stacked, size, indices, *behind, watched.length, False, watched.columns)
+                        Feed(path, number, is_stacked, size, indices, *behind, watched.length, False, watched.columns)
                     )
                     del watched.given[position - len(paths)]
                     if path == ROOT:
@@ -145,7 +146,8 @@ class LoaderIndices:
         """They have just given the parts of one batch, in this order."""
         found: list[Plain | None] = []
         for position, loader in enumerate(loaders):
-            watched, uses_left = self._find(loader), sum(each is loader for each in loaders[position:])
+            watched = self._find(loader)
+            uses_left = sum(each is loader for each in loaders[position:])
             is_known = watched is not None and len(watched.places) >= uses_left
             found.append(watched.places[-uses_left].save(is_in_hand=is_in_hand) if watched and is_known else None)
         return found
@@ -171,7 +173,8 @@ class LoaderIndices:
             in_use = [each.watched.loader for each in tuple(self._iterators.values())]
             self.watch(loader, [*in_use, self._latest and self._latest.loader])
         if (watched := self._find(loader)) is not None:
-            key, known = id(iterator), self._iterators
+            key = id(iterator)
+            known = self._iterators
             ahead = loader.num_workers * (loader.prefetch_factor or 2)
             place = None
             if self._watches_all:

@@ -28,7 +28,9 @@ class LoaderPlace:
     """Owns the states with which one iterator began, and how far it has got. Given `saved`, it goes there."""
 
     def __init__(self, loader: Any, reader: rng.StateReader, saved: Plain | None) -> None:
-        self._loader, self._reader, self._saved = loader, reader, saved
+        self._loader = loader
+        self._reader = reader
+        self._saved = saved
         self._moments: dict[str, Plain] = {}
         self._pass("start")
         self._before_fetch = self._moments["start"]["rng"]

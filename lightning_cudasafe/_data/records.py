@@ -30,7 +30,8 @@ _ID = re.compile(r"(^|_)(id|uid|idx|index)$|[a-z]I[dD]$", re.ASCII)
 _NOT_THE_RECORDS = re.compile("class|label|categor|target|token|speaker|lang|task|domain|type", re.IGNORECASE)
 _TABLE = re.compile("path|file|name|sample|img|image|ids|record|item|row|df|frame|meta|ann|data", re.IGNORECASE)
 _ORDER = re.compile("ind(ex|ices)|idx|order|perm", re.IGNORECASE)
-_MOST_FIELDS, _LONGEST_FIELD = 8, 500
+_MOST_FIELDS = 8
+_LONGEST_FIELD = 500
 
 
 def is_wrapper(dataset: Any) -> bool:

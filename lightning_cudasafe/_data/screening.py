@@ -14,7 +14,7 @@ from .._bundle.manifest import CAUGHT, Feed, Manifest, read_manifest
 from .._report.model import Culprit, Value
 from .._report.report import Report
 from .chosen import in_groups, is_batched
-from .dataset_sample import WHOLE, ByteRange, read_items, records_of
+from .dataset_sample import WHOLE, ReadLimit, read_items, records_of
 from .field_check import field_check
 from .indices import Loaders
 from .refusal import CannotScan
@@ -58,14 +58,15 @@ class Screening:
 def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
     culprit, feed, passed = _known(read_manifest(folder), question.report)
     loader = loaders[feed.loader]
-    began, own = time.monotonic(), list(dict.fromkeys(culprit.dataset_indices or ()))
+    began = time.monotonic()
+    own = list(dict.fromkeys(culprit.dataset_indices or ()))
     order, total = records_of(loader, left_out={*passed, *own})
     screening = _by_field(loader, chain(own, order), folder, question, Screening(total, len(passed)))
     if question.collate_travels is None:
         return screening
     wanted = records_of(loader, left_out={*passed, *own})[0] if screening.values is None else iter(screening.values)
     seconds = question.seconds / 2 if screening.values is None else (question.seconds - time.monotonic() + began) / 2
-    items = read_items(loader, wanted, question.collate_travels, ByteRange(WHOLE.records, seconds))
+    items = read_items(loader, wanted, question.collate_travels, ReadLimit(WHOLE.records, seconds))
     return replace(screening, items=items)
 
 
@@ -92,7 +93,8 @@ def _known(manifest: Manifest, report: Report) -> tuple[Culprit, Feed, set[int]]
     """The culprit, what its loader gave, and that loader's records which had passed before it."""
     culprit = report.culprit
     assert culprit is not None
-    feed, passed = manifest.feed_of(culprit), set[int]()
+    feed = manifest.feed_of(culprit)
+    passed = set[int]()
     for info in manifest.steps:
         if info.step == culprit.step:
             break
@@ -107,7 +109,8 @@ def _by_field(
     """Returns `unchecked` if the bad value was computed, so that no field shows it."""
     deadline = time.monotonic() + question.seconds * _SHARE_FOR_READING
     manifest = read_manifest(folder)
-    values, checked = dict[int, list[Value]](), 0
+    values = dict[int, list[Value]]()
+    checked = 0
     with suppress(CannotScan):
         check = field_check(folder, manifest, question.report)
         size = count = _known(manifest, question.report)[1].size or 1

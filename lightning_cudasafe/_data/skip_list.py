@@ -55,7 +55,8 @@ def with_the_commands(own: SkipList) -> SkipList:
 
 
 def _may_be_one_dataset(mark: dict[str, Any], other: dict[str, Any]) -> bool:
-    within, others = mark.get("within", {}), other.get("within", {})
+    within = mark.get("within", {})
+    others = other.get("within", {})
     return mark.get("length") == other.get("length") and all(others.get(at, to) == to for at, to in within.items())
 
 

@@ -87,7 +87,8 @@ class Skipping:
             self._leave_out(iterator, loader, indices, skipped)
 
     def _leave_out(self, iterator: Any, loader: Any, indices: Collection[int], skipped: Skipped) -> None:
-        this, sampler = self._passes[iterator], iterator._sampler_iter
+        this = self._passes[iterator]
+        sampler = iterator._sampler_iter
         # In `predict`, Lightning notes the indices for its writers as they pass this wrapper, so we go beneath it.
         is_noted = type(sampler).__name__ == "_IndexBatchSamplerWrapper"
         draws: Iterator[Any] = sampler._iterator if is_noted else _draws_of(weakref.proxy(iterator))

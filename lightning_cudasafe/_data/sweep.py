@@ -32,7 +32,8 @@ def sweep(
     loader: DataLoader[Any], check: FieldCheck, draws: Iterable[Any], advance: Callable[[int], object] = bool
 ) -> Swept:
     """A record is listed only if it fails on its own, because a collate function may sort, pad or mix."""
-    swept, suspects = Swept(), list[list[int]]()
+    swept = Swept()
+    suspects = list[list[int]]()
     try:
         for indices, batch in batches_of(loader, draws):
             advance(len(indices))
@@ -67,7 +68,9 @@ def sweep(
 def every_record(loader: DataLoader[Any]) -> Iterator[Any]:
     """The loader's own draws, which its collate function may rely on, and then whatever those have left out."""
     dataset: Any = loader.dataset
-    seen, drawn, size = np.zeros(len(dataset), np.bool_), 0, None
+    seen = np.zeros(len(dataset), np.bool_)
+    drawn = 0
+    size = None
     for keys in loader._index_sampler:
         indices = as_list(keys)
         seen[indices], drawn = True, drawn + len(indices)

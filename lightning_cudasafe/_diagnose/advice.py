@@ -20,7 +20,9 @@ _HEALTHY_STEPS = 16
 
 def advise_fix(failure: Failure, finding: Finding) -> str | None:
     """None when the cause is not known. A named sample gets both fixes, the one that the count favours first."""
-    fix, culprit, count = model_fix(failure, finding), finding.culprit, finding.count
+    fix = model_fix(failure, finding)
+    culprit = finding.culprit
+    count = finding.count
     if culprit is None or not finding.names_samples or finding.has_found(Cause.ADDED):
         return fix
     fix = fix or f"If the data is sound, change the step so that {failure.site.op or 'it'} can take it."
@@ -44,7 +46,9 @@ def size_for(failure: Failure, finding: Finding) -> int | None:
 
 def model_fix(failure: Failure, finding: Finding) -> str | None:
     """The change to the model or the step, which keeps every record."""
-    blame, trace, lead = finding.conclusion.blame, finding.trace, finding.lead
+    blame = finding.conclusion.blame
+    trace = finding.trace
+    lead = finding.lead
     if blame is None or finding.conclusion.fix:
         return blame and finding.conclusion.fix
     if lead and lead.nonfinite:

@@ -27,8 +27,12 @@ class LoaderBatch:
     """The samples that one loader put into one step. Everything is loaded when it is first asked for."""
 
     def __init__(self, batches: "Batches", info: StepInfo, feed: Feed, healthy_before: int, altered: Any) -> None:
-        self.info, self.feed, self.root = info, feed, feed.path
-        self._batches, self._healthy_before, self._altered = batches, healthy_before, altered
+        self.info = info
+        self.feed = feed
+        self.root = feed.path
+        self._batches = batches
+        self._healthy_before = healthy_before
+        self._altered = altered
 
     @property
     def batch(self) -> Any:
@@ -51,7 +55,8 @@ class LoaderBatch:
 
     @cached_property
     def items(self) -> Items | None:
-        saved, indices = self._saved, self.feed.indices
+        saved = self._saved
+        indices = self.feed.indices
         if not (saved and indices) or self._altered is not None:
             return None
         return Items(saved, self._batches.collate(self.feed.loader), indices, self.batch, self.root)
@@ -62,7 +67,8 @@ class LoaderBatch:
 
     def item_in(self, row: int) -> int | None:
         """The place in the sampler's list of the item that this row is shown to be."""
-        indices, layout = self.feed.indices, self.layout
+        indices = self.feed.indices
+        layout = self.layout
         if not (indices and layout):
             return None
         if self.feed.changed and layout.size == 1:  # no other rows show which fields tell items apart
@@ -100,7 +106,8 @@ class LoaderBatch:
 
     @cached_property
     def _collated(self) -> Collated:
-        feed, known = self.feed, self._batches.axes
+        feed = self.feed
+        known = self._batches.axes
         if feed.changed:
             return Collated(self.batch, feed.path, feed.size, False, self._axes_shown_by_contents())
         if feed.loader not in known and not feed.default_collate and (items := self.items) and items.size > 1:
@@ -128,7 +135,9 @@ class Batches:
     """Owns the few steps that are loaded, and the knowledge of which steps may not lend their samples."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest, self._probes = folder, manifest, read_collation(folder)
+        self.folder = folder
+        self.manifest = manifest
+        self._probes = read_collation(folder)
         self.steps = manifest.steps
         self.lost = lost_files(folder, manifest)
         self.unhealthy: set[int] = set()  # steps that passed, though they hold a bad value

@@ -69,7 +69,9 @@ class Case:
 
 
 def trace_failure(trials: Trials, attempt: Attempt, needs_every_step: bool) -> Case:
-    trial, failure, poisoned_at = attempt.trial, attempt.outcome.failure, attempt.outcome.poisoned_at
+    trial = attempt.trial
+    failure = attempt.outcome.failure
+    poisoned_at = attempt.outcome.poisoned_at
     assert failure is not None
     case = Case(trials, trial, attempt.outcome, failure, None, needs_every_step, attempt.is_branch_unchecked)
     essential = {failure.serial}

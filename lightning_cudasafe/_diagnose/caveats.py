@@ -33,7 +33,9 @@ def caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> list[C
 
 
 def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Iterator[tuple[str, str]]:
-    trial, outcome, setup = attempt.trial, attempt.outcome, trials.manifest.setup
+    trial = attempt.trial
+    outcome = attempt.outcome
+    setup = trials.manifest.setup
     snapshot = trial.snapshot
     if trials.withheld:
         names = listed(sorted(trials.withheld))

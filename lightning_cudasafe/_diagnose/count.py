@@ -114,7 +114,9 @@ class Trier:
     """Tries records in the suspect batch's place, until its time is up."""
 
     def __init__(self, suspect: Suspect, records: Items, deadline: float) -> None:
-        self._suspect, self._records, self._deadline = suspect, records, deadline
+        self._suspect = suspect
+        self._records = records
+        self._deadline = deadline
         self._failure = suspect.case.failure
         self._places = {index: place for place, index in enumerate(records.indices)}
         self._batch_size = len(suspect.batch.feed.indices or ()) if records.items else 1
@@ -139,7 +141,9 @@ class Trier:
         """For as many as it is worth trying. The records of a batch that does not pass are tried one by one."""
         at_hand = [index for index in indices if index in self._places]
         groups = deque(at_hand[at : at + self._batch_size] for at in range(0, len(at_hand), self._batch_size))
-        length, found, unanswered = min(4, self._most_batches), 0, 0
+        length = min(4, self._most_batches)
+        found = 0
+        unanswered = 0
         with suppress(Stopped):
             while groups and found < _MOST_FOUND_BY_TRIALS and unanswered < _MOST_UNANSWERED:
                 tried = list(islice(groups, length))
@@ -162,7 +166,8 @@ class Trier:
 
     def _try(self, groups: list[list[int]], size: int | None = None) -> Outcome:
         """One batch after another, up to the first that fails."""
-        left, trials = self._deadline - time.monotonic(), self._suspect.case.trials
+        left = self._deadline - time.monotonic()
+        trials = self._suspect.case.trials
         if left <= 0:
             raise Stopped
         first, *further = batches = [self._collated(group, size or self._batch_size) for group in groups]
@@ -176,7 +181,8 @@ class Trier:
 
     def _collated(self, group: list[int], size: int) -> object:
         """They are repeated to fill the batch, whose size the step may rely on."""
-        places, items = [self._places[index] for index in islice(cycle(group), size)], self._records.items
+        places = [self._places[index] for index in islice(cycle(group), size)]
+        items = self._records.items
         return self._records.collated([items[at] for at in places]) if items else self._records.alone[places[0]]
 
     @cached_property

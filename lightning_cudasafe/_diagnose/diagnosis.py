@@ -64,10 +64,12 @@ def diagnose(
         if not needs_every_step and (deeper := _from_older_snapshot(trials, found, finding)):
             further = judge(trace_failure(trials, deeper, needs_every_step))
             if further.trace and not trials.stop:
-                found, finding = deeper, further
+                found = deeper
+                finding = further
                 first = note([found], finding)
         if weighted := _with_weights(trials, modes, found, finding):
-            found, finding = weighted, judge(trace_failure(trials, weighted, needs_every_step))
+            found = weighted
+            finding = judge(trace_failure(trials, weighted, needs_every_step))
             first = note([found], finding)
     caveats_so_far = _with_time_limit(first, trials).caveats  # a count that runs out of time says so itself
     counted = replace(finding, count=_count(trials, finding, first, earlier))
@@ -82,7 +84,8 @@ def _with_time_limit(report: Report, trials: Trials) -> Report:
 
 def _from_older_snapshot(trials: Trials, found: Attempt, finding: Finding) -> Attempt | None:
     """When the value came from the module's state, the batch that put it there may precede the snapshot."""
-    failure, trace = found.outcome.failure, finding.trace
+    failure = found.outcome.failure
+    trace = finding.trace
     assert failure is not None
     is_settled = trace is not None and any(hit.copied or hit.nonfinite for hit in trace.hits)
     if is_settled or not (finding.conclusion.blame in (None, "model", "state") or (trace is not None and trace.state)):
@@ -109,14 +112,18 @@ def _with_weights(trials: Trials, modes: list[Mode], found: Attempt, finding: Fi
 
 def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | None) -> count.Count | None:
     """Over the dataset while the crashed process has it, and otherwise over the records that the bundle holds."""
-    suspect, culprit = finding.suspect, finding.culprit
+    suspect = finding.suspect
+    culprit = finding.culprit
     if suspect is None or culprit is None or not (culprit.dataset_indices or finding.conclusion.blame == "mismatch"):
         return None
-    batch, items, failure = suspect.batch, suspect.batch.items, suspect.case.failure
+    batch = suspect.batch
+    items = suspect.batch.items
+    failure = suspect.case.failure
     seconds = min(count.SECONDS, trials.seconds_left)
     if seconds <= 0 or trials.stop or not batch.feed.indices:
         return None
-    deadline, collate = time.monotonic() + seconds, trials.batches.collate(batch.feed.loader)
+    deadline = time.monotonic() + seconds
+    collate = trials.batches.collate(batch.feed.loader)
     # Trials cannot repeat what a loop did to its batch, and where every sample fails they would only be slow.
     has_trials = items is not None and culprit.dataset_indices and (finding.holds_the_value or not batch.feed.changed)
     question = Question(report, seconds, items.collate_travels if items and has_trials else None)
@@ -131,7 +138,8 @@ def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | N
 
 
 def report_of(trials: Trials, verdict: Verdict, explanation: str | None, failure: Failure) -> Report:
-    info, site = trials.step_infos[failure.serial], failure.site
+    info = trials.step_infos[failure.serial]
+    site = failure.site
     return replace(
         bare_report(trials.folder, trials.manifest, verdict, explanation),
         step=info.step,
@@ -149,7 +157,8 @@ def report_of(trials: Trials, verdict: Verdict, explanation: str | None, failure
 
 
 def _reproduced(trials: Trials, found: Attempt, finding: Finding) -> Report:
-    failure, trial = found.outcome.failure, found.trial
+    failure = found.outcome.failure
+    trial = found.trial
     assert failure is not None
     report = report_of(trials, "reproduced" if trial.device == "cpu" else "device_only", None, failure)
     report = replace(with_finding(report, failure, finding), caveats=caveats(trials, found, finding))
@@ -157,7 +166,8 @@ def _reproduced(trials: Trials, found: Attempt, finding: Finding) -> Report:
     if finding.divergence and skipped_steps(trial) and len(trials.manifest.suspects) > 1:
         report = replace(report, step=None)  # with other weights, another step is the first to overflow
     if finding.trace is not None and (start := finding.trace.origin) is not None:
-        site, step = start.site, trials.step_infos[start.serial].step
+        site = start.site
+        step = trials.step_infos[start.serial].step
         origin = Origin(site.module, site.forward_op or site.op or "", step, site.source, site.backward, start.given)
         report = replace(report, origin=origin)
     if failure.rule == KERNEL_FAULT:
@@ -172,7 +182,9 @@ def _reproduced(trials: Trials, found: Attempt, finding: Finding) -> Report:
 
 def _comparisons(found: Attempt, failure: Failure, finding: Finding) -> list[Comparison]:
     """The kernel's operands beside those of its healthy calls, and the accused samples beside the rest."""
-    site, healthy, culprit = failure.site, found.outcome.healthy_operands, finding.culprit
+    site = failure.site
+    healthy = found.outcome.healthy_operands
+    culprit = finding.culprit
     places = [(operand, (site.op, site.module, operand.name)) for operand in failure.operands]
     pairs = [Comparison(operand, healthy[place]) for operand, place in places if place in healthy]
     rows = finding.suspect.batch.rows if finding.suspect else None

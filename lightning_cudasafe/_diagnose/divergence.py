@@ -24,7 +24,8 @@ def find_divergence(manifest: Manifest, outcome: Outcome | None = None) -> Diver
     rates = {step: rate for step, _, rate in manifest.history}
     losses = {step: float(loss) for step, loss, _ in manifest.history}
     if outcome is not None:
-        losses, rates = outcome.losses | losses, outcome.rates | rates
+        losses = outcome.losses | losses
+        rates = outcome.rates | rates
     for what, sizes in (("loss", losses), ("weights", outcome.weights if outcome else {})):
         steps = sorted(sizes)
         if (start := _start_of_growth([sizes[step] for step in steps], _GROWTH[what])) is not None:

@@ -30,7 +30,8 @@ class Finding:
 
     @property
     def culprit(self) -> Culprit | None:
-        names, candidate = self.conclusion.names, self.candidate
+        names = self.conclusion.names
+        candidate = self.candidate
         if candidate is None or names is Names.NOBODY:
             return None
         if names is Names.BATCH:

@@ -46,7 +46,8 @@ def _items_if_they_fail(suspect: Suspect) -> Items | None:
 
 def _among_items(suspect: Suspect, items: Items, rows: list[int] | None) -> Suspect | None:
     """None if the rows should be searched instead."""
-    prover, matcher = suspect.prover_for(items), suspect.batch.matcher
+    prover = suspect.prover_for(items)
+    matcher = suspect.batch.matcher
     likely = [item for item in range(items.size) if suspect.holds_the_value(items, item)]
     if not likely and matcher:
         likely = [item for item in range(items.size) if matcher.row_of(item) in (rows or ())]
@@ -73,7 +74,8 @@ def _among_rows(suspect: Suspect, rows: list[int] | None) -> Suspect:
 
 def _by_trace_alone(suspect: Suspect) -> Suspect:
     """Another collate function than torch's may have put one item's value into another's row, or made it up."""
-    feed, items = suspect.batch.feed, suspect.batch.items
+    feed = suspect.batch.feed
+    items = suspect.batch.items
     is_the_items = feed.default_collate or (items is not None and items.size == 1 and suspect.holds_the_value(items, 0))
     if not (suspect.is_certain and is_the_items) or suspect.healthy_with_the_value:
         return suspect

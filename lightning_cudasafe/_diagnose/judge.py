@@ -71,7 +71,8 @@ def _examine(suspect: Suspect, hint: int | None = None) -> Finding:
 
 
 def _likeliest(case: Case) -> Finding:
-    usual, findings = _candidate_steps(case), []
+    usual = _candidate_steps(case)
+    findings = []
     for serial in case.needed_steps or usual:
         for batch in case.batches_of(serial):
             findings.append(_examine(_suspect(case, batch)))
@@ -104,7 +105,9 @@ def _candidate_steps(case: Case) -> list[int]:
 
 def _suspect(case: Case, batch: LoaderBatch) -> Suspect:
     """A hook that gathers a whole epoch may have been given bad values by several steps. The others stand aside."""
-    trial, batches, step = case.trial, case.trials.batches, batch.info.step
+    trial = case.trial
+    batches = case.trials.batches
+    step = batch.info.step
     if step.stage == "train" and batch.info.serial != case.failure.serial:
         # Those that shared its update passed before that could show.
         in_loop = [info for info in batches.steps if info.step.in_loop_of(step)]

@@ -17,7 +17,9 @@ from .._bundle.manifest import BARE, CAUGHT, Manifest, StepInfo, read_manifest
 from .._report.model import Lead
 from .._report.wording import counted, number
 
-_HEALTHY_STEPS, _SUSPECTS, _MOST_LEADS = 40, 16, 5
+_HEALTHY_STEPS = 40
+_SUSPECTS = 16
+_MOST_LEADS = 5
 _MARGIN = {True: 0.5, False: 0.2}  # widths of the healthy range, for floats and for integers
 _FEWEST_VALUES = 8
 _FETCHED_AHEAD = 2  # where only fetches are seen, a batch may be used so many steps later
@@ -78,7 +80,8 @@ def find_leads(folder: Path, manifest: Manifest) -> list[Lead]:
 
 
 def _compare(info: StepInfo, name: str, tensor: Tensor, usual: _Usual, steps: str) -> Iterator[tuple[float, Lead]]:
-    values, is_float = tensor.double(), tensor.is_floating_point()
+    values = tensor.double()
+    is_float = tensor.is_floating_point()
     if not usual.has_nonfinite and (broken := ~values.isfinite()).any():
         yield _CERTAIN, _lead(info, name, broken, f"was finite in {steps}, and is {number(values[broken][0].item())}")
     elif usual.count >= _FEWEST_VALUES and not usual.counts_up and values.numel():

@@ -16,7 +16,8 @@ class Matcher:
     """Owns the parts of each row and of each item."""
 
     def __init__(self, layout: Layout, items: Items) -> None:
-        self._layout, self._items = layout, items
+        self._layout = layout
+        self._items = items
         self._rows = [_parts(layout, row) for row in range(layout.size)]
         self._alone = [{} if batch is None else _parts(layout.of_one(batch), 0) for batch in items.alone]
 
@@ -51,7 +52,8 @@ class Matcher:
 
     @cached_property
     def _steady(self) -> list[str]:
-        rows, items = range(self._layout.size), range(self._items.size)
+        rows = range(self._layout.size)
+        items = range(self._items.size)
         matched = {name: sum(any(self._is(r, i, name) for i in items) for r in rows) for name in self._rows[0]}
         return [name for name, count in matched.items() if count >= _MOST * len(rows)]
 

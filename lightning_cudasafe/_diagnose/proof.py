@@ -38,8 +38,12 @@ class Prover:
         self, trials: Trials, trial: Trial, failure: Failure, serial: int, own: Samples, healthy: Sequence[Samples]
     ) -> None:
         """`own` are the samples of step `serial`."""
-        self._trials, self._trial, self._failure, self._serial = trials, trial, failure, serial
-        self.samples, self._healthy = own, [replacement for replacement in healthy if own.accepts(replacement)]
+        self._trials = trials
+        self._trial = trial
+        self._failure = failure
+        self._serial = serial
+        self.samples = own
+        self._healthy = [replacement for replacement in healthy if own.accepts(replacement)]
         self._everyone = list(range(own.size))
         self._replacement, self._pool = own, self._everyone[:0]
         self._outcomes: dict[object, Outcome] = {}
@@ -98,7 +102,8 @@ class Prover:
             shared = [at for at, index in enumerate(replacement.indices or ()) if index in ours]
             if pool := others_than(shared, replacement.size):
                 yield replacement, pool
-        everyone, half = self._everyone, self.samples.size // 2
+        everyone = self._everyone
+        half = self.samples.size // 2
         groups = [others_than(suspected, len(everyone)), everyone[:half], everyone[half:], everyone[:1], everyone[-1:]]
         for group in dict.fromkeys(map(tuple, [*groups, everyone[half : half + 1]])):
             if 0 < len(group) < len(everyone):
@@ -143,7 +148,8 @@ class Prover:
 
     def _replacements_for(self, samples: Collection[int]) -> Seats:
         """Each sample always gets the same replacement, so that trials differ only in who is replaced."""
-        pool, replacement = self._pool, self._replacement
+        pool = self._pool
+        replacement = self._replacement
         if replacement is self.samples:
             by_sample = dict(zip(others_than(pool, replacement.size), cycle(pool)))
             by_sample |= dict(zip(pool, [*pool[1:], pool[0]], strict=True))

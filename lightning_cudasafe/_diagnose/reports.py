@@ -33,7 +33,8 @@ def bare_report(folder: Path, manifest: Manifest, verdict: Verdict, explanation:
 
 def with_finding(report: Report, failure: Failure, finding: Finding) -> Report:
     """The one place where a report gets its blame, its culprit and its fix."""
-    count, lead = finding.count, finding.lead
+    count = finding.count
+    lead = finding.lead
     return replace(
         report,
         blame=finding.conclusion.blame,
@@ -53,7 +54,8 @@ def with_finding(report: Report, failure: Failure, finding: Finding) -> Report:
 
 
 def _leads(report: Report, finding: Finding) -> list[Lead]:
-    culprit, suspect = finding.culprit, finding.suspect
+    culprit = finding.culprit
+    suspect = finding.suspect
     if culprit and suspect and finding.conclusion.names is Names.SAMPLES:
         drawn = suspect.batch.feed.indices or []
         message = f"The sampler drew dataset indices {listed(drawn)} for this batch."

@@ -112,7 +112,8 @@ def skipped_steps(trial: Trial) -> int:
 
 def plans(manifest: Manifest) -> Iterator[Trial]:
     suspects = manifest.suspects
-    snapshots, snapshot = snapshots_before(manifest, suspects[0]), latest_snapshot(manifest)
+    snapshots = snapshots_before(manifest, suspects[0])
+    snapshot = latest_snapshot(manifest)
     since = roll_from(manifest, snapshot)
     if len(since.steps) > len(suspects):
         yield Trial(snapshot, suspects)

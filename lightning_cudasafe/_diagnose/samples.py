@@ -22,7 +22,9 @@ class Rows:
     """Slices of the recorded batch. Exchanging them keeps every shape."""
 
     def __init__(self, layout: Layout, indices: list[int] | None, is_whole_batch: bool) -> None:
-        self.layout, self.size, self.indices = layout, layout.size, indices
+        self.layout = layout
+        self.size = layout.size
+        self.indices = indices
         self._stands_alone = layout.size == 1 and is_whole_batch  # then its shapes are its own
 
     def accepts(self, replacement: "Samples") -> bool:
@@ -53,11 +55,15 @@ class Items:
     def __init__(
         self, saved: dict[str, Any], collate: Callable[[Any], Any] | None, indices: list[int], whole: Any, root: str
     ) -> None:
-        self.size, self.indices = len(indices), indices
-        self.items, self.root = saved.get("items"), root
+        self.size = len(indices)
+        self.indices = indices
+        self.items = saved.get("items")
+        self.root = root
         self.collate_travels = "alone" not in saved
         self.seed = 0  # for a collate function that draws
-        self._collate, self._whole, self._alone = collate, whole, saved.get("alone")
+        self._collate = collate
+        self._whole = whole
+        self._alone = saved.get("alone")
         self._further = [each for each in (saved.get("again"), *saved.get("more", ())) if each is not None]
 
     def accepts(self, replacement: "Samples") -> bool:
@@ -122,7 +128,9 @@ def _outside(own: Tensor, others: list[Tensor]) -> float:
     ends = [each.double().nan_to_num(0, 0, 0).aminmax() for each in others if each.numel() and not each.is_complex()]
     if not (ends and own.numel()) or own.is_complex():
         return 0
-    low, high, values = min(float(end.min) for end in ends), max(float(end.max) for end in ends), own.double()
+    low = min(float(end.min) for end in ends)
+    high = max(float(end.max) for end in ends)
+    values = own.double()
     if any(not each.isfinite().all() for each in others):  # then that is how the field marks its gaps
         values = values.nan_to_num(low, low, low)
     values = values.nan_to_num(1e300)

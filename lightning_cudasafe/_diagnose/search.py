@@ -51,7 +51,8 @@ def _halves(items: list[int]) -> tuple[list[int], list[int]]:
 
 def all_causes(items: Sequence[int], fails: Fails, likely: Sequence[int] = ()) -> list[list[int]]:
     """Disjoint minimal failing subsets, such that the other items pass. The `likely` ones are searched first."""
-    causes, left = [], list(items)
+    causes = []
+    left = list(items)
     while left and fails(left):
         hinted = [item for item in left if item in likely]
         causes.append(minimise(hinted if hinted and fails(hinted) else left, fails))

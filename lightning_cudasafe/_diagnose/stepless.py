@@ -29,7 +29,8 @@ _MEANINGS = {  # by the texts of torch's kernels
 
 def explained(report: Report, manifest: Manifest) -> Report:
     """The loop may fetch ahead, so a step with a lead is a suspect too."""
-    cause, order = manifest.cause, [info.step for info in manifest.steps]
+    cause = manifest.cause
+    order = [info.step for info in manifest.steps]
     return replace(
         report,
         surfaced_step=report.surfaced_step if manifest.steps else None,

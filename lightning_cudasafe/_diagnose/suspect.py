@@ -76,7 +76,8 @@ class Suspect:
 
     def holds_the_value(self, items: Items, item: int) -> bool:
         """Whether that item, by itself, has one of the bad values in the same field."""
-        leaves, fields = leaves_of(self.batch.batch), items.fields(item)
+        leaves = leaves_of(self.batch.batch)
+        fields = items.fields(item)
         for hit in self.holders:
             own = fields.get(hit.path, fields.get(_as_alone(hit.path, self.batch.layout)))
             if own is None:
@@ -87,7 +88,8 @@ class Suspect:
 
     def readings_of(self, items: Items, places: list[int]) -> list[Items]:
         """Those that the bundle holds. If they are too few for a random dataset, the run reads these places again."""
-        saved, first = items.readings, items.items
+        saved = items.readings
+        first = items.items
         is_steady = len(saved) > 1 and all(is_same_batch(saved[1].alone[at], items.alone[at]) for at in places)
         if is_steady or len(saved) >= READINGS or first is None or not items.collate_travels:
             return saved
@@ -166,7 +168,9 @@ class Suspect:
         theirs = [hit for hit in self.hits if self._is_the_accuseds(hit.path, hit.mask)]
         if (self.holders and theirs) or (len(theirs) == 1 and theirs[0].exact):
             return [hit.path for hit in theirs]
-        layout, rows, odd = self.batch.layout, sorted(self._rows), self.oddness
+        layout = self.batch.layout
+        rows = sorted(self._rows)
+        odd = self.oddness
         parts = [pair for row in rows if layout for pair in layout.parts(row).items()]
         own = [path for path, part in parts if not isinstance(part, str)]
         fields = list(dict.fromkeys([hit.path for hit in theirs] or own or odd))
@@ -188,7 +192,8 @@ class Suspect:
         return None
 
     def as_culprit(self, inputs: list[str]) -> Culprit:
-        batch, layout = self.batch, self.batch.layout
+        batch = self.batch
+        layout = self.batch.layout
         items = [each.item for each in self.accused if each.item is not None]
         if not batch.feed.indices or len(items) < len(self.accused):
             items = []
@@ -212,7 +217,8 @@ class Suspect:
 
     def _lacks_the_accused(self, peer: LoaderBatch) -> bool:
         """A batch of an earlier epoch that holds the very same record shows nothing."""
-        drawn, places = self.batch.feed.indices or [], [each.item for each in self.accused]
+        drawn = self.batch.feed.indices or []
+        places = [each.item for each in self.accused]
         theirs = (
             {drawn[place] for place in places if place is not None} if places and None not in places else set(drawn)
         )

@@ -43,8 +43,10 @@ class Trials:
 
     def __init__(self, batches: Batches, runner: Runner, seconds: float, most: int | None = None, model: Any = None):
         """`most` limits their number. `model`, unless None, builds a module to use instead of the saved one."""
-        self.batches, self.runner = batches, runner
-        self.folder, self.manifest = batches.folder, batches.manifest
+        self.batches = batches
+        self.runner = runner
+        self.folder = batches.folder
+        self.manifest = batches.manifest
         self.step_infos = {info.serial: info for info in self.manifest.steps}
         self.has_fresh_model = model is not None
         self.count = 0
@@ -52,7 +54,8 @@ class Trials:
         self.cut_short: str | None = None  # what was being done when time first ran out
         self._stop: Stop | None = None
         self._replayer = Replayer(self.folder, self.manifest.setup, self.manifest.cause, model)
-        self._deadline, self._most = time.monotonic() + seconds, most
+        self._deadline = time.monotonic() + seconds
+        self._most = most
         self._is_paused = False
 
     @property

@@ -73,7 +73,9 @@ def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, 
 
 
 def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Advice]:
-    cause, last, advice = trials.manifest.cause, attempts[-1], []
+    cause = trials.manifest.cause
+    last = attempts[-1]
+    advice = []
     if cause.device_died and cause.device_error_kind is DeviceErrorKind.HARDWARE and not trials.has_fresh_model:
         return [Advice("No input causes this error. Look for Xid errors in dmesg, and at `nvidia-smi -q -d ECC`.")]
     if last.trial.device != "cpu" and (trial_error := last.outcome.trial_error):

@@ -115,7 +115,9 @@ def _with_the_field(
 
 def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: Report) -> Finding:
     """`triggers` is None if the records could not be read again, as after an abort."""
-    name, rows, drawn = match.inputs[0], match.rows, (match.feed and match.feed.indices) or []
+    name = match.inputs[0]
+    rows = match.rows
+    drawn = (match.feed and match.feed.indices) or []
     records = {drawn[row]: _record(match, row) for row in rows or () if drawn}
     if triggers and triggers.records is not None:
         records = triggers.records
@@ -154,7 +156,8 @@ def _to_debug(manifest: Manifest) -> Advice:
 
 
 def _unwitnessed(report: Report, manifest: Manifest) -> Report:
-    cause, script = manifest.cause, manifest.setup.script or "SCRIPT"
+    cause = manifest.cause
+    script = manifest.setup.script or "SCRIPT"
     if cause.witness_log is None or cause.kind != "device_fault":
         return report
     if passed_over := cause.witness_log.passed_over:

@@ -30,7 +30,8 @@ def answer(request: Request, scratch: Path) -> object:
 
 
 def _investigate(request: Request, scratch: Path) -> object:
-    folder, options = Path(request.folder), request.bisect
+    folder = Path(request.folder)
+    options = request.bisect
     earlier = earlier_report(folder)
     imports = Imports(request.folder, request.import_path, request.cwd)
     manifest = read_manifest(folder)

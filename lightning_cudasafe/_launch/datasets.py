@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,18 +27,25 @@ class Datasets:
     """Owns the loaders until the count is done, and the timer that shows the first report meanwhile."""
 
     def __init__(self, loaders: Loaders, folder: Path, show: Callable[[Report], object]) -> None:
-        self._loaders, self._folder, self._show = loaders, folder, show
+        self._loaders = loaders
+        self._folder = folder
+        self._show = show
         self._timer: threading.Timer | None = None
 
     def screen(self, question: Question) -> Screening | None:
         return self._in_a_fork(self._screening(question), question.seconds)
 
+    def _items(self, question: Reread) -> list[Any]:
+        return [self._loaders[question.loader].dataset[at] for at in question.indices]
+
     def answer(self, question: Question | Reread, file: Path) -> None:
         """For the investigating process. Items need our own pickler, so the fork writes them to the file."""
         if isinstance(question, Reread):
-            read, seconds = lambda: [self._loaders[question.loader].dataset[at] for at in question.indices], 0.0
+            read: Callable[[], Any] = partial(self._items, question)
+            seconds = 0.0
         else:
-            read, seconds = self._screening(question), question.seconds
+            read = self._screening(question)
+            seconds = question.seconds
         self._in_a_fork(lambda: put_file(file.parent, file.name, map(bytes, take_apart(read(), {}).buffers())), seconds)
 
     def close(self) -> None:

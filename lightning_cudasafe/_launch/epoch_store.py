@@ -6,7 +6,7 @@ import pickle
 import shutil
 import signal
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
@@ -22,7 +22,6 @@ from .._record.crash import is_unrelated, nonfinite_loss
 from .._record.items import ItemSaver, Saved
 from .._record.loop import LoopState
 from .._record.ring_buffer.index import BETWEEN_STEPS, PHASES
-from .._record.ring_buffer.notes import StepNote, step_info
 from .._record.setup import changeable_setup, compiled_functions, describe_setup
 from .._record.snapshots.state import StatePickler
 from .._report.from_json import from_plain
@@ -36,7 +35,9 @@ Upcoming = tuple[Any, Step, int]  # a batch, its step, and the number of loaders
 _JOURNAL = "steps.jsonl"
 _TIME_FOR_ALL_ITEMS = 1800  # seconds
 _FIRST_SEED = 100  # past those that the judge tries
-_CRASHED, _HEALTHY, _REFUSAL = "crashed", "healthy", "refusal.txt"
+_CRASHED = "crashed"
+_HEALTHY = "healthy"
+_REFUSAL = "refusal.txt"
 _CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -signal.SIGILL}
 
 
@@ -53,8 +54,11 @@ class EpochStore:
     """Owns one rank's folder. It waits for the device after each step, so the latest step is the only suspect."""
 
     def __init__(self, loop: EpochLoop, folder: Path, limit: int, find_all: bool, stop_on_nonfinite: bool) -> None:
-        self._loop, self._device, self._folder = loop, Device(loop.device), folder / f"rank{loop.rank}"
-        self._asked, self._find_all = limit, find_all
+        self._loop = loop
+        self._device = Device(loop.device)
+        self._folder = folder / f"rank{loop.rank}"
+        self._asked = limit
+        self._find_all = find_all
         self._setup = describe_setup(loop, stop_on_nonfinite)
         self._steps: list[StepInfo] = []
         self._settings: dict[str, bytes] = {}  # the latest of each stage
@@ -65,15 +69,15 @@ class EpochStore:
     def enter(self, phase: int) -> None:
         self.phase = PHASES[phase]
 
-    def add(self, note: StepNote, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
-        step = Step(*note[1][0])
+    def add(self, info: StepInfo, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
+        step = info.step
         if not self._steps or _epoch_of(self._steps[-1].step) != _epoch_of(step):
             self._begin_epoch(step)
-        self._write_step(note, batch, moment)
+        self._write_step(info, batch, moment)
 
-    def amend(self, note: StepNote, batch: Any, moment: Moment) -> None:
+    def amend(self, info: StepInfo, batch: Any, moment: Moment) -> None:
         self._steps.pop()
-        self._write_step(note, batch, moment)
+        self._write_step(info, batch, moment)
 
     def note_loss(self, loss: torch.Tensor) -> None:
         if self._setup.stop_on_nonfinite and loss.numel() == 1 and not math.isfinite(loss.item()):
@@ -124,7 +128,8 @@ class EpochStore:
             self._refuse(f"The model cannot be saved for trials: {snapshot.lost_modules[0]} refuses to be pickled.")
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(parents=True)
-        self._steps, self._used = [], 0
+        self._steps = []
+        self._used = 0
         self._limit = min(self._asked, shutil.disk_usage(self._folder).free // 2)
         self._snapshot = SnapshotInfo(0, step, "full", True, snapshot.placeholders)
         secrets.start_over()
@@ -135,15 +140,15 @@ class EpochStore:
         last = self._steps[-1]
         try:
             for batch, step, loaders in self._loop.remaining_batches([info.step for info in self._steps]):
-                place = astuple(step), loaders, last.epoch_length, last.accumulate, 0
-                note: Any = 0, place, indices.of(batch), None
+                info = StepInfo(0, step, indices.of(batch), loaders, last.epoch_length, last.accumulate)
                 states = {"seed": _FIRST_SEED + len(self._steps), "device": None}
-                self._write_step(note, batch, (states, self._settings.get(step.stage, pickle.dumps({}))))
+                self._write_step(info, batch, (states, self._settings.get(step.stage, pickle.dumps({}))))
         except Exception as error:
             self._refuse(f"The rest of the epoch could not be loaded: {explained(error)}")
 
-    def _write_step(self, note: StepNote, batch: Any, moment: Moment) -> None:
-        info, contents = replace(step_info(note), serial=len(self._steps)), take_step_apart(batch, moment)
+    def _write_step(self, info: StepInfo, batch: Any, moment: Moment) -> None:
+        info = replace(info, serial=len(self._steps))
+        contents = take_step_apart(batch, moment)
         if self._find_all and info.serial == 0 and info.step.stage == "train" and info.epoch_length:
             self._expect(contents.nbytes * info.epoch_length // 4)  # later batches may be smaller
         self._write(info.file, contents)

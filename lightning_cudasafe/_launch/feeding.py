@@ -27,7 +27,9 @@ class ScriptSearch:
 
     def __init__(self, command: Sequence[str], scratch: Path, state: RecordSearch, seconds: float, **options: Any):
         """`options` are those of `_attach.environment`."""
-        self.state, self._file, self._seconds = state, scratch / STATE, seconds
+        self.state = state
+        self._file = scratch / STATE
+        self._seconds = seconds
         self._deadline: float | None = None
         self._command = [sys.executable, *command]
         self._variables = _attach.environment(scratch=str(scratch), visitor=_VISITOR, **options)

@@ -56,7 +56,9 @@ def diagnose_bundle(
     from .._diagnose.reports import bare_report, out_of_time
     from .._diagnose.witnessed import with_witness
 
-    report, ending, earlier = None, Ending(0, error_kind), earlier_report(folder)
+    report = None
+    ending = Ending(0, error_kind)
+    earlier = earlier_report(folder)
     if model is None:
         witnessed_report(folder)  # this process may be killed in the replay or the count
     if error_kind is None:
@@ -105,7 +107,8 @@ def open_for_replay(folder: Path, *, has_model: bool) -> tuple[Manifest, str | N
     """The manifest of an intact bundle, and why it cannot be replayed, if it cannot."""
     manifest = read_manifest(folder)
     verify(folder, manifest)
-    theirs, ours = manifest.setup.versions["python"], platform.python_version()
+    theirs = manifest.setup.versions["python"]
+    ours = platform.python_version()
     if theirs.split(".")[:2] != ours.split(".")[:2] and holds_bytecode(folder, manifest):
         raise BundleError(
             f"{folder} holds code compiled by Python {theirs}, and this is {ours}. Replay it with {theirs}."

@@ -24,7 +24,9 @@ class ProcessRunner:
 
     def __init__(self, processes: TrialProcesses, scratch: Path, has_dataset: bool) -> None:
         """`has_dataset`: the process that waits for us is the crashed one."""
-        self._processes, self._scratch, self._has_dataset = processes, scratch, has_dataset
+        self._processes = processes
+        self._scratch = scratch
+        self._has_dataset = has_dataset
         self.size = processes.size
         self.is_interrupted = self._is_waiting = False
         signal.signal(signal.SIGINT, self._interrupt)

@@ -23,12 +23,14 @@ from .._data.skip_list import SkipList, with_the_commands
 from .._data.skipping import misfit
 from .._live.kernels import witnessing
 from .._record.recent import Options
+from .._record.recorder import Place
+from .._report.model import Step
 from .._util.assertions import listen_for_assertions
 from .._util.bugs import passes_on
 from .._util.device import Device, device_in_use
 from .._util.patches import Patches
 from .plain.parts import Parts
-from .plain.session import Noted, Session, Settings, place_at, warn_of_unused
+from .plain.session import Noted, Session, Settings, warn_of_unused
 from .plain.state import PlainState
 from .plain.streams import Stream, Streams
 
@@ -95,9 +97,9 @@ class BareLoop:
             stream.number = self._names.number_of(iterator._dataset)
             weakref.finalize(iterator, self._abandon, stream).atexit = False
         self._streams.advance(stream)
-        position = stream.stage, stream.epoch, stream.batch_idx, stream.number, self._steps, self._state.rank
+        step = Step(stream.stage, stream.epoch, stream.batch_idx, stream.number, self._steps, self._state.rank)
         self._steps += stream.stage == "train"
-        return Noted(batch, session.indices.of(batch), place_at(position), {})
+        return Noted(batch, session.indices.of(batch), Place(step), {})
 
     def _abandon(self, stream: Stream) -> None:
         """An error that leaves a `for` loop frees its iterator too, and then the records must still be readable."""

@@ -18,15 +18,18 @@ def fits(layout: Layout, replacement: Layout) -> bool:
 
 def substitute(layout: Layout, seats: Mapping[int, tuple[Layout, int]], only: str | None = None) -> Any:
     """The batch with each sample in `seats` replaced by that sample of that batch, in every field or `only` one."""
-    batch, parts = copied(layout.batch), {}
-    leaves, offers = leaves_of(batch), {id(replacement): replacement for replacement, _ in seats.values()}
+    batch = copied(layout.batch)
+    parts = {}
+    leaves = leaves_of(batch)
+    offers = {id(replacement): replacement for replacement, _ in seats.values()}
     offered = {key: dict(walk(replacement.batch)) for key, replacement in offers.items() if layout.lists}
     for sample, (replacement, other) in seats.items():
         for path, axis in layout.rows.items():
             if only in (None, path):
                 leaves[path].select(axis, sample).copy_(replacement.leaves[path].select(replacement.rows[path], other))
         for name in layout.lists:
-            item, others = f"{name}[{sample}]", f"{name}[{other}]"
+            item = f"{name}[{sample}]"
+            others = f"{name}[{other}]"
             path = item if only is None else only if layout.item_holding(only) == (name, sample) else ""
             if (source := path.replace(item, others, 1)) in offered[id(replacement)]:
                 parts[path] = copied(offered[id(replacement)][source])

@@ -177,7 +177,8 @@ def _bincount(entry: Entry, mask: Tensor) -> Flow:
 
 def _searchsorted(entry: Entry, mask: Tensor) -> Flow:
     """With a sequence for each row, that decides as much as the value does."""
-    found, sequence = _pointwise_in("self")(entry, mask), entry.arguments["sorted_sequence"]
+    found = _pointwise_in("self")(entry, mask)
+    sequence = entry.arguments["sorted_sequence"]
     if sequence.dim() == 1 and not sequence.isnan().any():
         return found
     rows = mask.any(-1, keepdim=True) if sequence.dim() > 1 else mask.any()
@@ -186,9 +187,12 @@ def _searchsorted(entry: Entry, mask: Tensor) -> Flow:
 
 def _picked(entry: Entry, mask: Tensor) -> Flow:
     """Ops that return values with the indices that they came from."""
-    operand, dim, indices = entry.arguments["self"], entry.arguments["dim"], entry.outputs[1]
+    operand = entry.arguments["self"]
+    dim = entry.arguments["dim"]
+    indices = entry.outputs[1]
     if indices.dim() < operand.dim():
-        indices, mask = indices.unsqueeze(dim), mask.unsqueeze(dim)
+        indices = indices.unsqueeze(dim)
+        mask = mask.unsqueeze(dim)
     return Flow([(operand, torch.zeros(operand.shape, dtype=torch.bool).scatter(dim, indices, mask))])
 
 

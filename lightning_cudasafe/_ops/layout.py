@@ -125,7 +125,8 @@ def axes_of(whole: Any, alone: Sequence[Any], root: str) -> dict[str, int]:
         lists = {path: [len(part)] for path, part in walk(batch) if _is_sequence(part) and is_within(path, root)}
         return lists | {path: leaf.shape for path, leaf in leaves_of(batch, root).items()}
 
-    singles, axes = [shapes(batch) for batch in alone], dict[str, int]()
+    singles = [shapes(batch) for batch in alone]
+    axes = dict[str, int]()
     for path, shape in shapes(whole).items():
         for axis, size in enumerate(shape):
             if size > 1 and all(list(single.get(path, ())[axis : axis + 1]) == [1] for single in singles):
@@ -138,7 +139,8 @@ def find_layout(collated: Collated, peers: Sequence[Collated]) -> Layout | None:
     if (size := _size(collated)) is None:
         return None
     others = [(peer.leaves, peer_size) for peer in peers if (peer_size := _size(peer))]
-    leaves, is_known = collated.leaves, collated.default_collate or collated.axes is not None
+    leaves = collated.leaves
+    is_known = collated.default_collate or collated.axes is not None
     layout = Layout(collated.batch, size, size != collated.size and not is_known, leaves, {}, _lists(collated, size))
     for path, leaf in leaves.items():
         if collated.axes is not None:

@@ -83,7 +83,8 @@ def _could_ask(code: CodeType) -> bool:
     values = (
         each for value in code.co_consts for each in (value if isinstance(value, (tuple, frozenset)) else [value])
     )
-    names, words = set(code.co_names), {value.partition(":")[0] for value in values if isinstance(value, str)}
+    names = set(code.co_names)
+    words = {value.partition(":")[0] for value in values if isinstance(value, str)}
     compares = words & {"cuda", "cpu"} and names & {"type", "str", "startswith"}
     return bool(compares or names & {"is_cpu", "on_gpu", "get_device"} or ("cpu" in words and "autocast" in names))
 

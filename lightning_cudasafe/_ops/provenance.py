@@ -209,7 +209,8 @@ class _Slice:
     def _want(self, tensor: Tensor, mask: Tensor, path: _Path) -> None:
         if not mask.any():
             return
-        storage, size = key(tensor), tensor.untyped_storage().nbytes() // tensor.element_size()
+        storage = key(tensor)
+        size = tensor.untyped_storage().nbytes() // tensor.element_size()
         known = self.paths.get(storage)
         if self.follows_one_route and known and known.links != path.links and not path.nonfinite:
             return
@@ -239,5 +240,6 @@ def _rounds(entry: Entry, sources: list[Part], values: Tensor) -> bool:
     if entry.name not in ("to", "copy") or not sources or values.is_complex():
         return False
     operand, mask = sources[0]
-    before, after = operand[mask][0].item(), values[0].item()
+    before = operand[mask][0].item()
+    after = values[0].item()
     return before != after and not (before != before and after != after)

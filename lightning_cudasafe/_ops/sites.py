@@ -58,7 +58,8 @@ class Sites:
     """Owns the names of the modules, and the forward site of each of this step's autograd nodes."""
 
     def __init__(self, module: nn.Module, hook: Callable[[], str | None]) -> None:
-        self._root, self._hook = module, hook
+        self._root = module
+        self._hook = hook
         self._names: dict[int, str] = {}
         self._by_node: dict[int, Site] = {}
 

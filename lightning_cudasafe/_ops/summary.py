@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from .._bundle import tensorfile
 from .._report.model import Picture, TensorSummary
 
-_HEIGHT, _WIDTH = 8, 48
+_HEIGHT = 8
+_WIDTH = 48
 
 
 def summarise(name: str, tensor: Tensor) -> TensorSummary:
     values = tensor.detach().cpu()
     values = values.abs() if values.is_complex() else values
     values = values.double() if values.is_floating_point() else values.long()
-    finite, nans = values[values.isfinite()], int(values.isnan().sum())
+    finite = values[values.isfinite()]
+    nans = int(values.isnan().sum())
     low, high = (finite.min().item(), finite.max().item()) if len(finite) else (None, None)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return TensorSummary(name, list(tensor.shape), dtype, low, high, nans, values.numel() - len(finite) - nans)
@@ -25,7 +27,8 @@ def summarise(name: str, tensor: Tensor) -> TensorSummary:
 
 def merged(first: TensorSummary, second: TensorSummary) -> TensorSummary:
     ends = [float(end) for end in (first.low, first.high, second.low, second.high) if end is not None]
-    low, high = min(ends, default=None), max(ends, default=None)
+    low = min(ends, default=None)
+    high = max(ends, default=None)
     counts = (first.nans + second.nans, first.infinities + second.infinities)
     return TensorSummary(first.name, first.shape, first.dtype, low, high, *counts)
 

@@ -61,7 +61,8 @@ class Tape:
 
     def __init__(self, limit: int, essential: Collection[int], weights: Iterable[Tensor]) -> None:
         """Past a quarter of `limit` bytes, old steps that are not `essential` are forgotten. Past all, it gives up."""
-        self._limit, self._essential = limit, essential
+        self._limit = limit
+        self._essential = essential
         large = [each.shape for each in weights if is_dense(each) and not is_small(each.nbytes, is_floating=True)]
         self._weight_shapes = {*large, *(shape[::-1] for shape in large)}
         self._mirrors: dict[StorageWeakRef, torch.UntypedStorage] = {}
@@ -122,7 +123,8 @@ class Tape:
 
     def _is_healthy_update(self, entry: Entry) -> bool:
         """An update's temporaries are a dozen times the weights, and only NaN is followed into them."""
-        step, tensors = self.steps[-1], entry.outputs + entry.overwritten
+        step = self.steps[-1]
+        tensors = entry.outputs + entry.overwritten
         if step.serial in self._essential or not step.has_gone_backward or torch.is_grad_enabled():
             return False
         is_update = any(each.shape in self._weight_shapes for each in entry.outputs)

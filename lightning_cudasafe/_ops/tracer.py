@@ -70,9 +70,12 @@ class Tracer:
         halt_at_silent: bool,
         hook: Callable[[], str | None],
     ) -> None:
-        self._module, self._device, self._kernels = module, device, kernels
+        self._module = module
+        self._device = device
+        self._kernels = kernels
         self.placement = Placement(module) if kernels.imitates_device else None
-        self._fatal, self._halt_at_silent = fatal, halt_at_silent
+        self._fatal = fatal
+        self._halt_at_silent = halt_at_silent
         self._sites = Sites(module, hook)
         self._tape: Tape | None = None
         self._serial = 0
@@ -89,7 +92,8 @@ class Tracer:
     @contextmanager
     def watching(self, serial: int, tape: Tape | None) -> Iterator[None]:
         """Sets `caught` if the step fails. Raises what is the replay's own trouble."""
-        self._serial, self._tape = serial, tape
+        self._serial = serial
+        self._tape = tape
         self._sites.begin_step()
         self.checked.clear()
         try:
@@ -110,7 +114,8 @@ class Tracer:
                 raise
         except Exception as error:
             if self.caught is None:
-                self.caught, self.stopped_by = self._explain(error), error
+                self.caught = self._explain(error)
+                self.stopped_by = error
 
     def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.caught is not None:  # a bare `except:` got in the way
@@ -118,10 +123,12 @@ class Tracer:
         if op.namespace in ("profiler", "prim"):
             return op(*args, **kwargs)
         self.check_device()
-        name, given = short_name(op), bind(op, args, kwargs)
+        name = short_name(op)
+        given = bind(op, args, kwargs)
         site = self._sites.here(name)
         self.drew |= draws(op, given)
-        is_aten, tensors = op.namespace == "aten", tensors_in(list(given.values()))
+        is_aten = op.namespace == "aten"
+        tensors = tensors_in(list(given.values()))
         arguments = read = self._kernels.as_read(name, given) if is_aten else given
         violation = self._check(name, arguments | self._kernels.facts, site) if is_aten and name in RULES else None
         compiled = self._kernels.if_compiled(name, site.backward) if violation else None
@@ -131,7 +138,8 @@ class Tracer:
             safe = self._on_violation(violation, site)
             arguments = {key: safe if value is violation.operand else value for key, value in arguments.items()}
         if arguments is not read or (read is not given and self._device.is_host):  # a device reads them itself
-            args, kwargs = (), arguments
+            args = ()
+            kwargs = arguments
         operands = [] if is_aten or self._device.is_host else _summaries(arguments)
         entry = self._tape.before(op, arguments, site) if self._tape else None
         try:
@@ -193,7 +201,8 @@ class Tracer:
             return self._note_unchecked(Site("the loss", None, None))
         with _disable_current_modes():
             if loss.numel() == 1 and not loss.isfinite():
-                value, offending = as_value(loss.item()), ~loss.isfinite()
+                value = as_value(loss.item())
+                offending = ~loss.isfinite()
                 violation = Violation(NONFINITE_LOSS, loss, offending, value, f"the loss is {value}")
                 self._halt(self._from_violation(violation, self._sites.of_loss(loss)))
 
@@ -308,7 +317,8 @@ class Tracer:
         return Caught(failure, seeds, len(self._tape.steps[-1].entries) if self._tape else 0)
 
     def _halt(self, caught: Caught) -> None:
-        self.caught, self.stopped_by = caught, Halt()
+        self.caught = caught
+        self.stopped_by = Halt()
         raise self.stopped_by
 
     def _note_healthy(self, site: Site, operands: list[TensorSummary]) -> None:

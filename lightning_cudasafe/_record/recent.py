@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._bundle.cleanup import remove_partial_files
-from .._bundle.manifest import Cause, read_manifest
+from .._bundle.manifest import Cause, StepInfo, read_manifest
 from .._bundle.pending import PendingBundle, TooManyBundles, add_model, add_the_rest
 from .._bundle.saving import extend, holding
 from .._bundle.step_file import Moment
@@ -32,7 +32,6 @@ from .loop import LoopState, learning_rate
 from .memory_budget import Budget
 from .recorder import warn_of_stopping
 from .ring_buffer.index import BETWEEN_STEPS, PHASES, RingBufferIndex
-from .ring_buffer.notes import StepNote
 from .ring_buffer.slots import RingBuffer
 from .setup import changeable_setup, compiled_functions, describe_setup, is_writable
 from .snapshots.state import StatePickler
@@ -107,20 +106,20 @@ class RecentStore:
         if self._options.stop_on_nonfinite and (info := self._steps.first_nonfinite) is not None:
             raise nonfinite_loss(info.step)
 
-    def add(self, note: StepNote, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
-        serial = note[0]
-        position = note[1][0]
+    def add(self, info: StepInfo, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
+        serial = info.serial
+        step = info.step
         if self._witness is not None:
             self._witness.begin_step(self._pending.run_id, serial)
-        should_evict = self._steps.add(note, batch, moment, may_defer)
-        if self._is_snapshotting and self._snapshots.needs_attention(serial, position[0]):
-            self._snapshot(serial, Step(*position), may_snapshot)
+        should_evict = self._steps.add(info, batch, moment, may_defer)
+        if self._is_snapshotting and self._snapshots.needs_attention(serial, step.stage):
+            self._snapshot(serial, step, may_snapshot)
             should_evict = True
         if should_evict:
             oldest = self._snapshots.oldest if self._options.has_steps else serial - _STEPS_FOR_LEADS
             self._steps.evict(oldest, self._snapshots.newest_finite)
-        if serial < 2 or position[:2] != self._stage:  # the first step compiles; a new stage may set flags
-            self._stage = position[:2]
+        if serial < 2 or (step.stage, step.epoch) != self._stage:  # the first step compiles; a new stage may set flags
+            self._stage = step.stage, step.epoch
             self._tell_crash_writer(is_first=serial == 0)
 
     def note_loss(self, loss: Tensor) -> None:

@@ -5,13 +5,14 @@ import multiprocessing
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .._bundle.manifest import Cause, FeedNote
+from .._bundle.manifest import Cause, Feed, StepInfo
 from .._bundle.pending import TooManyBundles
 from .._bundle.step_file import Moment
 from .._data.indices import LoaderIndices, Loaders
@@ -25,11 +26,20 @@ from .._util.signals import Terminated, unwinding
 from . import crash
 from .loop import LoopState
 from .ring_buffer.index import BACKWARD, FORWARD, TRANSFER
-from .ring_buffer.notes import Place, StepNote, as_part
 from .run_state.attributes import AttributeWatch
 
 _PROBE_PATIENCE = 10  # seconds
 _RESTART = "The GPU cannot be used again in this process: restart the kernel before you run anything else on it."
+
+
+class Place(NamedTuple):
+    """What a loop knows of the step that is about to run. The fields are as in StepInfo."""
+
+    step: Step
+    loaders: int = 1
+    epoch_length: int | None = None
+    accumulate: int = 1
+    function: int = 0
 
 
 class Store(Protocol):
@@ -44,13 +54,13 @@ class Store(Protocol):
     def poll(self, has_ended: bool = False) -> None:
         """Between steps, and at the loop's end, with the device idle. Raises the device's error, and NonfiniteLoss."""
 
-    def add(self, note: StepNote, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None: ...
+    def add(self, info: StepInfo, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None: ...
 
     def demand_snapshot(self) -> None:
         """Before the next step, which the snapshots so far could not replay."""
 
-    def amend(self, note: StepNote, batch: Any, moment: Moment) -> None:
-        """Replace the latest step's record, while the step is under way."""
+    def amend(self, info: StepInfo, batch: Any, moment: Moment) -> None:
+        """Replace the latest step's batch, while the step is under way."""
 
     def note_loss(self, loss: torch.Tensor) -> None: ...
 
@@ -91,7 +101,7 @@ class Recorder:
         self._rng = StateReader(loop.device)
         self._store: Store | None = None
         self._is_running = False
-        self._note: StepNote | None = None
+        self._latest: StepInfo | None = None
         self._part_of_run: object = None  # the latest step's stage, epoch and loader
 
     def run(self, loop: Callable[[], Any]) -> Any:
@@ -120,7 +130,7 @@ class Recorder:
     @property
     def feeds(self) -> list[list[int] | None]:
         """The dataset indices of the latest step, from each of its loaders."""
-        return [feed[4] for feed in self._note[2]] if self._note else []
+        return [feed.indices for feed in self._latest.feeds] if self._latest else []
 
     def watch_loader(self, loader: Any, in_use: list[Any]) -> None:
         self.safely(self.indices.watch, loader, in_use)
@@ -139,7 +149,7 @@ class Recorder:
         place: Place,
         may_snapshot: bool,
         fetches: int | None = None,
-        feeds: list[FeedNote] | None = None,
+        feeds: list[Feed] | None = None,
         call: bytes = b"",
     ) -> None:
         """`batch` is as the loader gave it. `may_snapshot`: no gradients are pending, and the module is in its mode.
@@ -150,13 +160,16 @@ class Recorder:
             return
         try:
             store.poll()
-            stage, epoch, _, dataloader_idx, _, _ = place[0]
-            if (part_of_run := (stage, epoch, dataloader_idx)) != self._part_of_run:
+            step, loaders, epoch_length, accumulate, function = place
+            part_of_run = step.stage, step.epoch, step.dataloader_idx
+            if part_of_run != self._part_of_run:
                 self._part_of_run, self._attributes = part_of_run, pickle.dumps(self._attribute_watch.read())
             feeds = self.indices.of(batch) if feeds is None else feeds
-            self._note = note = (next(self._serials), place, feeds, fetches)
+            self._latest = StepInfo(
+                next(self._serials), step, feeds, loaders, epoch_length, accumulate, fetches=fetches, function=function
+            )
             self._moment = self._rng.read(), self._attributes + call
-            store.add(note, batch, self._moment, may_snapshot, self.may_defer)
+            store.add(self._latest, batch, self._moment, may_snapshot, self.may_defer)
             store.enter(TRANSFER)
         except Exception as error:
             self._give_up(error)
@@ -195,22 +208,26 @@ class Recorder:
 
     def _begin(self) -> None:
         self._serials, self._attribute_watch = itertools.count(), AttributeWatch(self._loop.module)
-        self._note = self._part_of_run = None
+        self._latest = self._part_of_run = None
         self._store = self._open_store()
 
     def _amend(self, store: Store, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
-        assert self._note is not None
-        (serial, place, earlier, _), feeds = self._note, self.indices.of(batch)
-        self._fetched.append(
-            tree_map_only(torch.Tensor, torch.Tensor.clone, batch)
-        )  # the step may change it before it fetches again
-        if (count := len(self._fetched)) == 1:
-            place = ((*place[0][:2], batch_idx, dataloader_idx, *place[0][4:]), *place[1:])
+        assert self._latest is not None
+        step = self._latest.step
+        earlier = self._latest.feeds
+        feeds = self.indices.of(batch)
+        # The step may change the batch before it fetches again.
+        self._fetched.append(tree_map_only(torch.Tensor, torch.Tensor.clone, batch))
+        count = len(self._fetched)
+        if count == 1:
+            step = replace(step, batch_idx=batch_idx, dataloader_idx=dataloader_idx)
             self._moment = self._rng.read(), self._attributes  # fetching may draw, and a replay does not fetch
         else:  # the step's batch is now a list of them
-            feeds = (as_part(earlier, "batch[0]") if count == 2 else earlier) + as_part(feeds, f"batch[{count - 1}]")
-        self._note = serial, place, feeds, count
-        store.amend(self._note, self._fetched if count > 1 else self._fetched[0], self._moment)
+            if count == 2:
+                earlier = [feed.as_part("batch[0]") for feed in earlier]
+            feeds = earlier + [feed.as_part(f"batch[{count - 1}]") for feed in feeds]
+        self._latest = replace(self._latest, step=step, feeds=feeds, fetches=count)
+        store.amend(self._latest, self._fetched if count > 1 else self._fetched[0], self._moment)
 
     def safely(self, action: Callable[..., object], *args: Any) -> None:
         """A failure of ours ends the recording, and not the run."""
@@ -261,13 +278,13 @@ class Recorder:
             self._loop.protect_teardown()
             if delivery.notebook() is not None and multiprocessing.parent_process() is None:
                 error.add_note(_RESTART)
-        if sticky and self._store and not self._note:
+        if sticky and self._store and not self._latest:
             where = " in the loader's own work on the device" if crash.is_in_loader(error) else ""
             announce.say(
                 f"{errors.headline(error)}. It came{where} before the first step, so there is nothing to replay."
             )
-        if self._store and self._note and isinstance(error, Exception):
-            cause = crash.cause_of(error, sticky, self._store.phase, Step(*self._note[1][0]))
+        if self._store and self._latest and isinstance(error, Exception):
+            cause = crash.cause_of(error, sticky, self._store.phase, self._latest.step)
             self._folder = self._store.save_bundle(cause, error, self.indices)
             if self._folder:
                 if _RESTART in getattr(error, "__notes__", ()):  # for a cell that catches it

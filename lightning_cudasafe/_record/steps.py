@@ -18,7 +18,7 @@ from .._util.device import Device, HostBuffer, Staging, devices_of, waits_allowe
 from .._util.memory import Buffer, host_bytes, is_dense
 from .memory_budget import Budget
 from .ring_buffer.index import RingBufferIndex
-from .ring_buffer.notes import StepNote, step_info
+from .ring_buffer.packing import pack, unpack
 from .ring_buffer.slots import RingBuffer, Slot
 
 _MOST_STEPS = 2000
@@ -76,7 +76,7 @@ class Steps:
 
     @property
     def first_nonfinite(self) -> StepInfo | None:
-        return None if self._first_nonfinite is None else step_info(self._first_nonfinite.slot.info())
+        return None if self._first_nonfinite is None else unpack(self._first_nonfinite.slot.info())
 
     def poll(self, is_idle: bool) -> None:
         """Call between steps. Raises the device's error if it has died. `is_idle`: it has just been waited for."""
@@ -92,25 +92,25 @@ class Steps:
             all(map(self._land, suspects))  # the crash writer can save only what is in the ring buffer
         self._in_use = None  # only now: freeing a pinned batch on a dead device aborts the process
 
-    def add(self, note: StepNote, batch: Any, moment: Moment, stays_unchanged: bool) -> bool:
+    def add(self, info: StepInfo, batch: Any, moment: Moment, stays_unchanged: bool) -> bool:
         """Returns whether it is time to `evict`. `stays_unchanged`: the step will not write to host tensors."""
-        self._suspects.append(self._hold(note, batch, moment, stays_unchanged))
+        self._suspects.append(self._hold(info, batch, moment, stays_unchanged))
         return self.size > self._evict_at
 
-    def amend(self, note: StepNote, batch: Any, moment: Moment) -> None:
+    def amend(self, info: StepInfo, batch: Any, moment: Moment) -> None:
         old = self._suspects[-1]
-        new = self._hold(note, batch, moment, stays_unchanged=False)
+        new = self._hold(info, batch, moment, stays_unchanged=False)
         self._release(old)
         old.slot = new.slot
         old.arriving = new.arriving
 
-    def _hold(self, note: StepNote, batch: Any, moment: Moment, stays_unchanged: bool) -> _Held:
+    def _hold(self, info: StepInfo, batch: Any, moment: Moment, stays_unchanged: bool) -> _Held:
         found: Found = {}
         buffers = plain_step(batch, moment, found)
         arriving = None
         if buffers is None:
             buffers, arriving = self._any_step(batch, moment)
-        slot = self._ring_buffer.reserve(sum(map(len, buffers)), note)
+        slot = self._ring_buffer.reserve(sum(map(len, buffers)), pack(info))
         if arriving is None and stays_unchanged and max(map(len, buffers)) >= _LARGE_LEAF:
             buffers = [buffer if len(buffer) >= _LARGE_LEAF else bytes(buffer) for buffer in buffers]
             self._in_use = buffers, found
@@ -118,7 +118,7 @@ class Steps:
         elif arriving is None:
             self._ring_buffer.write(slot, buffers)
         self.size += slot.touched
-        return _Held(note[0], note[1][0][4], slot, arriving)
+        return _Held(info.serial, info.step.global_step, slot, arriving)
 
     def _any_step(self, batch: Any, moment: Moment) -> tuple[list[Buffer], _Arriving | None]:
         with waits_allowed():  # for a sparse tensor
@@ -201,8 +201,13 @@ class Steps:
         return [(self._info(held, is_suspect), self._ring_buffer.read(held.slot)) for held, is_suspect in groups]
 
     def _info(self, held: _Held, is_suspect: bool) -> StepInfo:
-        info = step_info(held.slot.info(), is_suspect, held.finite_loss)
-        return replace(info, then=self._index.loop_events(held.slot.row), on_device=held.arriving is not None)
+        return replace(
+            unpack(held.slot.info()),
+            suspect=is_suspect,
+            finite_loss=held.finite_loss,
+            then=self._index.loop_events(held.slot.row),
+            on_device=held.arriving is not None,
+        )
 
     def close(self) -> None:
         self._writer.shutdown()

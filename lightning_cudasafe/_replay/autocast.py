@@ -101,7 +101,8 @@ def _is_cast(tensor: Tensor) -> bool:
 
 
 def _dtype_for(names: str, given: list[Any]) -> torch.dtype | None:
-    tensors, lower = tensors_in(given), torch.get_autocast_dtype("cpu")
+    tensors = tensors_in(given)
+    lower = torch.get_autocast_dtype("cpu")
     if any(map(is_on_host, tensors)) or (names is FLOAT32_UNLESS_TOLD and torch.dtype in map(type, given)):
         return None
     if names is WIDEST:

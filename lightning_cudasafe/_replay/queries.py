@@ -37,7 +37,8 @@ def answer_queries(setup: Setup, patches: Patches) -> None:
 
 
 def _answers(setup: Setup) -> dict[str, Any]:
-    gpu, index = SimpleNamespace(**_UNRECORDED | setup.gpu), int(setup.device.partition(":")[2] or 0)
+    gpu = SimpleNamespace(**_UNRECORDED | setup.gpu)
+    index = int(setup.device.partition(":")[2] or 0)
     state = torch.zeros(16, dtype=torch.uint8)
     answers: dict[str, Any] = dict.fromkeys(_GAUGES.split(), 1) | {
         "is_current_stream_capturing": False,

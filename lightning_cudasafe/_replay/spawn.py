@@ -50,7 +50,8 @@ class Ending(NamedTuple):
 
 def import_path(setup: Setup) -> list[str]:
     """Where the user's own code may be. The run's installed packages come last: they may not suit this Python."""
-    here, stdlib = [os.path.abspath(entry) for entry in sys.path], sysconfig.get_path("stdlib")
+    here = [os.path.abspath(entry) for entry in sys.path]
+    stdlib = sysconfig.get_path("stdlib")
     own = [p for p in setup.import_path if not (is_installed(p) or p.startswith(stdlib) or Path(p, "os.py").exists())]
     return list(dict.fromkeys([*own, *here, os.getcwd(), *setup.import_path]))
 
@@ -97,7 +98,8 @@ def run_child(
     on_line: Callable[[str], object] = bool,
 ) -> Ending:
     """Run `python -m module` in `scratch`, and show its progress. An interruptible one is sent the first Ctrl-C."""
-    log, deadline = scratch / "output.log", time.monotonic() + time_limit
+    log = scratch / "output.log"
+    deadline = time.monotonic() + time_limit
     with (
         log.open("wb") as output,
         start(module, scratch, gpus=gpus, stderr=output, start_new_session=True) as child,
@@ -134,7 +136,8 @@ def _pass_on_interrupt(child: subprocess.Popen[str], seen: list[int], number: in
 
 def end_with_parent() -> None:
     """In a child of `run_child`. Its input ends when the parent is killed, which then cannot clean up."""
-    line, scratch = os.dup(0), os.getcwd()
+    line = os.dup(0)
+    scratch = os.getcwd()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     kill_group = getattr(os, "killpg", None)  # before the guard replaces it
 

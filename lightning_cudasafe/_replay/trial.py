@@ -234,7 +234,8 @@ class Replayer:
 
         def note_loss(loss: torch.Tensor) -> None:
             if (size := tracer.read(loss)) is not None:
-                step, rate = info.step.global_step, learning_rate(runner.state)
+                step = info.step.global_step
+                rate = learning_rate(runner.state)
                 outcome.losses[step], outcome.rates[step] = size, rate if math.isfinite(rate) else None
 
         runner.before_backward(note_loss)
@@ -270,7 +271,8 @@ class Replayer:
                     with tracer.watching(info.serial, tape if info.serial in taped else None):
                         runner.run(info, batch)
                 except Unknown as unknown:
-                    outcome.unknown, outcome.is_cut_short = outcome.unknown or _in_words(unknown), True
+                    outcome.unknown = outcome.unknown or _in_words(unknown)
+                    outcome.is_cut_short = True
                     outcome.hooks.running = None
                 except Exception as error:
                     if not (trial.passes_missing_kernels and kernels.imitates_device and lacks_kernel(error, True)):
@@ -284,12 +286,14 @@ class Replayer:
             refused = [*refusals.in_imports, *refusals.so_far[earlier_refusals:]]
             if reason := _guards_doing(tracer.caught.failure, tracer.stopped_by, outcome.hooks, refused):
                 return Outcome(trial_error=TrialError(TrialErrorKind.OTHER, reason), hooks=outcome.hooks)
-        caught, outcome.drew_unseen = tracer.caught, before is not None and before != _host_generators()
+        caught = tracer.caught
+        outcome.drew_unseen = before is not None and before != _host_generators()
         if caught and isinstance(value := caught.failure.value, int) and (size := caught.failure.size):
             facts = is_vocabulary(runner.state.module, size), decode(runner.owners, value, size)
             caught = replace(caught, failure=replace(caught.failure, is_token_table=facts[0], token=facts[1]))
         outcome.failure, outcome.is_silent = (caught.failure, False) if caught else (tracer.silent, bool(tracer.silent))
-        outcome.drew, outcome.divided_by_zero = tracer.drew, kernels.divided_by_zero
+        outcome.drew = tracer.drew
+        outcome.divided_by_zero = kernels.divided_by_zero
         outcome.asked_for_cuda = self.fatal and tracer.placement is not None and tracer.placement.has_asked
         outcome.unknown = outcome.unknown or tracer.unchecked or outcome.hooks.unknown
         outcome.has_unchecked_op = tracer.unchecked is not None

@@ -50,7 +50,9 @@ class Worker:
         worker = self._process
         kill = partial(unguarded, worker.kill)
         assert worker.stdin and worker.stdout
-        deadline, timer, line = time.time() + timeout, threading.Timer(timeout + _GRACE, kill), ""
+        deadline = time.time() + timeout
+        timer = threading.Timer(timeout + _GRACE, kill)
+        line = ""
         timer.start()
         try:
             with suppress(OSError):  # it has died, as its output will show

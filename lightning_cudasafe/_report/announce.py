@@ -42,7 +42,8 @@ def progress() -> Iterator[Callable[[str], None]]:
     from rich.console import Console
     from rich.text import Text
 
-    console, seen = Console(stderr=True), set()
+    console = Console(stderr=True)
+    seen = set()
 
     def log(line: str) -> None:
         if (kind := line.partition(" (")[0]) not in seen:
@@ -65,7 +66,9 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     text = TextColumn("cudasafe: {task.description}", markup=False)
     columns = text, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
     bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False)
-    task, done, due = bar.add_task(printable(title), total=total), 0, 0.0
+    task = bar.add_task(printable(title), total=total)
+    done = 0
+    due = 0.0
 
     def advance(count: int) -> None:
         nonlocal done, due

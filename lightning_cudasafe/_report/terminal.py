@@ -257,7 +257,8 @@ def _chain(chain: list[Link]) -> str:
 def plot(divergence: Divergence) -> list[str]:
     """On a logarithmic scale. "!" marks a step at which it was not finite."""
     sizes = [None if isinstance(value, str) else max(abs(value), 1e-30) for value in divergence.values]
-    low, high = min(filter(None, sizes)), max(filter(None, sizes))
+    low = min(filter(None, sizes))
+    high = max(filter(None, sizes))
     span = math.log(high / low) or 1
     levels = [_HEIGHT - 1 if size is None else round(math.log(size / low) / span * (_HEIGHT - 1)) for size in sizes]
     ends = {_HEIGHT - 1: f"{high:.2g}", 0: f"{low:.2g}"}

@@ -10,7 +10,8 @@ from functools import cache
 
 from .errors import leak
 
-_SIZE, _BY_LINE = 4096, 1
+_SIZE = 4096
+_BY_LINE = 1
 _ASSERTION = re.compile(r"Assertion `([^\n]+?)` failed")
 _buffers: list[ctypes.Array[ctypes.c_char]] = []
 

@@ -125,7 +125,8 @@ class Staging:
     def copy(self, tensors: dict[str, Tensor]) -> dict[str, list[Tensor]]:
         """Each tensor's bytes in pieces, which are stale until its device gets there."""
         chunks = self._all_chunks(sum(tensor.nbytes + 16 for tensor in tensors.values() if not tensor.is_cpu))
-        chunk, used = None, 0
+        chunk = None
+        used = 0
         pieces: dict[str, list[Tensor]] = {name: [] for name in tensors}
         for name, tensor in tensors.items():
             if tensor.is_cpu:
@@ -134,7 +135,8 @@ class Staging:
             for data in map(flat_bytes, _slabs(tensor.detach())):
                 while len(data):
                     if chunk is None or used >= len(chunk.data):
-                        chunk, used = next(chunks), 0
+                        chunk = next(chunks)
+                        used = 0
                     size = min(len(data), len(chunk.data) - used)
                     pieces[name].append(chunk.receive(used, data[:size]))
                     data, used = data[size:], used + size + -size % 16  # aligned, so that pieces can be read as numbers

@@ -80,7 +80,8 @@ class Patches(ExitStack):
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Goes past __setattr__, which DataLoader and nn.Module override."""
-        attributes, is_class = vars(owner), isinstance(owner, type)
+        attributes = vars(owner)
+        is_class = isinstance(owner, type)
         assign = partial(setattr, owner) if is_class else attributes.__setitem__
         if name in attributes:
             self.callback(assign, name, attributes[name])

@@ -11,7 +11,8 @@ class Portable:
     """A lambda travels by value. One that cannot travel is None in the other process."""
 
     def __init__(self, function: Callable[..., Any] | None) -> None:
-        self.function, self._is_travelling = function, False
+        self.function = function
+        self._is_travelling = False
 
     def __deepcopy__(self, memo: Any) -> "Portable":
         return self

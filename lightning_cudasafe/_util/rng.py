@@ -19,7 +19,8 @@ class StateReader:
     """Owns views of Python's and NumPy's generators. Asking those for their states takes ten times as long."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._module = device, None if device.type == "cpu" else torch.get_device_module(device)
+        self._device = device
+        self._module = None if device.type == "cpu" else torch.get_device_module(device)
         self._python: Any = random.getstate.__self__  # type: ignore[attr-defined]
         self._python_memory = MEMORY[id(self._python) + object.__basicsize__ :][: 4 + _KEY]
         (probe := np.random.RandomState(0)).set_state(("MT19937", np.ones(624, np.uint32), 0, 1, 0.123))
@@ -33,7 +34,8 @@ class StateReader:
     def read(self) -> dict[str, Any]:
         if (generator := get_bit_generator()) is not self._numpy:  # set_bit_generator may have given it any kind
             is_twister = self._is_raw and type(generator) is np.random.MT19937
-            self._numpy, self._key = generator, MEMORY[generator.ctypes.state_address :] if is_twister else None
+            self._numpy = generator
+            self._key = MEMORY[generator.ctypes.state_address :] if is_twister else None
         numpy = pickle.dumps(generator) if self._key is None else self._read_twister(self._key)
         on_host = _as_bytes(torch.default_generator.get_state())
         on_device = self._module and _as_bytes(self._module.get_rng_state(self._device))
@@ -52,7 +54,8 @@ class StateReader:
 def set_states(states: dict[str, Any], device: torch.device) -> None:
     if "seed" in states:  # of a step that the run never reached
         return reseed(states["seed"], device)
-    python, numpy = states["python"], states["numpy"]
+    python = states["python"]
+    numpy = states["numpy"]
     random.setstate(pickle.loads(python) if isinstance(python, bytes) else python)  # a tuple in bundle format 1
     if isinstance(numpy, bytes):
         set_bit_generator(pickle.loads(numpy))

@@ -91,7 +91,8 @@ class Secrets:
             spans += self._quoted_words(text)
         if not in_data:
             spans += by_name(text, is_code=is_code)
-        pieces, done = [], 0
+        pieces = []
+        done = 0
         for start, end, name in sorted(spans, key=lambda span: (span.start, -span.end)):
             if start >= done:
                 pieces += [text[done:start], placeholder(name)]

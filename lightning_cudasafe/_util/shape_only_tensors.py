@@ -32,7 +32,8 @@ class Unknown(BaseException):
 def in_use() -> Iterator[None]:
     """Outside it no tensor counts as shape-only, so that asking costs a training run nothing."""
     global _is_in_use
-    before, _is_in_use = _is_in_use, True
+    before = _is_in_use
+    _is_in_use = True
     try:
         yield
     finally:

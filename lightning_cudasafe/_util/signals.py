@@ -30,7 +30,8 @@ def unwinding(passes_on: bool = True) -> Iterator[None]:
 
     If it `passes_on`, a handler that was there gets the signal afterwards.
     """
-    before, has_come = signal.getsignal(signal.SIGTERM), False
+    before = signal.getsignal(signal.SIGTERM)
+    has_come = False
 
     def terminate(number: int) -> None:
         nonlocal has_come

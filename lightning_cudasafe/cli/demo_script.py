@@ -19,7 +19,8 @@ class Segmenter(nn.Module):
 
 def main() -> None:
     torch.manual_seed(0)
-    images, masks = torch.randn(256, 3, 16, 16), torch.randint(0, 5, (256, 16, 16))
+    images = torch.randn(256, 3, 16, 16)
+    masks = torch.randint(0, 5, (256, 16, 16))
     masks[173, 4, 2:5] = 255
     photos = [{"file": f"street_{i:04d}.png", "image": images[i], "mask": masks[i]} for i in range(256)]
     device = "cuda" if torch.cuda.is_available() else "cpu"

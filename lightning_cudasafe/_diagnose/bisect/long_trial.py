@@ -37,9 +37,13 @@ class _BeforeStep:
     """What happens before each step, inside the trial's process."""
 
     def __init__(self, trial: Trial, folder: Path, takes_snapshots: bool) -> None:
-        self._trial, self._folder, self._takes_snapshots = trial, folder, takes_snapshots
+        self._trial = trial
+        self._folder = folder
+        self._takes_snapshots = takes_snapshots
         self._last_training = max((r.serial for r in trial.steps if r.step.stage == "train"), default=-1)
-        self._done, self._snapshot_due, self._line_due = 0, 0.0, 0.0
+        self._done = 0
+        self._snapshot_due = 0.0
+        self._line_due = 0.0
         self._taken: SnapshotInfo | None = None
 
     def __call__(self, info: StepInfo, loop: LoopState) -> None:

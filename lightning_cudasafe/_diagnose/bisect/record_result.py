@@ -72,7 +72,8 @@ def _labels(index: int, record: Record | None) -> dict[str, str]:
     """Behind a split, the dataset index is not the record's own number."""
     if record is None:
         return {}
-    return record.fields | ({} if record.index == index else {f"index in {record.dataset}": str(record.index)})
+    fields = {name: str(value) for name, value in record.fields.items()}
+    return fields | ({} if record.index == index else {f"index in {record.dataset}": str(record.index)})
 
 
 def _indices(samples: list[Sample], loader: str) -> set[int]:
@@ -124,7 +125,8 @@ def _report(state: RecordSearch, proved: list[_Proved], otherwise: CheckResult, 
 
 
 def _count(state: RecordSearch, alike: list[_Proved]) -> Count:
-    loader, failure = alike[0].sample.loader, alike[0].seen.failure
+    loader = alike[0].sample.loader
+    failure = alike[0].seen.failure
     size = max(len(batch.indices) for each in state.failures if each.loader == loader for batch in each.batches)
     checked = state.totals.get(loader) or max(state.batches_swept.get(loader, 0) * size, size, len(alike))
     length = state.marks.get(loader, {}).get("length")

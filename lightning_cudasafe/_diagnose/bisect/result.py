@@ -27,7 +27,8 @@ def bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection:
 
 
 def _bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection:
-    search, manifest = StepSearch(trials, options), trials.manifest
+    search = StepSearch(trials, options)
+    manifest = trials.manifest
     with suppress(Stopped):
         search.run()
     stopped = trials.stop.value if trials.stop else search.gave_up

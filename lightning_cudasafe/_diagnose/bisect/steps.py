@@ -38,7 +38,9 @@ class StepSearch:
     """Owns the steps that are still to be run, and `cases`: the best result so far, also after Stopped."""
 
     def __init__(self, trials: Trials, options: BisectOptions) -> None:
-        self._trials, self._options, manifest = trials, options, trials.manifest
+        self._trials = trials
+        self._options = options
+        manifest = trials.manifest
         snapshots = snapshots_before(manifest, manifest.suspects[0])
         snapshot = next((snapshot for snapshot in snapshots if snapshot.finite), snapshots[0])
         self.whole = replace(roll_from(manifest, snapshot), device=options.device or manifest.setup.device)
@@ -64,7 +66,8 @@ class StepSearch:
                 self.gave_up = f"{_MOST_UNEXPLAINED} steps failed with no sample to blame"
                 return
             outcome, further = self._run(rest)
-            waypoint, has_passed = further or rest.snapshot, False
+            waypoint = further or rest.snapshot
+            has_passed = False
             trial_error = outcome.trial_error or outcome.missing_values
             self.gave_up = f"a trial could not run: {trial_error}" if trial_error else None
 
@@ -76,7 +79,8 @@ class StepSearch:
 
     def _first_pass(self) -> tuple[Outcome, SnapshotInfo | None, bool]:
         """The last result says whether the steps also passed."""
-        trials, options = self._trials, self._options
+        trials = self._trials
+        options = self._options
         modes = modes_for_many_steps(
             trials.manifest, options.device, trials.runner.size, self.whole.snapshot, options.find_all
         )
@@ -94,7 +98,8 @@ class StepSearch:
                 TrialErrorKind.UNKNOWN, outcome.unknown or "the run's failure does not recur"
             )
             raise BisectError(f"The steps were run again, but {reason}.")
-        self.whole, has_passed = whole, outcome.passed
+        self.whole = whole
+        has_passed = outcome.passed
         for _ in range(REPEATS - 1):
             if outcome.passed:
                 outcome, waypoint = self._run(whole)
@@ -104,7 +109,8 @@ class StepSearch:
 
     def _reduce(self, case: FailingSteps, outcome: Outcome) -> None:
         *earlier, last = case.trial.steps
-        by_serial, whole = {info.serial: info for info in earlier}, case.trial
+        by_serial = {info.serial: info for info in earlier}
+        whole = case.trial
 
         def fails(serials: Sequence[int], purpose: str = "searching the steps") -> bool:
             nonlocal outcome
@@ -113,7 +119,8 @@ class StepSearch:
             if tried.trial_error and self._trials.stop:
                 raise Stopped
             if tried.repeats(case.failure) and len(trial.steps) <= len(case.trial.steps):
-                case.trial, outcome = trial, tried
+                case.trial = trial
+                outcome = tried
             return tried.repeats(case.failure)
 
         needed: list[int] = []
@@ -172,7 +179,8 @@ def _left_out(steps: list[StepInfo], dropped: StepInfo) -> list[StepInfo]:
 
 
 def _samples(finding: Finding) -> list[Sample]:
-    culprit, suspect = finding.culprit, finding.suspect
+    culprit = finding.culprit
+    suspect = finding.suspect
     assert culprit and culprit.samples and suspect
     loader = loader_name(culprit.step.stage, culprit.step.dataloader_idx, suspect.batch.root)
     indices: Sequence[int | None] = culprit.dataset_indices or [None] * len(culprit.samples)

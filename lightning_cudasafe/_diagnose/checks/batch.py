@@ -35,7 +35,8 @@ def healthy_batches_pass(suspect: Suspect) -> CheckResult:
 
 
 def overflow_is_the_samples(suspect: Suspect) -> CheckResult:
-    origin, batch = suspect.case.trace.origin, suspect.batch
+    origin = suspect.case.trace.origin
+    batch = suspect.batch
     if origin is None or not origin.is_overflow or not suspect.is_the_batchs_doing:
         return PASSED
     has_no_peer = batch.feed.size == 1 and not batch.healthy
@@ -46,7 +47,9 @@ def overflow_is_the_samples(suspect: Suspect) -> CheckResult:
 
 def swap_cures_the_step(suspect: Suspect) -> CheckResult:
     """And swapping the other samples does not."""
-    batch, accused, proof = suspect.batch, suspect.accused, suspect.proof
+    batch = suspect.batch
+    accused = suspect.accused
+    proof = suspect.proof
     if proof is not None and suspect.prover is not None:
         which = f"sample{'s' * (len(accused) > 1)} {listed([each.position for each in accused])}"
         then = "the step passes" if batch.info.serial == suspect.case.failure.serial else "the later step passes"
@@ -68,7 +71,8 @@ def swap_cures_the_step(suspect: Suspect) -> CheckResult:
 
 def fails_with_older_weights(suspect: Suspect) -> CheckResult:
     """When the module drifts or fills up, some ordinary sample has to be the first to fail."""
-    case, info = suspect.case, suspect.batch.info
+    case = suspect.case
+    info = suspect.batch.info
     oldest = snapshots_before(case.trials.manifest, info)[0]
     is_alone = info.serial == case.failure.serial and not case.failure.site.hook and len(case.needed_steps) <= 1
     if not (suspect.is_ordinary and is_alone and oldest.serial < info.serial):
@@ -82,7 +86,8 @@ def fails_with_older_weights(suspect: Suspect) -> CheckResult:
 
 def each_fails_by_itself(suspect: Suspect) -> CheckResult:
     """Where a batch's total passes a limit, taking out any large sample is a cure, and none of them is the cause."""
-    proof, prover = suspect.proof, suspect.prover
+    proof = suspect.proof
+    prover = suspect.prover
     if proof is None or prover is None:
         return PASSED
     tried = [] if suspect.holders else proof.samples[:_MOST_TRIED_ALONE]
@@ -96,7 +101,8 @@ def each_fails_by_itself(suspect: Suspect) -> CheckResult:
 
 def value_is_the_datasets(suspect: Suspect) -> CheckResult:
     """And not made by the collate function or by the loop."""
-    batch, matcher = suspect.batch, suspect.batch.matcher
+    batch = suspect.batch
+    matcher = suspect.batch.matcher
     places = [each.item for each in suspect.accused if each.item is not None]
     if suspect.prover is not None and isinstance(items := suspect.prover.samples, Items):
         if not suspect.holders or any(suspect.holds_the_value(items, at) or not items.fields(at) for at in places):
@@ -177,7 +183,8 @@ def _is_as_proved(suspect: Suspect, items: Items, reading: Items, place: int) ->
 
 def _fails(suspect: Suspect, reading: Items, places: list[int]) -> bool:
     """With those items of that reading, among healthy samples."""
-    prover, layout = suspect.prover, suspect.batch.layout
+    prover = suspect.prover
+    layout = suspect.batch.layout
     assert prover is not None
     if isinstance(prover.samples, Items):
         return prover.fails_among_replacements({place: (reading, place) for place in places})

@@ -12,7 +12,8 @@ from ..suspect import UNUSUAL
 
 def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
     """A hook that masks labels or zeroes gradients makes samples harmless which fail without it."""
-    origin, suspect = case.trace.origin, finding.suspect
+    origin = case.trace.origin
+    suspect = finding.suspect
     is_earlier = (
         finding.culprit is not None and suspect is not None and suspect.batch.info.serial != case.failure.serial
     )
@@ -28,7 +29,8 @@ def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
 
 def steps_ran_to_their_end(case: Case, finding: Finding) -> CheckResult:
     """Without weights, a step stops where it needs their values."""
-    outcome, proof = case.outcome, finding.suspect and finding.suspect.proof
+    outcome = case.outcome
+    proof = finding.suspect and finding.suspect.proof
     if not (finding.conclusion.blame and (outcome.is_cut_short or outcome.hooks.unknown)):
         return PASSED
     stale = f"the module's state may not be the run's: without weights, {outcome.unknown}"

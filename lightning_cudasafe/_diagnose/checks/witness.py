@@ -26,7 +26,8 @@ def some_samples_are_sound(field: Field) -> CheckResult:
 
 
 def record_holds_it_again(field: Field) -> CheckResult:
-    records, has_rows = field.triggers and field.triggers.records, bool(field.candidate.samples)
+    records = field.triggers and field.triggers.records
+    has_rows = bool(field.candidate.samples)
     if records is None:
         return PASSED if has_rows else failed("batch", "Which sample holds the value is not known.")
     if records:

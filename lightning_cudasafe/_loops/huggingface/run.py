@@ -20,12 +20,14 @@ from ..._data.lengths import known_length
 from ..._data.skip_list import SkipList, stage_of, with_the_commands
 from ..._data.skipping import misfit, refusal
 from ..._record.recent import Options
+from ..._record.recorder import Place
 from ..._recover.identity import supervisors_launch
 from ..._report import announce, delivery
+from ..._report.model import Step
 from ..._report.report import Report
 from ..._util.bugs import passes_on
 from ..._util.patches import Patches
-from ..plain.session import Noted, Session, Settings, place_at, warn_of_unused
+from ..plain.session import Noted, Session, Settings, warn_of_unused
 from .recovery import Recovery
 from .state import TrainerState, default_dirpath
 
@@ -260,5 +262,5 @@ class TrainerRun:
             call |= {"args": args, "kwargs": kwargs}
             may_snapshot = self._entry != "train"
         batch = inputs if loaded_batch.on_host is None else loaded_batch.on_host
-        position = *place, state.global_step, self._state.rank
-        return Noted(batch, loaded_batch.feeds, place_at(position), call, may_snapshot)
+        step = Step(*place, state.global_step, self._state.rank)
+        return Noted(batch, loaded_batch.feeds, Place(step), call, may_snapshot)

@@ -50,7 +50,8 @@ class Functions:
                 self.by_number.pop(self._passing.get(code, -1), None)
                 self._passing[code] = self._numbers[key]
         number = self._numbers[key]
-        is_new, self.by_number[number] = number not in self.by_number, function
+        is_new = number not in self.by_number
+        self.by_number[number] = function
         return number, is_new
 
 
@@ -58,7 +59,9 @@ class Calls:
     """Owns the count of steps, and what they left in their variables."""
 
     def __init__(self, functions: Functions, optimizers: list[Optimizer]) -> None:
-        self.count, self._functions, self._optimizers = 0, functions, optimizers
+        self.count = 0
+        self._functions = functions
+        self._optimizers = optimizers
         self._by_path: dict[int, dict[str, Any]] = {}  # for each function
         self._by_slot: dict[tuple[int, Any], Any] = {}  # for all, since two may share a variable
         self._rebound: dict[int, dict[str, tuple[int, bool]]] = {}  # when each last was, and whether it is floating
@@ -70,10 +73,14 @@ class Calls:
         variables = Variables(function)
         values = variables.read()
         number, is_new = self._functions.number(function, variables, values)
-        self.count, self._latest = self.count + 1, (number, variables)
-        left, rebound = self._by_path.get(number, {}), self._rebound.setdefault(number, {})
+        self.count = self.count + 1
+        self._latest = (number, variables)
+        left = self._by_path.get(number, {})
+        rebound = self._rebound.setdefault(number, {})
         in_batch = {id(tensor): path for path, tensor in leaves.items()}
-        scalars, set_by_loop, shared = {}, [], {}
+        scalars = {}
+        set_by_loop = []
+        shared = {}
         for path, value in values.items():
             holder, key = variables.slots[path]
             if _is_scalar(value):

@@ -5,15 +5,14 @@ import sys
 import weakref
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from ..._bundle.containers import ROOT, stored_parts
-from ..._bundle.manifest import FeedNote
+from ..._bundle.manifest import Feed
 from ..._data.indices import LoaderIndices
-from ..._record.ring_buffer.notes import as_part
 from ..._util.bugs import passes_on
 from ..._util.patches import Patches
 
@@ -29,7 +28,7 @@ class LoadedBatch:
     """A batch as the loop got it. It does not keep the batch's device memory alive."""
 
     marks: dict[str, tuple[weakref.ref[Tensor], int]]
-    feeds: list[FeedNote]
+    feeds: list[Feed]
     on_host: Any  # as it was before a framework moved it, or None
 
     def root_in(self, leaves: dict[str, Tensor]) -> str | None:
@@ -58,10 +57,13 @@ class LoadedBatches:
     def claim(self, batch: Any, *, may_guess: bool) -> LoadedBatch:
         """If `may_guess`, a batch that no loader gave is taken to be made of the oldest one that is left."""
         leaves = tensors_of(batch)
-        first, given, on_host = next(iter(leaves.values()), None), batch, None
+        first = next(iter(leaves.values()), None)
+        given = batch
+        on_host = None
         for position, (moved, original, unmoved) in enumerate(tuple(self._moves)):
             if moved() is first is not None:
-                given, on_host = original, unmoved
+                given = original
+                on_host = unmoved
                 del self._moves[position]
                 break
         feeds = self._indices.of(given)
@@ -69,7 +71,7 @@ class LoadedBatches:
             feeds = self._indices.of(oldest)
             if LoadedBatch(_marks(tensors_of(oldest)), [], None).root_in(leaves) != ROOT:
                 # With no records to mistake it for, it is simply what this loader gives.
-                feeds = changed([feed for feed in feeds if feed[4] is not None])
+                feeds = changed([feed for feed in feeds if feed.indices is not None])
         return LoadedBatch(_marks(leaves), feeds, on_host)
 
     @passes_on
@@ -89,9 +91,9 @@ class LoadedBatches:
 
 def trace_back(
     batch: Any, leaves: dict[str, Tensor], streams: Iterable[Iterable[LoadedBatch]]
-) -> tuple[Any, list[FeedNote]]:
+) -> tuple[Any, list[Feed]]:
     """A step's batch on the host if a framework has moved it, and its feeds. Each stream has its newest first."""
-    feeds: list[FeedNote] = []
+    feeds: list[Feed] = []
     unmatched = []
     for loaded_batches in map(list, streams):
         found = next(((each, root) for each in loaded_batches if (root := each.root_in(leaves))), None)
@@ -102,13 +104,13 @@ def trace_back(
         if root == ROOT and len(leaves) == len(loaded_batch.marks):
             is_all = loaded_batch.on_host is not None and _plain_parts(batch) == _plain_parts(loaded_batch.on_host)
             return loaded_batch.on_host if is_all else None, loaded_batch.feeds
-        feeds += changed(loaded_batch.feeds) if root == ROOT else as_part(loaded_batch.feeds, root)
+        feeds += changed(loaded_batch.feeds) if root == ROOT else [feed.as_part(root) for feed in loaded_batch.feeds]
     return None, feeds or (changed(unmatched[0].feeds) if len(unmatched) == 1 else [])
 
 
-def changed(feeds: list[FeedNote]) -> list[FeedNote]:
+def changed(feeds: list[Feed]) -> list[Feed]:
     """For a batch that the loop has worked on. Its rows count as records only where their contents show it."""
-    return [(feed[0], feed[1], False, *feed[3:8], True, feed[9]) for feed in feeds]
+    return [replace(feed, default_collate=False, changed=True) for feed in feeds]
 
 
 def tensors_of(batch: Any) -> dict[str, Tensor]:

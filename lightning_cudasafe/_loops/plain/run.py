@@ -9,7 +9,9 @@ import torch
 
 from ... import _attach
 from ..._data.skipping import refusal
+from ..._record.recorder import Place
 from ..._report import announce, delivery
+from ..._report.model import Step
 from ..._report.report import Report
 from ..._util.bugs import passes_on
 from .calls import Calls, Functions
@@ -17,7 +19,7 @@ from .compiled import must_be_one_graph, uncompiled, uncompiled_frame
 from .loaded_batches import tensors_of, trace_back
 from .parts import Parts
 from .proxies import loader_proxy, pass_proxy
-from .session import Noted, Session, Settings, place_at, warn_of_unused
+from .session import Noted, Session, Settings, warn_of_unused
 from .state import PlainState, device_of
 from .streams import STAGES, Stream, Streams
 from .updates import Updates
@@ -40,7 +42,8 @@ class Run:
 
     def __init__(self, parts: Parts, settings: Settings) -> None:
         self.report: Report | None = None
-        self._parts, self._settings = parts, settings
+        self._parts = parts
+        self._settings = settings
         self._session: Session | None = None
 
     def __enter__(self) -> "Run":
@@ -63,7 +66,8 @@ class Run:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        session, self._session = self._entered(), None
+        session = self._entered()
+        self._session = None
         is_unused = self._batches and not self._calls.count and not session.is_over
         try:
             session.close(error)
@@ -202,9 +206,11 @@ class Run:
             raise ValueError(refusal(name, "the loop must take its batches from `run.batches(loader)`"))
 
     def _note(self, session: Session, function: Any, batch: Any) -> Noted:
-        leaves, streams = tensors_of(batch), self._streams.in_use
+        leaves = tensors_of(batch)
+        streams = self._streams.in_use
         if session.recorder is None:
-            device, updates = device_of(self._parts.root(), leaves.values()), self._updates
+            device = device_of(self._parts.root(), leaves.values())
+            updates = self._updates
             self._state = PlainState(self._parts, self._functions.by_number, device)
             self._state.has_pending_gradients = lambda: updates.has_pending_gradients
         call, is_new = self._calls.before(function, leaves, self._state.device)
@@ -219,22 +225,24 @@ class Run:
         children = [id(child) for model in self._parts.models.values() for child in model._modules.values()]
         is_rebuilt, self._children = children != self._children, children  # as with a new head
         if streams:
-            stream, (on_host, feeds) = streams[0], trace_back(batch, leaves, (each.loaded_batches for each in streams))
+            stream = streams[0]
+            (on_host, feeds) = trace_back(batch, leaves, (each.loaded_batches for each in streams))
         else:  # the loop makes its batches in some other way
             loaded_batch = session.loaded_batches.claim(batch, may_guess=True)
             stream = Stream("train" if call["has_gradients"] else "validate", 0, 0, call["count"] - 1)
-            on_host, feeds = loaded_batch.on_host, loaded_batch.feeds
+            on_host = loaded_batch.on_host
+            feeds = loaded_batch.feeds
         is_training = stream.stage == "train"
         self._updates.begin_step(begins_batch=(stream, stream.batch_idx) != self._latest_batch)
         self._latest_batch = stream, stream.batch_idx
         self._accumulated += is_training and self._updates.goes_on_accumulating
         global_step = self._training_steps - self._accumulated
-        position = stream.stage, stream.epoch, stream.batch_idx, stream.number, global_step, self._state.rank
+        step = Step(stream.stage, stream.epoch, stream.batch_idx, stream.number, global_step, self._state.rank)
         self._state.is_mid_update = self._updates.is_mid_update
         may_snapshot = self._updates.may_snapshot and (is_training or not self._training_steps)
         self._training_steps += is_training
         call["is_moved"] = on_host is not None
-        place = place_at(position, call["function"])
+        place = Place(step, function=call["function"])
         return Noted(batch if on_host is None else on_host, feeds, place, call, may_snapshot, is_new or is_rebuilt)
 
     def _after(self) -> None:

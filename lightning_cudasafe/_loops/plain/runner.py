@@ -19,9 +19,9 @@ from ..._util.bugs import passes_on
 from ..._util.patches import Patches
 from .calls import Call
 from .loaded_batches import tensors_of
+from .losses import LossTap
 from .parts import Parts
 from .state import PlainState, is_importable
-from .updates import LossTap
 from .variables import Variables
 
 
@@ -42,10 +42,14 @@ class PlainRunner:
             raise BundleError("the step function could not be saved, because it refers to a model that could not")
         parts = Parts(*(snapshot[name] for name in ("models", "optimizers", "schedulers", "scalers")))
         self.state = PlainState(parts, snapshot["functions"], device)
-        self._previous, self._hooks, self._autocast, self._is_fresh = at, hooks, autocast, model is not None
+        self._previous = at
+        self._hooks = hooks
+        self._autocast = autocast
+        self._is_fresh = model is not None
         self._call: Call = {}
         self._attributes: Any = None
-        self._count, self._own_functions = snapshot["count"], set(snapshot["functions"])
+        self._count = snapshot["count"]
+        self._own_functions = set(snapshot["functions"])
         self._called: set[int] = set()  # since the latest gap
         self._before_backward: list[Callable[[Tensor], None]] = []
         self._after_backward: list[Callable[[], None]] = []
@@ -67,14 +71,17 @@ class PlainRunner:
         self._after_backward.append(see)
 
     def prepare(self, info: StepInfo, attributes: bytes) -> None:
-        file, last = io.BytesIO(attributes), self._call
-        own, self._call = pickle.load(file), pickle.load(file)
+        file = io.BytesIO(attributes)
+        last = self._call
+        own = pickle.load(file)
+        self._call = pickle.load(file)
         is_new_loop = not info.step.in_loop_of(self._previous)
         if is_new_loop or own != self._attributes:
             apply_attributes(self.state.module, own, modes_only=self._is_fresh or not is_new_loop)
         self._is_at_snapshot = not last and info.step == self._previous
         self._is_next = self._is_at_snapshot or self._call["count"] == last.get("count", -1) + 1
-        self._previous, self._attributes = info.step, own
+        self._previous = info.step
+        self._attributes = own
         if self._call.get("function") not in (None, *self.state.functions):
             self._borrow_functions()
 
@@ -102,7 +109,8 @@ class PlainRunner:
 
     def _redo_the_loop(self, variables: Variables, batch: Any) -> None:
         """What the step itself changes is left to it, since a trial may have given an earlier step other samples."""
-        call, leaves = self._call, tensors_of(batch)
+        call = self._call
+        leaves = tensors_of(batch)
         is_next = self._is_next and (self._is_at_snapshot or call["function"] in self._called)
         self._called = {call["function"], *(self._called if self._is_next else ())}
         scalars = {path: call["scalars"][path] for path in call["set_by_loop" if is_next else "scalars"]}
@@ -150,7 +158,8 @@ class PlainRunner:
 
     def _put_in_place(self, model: nn.Module) -> None:
         """The step function refers to the saved objects, so those become the new ones."""
-        saved, module = self.state.parts.models, self.state.module
+        saved = self.state.parts.models
+        module = self.state.module
         given = dict.fromkeys(saved, model) if len(saved) == 1 else dict(model.named_children())
         if not given.keys() >= saved.keys():
             raise BundleError(f"the run had several models, so give an nn.ModuleDict with the keys {', '.join(saved)}")

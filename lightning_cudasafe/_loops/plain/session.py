@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ... import _attach
-from ..._bundle.manifest import CAUGHT, FeedNote
+from ..._bundle.manifest import CAUGHT, Feed
 from ..._bundle.saving import bundles_in
 from ..._data.datasets import difference, mark_of
 from ..._data.indices import LoaderIndices
@@ -18,9 +18,8 @@ from ..._data.skipping import Skipped, Skipping, misfit, refusal
 from ..._diagnose.options import DEFAULT_TIME_LIMIT
 from ..._launch.after_crash import CrashHandler
 from ..._record.recent import Options, RecentStore
-from ..._record.recorder import Recorder, warn_of_stopping
+from ..._record.recorder import Place, Recorder, warn_of_stopping
 from ..._record.ring_buffer.index import FORWARD
-from ..._record.ring_buffer.notes import Place, Position
 from ..._report import announce, delivery
 from ..._report.report import Report
 from ..._util.bugs import passes_on
@@ -28,8 +27,8 @@ from ..._util.device import Device
 from ..._util.errors import explained, leak
 from ..._util.patches import Patches
 from .loaded_batches import LoadedBatches
+from .losses import LossTap
 from .state import PlainState
-from .updates import LossTap
 
 T = TypeVar("T")
 
@@ -52,15 +51,11 @@ class Noted:
     """What is recorded of a step."""
 
     batch: Any
-    feeds: list[FeedNote]
+    feeds: list[Feed]
     place: Place
     call: dict[str, Any]
     may_snapshot: bool = False
     must_snapshot: bool = False
-
-
-def place_at(position: Position, function: int = 0) -> Place:
-    return position, 1, None, 1, function
 
 
 def agreed_with_command(options: Options, state: PlainState) -> Options:
@@ -78,8 +73,11 @@ class Session:
         self, loop: str, settings: Settings, name_of: Callable[[Any], str | None], keep: Callable[[Report], Any]
     ) -> None:
         """`loop` is as in a manifest. `name_of` names a starting loader for skip lists. `keep` gets the report."""
-        self._settings, self._name_of, self._keep = settings, name_of, keep
-        self.patches, self._running = Patches(), ExitStack()
+        self._settings = settings
+        self._name_of = name_of
+        self._keep = keep
+        self.patches = Patches()
+        self._running = ExitStack()
         if settings.skips.count:  # first, so that the recorded indices are those that were loaded
             Skipping(self.patches, self._skipped_in)
         self.indices = LoaderIndices(watches_all=True)
@@ -103,7 +101,8 @@ class Session:
     def start(self, state: PlainState) -> None:
         """Again, if the loop has moved to another device."""
         self._running.close()
-        settings, options = self._settings, agreed_with_command(self._settings.options, state)
+        settings = self._settings
+        options = agreed_with_command(self._settings.options, state)
         listeners = [self._keep, *filter(None, [settings.on_report])]
         crash_handler = CrashHandler(settings.diagnose, settings.time_limit, options.url, listeners, options.has_steps)
         options = replace(options, counts_here=settings.diagnose)
@@ -176,7 +175,8 @@ class Session:
 
     def close(self, error: BaseException | None) -> None:
         """With no `error` it waits for the device, and raises what that has died of."""
-        self.is_over, self.is_in_step = True, False
+        self.is_over = True
+        self.is_in_step = False
         with self.patches:
             if self.recorder is None:
                 return

@@ -1,22 +1,18 @@
-"""In a loop without hooks, see each `backward` call, optimizer step and clearing of gradients.
+"""Tell when optimizers have stepped and gradients were cleared, in a loop that has no hooks.
 
 An optimizer's `step` is seen as a call, because a fused one changes no version counter. The counters show the rest:
 gradients, a compiled optimizer, and an update that is written by hand.
 """
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ..._report.announce import insist
-from ..._util.bugs import passes_on
-from ..._util.patches import Patches
 from .parts import Parts
 from .session import Session
 
@@ -44,7 +40,8 @@ class Updates:
     """Owns what a few weights of each optimizer were like at the latest step's start and end."""
 
     def __init__(self, parts: Parts, session: Session) -> None:
-        self._parts, self._session = parts, session
+        self._parts = parts
+        self._session = session
         self._groups: list[_Group] = []
         self._inside = self._outside = self._stepped_at = self._steps_in_batch = 0
         self._has_run_backward = False  # since the latest update
@@ -110,7 +107,8 @@ class Updates:
 
     def _changes(self) -> tuple[set[int], set[int]]:
         """The groups whose weights were updated, and those whose gradients have changed."""
-        stepped, touched = set(), set()
+        stepped = set()
+        touched = set()
         for at, group in enumerate(self._groups):
             pairs = list(zip(group.marks, _marks(group.probes), strict=True))
             group.marks = [new for _, new in pairs]
@@ -155,44 +153,3 @@ class Updates:
 
 def _marks(weights: list[Tensor]) -> Marks:
     return [(each._version, None if (grad := each.grad) is None else id(grad) + grad._version) for each in weights]
-
-
-class LossTap:
-    """Owns the latest loss that a scaler was given. `before` gets each loss unscaled, and `after` follows its pass."""
-
-    def __init__(
-        self,
-        patches: Patches,
-        before: Callable[[Tensor], object],
-        after: Callable[[], object] = bool,
-        is_ours: Callable[[], bool] = lambda: True,
-    ) -> None:
-        """`is_ours` says whether the calling thread is the run's."""
-        self._is_ours = torch.compiler.disable(is_ours)
-        self._before, self._after = torch.compiler.disable(before), after  # the step may be compiled
-        self._unscaled: tuple[weakref.ref[Tensor], Tensor] | None = None
-        self._is_under_way = False  # a checkpoint may run a pass of its own within it
-        patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
-        patches.wrap_all(GradScaler, "scale", torch.compiler.disable(self._scale))
-
-    @passes_on
-    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
-        scaled = scale(outputs)
-        if self._is_ours():
-            self._unscaled = (weakref.ref(scaled), outputs) if isinstance(scaled, Tensor) else None
-        return scaled
-
-    @passes_on
-    def _backward(self, run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_under_way or not kwargs.get("accumulate_grad") or not self._is_ours():
-            return run(outputs, *args, **kwargs)
-        unscaled, self._unscaled, self._is_under_way = self._unscaled, None, True
-        try:
-            for loss in outputs:
-                if isinstance(loss, Tensor):
-                    self._before(unscaled[1] if unscaled and unscaled[0]() is loss else loss)
-            result = run(outputs, *args, **kwargs)
-        finally:
-            self._is_under_way = False
-        self._after()
-        return result

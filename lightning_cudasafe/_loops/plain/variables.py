@@ -86,7 +86,8 @@ class Variables:
         if not (is_the_step or is_users(code.co_filename)):
             return
         self.functions.append(function)
-        names, scope = _names_in(code), function.__globals__
+        names = _names_in(code)
+        scope = function.__globals__
         for name in _in_order(names):
             if name in scope and name[:2] != "__":
                 self._add(f"{path}.{name}", scope, name, names, depth)
@@ -122,7 +123,8 @@ class Variables:
 
 def variables_of(function: FunctionType) -> dict[str, Any]:
     """Its own globals and closure, by name."""
-    code, scope = function.__code__, function.__globals__
+    code = function.__code__
+    scope = function.__globals__
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     return {name: scope[name] for name in _names_in(code) & scope.keys()} | {n: _get(cell, None) for n, cell in cells}
 

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import _attach
-from ..._bundle.manifest import Feed
 from ..._bundle.saving import put_file
 from ..._data import tap
 from ..._data.chosen import is_our_copy
@@ -45,7 +44,8 @@ class BisectVisitor:
         self._state: RecordSearch = pickle.loads((self._scratch / STATE).read_bytes())
         self._passes = weakref.WeakKeyDictionary[Any, Pass]()
         self._latest: Pass | None = None
-        self._starts, self._replacements = Counter[str](), dict[str, list[int]]()
+        self._starts = Counter[str]()
+        self._replacements = dict[str, list[int]]()
         self._proved: dict[str | None, set[int]] = {}
         self._open = list(self._state.failures)  # those whose search may not have ended
         self._is_fetching = False
@@ -79,7 +79,8 @@ class BisectVisitor:
         if threading.current_thread() is not threading.main_thread():  # Which batch an op belongs to is then unknown.
             self._latest = None
             return fetch()
-        self._latest, self._is_fetching = this, True
+        self._latest = this
+        self._is_fetching = True
         try:
             restore_operands()
             return self._next(this, fetch)
@@ -101,7 +102,7 @@ class BisectVisitor:
         self._replacements[this.name] = this.passed or self._replacements.get(this.name, [])
         if not (state.find_all and this.has_ops and this.size) or this.name in state.totals:
             batch = fetch()
-            this.give([index for feed in self._indices.of(batch) for index in Feed(*feed).indices or ()])
+            this.give([index for feed in self._indices.of(batch) for index in feed.indices or ()])
             return batch
         done = state.batches_swept[this.name] = max(state.batches_swept.get(this.name, 0), this.swept - this.ahead + 1)
         try:
@@ -134,11 +135,13 @@ class BisectVisitor:
 
     def _end_trial(self, this: Pass) -> None:
         assert this.feeding is not None
-        feeding, self._state.under_way = this.feeding, None
+        feeding = this.feeding
+        self._state.under_way = None
         self._failing.outcomes[feeding] = this.end_trial()
 
     def _describe(self, this: Pass, guilty: list[int]) -> None:
-        dataset, state = this.loader.dataset, self._state
+        dataset = this.loader.dataset
+        state = self._state
         if guilty and has_indices(this.loader):
             state.marks[this.name] = mark_of(dataset, sorted(self._proved[this.name])[:64])
         for index in guilty:
@@ -150,7 +153,9 @@ class BisectVisitor:
         """For each op that has a rule. Returns whether its operand may be changed."""
         if self._is_fetching:  # the dataset's own code, which may catch the error
             return False
-        state, this, seen = self._state, self._latest, _as_seen(finding) if finding else None
+        state = self._state
+        this = self._latest
+        seen = _as_seen(finding) if finding else None
         if not state.has_seen_a_loop:
             confine()
             state.has_seen_a_loop = True

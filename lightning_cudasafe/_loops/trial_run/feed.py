@@ -31,7 +31,9 @@ class Pass:
     """Owns what the loop has been given, and what the live check has seen since."""
 
     def __init__(self, name: str, loader: Any, epoch: int) -> None:
-        self.name, self.loader, self._epoch = name, loader, epoch
+        self.name = name
+        self.loader = loader
+        self._epoch = epoch
         self.feeding: Feeding | None = None  # the trial under way
         self.has_ops = False
         self.ahead = self._run = 1  # batches that the loop may hold at once
@@ -90,7 +92,8 @@ class Pass:
 
     def next_of_trial(self, feeding: Feeding) -> Any:
         if feeding != self.feeding:
-            self.feeding, self._of_trial = feeding, []
+            self.feeding = feeding
+            self._of_trial = []
         assert self._interval is not None
         self._of_trial.append(self._interval)
         needs_worker = self.loader.num_workers and self.loader.worker_init_fn

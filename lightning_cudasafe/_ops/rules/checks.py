@@ -97,7 +97,9 @@ def along_dim(*, wraps: bool = False) -> Callable[[Arguments], Found]:
 
 
 def _advanced_indexing(a: Arguments) -> Found:
-    dim, shape, by_dim = 0, a["self"].shape, {}
+    dim = 0
+    shape = a["self"].shape
+    by_dim = {}
     for index in a["indices"]:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         if index is not None and not (index.any() if is_mask else index.numel()):
@@ -138,7 +140,8 @@ def _offsets(offsets: Tensor, total: int) -> Found:
 
 
 def _grouped_mm(a: Arguments) -> Found:
-    left, right = a["self"], a["mat2"]
+    left = a["self"]
+    right = a["mat2"]
     if (offsets := a["offs"]) is None:
         return
     # The groups split one dim of each 2-D operand. With a 3-D left one they split the result's columns too.
@@ -147,7 +150,8 @@ def _grouped_mm(a: Arguments) -> Found:
     needs_alignment = (9,) if left.itemsize == 1 else (9, 10) if left.dtype == torch.bfloat16 else ()  # by capability
     widths = [operand.itemsize for operand, dim in split if operand.stride(dim) == 1] + [2] * (left.dim() == 3)
     if widths and a.get("capability") in needs_alignment:
-        sizes, multiple = offsets.diff(prepend=offsets.new_zeros(1)), 16 // min(widths)
+        sizes = offsets.diff(prepend=offsets.new_zeros(1))
+        multiple = 16 // min(widths)
         uneven = (sizes % multiple != 0) & (torch.arange(len(sizes), device=sizes.device) < len(sizes) - 1)
         valid = f"multiples of {multiple}, but for the last"
         yield from _broken("bad_offsets", offsets, uneven, "offset", valid, fixes.GROUP_SIZES)
@@ -177,7 +181,8 @@ def _one_hot(a: Arguments) -> Found:
 
 
 def _ctc_loss(a: Arguments) -> Found:
-    targets, classes = a["targets"], a["log_probs"].shape[-1]
+    targets = a["targets"]
+    classes = a["log_probs"].shape[-1]
     lengths = torch.as_tensor(a["target_lengths"]).to(targets.device)
     positions = torch.arange(targets.shape[-1], device=targets.device)
     used = positions < (lengths[:, None] if targets.dim() == 2 else lengths.sum())
@@ -221,7 +226,8 @@ def _count(operand: Tensor, involved: Tensor, problem: str, fix: str) -> Violati
 
 
 def _masked_scatter(a: Arguments) -> Found:
-    mask, available = a["mask"], a["source"].numel()
+    mask = a["mask"]
+    available = a["source"].numel()
     needed = int(torch.broadcast_tensors(mask, a["self"])[0].sum())
     if needed > available:
         problem = f"the mask selects {needed} elements, but the source has {available}"

@@ -79,7 +79,8 @@ def as_cuda_reads(name: str, arguments: Arguments, *, is_deterministic: bool) ->
         labels = arguments["target"]
         return _with(arguments, "target", labels.masked_fill((labels < 0).long().cumsum(-1) > 0, -1))
     if name in _THROUGH_INDEX_PUT and is_deterministic and _is_sum_or_copy(arguments):
-        index, size = arguments["index"], arguments["self"].shape[arguments["dim"]]
+        index = arguments["index"]
+        size = arguments["self"].shape[arguments["dim"]]
         return _with(arguments, "index", index.where((index >= 0) | (index < -size), index + size))
     return arguments
 

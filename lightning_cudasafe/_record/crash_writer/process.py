@@ -26,7 +26,7 @@ from ..._live import ring
 from ..._report.wording import command, printable
 from ..._util.bugs import PACKAGE
 from ..ring_buffer.index import Entry, RingBufferIndex, loop_events_in
-from ..ring_buffer.notes import step_info
+from ..ring_buffer.packing import unpack
 from ..ring_buffer.split_snapshots import SplitSnapshot, settled
 
 _LONGEST_HOLD = 30  # seconds; then the process may die, and saving goes on
@@ -150,7 +150,8 @@ def _parts(entries: list[Entry]) -> BundleParts:
         if entry.is_whole:
             info = entry.info()
             if isinstance(info, tuple):
-                info = replace(step_info(info, not entry.confirmed, entry.finite_loss), then=loop_events_in(entry.then))
+                then = loop_events_in(entry.then)
+                info = replace(unpack(info), suspect=not entry.confirmed, finite_loss=entry.finite_loss, then=then)
             latest[info.info.file if isinstance(info, SplitSnapshot) else info.file] = (info, entry.data())
     steps = [info for info, _ in latest.values() if isinstance(info, StepInfo)]
     if steps and not steps[-1].suspect:  # it came between two steps, and a replay needs one to try

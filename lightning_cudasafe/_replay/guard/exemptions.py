@@ -25,7 +25,8 @@ class _Network:
     is_open = False
 
 
-this_thread, network = _ThisThread(), _Network()
+this_thread = _ThisThread()
+network = _Network()
 _jobs: dict[int, SimpleQueue[tuple[Callable[[], Any], Future[Any]]]] = {}  # by process, since a fork has no threads
 
 
@@ -43,7 +44,8 @@ def exempt(is_exempt: bool = True) -> Iterator[None]:
 @contextmanager
 def open_network() -> Iterator[None]:
     """For loading data. A process that is forked meanwhile, as a loader's worker is, keeps it open."""
-    before, network.is_open = network.is_open, True
+    before = network.is_open
+    network.is_open = True
     try:
         yield
     finally:

@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 # The numbers are those of <linux/landlock.h> and <linux/prctl.h>.
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
 _ASK_VERSION = 1
 _PATH_BENEATH = 1
 _PR_SET_NO_NEW_PRIVS = 38

@@ -44,7 +44,8 @@ def _run(run: Callable[[], None], view: View, loader: SourceFileLoader, module: 
     try:
         run()
     except (Exception, SystemExit) as error:
-        found, view.last_found = view.last_found, None
+        found = view.last_found
+        view.last_found = None
         lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is vars(module)]
         if not (lines and is_users(loader.path)):
             raise

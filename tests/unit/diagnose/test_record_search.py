@@ -22,7 +22,7 @@ def searched(fails, replacements=REPLACEMENTS, has_batch_norm=False):
                 failing.fatal.add(needs.feeding)
 
 
-@pytest.mark.parametrize("donors", [REPLACEMENTS, []])
+@pytest.mark.parametrize("replacements", [REPLACEMENTS, []])
 def test_exactly_the_bad_records_are_named(replacements):
     draws = random.Random(0)
     for _ in range(50):

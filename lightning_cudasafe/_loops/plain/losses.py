@@ -1,0 +1,55 @@
+"""See each loss on its way into `backward`, in a loop that has no hook there."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+
+from ..._util.bugs import passes_on
+from ..._util.patches import Patches
+
+
+class LossTap:
+    """Owns the latest loss that a scaler was given. `before` gets each loss unscaled, and `after` follows its pass."""
+
+    def __init__(
+        self,
+        patches: Patches,
+        before: Callable[[Tensor], object],
+        after: Callable[[], object] = bool,
+        is_ours: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`is_ours` says whether the calling thread is the run's."""
+        self._is_ours = torch.compiler.disable(is_ours)
+        self._before, self._after = torch.compiler.disable(before), after  # the step may be compiled
+        self._unscaled: tuple[weakref.ref[Tensor], Tensor] | None = None
+        self._is_under_way = False  # a checkpoint may run a pass of its own within it
+        patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
+        patches.wrap_all(GradScaler, "scale", torch.compiler.disable(self._scale))
+
+    @passes_on
+    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+        scaled = scale(outputs)
+        if self._is_ours():
+            self._unscaled = (weakref.ref(scaled), outputs) if isinstance(scaled, Tensor) else None
+        return scaled
+
+    @passes_on
+    def _backward(self, run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_under_way or not kwargs.get("accumulate_grad") or not self._is_ours():
+            return run(outputs, *args, **kwargs)
+        unscaled = self._unscaled
+        self._unscaled = None
+        self._is_under_way = True
+        try:
+            for loss in outputs:
+                if isinstance(loss, Tensor):
+                    self._before(unscaled[1] if unscaled and unscaled[0]() is loss else loss)
+            result = run(outputs, *args, **kwargs)
+        finally:
+            self._is_under_way = False
+        self._after()
+        return result
