@@ -100,7 +100,7 @@ STOPS = {
         lambda: FakeRun(Resamples(records(sound_ids(99, at13=12)))).judged(),
         ("FAILED", "sample", None, None),
     ),
-    "guarding_hooks_ran": (lambda: FakeRun(BAD, outcome={"hooks": HOOK}).judged(), ("FAILED", None, None, None)),
+    "altering_hooks_ran": (lambda: FakeRun(BAD, outcome={"hooks": HOOK}).judged(), ("FAILED", None, None, None)),
     "steps_ran_to_their_end": (
         lambda: FakeRun(BAD, computes, outcome={"is_cut_short": True}).judged(),
         ("FAILED", None, None, None),
