@@ -70,6 +70,17 @@ def model_fix(failure: Failure, finding: Finding) -> str | None:
     return _for_an_index(failure, finding, lead, failure.value, failure.size)
 
 
+def is_position_table(module: str | None) -> bool:
+    return bool(_POSITIONS.search((module or "").rpartition(".")[2]))
+
+
+def for_a_long_sequence(positions: int, how_far: str) -> str:
+    return (
+        f"The sequence is too long for a table of {positions} positions. Truncate it, allowing for "
+        f"any offset and for tokens that are generated, or enlarge the position table{how_far}."
+    )
+
+
 def _needed(failure: Failure, finding: Finding, unit: str) -> str:
     """Records that the count did not reach may need more."""
     is_partial = finding.count is None or not finding.count.prevalence.complete
@@ -130,12 +141,8 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
         )
     is_shape = finding.has_found(Cause.TOO_LONG)
     counts_tokens = "cumsum" in ops and finding.names_samples
-    table = (failure.site.module or "").rpartition(".")[2]
-    if value >= size and not is_copied and (is_shape or counts_tokens or _POSITIONS.search(table)):
-        return (
-            f"The sequence is too long for a table of {size} positions. Truncate it, allowing for "
-            f"any offset and for tokens that are generated, or enlarge the position table to {rows}."
-        )
+    if value >= size and not is_copied and (is_shape or counts_tokens or is_position_table(failure.site.module)):
+        return for_a_long_sequence(size, f" to {rows}")
     if is_copied and failure.is_token_table and 0 <= value - size < _ADDED_TOKENS:
         return (
             f"Id {value} is past the model's vocabulary of {size}. If tokens were added to the tokenizer, call "

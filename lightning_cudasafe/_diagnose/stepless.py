@@ -8,13 +8,17 @@ from .._report.model import NO_STEP, Advice, Caveat
 from .._report.report import Report
 
 REASON = "the script gave no step to replay"
-_ADVICE = Advice(
-    "For a replay, which can prove the record and trace a NaN, put the loop's body into a function, and add:",
-    "from lightning_cudasafe import watch\n"
-    "with watch(model, optimizer) as run:\n"
-    "    for batch in run.batches(loader):\n"
-    "        loss = run.step(train_step, batch)",
+_FOR_A_REPLAY = (
+    "For a replay, which can prove the record and trace a NaN, put the loop's body into a function, and add:"
 )
+_WITH_A_LOADER = """from lightning_cudasafe import watch
+with watch(model, optimizer) as run:
+    for batch in run.batches(loader):
+        loss = run.step(train_step, batch)"""
+_FOR_A_REPLAY_OF_INPUTS = "For a replay, which can trace the value back to the inputs, run the model through `watch`:"
+_WITHOUT_A_LOADER = """from lightning_cudasafe import watch
+with watch(model) as run:  # and the optimizer, if there is one
+    output = run.step(function, inputs)"""
 _MEANINGS = {  # by the texts of torch's kernels
     r"n_classes|target index is out of bounds": "a class label is negative, or not below the number of classes",
     r"srcIndex < srcSelectDimSize|vectorized gather": "an index is outside an embedding or another table",
@@ -31,6 +35,10 @@ def explained(report: Report, manifest: Manifest) -> Report:
     """The loop may fetch ahead, so a step with a lead is a suspect too."""
     cause = manifest.cause
     order = [info.step for info in manifest.steps]
+    if manifest.steps:
+        advice = Advice(_FOR_A_REPLAY, _WITH_A_LOADER)
+    else:
+        advice = Advice(_FOR_A_REPLAY_OF_INPUTS, _WITHOUT_A_LOADER)
     return replace(
         report,
         surfaced_step=report.surfaced_step if manifest.steps else None,
@@ -38,7 +46,7 @@ def explained(report: Report, manifest: Manifest) -> Report:
         explanation=f"Nobody is accused: {REASON}.",
         problem=cause.assertion and _in_words(cause.assertion),
         source=None if cause.device_died else cause.source,  # a device's error surfaces at an innocent line
-        advice=[_ADVICE],
+        advice=[advice],
         caveats=[Caveat(NO_STEP, "No step was recorded.", matters=False)],
     )
 

@@ -13,11 +13,13 @@ from .._live.finding import find_fault, report_of
 from .._ops.failure import Failure
 from .._ops.provenance import Hit
 from .._ops.sites import Site
+from .._ops.summary import summarise_step
 from .._record.triggers import Triggers, saved_triggers
 from .._report.model import NOT_WITNESSED, Advice, Caveat, Culprit, Lead, Link, Record, Step
 from .._report.report import Report
 from .._report.wording import command, number
 from . import count
+from .advice import for_a_long_sequence, is_position_table
 from .checks import witness as checks
 from .finding import Finding
 from .judge import make_checks
@@ -36,10 +38,10 @@ def with_witness(
     sighting = find_fault(manifest.cause, manifest.setup)
     if sighting is None:
         return report if report.verdict in _FOUND else _unwitnessed(report, manifest)
-    step = next((record.step for record in manifest.steps if record.serial == sighting.serial), None)
+    step = next((info.step for info in manifest.steps if info.serial == sighting.serial), None)
     if report.verdict in _FOUND and _agrees(report, sighting, step):
         return report
-    kept = ("surfaced_step", "suspects", "device_error", "error_code", "batch", "caveats", "leads", "advice")
+    kept = ("surfaced_step", "suspects", "device_error", "error_code", "caveats", "leads", "advice")
     seen = replace(report_of(sighting, report.bundle, report.error), step=step, **{n: getattr(report, n) for n in kept})
     match = find_in_batch(sighting, folder, manifest)
     if match is None or match.may_be_chance:
@@ -47,6 +49,8 @@ def with_witness(
     else:
         seen = _with_the_field(seen, sighting, match, folder, manifest, ask, seconds)
         seen = replace(seen, explanation=f"{_SEEN} Its operand is {match.inputs[0]}. {seen.explanation}".strip())
+    failing = next((info for info in manifest.steps if info.step == seen.step), None)
+    seen = replace(seen, batch=summarise_step(folder / failing.file) if failing else [])
     if report.divergence:
         seen = replace(seen, divergence=report.divergence, fix=report.fix)
     if manifest.setup.loop == BARE:
@@ -77,6 +81,10 @@ def _agrees(report: Report, sighting: Sighting, step: Step | None) -> bool:
 
 
 def _without_a_field(report: Report, sighting: Sighting, match: Match | None) -> Report:
+    size = sighting.violation.size
+    is_past_the_end = size is not None and isinstance(report.value, int) and report.value >= size
+    if size and is_past_the_end and is_position_table(sighting.module):
+        report = replace(report, fix=for_a_long_sequence(size, " to the longest sequence"))
     if sighting.serial is None:
         reason = "No DataLoader gave the batch in the main thread, so no record can be named."
         return replace(report, explanation=f"{_SEEN} {reason}")
@@ -133,8 +141,8 @@ def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: 
         labels,
         [records[i] for i in indices],
     )
-    earlier = [record for record in manifest.steps if record.serial < match.info.serial]
-    is_first = not any(record.loop == match.info.loop for record in earlier)
+    earlier = [info for info in manifest.steps if info.serial < match.info.serial]
+    is_first = not any(info.loop == match.info.loop for info in earlier)
     field = checks.Field(candidate, match.feed.size if match.feed else None, is_first, triggers)
     element = tuple(match.offending.nonzero()[0].tolist())
     chain = [Link(f"{name}{list(element) or ''}", report.value)]

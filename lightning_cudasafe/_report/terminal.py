@@ -43,9 +43,7 @@ _VERDICTS = {
     "not_reproduced": "not reproduced",
     "replay_failed": "the replay could not run",
 }
-
-
-_HEIGHT = 5
+_PLOT_HEIGHT = 5
 
 
 def print_report(report: Diagnosis, console: "Console") -> None:
@@ -121,10 +119,12 @@ def place(module: str | None) -> str:
 
 
 def _rows(report: Diagnosis) -> Iterator[Row]:
-    says_no_more = _ASSERT in report.error or report.error == f"{report.op}: {report.problem}"
-    if report.verdict not in ("reproduced", "device_only", "witnessed") or not says_no_more:
+    says_no_more = _ASSERT in report.error or report.error.endswith(f"{report.op}: {report.problem}")
+    if _is_cured(report):
+        yield "was", report.error
+    elif report.verdict not in ("reproduced", "device_only", "witnessed") or not says_no_more:
         yield "crash", report.error
-    if report.device_error and report.device_error not in report.error:
+    if report.device_error and report.device_error not in report.error and not _is_cured(report):
         yield "crash", f"The device itself says: {report.device_error}"
     if report.problem:
         yield ("op", f"{report.op}: {report.problem}") if report.op else ("problem", report.problem)
@@ -260,12 +260,14 @@ def plot(divergence: Divergence) -> list[str]:
     low = min(filter(None, sizes))
     high = max(filter(None, sizes))
     span = math.log(high / low) or 1
-    levels = [_HEIGHT - 1 if size is None else round(math.log(size / low) / span * (_HEIGHT - 1)) for size in sizes]
-    ends = {_HEIGHT - 1: f"{high:.2g}", 0: f"{low:.2g}"}
+    levels = [
+        _PLOT_HEIGHT - 1 if size is None else round(math.log(size / low) / span * (_PLOT_HEIGHT - 1)) for size in sizes
+    ]
+    ends = {_PLOT_HEIGHT - 1: f"{high:.2g}", 0: f"{low:.2g}"}
     lines = [
         f"{ends.get(level, ''):>8} |"
         + "".join(" " if at != level else "*" if size else "!" for at, size in zip(levels, sizes, strict=True))
-        for level in reversed(range(_HEIGHT))
+        for level in reversed(range(_PLOT_HEIGHT))
     ]
     rates = [rate for rate in divergence.learning_rates if rate is not None]
     shown = " to ".join(dict.fromkeys(number(float(f"{rate:.3g}")) for rate in (*rates[:1], *rates[-1:])))

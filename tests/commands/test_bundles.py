@@ -131,7 +131,10 @@ def test_truncating_any_one_file_gives_a_clear_error_or_the_right_verdict(bundle
                 assert (status, json.loads(printed)["culprit"]["dataset_indices"]) == (3, [19])
             elif file.name.startswith(("items", "collate", "census")):  # a replay can do without these
                 assert status == 3
-                assert json.loads(printed)["culprit"]["dataset_indices"] == [19]
+                # Behind the user's collate function, only that and the step's items show whose row it is.
+                is_needed = file.name.startswith(("collate", "items-00000002"))
+                culprit = json.loads(printed)["culprit"]
+                assert (culprit["samples"], culprit["dataset_indices"]) == ([3], None if is_needed else [19])
                 continue
             else:
                 assert (status, printed, message.count("\n"), file.name in message) == (2, "", 1, True)

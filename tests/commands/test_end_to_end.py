@@ -45,7 +45,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert (site / "lightning_cudasafe" / "py.typed").exists()
     result = cudasafe("demo", cwd=tmp_path, cold=True, PYTHONPATH=str(site))
     assert result.returncode == 0
-    assert "file='street_0173.png', index 173" in result.stderr
+    assert "dataset index 173 (file='street_0173.png')" in result.stderr
     report = only_report(tmp_path)
     assert (report["module"], report["source"]["code"]) == ("criterion", "return self.criterion(self.net(image), mask)")
 

@@ -29,6 +29,7 @@ def test_a_record_is_found_behind_a_split_a_sort_and_a_prefetch(crashed):
     assert (report["module"], report["value"], report["culprit"]["dataset_indices"]) == ("words", 25, [9])
     assert [record["index"] for record in report["culprit"]["records"]] == [11]
     assert report["culprit"]["samples"] is None  # the collate function has moved its row
+    assert [field["high"] for field in report["batch"]] == [25]  # and not of the batch that was fetched ahead
 
 
 def test_a_record_is_found_though_the_error_has_freed_the_loaders_iterator(crashed):
@@ -45,6 +46,7 @@ def test_no_record_is_named_for_a_position_that_is_also_an_id(crashed):
     report, printed = crashed("length")
     assert (report["module"], report["value"], report["culprit"], report["element"]) == ("positions", 8, None, [8])
     assert "    cudasafe run --pdb train.py\n" in printed
+    assert "too long for a table of 8 positions" in report["fix"]
 
 
 def test_no_record_is_named_for_one_number_that_matches_by_chance(crashed):
@@ -73,6 +75,7 @@ def test_a_script_with_no_loader(ending, crashed, tmp_path):
     assert (report["verdict"], report["op"], report["module"]) == ("witnessed", "embedding", "positions")
     assert (report["value"], report["element"], report["step"]) == (8, [8], None)
     assert report["source"]["code"] == "return self.words(ids) + self.positions(positions)"
+    assert "too long" in report["fix"] and "loader" not in str(report["advice"])
     if ending == "abort":  # again, past max_bundles
         (bundle,) = bundles(tmp_path)
         for number in range(9):
