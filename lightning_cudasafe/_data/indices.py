@@ -223,8 +223,9 @@ class LoaderIndices:
                 watched.given.popleft()
             watched.has_fed = True
             # Once the loop fetches for itself, what another thread fetches is no guide to the loop's batches.
-            self._has_own_loader = self._has_own_loader or self.is_own_thread()
-            if self.is_own_thread() or not self._has_own_loader:
+            is_own_thread = self.is_own_thread()
+            self._has_own_loader |= is_own_thread
+            if is_own_thread or not self._has_own_loader:
                 self._latest = watched
                 self.fetches += 1
         return batch

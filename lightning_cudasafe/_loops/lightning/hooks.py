@@ -11,6 +11,7 @@ import torch
 from ... import _attach
 from ..._record.recorder import Recorder
 from ..._record.ring_buffer.index import FORWARD, OPTIMIZER
+from ..._util.uncompiled import hidden_from_dynamo
 from .taps import Taps
 
 _Callback: Any = pytorch_lightning.Callback
@@ -35,13 +36,13 @@ class RecordingCallback(_Callback):
         self._close(trainer)
 
     # Under manual optimization these two are called from inside the step, which may be compiled.
-    @torch.compiler.disable
+    @hidden_from_dynamo
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         if recorder := self._recorders.get(id(trainer)):
             scale = getattr(getattr(trainer.precision_plugin, "scaler", None), "_scale", None)
             recorder.begin_backward(loss if scale is None or type(loss) is not torch.Tensor else loss.detach() / scale)
 
-    @torch.compiler.disable
+    @hidden_from_dynamo
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if recorder := self._recorders.get(id(trainer)):
             recorder.enter(OPTIMIZER)

@@ -4,6 +4,7 @@ A step's file holds it as a plain dict, pickled behind the module's attributes.
 """
 
 import weakref
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from torch.optim import Optimizer
 from ..._report.announce import warn
 from .loaded_batches import version_of
 from .parts import unwrapped
-from .variables import MISSING, SCALARS, Variables
+from .variables import MISSING, SCALARS, Slot, Variables, read_slot
 
 Call = dict[str, Any]
 
+_PARTS = nn.Module, Optimizer
 _LONGEST_TEXT = 256
 _OFTEN = 3  # steps in a row
 _MOST_SLOTS = 4096  # a partial that is made for each step has new ones
@@ -27,7 +29,7 @@ Key = tuple[Any, tuple[Any, ...], frozenset[tuple[str, weakref.ref[Any]]]]  # it
 
 
 class Functions:
-    """Owns the latest instance of each, `by_number`."""
+    """Numbers a run's step functions. A lambda or a partial that is made anew for each step keeps its number."""
 
     def __init__(self, watched: list[Optimizer]) -> None:
         self.by_number: dict[int, Any] = {}
@@ -36,8 +38,8 @@ class Functions:
         self._passing: dict[Any, int] = {}  # by their code, those that have an optimizer of their own
 
     def number(self, function: Any, variables: Variables, values: dict[str, Any]) -> tuple[int, bool]:
-        """With whether the latest snapshot lacks it."""
-        parts = {path: value for path, value in values.items() if type(value) not in SCALARS and _is_part(value)}
+        """Returns the function's number, and whether the latest snapshot lacks the function."""
+        parts = {path: value for path, value in values.items() if issubclass(type(value), _PARTS)}
         code = variables.functions[0].__code__ if variables.functions else type(function)
         helpers = tuple(id(each.__code__) for each in variables.functions)
         key: Key = code, helpers, frozenset((path, weakref.ref(part)) for path, part in parts.items())
@@ -56,7 +58,7 @@ class Functions:
 
 
 class Calls:
-    """Owns the count of steps, and what they left in their variables."""
+    """Compares the step function's variables before a step with what the last step left in them."""
 
     def __init__(self, functions: Functions, optimizers: list[Optimizer]) -> None:
         self.count = 0
@@ -66,15 +68,15 @@ class Calls:
         self._by_slot: dict[tuple[int, Any], Any] = {}  # for all, since two may share a variable
         self._rebound: dict[int, dict[str, tuple[int, bool]]] = {}  # when each last was, and whether it is floating
         self._in_a_row: dict[str, int] = {}
-        self._latest: tuple[int, Variables] | None = None
+        self._latest: tuple[int, dict[str, Slot]] | None = None
 
     def before(self, function: Any, leaves: dict[str, Tensor], device: torch.device) -> tuple[Call, bool]:
-        """With whether the function is new, so that no snapshot holds it. `leaves` are the batch's tensors."""
+        """Returns the call, and whether no snapshot holds its function yet. `leaves` are the batch's tensors."""
         variables = Variables(function)
-        values = variables.read()
+        values = variables.found
         number, is_new = self._functions.number(function, variables, values)
-        self.count = self.count + 1
-        self._latest = (number, variables)
+        self.count += 1
+        self._latest = number, variables.slots
         left = self._by_path.get(number, {})
         rebound = self._rebound.setdefault(number, {})
         in_batch = {id(tensor): path for path, tensor in leaves.items()}
@@ -82,6 +84,8 @@ class Calls:
         set_by_loop = []
         shared = {}
         for path, value in values.items():
+            if not _may_be_data(type(value)):
+                continue
             holder, key = variables.slots[path]
             if _is_scalar(value):
                 scalars[path] = value
@@ -109,22 +113,30 @@ class Calls:
     def after(self) -> None:
         if self._latest is None:
             return
-        (number, variables), self._latest = self._latest, None
-        self._by_path[number] = left = {path: _mark(value) for path, value in variables.read().items()}
+        number, slots = self._latest
+        self._latest = None
         if len(self._by_slot) > _MOST_SLOTS:
             self._by_slot.clear()
-        self._by_slot.update({(id(holder), key): left[path] for path, (holder, key) in variables.slots.items()})
+        self._by_path[number] = left = {}
+        for path, (holder, key) in slots.items():
+            left[path] = self._by_slot[id(holder), key] = _mark(read_slot(holder, key))
 
     def _note_rebound(self, path: str, value: Any, rebound: dict[str, tuple[int, bool]]) -> None:
         is_floating = value.is_floating_point() if isinstance(value, Tensor) else value.dtype.kind == "f"
         count = self._in_a_row.get(path, 0)
         goes_on = count >= _OFTEN or rebound.get(path, (0,))[0] == self.count - 1
-        self._in_a_row[path], rebound[path] = count * goes_on + 1, (self.count, is_floating)
+        self._in_a_row[path] = count + 1 if goes_on else 1
+        rebound[path] = self.count, is_floating
         if self._in_a_row[path] == _OFTEN:
             warn(
                 f"The step reads `{path.lstrip('.')}`, which the loop sets anew for each step, so a replay would lack "
                 "it. Make it a part of the batch: run.step(train_step, (batch, extra))."
             )
+
+
+@lru_cache(1024)
+def _may_be_data(kind: type) -> bool:
+    return kind in SCALARS or issubclass(kind, (np.number, np.ndarray, Tensor))
 
 
 def _is_scalar(value: Any) -> bool:
@@ -133,7 +145,9 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _mark(value: Any) -> Any:
-    """It keeps nothing alive."""
+    """Something to compare a variable's later value with. It keeps nothing alive."""
+    if not _may_be_data(type(value)):
+        return id(value), 0
     if _is_scalar(value):
         return value.item() if isinstance(value, np.number) else value
     return id(value), version_of(value) if issubclass(type(value), Tensor) else 0
@@ -141,7 +155,3 @@ def _mark(value: Any) -> Any:
 
 def _number(rate: Any) -> float | None:
     return float(rate) if isinstance(rate, (int, float)) else None
-
-
-def _is_part(value: Any) -> bool:
-    return issubclass(type(value), (nn.Module, Optimizer))

@@ -11,13 +11,8 @@ from ..._report import announce
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def uncompiled(function: F) -> F:
-    """As `torch.compiler.disable`, which would import the compiler when this package is imported."""
-    return cast(F, torch._disable_dynamo(function))
-
-
 def uncompiled_frame(function: F) -> F:
-    """What it calls is still compiled."""
+    """Keep the compiler out of this function, though not out of what it calls."""
     return cast(F, torch._disable_dynamo(function, recursive=False))
 
 

@@ -35,13 +35,19 @@ class LoadedBatch:
         """Where it lies, unchanged, in a batch that has these tensors."""
         if not self.marks:
             return None
+        if self._lies_at(ROOT, leaves):
+            return ROOT
         first, (tensor, _) = next(iter(self.marks.items()))
         suffix = first.removeprefix(ROOT)
-        for root in [path.removesuffix(suffix) for path, leaf in leaves.items() if leaf is tensor()]:
-            found = ((leaves.get(root + path.removeprefix(ROOT)), *mark) for path, mark in self.marks.items())
-            if all(leaf is not None and leaf is own() and version_of(leaf) == version for leaf, own, version in found):
-                return root
-        return None
+        roots = [path.removesuffix(suffix) for path, leaf in leaves.items() if leaf is tensor()]
+        return next((root for root in roots if self._lies_at(root, leaves)), None)
+
+    def _lies_at(self, root: str, leaves: dict[str, Tensor]) -> bool:
+        for path, (own, version) in self.marks.items():
+            leaf = leaves.get(root + path.removeprefix(ROOT))
+            if leaf is None or leaf is not own() or version_of(leaf) != version:
+                return False
+        return True
 
 
 class LoadedBatches:
@@ -114,7 +120,7 @@ def changed(feeds: list[Feed]) -> list[Feed]:
 
 
 def tensors_of(batch: Any) -> dict[str, Tensor]:
-    if type(batch) in (list, tuple) and all(type(part) is Tensor for part in batch):
+    if type(batch) in (list, tuple) and {Tensor}.issuperset(map(type, batch)):
         return {f"{ROOT}[{at}]": part for at, part in enumerate(batch)}
     return {path: part for path, part in stored_parts(batch) if issubclass(type(part), Tensor)}
 

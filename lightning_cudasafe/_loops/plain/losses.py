@@ -10,6 +10,7 @@ from torch.amp import GradScaler
 
 from ..._util.bugs import passes_on
 from ..._util.patches import Patches
+from ..._util.uncompiled import hidden_from_dynamo
 
 
 class LossTap:
@@ -23,13 +24,15 @@ class LossTap:
         is_ours: Callable[[], bool] = lambda: True,
     ) -> None:
         """`is_ours` says whether the calling thread is the run's."""
-        self._is_ours = torch.compiler.disable(is_ours)
-        self._before, self._after = torch.compiler.disable(before), after  # the step may be compiled
+        self._is_ours = is_ours
+        self._before = before
+        self._after = after
         self._unscaled: tuple[weakref.ref[Tensor], Tensor] | None = None
         self._is_under_way = False  # a checkpoint may run a pass of its own within it
         patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
-        patches.wrap_all(GradScaler, "scale", torch.compiler.disable(self._scale))
+        patches.wrap_all(GradScaler, "scale", self._scale)
 
+    @hidden_from_dynamo
     @passes_on
     def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
         scaled = scale(outputs)
@@ -39,17 +42,25 @@ class LossTap:
 
     @passes_on
     def _backward(self, run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_under_way or not kwargs.get("accumulate_grad") or not self._is_ours():
+        if self._is_under_way or not kwargs.get("accumulate_grad") or not self._is_in_our_thread():
             return run(outputs, *args, **kwargs)
         unscaled = self._unscaled
         self._unscaled = None
         self._is_under_way = True
         try:
-            for loss in outputs:
-                if isinstance(loss, Tensor):
-                    self._before(unscaled[1] if unscaled and unscaled[0]() is loss else loss)
+            self._announce(outputs, unscaled)
             result = run(outputs, *args, **kwargs)
         finally:
             self._is_under_way = False
         self._after()
         return result
+
+    @hidden_from_dynamo  # the step may be compiled
+    def _is_in_our_thread(self) -> bool:
+        return self._is_ours()
+
+    @hidden_from_dynamo
+    def _announce(self, outputs: Any, unscaled: tuple[weakref.ref[Tensor], Tensor] | None) -> None:
+        for loss in outputs:
+            if isinstance(loss, Tensor):
+                self._before(unscaled[1] if unscaled and unscaled[0]() is loss else loss)

@@ -14,8 +14,9 @@ from ..._report import announce, delivery
 from ..._report.model import Step
 from ..._report.report import Report
 from ..._util.bugs import passes_on
+from ..._util.uncompiled import hidden_from_dynamo
 from .calls import Calls, Functions
-from .compiled import must_be_one_graph, uncompiled, uncompiled_frame
+from .compiled import must_be_one_graph, uncompiled_frame
 from .loaded_batches import tensors_of, trace_back
 from .parts import Parts
 from .proxies import loader_proxy, pass_proxy
@@ -81,7 +82,7 @@ class Run:
             unused = [name for name in self._settings.skips.names if name not in session.skipped_names]
             warn_of_unused(unused, self._streams.names)
 
-    @uncompiled
+    @hidden_from_dynamo
     def batches(self, loader: Iterable[Any], stage: str | None = None) -> Any:
         """The loader, with its batches recorded on their way to the loop.
 
@@ -125,7 +126,7 @@ class Run:
         self._end_step(session, None)
         return result
 
-    @uncompiled
+    @hidden_from_dynamo
     def _begin_step(self, function: Any, batch: Any) -> Session | None:
         """None if the step is not recorded. One that begins during another, in any thread, is a part of that."""
         session = self._entered()
@@ -139,7 +140,7 @@ class Run:
             raise
         return session
 
-    @uncompiled
+    @hidden_from_dynamo
     def _end_step(self, session: Session, error: BaseException | None) -> None:
         try:
             session.end_step(error)
@@ -153,7 +154,7 @@ class Run:
             raise RuntimeError(f"`watch` works only inside its `with` block:{FORM}")
         return self._session
 
-    @uncompiled
+    @hidden_from_dynamo
     @passes_on
     def _iterate(self, stage: str | None, loader: Any, *, is_started: bool = False) -> Any:
         if (session := self._session) is None:
@@ -168,7 +169,7 @@ class Run:
             raise
         return pass_proxy(iterator, partial(self._fetch, session, streams, stream), partial(streams.end, stream))
 
-    @uncompiled
+    @hidden_from_dynamo
     @passes_on
     def _fetch(self, session: Session, streams: Streams, stream: Stream, iterator: Iterator[Any]) -> Any:
         session.indices.claim_thread()

@@ -6,7 +6,7 @@ gradients, a compiled optimizer, and an update that is written by hand.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,12 @@ _PROBES = 4  # weights of each optimizer; one may be unused
 _OFTEN = 3  # times that weights change outside the step with no optimizer; loading a checkpoint does it once
 _LONG_BATCH = 8  # steps on one batch, after which a replay needs snapshots within it
 
-Marks = list[tuple[int, int | None]]
+
+class Marks(NamedTuple):
+    """For each of a few weights, numbers that change when it or its gradient is written to or replaced."""
+
+    weights: list[int]
+    gradients: list[int | None]
 
 
 @dataclass
@@ -110,15 +115,14 @@ class Updates:
         stepped = set()
         touched = set()
         for at, group in enumerate(self._groups):
-            pairs = list(zip(group.marks, _marks(group.probes), strict=True))
-            group.marks = [new for _, new in pairs]
-            # An update moves every weight that has a gradient. A forward pass may write to one, as `max_norm` does.
-            moved = [old[0] != new[0] for old, new in pairs]
-            stayed = [old[0] == new[0] and new[1] is not None for old, new in pairs]
-            if any(old[1] != new[1] for old, new in pairs):
+            earlier = group.marks
+            group.marks = _marks(group.probes)
+            if group.marks == earlier and not group.was_called:
+                continue
+            if group.marks.gradients != earlier.gradients:
                 touched.add(at)
-                group.is_pending = any(new[1] is not None for _, new in pairs)
-            if group.was_called or (any(moved) and not any(stayed)):
+                group.is_pending = any(gradient is not None for gradient in group.marks.gradients)
+            if group.was_called or _was_updated(earlier, group.marks):
                 stepped.add(at)
                 self._has_run_backward = self._has_run_backward and group.was_called  # a call has seen to it
                 group.is_pending = False
@@ -152,4 +156,15 @@ class Updates:
 
 
 def _marks(weights: list[Tensor]) -> Marks:
-    return [(each._version, None if (grad := each.grad) is None else id(grad) + grad._version) for each in weights]
+    marks = Marks([], [])
+    for weight in weights:
+        gradient = weight.grad
+        marks.weights.append(weight._version)
+        marks.gradients.append(None if gradient is None else id(gradient) + gradient._version)
+    return marks
+
+
+def _was_updated(earlier: Marks, now: Marks) -> bool:
+    """An update moves every weight that has a gradient. A forward pass may write to one, as `max_norm` does."""
+    versions = zip(earlier.weights, now.weights, now.gradients, strict=True)
+    return earlier.weights != now.weights and all(old != new or gradient is None for old, new, gradient in versions)

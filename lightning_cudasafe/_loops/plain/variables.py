@@ -33,13 +33,14 @@ class Variables:
 
     def __init__(self, function: Any) -> None:
         self.slots: dict[str, Slot] = {}
+        self.found: dict[str, Any] = {}  # their values at the time of the walk
         self.functions: list[FunctionType] = []
         self.objects: dict[int, Any] = {}
         self._seen: set[tuple[int, int]] = set()
         self._visit(function, "", frozenset(), _DEEPEST)
 
     def read(self) -> dict[str, Any]:
-        return {path: _get(*slot) for path, slot in self.slots.items()}
+        return {path: read_slot(*slot) for path, slot in self.slots.items()}
 
     def write(self, values: dict[str, Any]) -> None:
         for path in values.keys() & self.slots.keys():
@@ -47,13 +48,15 @@ class Variables:
 
     def _add(self, path: str, holder: Any, key: Any, names: frozenset[str], depth: int) -> None:
         self.slots[path] = holder, key
-        if depth and type(value := _get(holder, key)) not in SCALARS:
+        self.found[path] = value = read_slot(holder, key)
+        if depth and _may_lead_on(type(value)):
             self._visit(value, path, names, depth - 1)
 
     def _visit(self, value: Any, path: str, names: frozenset[str], depth: int) -> None:
         """`names` are those in the code that has it."""
         kind = type(value)
-        if issubclass(kind, _OPAQUE) or (mark := (id(value), 0 if kind is FunctionType else id(names))) in self._seen:
+        mark = id(value), 0 if kind is FunctionType else id(names)
+        if mark in self._seen or not _may_lead_on(kind):
             return
         self._seen.add(mark)
         if kind is FunctionType:
@@ -73,8 +76,6 @@ class Variables:
         elif kind is list:
             for index in range(len(value)) if len(value) <= _LONGEST else ():
                 self._add(f"{path}[{index}]", value, index, names, depth)
-        elif str(kind.__module__).partition(".")[0] == PACKAGE:
-            return
         elif kind.__dictoffset__ and (kind is not ModuleType or is_users(vars(value).get("__file__") or "")):
             self._visit_object(value, path, names, depth)
 
@@ -117,6 +118,7 @@ class Variables:
             part = vars(owner).get(name)
             if type(part) in SCALARS:
                 self.slots[f"{path}.{name}"] = vars(owner), name
+                self.found[f"{path}.{name}"] = vars(owner).get(name, MISSING)
             else:  # of the loaders, the latest is the one in use
                 self._visit_accelerates(part[-1] and part[-1]() if type(part) is list else part, path)
 
@@ -126,7 +128,16 @@ def variables_of(function: FunctionType) -> dict[str, Any]:
     code = function.__code__
     scope = function.__globals__
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    return {name: scope[name] for name in _names_in(code) & scope.keys()} | {n: _get(cell, None) for n, cell in cells}
+    return {name: scope[name] for name in _names_in(code) & scope.keys()} | {
+        n: read_slot(cell, None) for n, cell in cells
+    }
+
+
+@lru_cache(1024)
+def _may_lead_on(kind: type) -> bool:
+    """Whether the walk looks into an object of this type."""
+    is_ours = str(kind.__module__).partition(".")[0] == PACKAGE
+    return not (kind in SCALARS or issubclass(kind, _OPAQUE) or is_ours)
 
 
 @lru_cache(1024)
@@ -171,12 +182,14 @@ def _methods_of(kind: type, names: frozenset[str]) -> tuple[list[FunctionType], 
     return list(methods.values()), names
 
 
-def _get(holder: Any, key: Any) -> Any:
+def read_slot(holder: Any, key: Any) -> Any:
     kind = type(holder)
     try:
         if kind is CellType:
             return holder.cell_contents
-        return (holder.args if kind is partial else holder.__defaults__ if kind is FunctionType else holder)[key]
+        if kind is partial:
+            return holder.args[key]
+        return holder.__defaults__[key] if kind is FunctionType else holder[key]
     except (LookupError, ValueError):
         return MISSING
 
