@@ -1,16 +1,18 @@
 """Check that a bundle's files are the ones that were saved. Runs none of its code."""
 
-import json
 import mmap
 import zlib
 from pathlib import Path
-from typing import Any
 
-from .manifest import COLLATION, MANIFEST, OPTIONAL, BundleError, Manifest
+from .manifest import MANIFEST, OPTIONAL, BundleError, Manifest
+from .migrate import read_collation
 
 
 def verify(folder: Path, manifest: Manifest, *, contents: bool = True) -> None:
-    """Without `contents`, only the sizes, which is quick. Optional files may be missing or damaged."""
+    """Raise BundleError unless the bundle's files are intact. Optional files may be missing or damaged.
+
+    Without `contents` it checks only their sizes, which is quick.
+    """
     if not {"python", "torch"} <= manifest.setup.versions.keys():
         raise BundleError(f"{folder / MANIFEST} cannot be read (it lacks the versions). Copy the bundle again.")
     optional = set(manifest.optional_files)
@@ -23,7 +25,7 @@ def verify(folder: Path, manifest: Manifest, *, contents: bool = True) -> None:
 
 
 def lost_files(folder: Path, manifest: Manifest) -> list[str]:
-    """The optional files that are missing or damaged. None of them may be loaded."""
+    """Return the optional files that are missing or damaged. None of them may be loaded."""
     lost = []
     for name in manifest.optional_files:
         try:
@@ -35,7 +37,7 @@ def lost_files(folder: Path, manifest: Manifest) -> list[str]:
 
 
 def verify_file(folder: Path, manifest: Manifest, name: str, *, contents: bool = True) -> None:
-    _refuse_link(folder / name)  # made from a serial number, so a manifest cannot choose the path
+    _refuse_link(folder / name)  # the name is made from a serial number, so a manifest cannot choose the path
     _compare(folder, manifest, name, contents=contents)
 
 
@@ -60,21 +62,15 @@ def _compare(folder: Path, manifest: Manifest, name: str, *, contents: bool) -> 
         raise BundleError(f"{file} cannot be read ({error.strerror}). Copy the whole folder again.") from error
 
 
-def read_collation(folder: Path) -> list[dict[str, Any]]:
-    """Bundles from before items were saved have it, for custom collate functions."""
-    try:
-        return list(json.loads((folder / COLLATION).read_bytes()))
-    except FileNotFoundError:
-        return []
-    except (OSError, ValueError, TypeError) as error:
-        raise BundleError(f"{folder / COLLATION} cannot be read ({error}). Copy the bundle again.") from error
-
-
 def holds_bytecode(folder: Path, manifest: Manifest) -> bool:
-    """Classes from a script or a notebook are saved by value, and their bytecode crashes any other Python."""
+    """Return whether a replay would need bytecode from the bundle.
+
+    Classes from a script or a notebook are saved by value, and their bytecode crashes any other Python.
+    """
     for name in [*(step.file for step in manifest.steps), *(snapshot.file for snapshot in manifest.snapshots)]:
         with _mapped(folder / name) as data:
-            needed = data.rfind(OPTIONAL.encode()) % (len(data) + 1)  # all of it, if there is no such mark
+            mark = data.rfind(OPTIONAL.encode())
+            needed = mark if mark >= 0 else len(data)
             if data.rfind(b"_make_function", 0, needed) >= 0:
                 return True
     return False

@@ -5,33 +5,30 @@ import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from .._util.bugs import PACKAGE, is_our_bug, passes_on
+from .._util.bugs import is_our_bug, passes_on
 from .._util.errors import error_code, is_out_of_memory
 from .identities import readdress
 from .manifest import OPTIONAL
-
-_MOVED = {
-    f"{PACKAGE}._capture.recording.Options": ("_record.recent", "Options"),
-    f"{PACKAGE}._run.AttachedCallback": ("callback", "_AttachedCallback"),
-    f"{PACKAGE}._investigate.bisect.recorder.RecordEpochs": ("_loops.lightning.epoch", "RecordEpochs"),
-}
+from .migrate import present_name
 
 
 class _Moved:
-    """Finds the classes that released bundles hold by accident, wherever they have moved."""
+    """A mixin for unpicklers, which finds the classes that have moved since a bundle was written."""
 
     @passes_on
     def find_class(self, module: str, name: str) -> Any:
-        moved = _MOVED.get(f"{module}.{name}")
-        return super().find_class(*(f"{PACKAGE}.{moved[0]}", moved[1]) if moved else (module, name))  # type: ignore[misc]
+        return super().find_class(*present_name(module, name))  # type: ignore[misc]
 
 
 class _Strict(_Moved, pickle.Unpickler):
-    """The quick one."""
+    """The fast unpickler, which fails if any object cannot be rebuilt."""
 
 
 class _Forgiving(_Moved, pickle._Unpickler):
-    """Python's own unpickler, whose instructions can be replaced."""
+    """An unpickler that puts a stand-in where an object cannot be rebuilt.
+
+    It is the one written in Python, because only that lets its instructions be replaced.
+    """
 
     stack: list[Any]
     stand_in: Callable[[str], Any]
@@ -52,10 +49,8 @@ class _Forgiving(_Moved, pickle._Unpickler):
         below = self.stack[:-2]
         maker = self.stack[-2]
         if not _succeeds(load, self._is_optional):
-            self.stack[:] = [
-                *below,
-                self.stand_in(getattr(maker, "__name__", None) or getattr(maker, "_kind", "object")),
-            ]
+            kind = getattr(maker, "__name__", None) or getattr(maker, "_kind", "object")
+            self.stack[:] = [*below, self.stand_in(kind)]
 
     def _reduce(self) -> None:
         self._create(super().load_reduce)  # type: ignore[misc]
@@ -64,7 +59,7 @@ class _Forgiving(_Moved, pickle._Unpickler):
         self._create(super().load_newobj)  # type: ignore[misc]
 
     def _build(self) -> None:
-        """A `__getattr__` that hands on to an attribute never ends while the object is still empty."""
+        """Set an object's state, directly if need be. A delegating `__getattr__` recurses while the object is empty."""
         target, state = self.stack[-2:]
         if not _succeeds(super().load_build, self._is_optional):  # type: ignore[misc]
             object.__getattribute__(target, "__dict__").update(state if isinstance(state, dict) else {})
@@ -78,7 +73,10 @@ class _Forgiving(_Moved, pickle._Unpickler):
 
 @passes_on
 def unpickle(structure: bytes, stand_in: Callable[[str], Any]) -> Any:
-    """A second pickle may follow the first: the places of the objects whose addresses that one holds."""
+    """Load a pickle, with `stand_in(name)` for each object that cannot be rebuilt.
+
+    A second pickle may follow the first, with the places of the objects whose addresses the first one holds.
+    """
     file = io.BytesIO(structure)
     unpickler: Any = _Strict(file)
     try:
@@ -107,6 +105,6 @@ def _succeeds(load: Callable[[], None], is_optional: bool) -> bool:
 
 
 def _is_forgivable(error: Exception) -> bool:
-    """Missing code, memory or a device is the replay's trouble, which must be reported as such."""
-    is_devices = error_code(error) is not None or "CUDA" in str(error)
-    return not (isinstance(error, ImportError) or is_devices or is_out_of_memory(error) or is_our_bug(error))
+    """Return whether a stand-in may hide this error. Missing code, memory or a device must be reported instead."""
+    is_from_device = error_code(error) is not None or "CUDA" in str(error)
+    return not (isinstance(error, ImportError) or is_from_device or is_out_of_memory(error) or is_our_bug(error))

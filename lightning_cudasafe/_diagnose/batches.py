@@ -9,8 +9,9 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from .._bundle import revive
-from .._bundle.integrity import lost_files, read_collation
+from .._bundle.integrity import lost_files
 from .._bundle.manifest import CAUGHT, Feed, Manifest, StepInfo, collate_file, dataset_sample_file, items_file
+from .._bundle.migrate import read_collation
 from .._data.records import OUTERMOST, OWN
 from .._ops.layout import Collated, Layout, axes_of, find_layout, is_equal, leaves_of
 from .._replay.guard import kept_alive

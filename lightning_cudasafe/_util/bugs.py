@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any, TypeVar
 
 PACKAGE = __name__.partition(".")[0]
-DEMO = f"{PACKAGE}._demo"  # it plays the user
+DEMO = f"{PACKAGE}._loops.lightning.old_demo"  # its code counts as the user's
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,7 +19,7 @@ _passing_on: set[CodeType] = set()
 
 
 def passes_on(function: F) -> F:
-    """Marks a function that makes the user's call for them, so that what torch raises under it is theirs."""
+    """Mark a function that makes the user's call for them, so that what torch raises under it counts as theirs."""
     _passing_on.add(function.__code__)
     return function
 
@@ -30,7 +30,7 @@ def call_for_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 
 def is_our_bug(error: BaseException) -> bool:
-    """Whether our code raised it, itself or through torch or the standard library."""
+    """Return whether our code raised the error, itself or through torch or the standard library."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = getattr(frame.f_globals.get("__spec__"), "name", None) or frame.f_globals.get("__name__", "")
         package = module.partition(".")[0]
@@ -53,7 +53,7 @@ def is_users(path: str) -> bool:
 
 @cache
 def logged(text: str, folder: str | None = None) -> str:
-    """Write a traceback to a file that only its owner can read. Returns words that point to it."""
+    """Write a traceback to a file that only its owner can read, and return a phrase that names the file."""
     try:
         with tempfile.NamedTemporaryFile(
             "w", prefix="cudasafe-", suffix=".log", dir=folder, delete=False, errors="replace"

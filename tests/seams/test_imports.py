@@ -67,7 +67,7 @@ def test_only_the_wiring_and_its_own_folder_know_lightning():
         return imports_it or names & {"trainer", "_trainer", "Trainer"}
 
     outside = {module for module in FILES if knows(module) and not re.search(r"\.(lightning|huggingface)\.", module)}
-    assert outside == {"lightning_cudasafe.callback", "lightning_cudasafe._demo"}
+    assert outside == {"lightning_cudasafe.callback"}
 
 
 def test_the_crash_writer_needs_only_the_standard_library():

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..._bundle.integrity import lost_files, read_collation
+from ..._bundle.integrity import lost_files
 from ..._bundle.manifest import COLLATION, FROZEN, Manifest, StepInfo, collate_file, dataset_sample_file, items_file
+from ..._bundle.migrate import read_collation
 from ..._bundle.pending import keep_out_of_git
 from ..._bundle.saving import add_file, save_bundle
 from ..._replay.trial import Trial

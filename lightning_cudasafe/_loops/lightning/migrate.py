@@ -1,4 +1,7 @@
-"""Read the loop positions of the first release, which listed the module's changed attributes under `leftovers`."""
+"""Read the loop positions of the first release, which listed the module's changed attributes under `leftovers`.
+
+This needs `_record` and `_data`, so it cannot be in `_bundle/migrate.py`.
+"""
 
 from typing import Any
 
@@ -11,7 +14,11 @@ _SCALARS = (bool, int, float, str, type(None))
 
 
 def upgraded_loop_position(loop_position: dict[str, Any], module: nn.Module | None = None) -> dict[str, Any]:
-    """A bundle's loop position has only their names, and needs its `module`. A checkpoint's has their values too."""
+    """Return a loop position in the present form.
+
+    An old one in a bundle has only the attributes' names, and needs `module` for their values. One in a checkpoint has
+    the values too.
+    """
     if "leftovers" not in loop_position:
         return loop_position
     nodes: dict[Path, Node] = {}
@@ -20,8 +27,10 @@ def upgraded_loop_position(loop_position: dict[str, Any], module: nn.Module | No
     for (prefix, name), on_device, *saved in loop_position["leftovers"]:
         value = saved[0] if saved else getattr(parts.get(prefix), name, NotImplemented)
         generator = saved[1] if saved else read_generator(value)
-        way = [step for part in prefix.split(".") if part for step in ((True, "_modules"), (False, part))]
-        path = (MODEL, *way, (True, name))
+        path: Path = (MODEL,)
+        for submodule in filter(None, prefix.split(".")):
+            path += ((True, "_modules"), (False, submodule))
+        path += ((True, name),)
         try:
             nodes[path] = (Kind.GENERATOR, generator) if generator else _node(value, path, on_device, tensors)
         except TypeError:  # that release carried over only plain data
@@ -31,6 +40,7 @@ def upgraded_loop_position(loop_position: dict[str, Any], module: nn.Module | No
 
 
 def _node(value: Any, path: Path, on_device: bool, tensors: dict[Path, Tensor]) -> Node:
+    """Return the node for a value of plain data, and add its tensors to `tensors`. Other values raise TypeError."""
     kind = type(value)
     if kind in _SCALARS:
         return Kind.VALUE, value

@@ -1,4 +1,4 @@
-"""The model of the first release's demo. The bundles that it left name this class, so they need it to open."""
+"""The model of the first release's demo. Its bundles name this class, and `_bundle/migrate.py` leads them here."""
 
 import pytorch_lightning as pl
 from torch import Tensor, nn
