@@ -1,12 +1,12 @@
-"""Which snapshot of a bundle a run can go on from. Standard library only."""
+"""Choose the snapshot of a bundle from which a run can go on. Standard library only."""
 
 from pathlib import Path
 
 from .._report.model import Diagnosis, Resume
 from .._report.wording import position
-from .manifest import BISECT, BundleError, Manifest, SnapshotInfo, StepInfo
+from .manifest import BARE, BISECT, BundleError, Manifest, SnapshotInfo, StepInfo
 
-KEY = "lightning_cudasafe_resume"  # of what a checkpoint holds beyond Lightning's own
+KEY = "lightning_cudasafe_resume"  # under which a checkpoint holds what we add to Lightning's
 
 _PARTIAL = {
     "sharded": "the weights were sharded across ranks, and were not saved",
@@ -28,7 +28,12 @@ class CannotResume(BundleError):
 
 
 def check_resumable(folder: Path, manifest: Manifest) -> list[SnapshotInfo]:
-    """All that can be said without a diagnosis. Returns the snapshots that hold a whole state of training."""
+    """Return the snapshots that hold a whole state of training, or raise CannotResume. It needs no diagnosis."""
+    if manifest.setup.loop == BARE:
+        raise CannotResume(
+            "it is from a plain script without `watch`, whose weights are not recorded. Resume from the script's own "
+            "checkpoint, and add `watch` to its loop so that the next crash saves them"
+        )
     if manifest.follows:
         raise CannotResume(f"another rank failed first, and the weights are in {folder.with_name(manifest.follows)}")
     if manifest.setup.entry != "fit":
@@ -39,9 +44,11 @@ def check_resumable(folder: Path, manifest: Manifest) -> list[SnapshotInfo]:
         raise CannotResume("it lacks the loop's progress and the loader's place, which earlier releases did not record")
     if not manifest.snapshots:
         raise CannotResume("it holds only batches, because the model had not been saved")
-    if not (trained := [snapshot for snapshot in manifest.snapshots if snapshot.step.stage == "train"]):
+    trained = [snapshot for snapshot in manifest.snapshots if snapshot.step.stage == "train"]
+    if not trained:
         raise CannotResume("it holds no state from after the sanity check, so start the run again")
-    if not (trained := [snapshot for snapshot in trained if not snapshot.mid_update]):
+    trained = [snapshot for snapshot in trained if not snapshot.mid_update]
+    if not trained:
         raise CannotResume("all its weights are from the middle of a batch or of an accumulation of gradients")
     if whole := [snapshot for snapshot in trained if snapshot.contents == "full" and not snapshot.outline]:
         return whole
@@ -51,29 +58,35 @@ def check_resumable(folder: Path, manifest: Manifest) -> list[SnapshotInfo]:
 
 
 def snapshot_to_resume(folder: Path, manifest: Manifest, report: Diagnosis) -> SnapshotInfo:
-    """The latest from before anything went wrong. A bad batch may have spoiled the weights long before the crash."""
+    """Return the latest snapshot from before anything went wrong, or raise CannotResume.
+
+    A bad batch may have spoiled the weights long before the crash.
+    """
     whole = check_resumable(folder, manifest)
     first = first_spoiled(manifest, report)
     if first is None:
         raise CannotResume("no step was under way, so it is not known which weights are sound")
-    if not (before := [snapshot for snapshot in whole if snapshot.serial <= first.serial]):
+    before = [snapshot for snapshot in whole if snapshot.serial <= first.serial]
+    if not before:
         raise CannotResume(f"all its weights are from after the culprit's step ({position(first.step)})")
-    finite = [snapshot for snapshot in before if snapshot.finite]  # as much so as the run's first snapshot
+    finite = [snapshot for snapshot in before if snapshot.finite]  # as finite as the run's first snapshot
     if not finite or (report.blame == "state" and all(snapshot.finite for snapshot in manifest.snapshots)):
         raise CannotResume("its weights are non-finite: they already held NaN or infinity")
     return finite[-1]
 
 
 def first_spoiled(manifest: Manifest, report: Diagnosis) -> StepInfo | None:
-    """The culprit's step, or without one the earliest in which the fault may lie."""
+    """Return the culprit's step, or without a culprit the earliest step in which the fault may lie."""
     named = [each.step for each in (report.culprit, report.origin) if each]
     is_found = report.verdict in ("reproduced", "device_only") and report.step is not None
-    return next(
-        (each for each in manifest.steps if each.step in (*named, report.step) or (each.suspect and not is_found)), None
-    )
+    for info in manifest.steps:
+        if info.step in (*named, report.step) or (info.suspect and not is_found):
+            return info
+    return None
 
 
 def resume_of(folder: Path, manifest: Manifest, report: Diagnosis) -> Resume | None:
+    """Return where a checkpoint from this bundle would resume, or None if it can give none."""
     try:
         step = snapshot_to_resume(folder, manifest, report).step.global_step
     except CannotResume:

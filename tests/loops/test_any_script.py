@@ -34,6 +34,13 @@ def test_a_crash_gives_the_op_line_value_and_record(device, ending, status, tmp_
     assert cudasafe("show", *bundles(tmp_path)).stdout.count("dataset index 356") == 1
 
 
+def test_checkpoint_says_that_no_weights_were_recorded_and_what_to_do(tmp_path):
+    run_attached("train.py", "cpu", "raise")
+    done = cudasafe("checkpoint", *bundles(tmp_path), "-o", "resume.pt")
+    assert (done.returncode, (tmp_path / "resume.pt").exists()) == (2, False)
+    assert "whose weights are not recorded" in done.stderr and "add `watch` to its loop" in done.stderr
+
+
 COUNTS = """
 import sys, torch, standin
 table = torch.ones(4, device="cuda")
