@@ -1,1 +1,1 @@
-"""What training and replay share."""
+"""Helpers that the standard library and torch lack."""

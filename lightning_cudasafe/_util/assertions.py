@@ -11,7 +11,7 @@ from functools import cache
 from .errors import leak
 
 _SIZE = 4096
-_BY_LINE = 1
+_LINE_BUFFERED = 1  # C's _IOLBF
 _ASSERTION = re.compile(r"Assertion `([^\n]+?)` failed")
 _buffers: list[ctypes.Array[ctypes.c_char]] = []
 
@@ -20,11 +20,15 @@ _buffers: list[ctypes.Array[ctypes.c_char]] = []
 def listen_for_assertions() -> None:
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
-        _buffers.append(buffer := ctypes.create_string_buffer(_SIZE))
+        buffer = ctypes.create_string_buffer(_SIZE)
+        _buffers.append(buffer)
         leak(buffer)  # C writes to it until the process has gone
-        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stderr"), buffer, _BY_LINE, ctypes.c_size_t(_SIZE))
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stderr"), buffer, _LINE_BUFFERED, ctypes.c_size_t(_SIZE))
 
 
 def printed_assertion() -> str | None:
-    found = (_ASSERTION.search(buffer.raw.decode(errors="replace")) for buffer in _buffers)
-    return next((each[1] for each in found if each), None)
+    """Return the condition that a failed kernel has printed, if it is still in the buffer."""
+    for buffer in _buffers:
+        if match := _ASSERTION.search(buffer.raw.decode(errors="replace")):
+            return match[1]
+    return None

@@ -17,7 +17,7 @@ def is_users_module(name: str) -> bool:
 
 
 def is_users_function(function: FunctionType) -> bool:
-    """By its globals, since a decorator gives a library's wrapper the user's `__module__`."""
+    """Return whether the user wrote it. Its globals decide, since a library's wrapper may copy the `__module__`."""
     return is_users_module(str(function.__globals__.get("__name__")))
 
 
@@ -26,7 +26,7 @@ def users_bases(kind: type) -> list[type]:
 
 
 def functions_in(member: Any) -> Iterator[FunctionType]:
-    """Those behind one attribute of a class: a method, a property, or either under decorators."""
+    """Yield the functions behind one attribute of a class: a method, a property, or either under decorators."""
     kind = type(member)
     if kind is FunctionType:
         yield member
@@ -40,17 +40,20 @@ def functions_in(member: Any) -> Iterator[FunctionType]:
 
 
 def names_in(code: CodeType) -> set[str]:
-    """Of globals, attributes and imports, also in the functions that it defines."""
+    """Return the globals, attributes and imports that the code names, also in the functions that it defines."""
     inner = [names_in(constant) for constant in code.co_consts if type(constant) is CodeType]
     return set(code.co_names).union(*inner)
 
 
 def variables_named_by(function: FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each namespace and name that it may read: its globals, and those of the user's modules that it uses."""
+    """Yield the namespace and name of each variable that a function may read.
+
+    Those are its globals, and the globals of the user's modules that it uses.
+    """
     names = sorted(name for name in names_in(function.__code__) if not name.startswith("__"))
     imported = [sys.modules[name] for name in names if name in sys.modules and is_users_module(name)]
     namespaces = [function.__globals__, *map(vars, imported)]
-    for namespace in namespaces:  # it grows as modules are found
+    for namespace in namespaces:  # the list grows as modules are found
         for name in filter(namespace.__contains__, names):
             value = namespace[name]
             if type(value) is not ModuleType:
@@ -60,11 +63,14 @@ def variables_named_by(function: FunctionType) -> Iterator[tuple[dict[str, Any],
 
 
 def environment_named_by(function: FunctionType) -> list[str]:
-    """If it uses the environment, each word in it that may be a variable's name. A global may hold the name too."""
+    """Return the strings in a function that may name environment variables, if it uses the environment at all.
+
+    The strings in the globals that it reads count too.
+    """
     if names_in(function.__code__).isdisjoint({"environ", "getenv"}):
         return []
     constants = [function.__code__, *(namespace[name] for namespace, name in variables_named_by(function))]
-    for constant in constants:  # it grows
+    for constant in constants:  # the list grows as nested constants are found
         if type(constant) is CodeType:
             constants += constant.co_consts
         elif type(constant) is tuple:

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from .memory import flat_bytes
 
+_POLL = 1e-4  # seconds
 _STAGING_CHUNK = 32 * 2**20  # pinned sizes round up to a power of two, so one block could waste half
+_ALIGNMENT = 16  # bytes, so that a piece of any dtype can be read as numbers
 _SLAB = 2**20  # bytes of a strided tensor that are made contiguous on the device at a time
 
 
 class Device:
-    """One device, whichever is the current one. On the CPU, everything has always finished."""
+    """A device, which need not be the current one. On the CPU, all work counts as finished."""
 
     def __init__(self, place: torch.device) -> None:
         self.place = place
@@ -24,28 +26,38 @@ class Device:
         self._has_streams = hasattr(self.module, "current_stream")  # MPS has one queue, and its calls name no device
 
     def mark(self) -> Any:
+        """Queue an event behind the work so far, and return it for `has_reached`. On the CPU it is None."""
         if self.is_host:
             return None
         event = self.module.Event()
-        event.record(self.module.current_stream(self.place)) if self._has_streams else event.record()
+        if self._has_streams:
+            event.record(self.module.current_stream(self.place))
+        else:
+            event.record()
         return event
 
     def has_reached(self, mark: Any) -> bool:
-        """Raises the device's error if it has died."""
+        """Return whether the device has finished the work before a mark. A dead device raises its error."""
         return mark is None or bool(mark.query())
 
     def wait(self) -> None:
         if not self.is_host:
             with waits_allowed():
-                self.module.synchronize(self.place) if self._has_streams else self.module.synchronize()
+                if self._has_streams:
+                    self.module.synchronize(self.place)
+                else:
+                    self.module.synchronize()
 
     def sticky_error(self, patience: float) -> RuntimeError | None:
-        """What it has died of, if it has. Polls, because synchronising could block behind a stuck collective."""
+        """Return the error that the device has died of, or None.
+
+        It polls for up to `patience` seconds, because synchronising could block behind a stuck collective.
+        """
         deadline = time.monotonic() + patience
         try:
             mark = self.mark()
             while not self.has_reached(mark) and time.monotonic() < deadline:
-                time.sleep(1e-4)
+                time.sleep(_POLL)
         except RuntimeError as error:
             return error
         return None
@@ -55,7 +67,7 @@ class Device:
         return self.place.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def describe(self) -> dict[str, Any]:
-        """What a step may ask about it."""
+        """Return the GPU's properties, so that a replay on the CPU can answer a step that asks for them."""
         if self.place.type != "cuda":
             return {}
         return plain_properties(torch.cuda.get_device_properties(self.place)) | {"count": torch.cuda.device_count()}
@@ -67,11 +79,12 @@ def plain_properties(properties: Any) -> dict[str, Any]:
 
 
 def device_in_use() -> torch.device:
-    """One that has a context already: a script need not make its GPU the current one."""
+    """Return a GPU that already has a context, or else the CPU. A script need not make its GPU the current one."""
     return next(iter(gpus_in_use()), torch.device("cpu"))
 
 
 def gpus_in_use() -> list[torch.device]:
+    """Return the GPUs on which this process has a context, the current one first."""
     if not torch.cuda.is_initialized():
         return []
     numbers = dict.fromkeys([torch.cuda.current_device(), *range(torch.cuda.device_count())])
@@ -80,13 +93,13 @@ def gpus_in_use() -> list[torch.device]:
 
 
 def devices_of(tensors: Iterable[Tensor]) -> list[Device]:
-    """A module may keep a part, such as a teacher, on another GPU."""
+    """Return the accelerators that hold these tensors. A module may keep a part, such as a teacher, on another GPU."""
     return [Device(place) for place in {tensor.device for tensor in tensors if not tensor.is_cpu}]
 
 
 @contextmanager
 def waits_allowed() -> Iterator[None]:
-    """`set_sync_debug_mode` is there to find the user's waits, not our few."""
+    """Turn off `set_sync_debug_mode` for the block. It is there to find the user's waits, and not ours."""
     mode = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
     try:
         if mode:
@@ -123,8 +136,11 @@ class Staging:
         return sum(chunk.data.nbytes for chunk in self._chunks)
 
     def copy(self, tensors: dict[str, Tensor]) -> dict[str, list[Tensor]]:
-        """Each tensor's bytes in pieces, which are stale until its device gets there."""
-        chunks = self._all_chunks(sum(tensor.nbytes + 16 for tensor in tensors.values() if not tensor.is_cpu))
+        """Queue copies to the host, and return each tensor's bytes in pieces.
+
+        A piece holds stale bytes until its device has finished the copy.
+        """
+        chunks = self._all_chunks(sum(tensor.nbytes + _ALIGNMENT for tensor in tensors.values() if not tensor.is_cpu))
         chunk = None
         used = 0
         pieces: dict[str, list[Tensor]] = {name: [] for name in tensors}
@@ -139,10 +155,12 @@ class Staging:
                         used = 0
                     size = min(len(data), len(chunk.data) - used)
                     pieces[name].append(chunk.receive(used, data[:size]))
-                    data, used = data[size:], used + size + -size % 16  # aligned, so that pieces can be read as numbers
+                    data = data[size:]
+                    used += size + -size % _ALIGNMENT
         return pieces
 
     def _all_chunks(self, needed: int) -> Iterator[HostBuffer]:
+        """Yield the existing buffers, and then new ones for as long as the caller asks."""
         yield from list(self._chunks)
         while True:
             self._chunks.append(HostBuffer(min(_STAGING_CHUNK, 1 << needed.bit_length()), torch.uint8))
@@ -150,7 +168,7 @@ class Staging:
 
 
 def _slabs(tensor: Tensor) -> Iterator[Tensor]:
-    """Its parts in row-major order, so that a `channels_last` weight is never on the device twice."""
+    """Yield a tensor's parts in row-major order, so that a `channels_last` weight is never on the device twice."""
     if tensor.is_contiguous() or tensor.nbytes <= _SLAB:
         yield tensor
     elif rows := _SLAB // (tensor.nbytes // len(tensor)):

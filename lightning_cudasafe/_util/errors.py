@@ -1,4 +1,4 @@
-"""Read an exception: its words, its code, and the user's line."""
+"""Read an exception: its message, its error code, and the user's line."""
 
 import ctypes
 import linecache
@@ -15,6 +15,7 @@ from .._report.model import Source
 from .._report.wording import first_line
 from . import bugs
 
+_LONGEST_GIST = 300  # characters
 _NO_MEMORY = re.compile("out of memory|STATUS_ALLOC_FAILED")
 _FRAMEWORKS = {
     "torch",
@@ -32,7 +33,7 @@ class Refused(PermissionError):
 
 
 def gist(error: BaseException) -> str:
-    return first_line(str(error))[:300]
+    return first_line(str(error))[:_LONGEST_GIST]
 
 
 def headline(error: BaseException) -> str:
@@ -40,7 +41,7 @@ def headline(error: BaseException) -> str:
 
 
 def explained(error: BaseException) -> str:
-    """For a failure in our own work, which must not lose its traceback."""
+    """Describe a failure in our own work in one line, and save its traceback to a file that the line names."""
     return f"{headline(error)}; {bugs.logged(''.join(traceback.format_exception(error)))}"
 
 
@@ -53,29 +54,30 @@ def error_code(error: BaseException | None) -> int | None:
 
 
 def leak(*objects: object) -> None:
-    """Freeing pinned memory on a dead device aborts the process, even at exit."""
+    """Keep objects alive for ever. Freeing pinned memory on a dead device aborts the process, even at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
 def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
-    """Innermost first."""
+    """Return the frames and line numbers of an error's traceback, innermost first."""
     return list(traceback.walk_tb(error.__traceback__))[::-1]
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> Source | None:
-    """The innermost line of the user's own code, or else of a library that is not the framework."""
+    """Return the innermost line of the user's own code, or else of a library that is not the framework."""
     found = None
     for frame, line in frames:
         owner = owner_of(frame)
-        if owner == "user" or (owner == "library" and found is None):
-            found = (frame.f_code.co_filename, line)
         if owner == "user":
+            found = (frame.f_code.co_filename, line)
             break
+        if owner == "library" and found is None:
+            found = (frame.f_code.co_filename, line)
     return found and Source(*found, linecache.getline(*found).strip())
 
 
 def owner_of(frame: FrameType) -> str:
-    """Whose code it runs: "user", "library" or "framework"."""
+    """Return whose code a frame runs: "user", "library" or "framework"."""
     module = frame.f_globals.get("__name__", "")
     return "framework" if _is_framework(module) else _owner(frame.f_code.co_filename, module)
 

@@ -25,8 +25,8 @@ _is_enabled = faulthandler.is_enabled
 
 
 @dataclass(frozen=True)
-class Settings:
-    """One call of `faulthandler.enable`."""
+class _EnableCall:
+    """The arguments of one call of `faulthandler.enable`."""
 
     descriptor: int
     file: Any  # It is kept so that it stays open.
@@ -35,15 +35,15 @@ class Settings:
 
 @dataclass(frozen=True)
 class Borrower:
-    """It takes the tracebacks, and is told whenever the user's own settings change."""
+    """The descriptor that gets the tracebacks, and a function to call whenever the user's own settings change."""
 
     descriptor: int
     on_change: Callable[[], None]
 
 
 @dataclass
-class _Output:
-    """What we give to `faulthandler` as its file. That holds the only reference, so this dies when it is replaced."""
+class _HandlerFile:
+    """The file that we give to `faulthandler`, which holds the only reference. So it is freed once it is replaced."""
 
     descriptor: int
 
@@ -51,20 +51,20 @@ class _Output:
         return self.descriptor
 
 
-_users: Settings | None = None
+_users_call: _EnableCall | None = None
 _borrowers: list[Borrower] = []  # There are several when a hook runs a Trainer of its own.
-_output: weakref.ref[_Output] | None = None
+_output: weakref.ref[_HandlerFile] | None = None
 
 
 def follow_settings() -> None:
-    """The sooner this is called, the fewer settings have to be guessed."""
+    """Wrap the functions of `faulthandler`. The sooner this is called, the fewer settings have to be guessed."""
     faulthandler.enable = _noting_enable
     faulthandler.disable = _noting_disable  # type: ignore[assignment]  # The stubs omit its result.
     faulthandler.is_enabled = _is_enabled_by_user
 
 
 def users_descriptor() -> int | None:
-    return _users.descriptor if _users else None
+    return _users_call.descriptor if _users_call else None
 
 
 def borrow(borrower: Borrower) -> None:
@@ -84,7 +84,7 @@ def _noting_enable(*args: Any, **kwargs: Any) -> None:
     _enable(*args, **kwargs)  # Wrong arguments raise here, as they would without us.
     options = dict(zip(("file", "all_threads", "c_stack"), args, strict=False)) | kwargs
     file = options.pop("file", None)
-    _note(_settings(sys.stderr if file is None else file, options))
+    _note(_enable_call(sys.stderr if file is None else file, options))
 
 
 @wraps(_disable)
@@ -96,13 +96,13 @@ def _noting_disable() -> bool:
 
 @wraps(_is_enabled)
 def _is_enabled_by_user() -> bool:
-    return _users is not None if _is_as_we_left_it() else _is_enabled()
+    return _users_call is not None if _is_as_we_left_it() else _is_enabled()
 
 
-def _note(settings: Settings | None) -> None:
-    global _users
-    has_changed = settings != _users
-    _users = settings
+def _note(settings: _EnableCall | None) -> None:
+    global _users_call
+    has_changed = settings != _users_call
+    _users_call = settings
     _apply()
     if has_changed:
         for borrower in list(_borrowers):
@@ -110,15 +110,16 @@ def _note(settings: Settings | None) -> None:
 
 
 def _apply() -> None:
+    """Point `faulthandler` at the latest borrower's descriptor, or else at the user's."""
     global _output
     _disable()  # If it stayed on, it would not put back the signal handlers that Lightning's teardown resets.
     if _borrowers:
-        output = _Output(_borrowers[-1].descriptor)
-    elif _users:
-        output = _Output(_users.descriptor)
+        output = _HandlerFile(_borrowers[-1].descriptor)
+    elif _users_call:
+        output = _HandlerFile(_users_call.descriptor)
     else:
         return
-    _enable(output, **(_users.options if _users else {}))
+    _enable(output, **(_users_call.options if _users_call else {}))
     _output = weakref.ref(output)
 
 
@@ -127,14 +128,20 @@ def _is_as_we_left_it() -> bool:
 
 
 def _catch_up() -> None:
-    """The user may have called the functions before they were wrapped, or under names that were bound before then."""
-    global _users
+    """Find out the user's settings, if they were made past our wrappers.
+
+    The user may have called the functions before they were wrapped, or under names that were bound before then.
+    """
+    global _users_call
     if not _is_as_we_left_it():
-        _users = _settings(_file_in_use(), {}) if _is_enabled() else None
+        _users_call = _enable_call(_file_in_use(), {}) if _is_enabled() else None
 
 
 def _file_in_use() -> Any:
-    """Disables it, because its file is the one that loses a reference then. A bare descriptor cannot be found."""
+    """Disable `faulthandler`, and return the file that loses a reference by that.
+
+    A bare descriptor cannot be found in this way, so stderr is assumed.
+    """
     # Up to Python 3.12 it shows its file to the garbage collector. From 3.12, each file shows its type.
     found = [*gc.get_referents(faulthandler), *gc.get_referrers(*_FILE_TYPES)]
     files = [each for each in found if hasattr(each, "fileno")]
@@ -144,7 +151,7 @@ def _file_in_use() -> Any:
     return next((file for file, old, new in zip(files, before, after, strict=True) if new < old), _STDERR)
 
 
-def _settings(file: Any, options: dict[str, Any]) -> Settings | None:
+def _enable_call(file: Any, options: dict[str, Any]) -> _EnableCall | None:
     with suppress(ValueError, OSError):  # The user may have closed the file.
-        return Settings(file if isinstance(file, int) else file.fileno(), file, options)
+        return _EnableCall(file if isinstance(file, int) else file.fileno(), file, options)
     return None

@@ -1,4 +1,4 @@
-"""Torch's process-wide settings, which a script sets and a fresh process lacks."""
+"""Save and restore torch's process-wide settings, which a script sets and a fresh process lacks."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,7 +17,11 @@ cuda.matmul.allow_bf16_reduced_precision_reduction cuda.matmul.allow_fp16_accumu
 
 def _backend(path: str) -> Flag:
     owner, _, name = path.rpartition(".")
-    return partial(attrgetter(path), torch.backends), lambda to: setattr(attrgetter(owner)(torch.backends), name, to)
+
+    def write(value: Any) -> None:
+        setattr(attrgetter(owner)(torch.backends), name, value)
+
+    return partial(attrgetter(path), torch.backends), write
 
 
 def _attention(kind: str) -> Flag:
@@ -29,13 +33,17 @@ def _deterministic() -> list[bool]:
     return [torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()]
 
 
+def _set_deterministic(setting: list[bool]) -> None:
+    is_enabled, warn_only = setting
+    torch._C._set_deterministic_algorithms(is_enabled, warn_only=warn_only)  # the public setter imports Inductor
+
+
 _ON_ANY_DEVICE: dict[str, Flag] = {
     "default_dtype": (
         lambda: str(torch.get_default_dtype()).removeprefix("torch."),
         lambda name: torch.set_default_dtype(getattr(torch, name)),
     ),
-    # The public setter imports Inductor.
-    "deterministic": (_deterministic, lambda both: torch._C._set_deterministic_algorithms(both[0], warn_only=both[1])),
+    "deterministic": (_deterministic, _set_deterministic),
 }
 # On another kind of device these would mean something else: the CPU's "medium" is not CUDA's.
 _KERNEL_CHOICES: dict[str, Flag] = {

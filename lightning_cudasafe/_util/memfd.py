@@ -15,22 +15,31 @@ _create = getattr(_library, "memfd_create", None)
 
 
 def memory_file(name: str) -> int | None:
-    """A new one's descriptor, or None where the system has none."""
+    """Create a file in memory and return its descriptor, or None where the system has no such files."""
     if _create is None:
         return None
-    if (descriptor := _create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+    descriptor = _create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return int(descriptor)
 
 
 def close_in_forks(method: Callable[[], None]) -> None:
-    """For a file that ranks share, which none may truncate. A persistent loader worker would keep its memory."""
+    """Call a `close` method in each fork of this process, for as long as its object lives.
+
+    A persistent loader worker would otherwise keep the memory of a file that ranks share, which none may truncate.
+    """
     held = weakref.WeakMethod(method)
-    os.register_at_fork(after_in_child=lambda: (close := held()) and close())
+
+    def close_if_alive() -> None:
+        if close := held():
+            close()
+
+    os.register_at_fork(after_in_child=close_if_alive)
 
 
 def give_back(descriptor: int, offset: int, length: int) -> bool:
-    """Free the memory behind a part of one. A sandbox such as gVisor may not be able to."""
-    return _library is not None and not _library.fallocate(
-        descriptor, _PUNCH_HOLE, *map(ctypes.c_int64, (offset, length))
-    )
+    """Free the memory behind a part of a file, and return whether that worked. Under gVisor it may not."""
+    if _library is None:
+        return False
+    return bool(_library.fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length)) == 0)

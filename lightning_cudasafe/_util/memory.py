@@ -13,7 +13,10 @@ Buffer = bytes | memoryview
 
 
 class _Owned(ctypes.c_ubyte * 2**62):  # type: ignore[misc]
-    """Keeps a tensor alive for a view of it. Longer than any, because making a ctypes type for each length is slow."""
+    """A byte array at any address, which keeps the tensor that owns the memory alive.
+
+    It is longer than any tensor, because making a ctypes type for each length is slow.
+    """
 
     __slots__ = ("owner",)
 
@@ -32,14 +35,14 @@ class Call:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements lie in memory of its own."""
+    """Return whether a tensor is an ordinary strided one, whose elements lie in memory of its own."""
     plain = not is_lazy(tensor) and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     is_other = tensor.is_meta or tensor.is_nested or tensor.is_quantized
     return plain and tensor.layout == torch.strided and not (is_other or is_shape_only(tensor))
 
 
 def flat_bytes(tensor: Tensor) -> Tensor:
-    """The elements in row-major order, as uint8. A view where the tensor is contiguous."""
+    """Return the elements in row-major order, as uint8. It is a view if the tensor is contiguous."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 

@@ -1,4 +1,4 @@
-"""A function of the user's that never stops its holder from being sent to another process."""
+"""Hold a function of the user's so that it never stops its holder from being pickled for another process."""
 
 import pickle
 from collections.abc import Callable
@@ -8,26 +8,26 @@ import cloudpickle
 
 
 class Portable:
-    """A lambda travels by value. One that cannot travel is None in the other process."""
+    """A function that is pickled by value, even a lambda. If it cannot be pickled, it is None in the other process."""
 
     def __init__(self, function: Callable[..., Any] | None) -> None:
         self.function = function
-        self._is_travelling = False
+        self._is_being_pickled = False
 
     def __deepcopy__(self, memo: Any) -> "Portable":
         return self
 
     def __reduce__(self) -> Any:
-        if self._is_travelling:  # it refers to its own holder
+        if self._is_being_pickled:  # it refers to its own holder
             raise pickle.PicklingError
-        self._is_travelling = True
+        self._is_being_pickled = True
         try:
-            return _arrive, (cloudpickle.dumps(self.function),)
+            return _unpickled, (cloudpickle.dumps(self.function),)
         except Exception:
             return Portable, (None,)
         finally:
-            self._is_travelling = False
+            self._is_being_pickled = False
 
 
-def _arrive(pickled: bytes) -> Portable:
+def _unpickled(pickled: bytes) -> Portable:
     return Portable(pickle.loads(pickled))

@@ -1,4 +1,4 @@
-"""What a secret is: a value under a telling name, or text of a telling shape. Standard library only."""
+"""Recognise a secret by the name that it is stored under, or by the shape of its text. Standard library only."""
 
 import os
 import re
@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 MARK = "<withheld:"
-ENVIRONMENT = "environment"  # the name of a copy of it
-LARGEST_GROUP = 32  # of tokens or keys. A larger one is a vocabulary or an index
+ENVIRONMENT = "environment"  # the name under which a copy of the whole environment is withheld
+LARGEST_GROUP = 32  # entries in a group of tokens or keys. A larger group is a vocabulary or an index
 
 
 class Span(NamedTuple):
@@ -96,16 +96,13 @@ _SHAPES = [
         ((program,), rf"{program}{_ARGUMENTS}{_GAP}{option}{_WORD}", "password")
         for program, option in _PASSWORD_OPTIONS.items()
     ),
+    # The next two find a password in a netrc file, after its login and before it.
     (
         ("password",),
         rf"\b(?:machine{_GAP}[^\s\\]+|default)(?:{_GAP}{_ACCOUNT}){{1,2}}{_GAP}password{_GAP}{_WORD}",
         "password",
     ),
-    (
-        ("password",),
-        rf"\bmachine{_GAP}[^\s\\]+{_GAP}password{_GAP}{_WORD}(?={_GAP}{_ACCOUNT})",
-        "password",
-    ),  # netrc too
+    (("password",), rf"\bmachine{_GAP}[^\s\\]+{_GAP}password{_GAP}{_WORD}(?={_GAP}{_ACCOUNT})", "password"),
     (("%3D", "%3d"), rf"(?i)(?:%3F|%26)(?:{_PARAMETERS})%3D((?:(?!%26){_IN_URL})+)", "signature"),  # a URL in a URL
     (
         ("telegram", "webhookb2"),
@@ -123,7 +120,11 @@ _COMPILED = [
     (hints, re.compile(rf"(?<![\w-])({pattern})" if pattern is _PREFIXED else pattern, re.ASCII), name)
     for hints, pattern, name in _SHAPES
 ]
-_SHORTEST_SHAPE = 8
+_SHORTEST_SHAPE = 8  # characters, as are the next four
+_SHORTEST_RANDOM = 8
+_SHORTEST_TOKEN = 16
+_SHORTEST_TOKEN_WITH_DIGITS = 7
+_COMPARED_PREFIX = 8  # of a variable's value, to tell that it is this process's own
 
 _NAME = r"(?<![\w-])(?P<name>[\w-]{1,80})"
 _QUOTED = r"""(?:\(\s*)?[bruBRU]?(?P<quote>["'])(?P<value>(?:(?!(?P=quote)).)+)(?P=quote)"""
@@ -149,16 +150,19 @@ _STRING = re.compile(r"""(?s:("{3}|'{3})(.*?)\1)|(["'])((?:\\.|(?!\3)[^\\\n])*)\
 _GROUP = re.compile(rf"""{_NAME}["']?\s*[:=]\s*(?:dict)?[{{\[(](?P<members>[^{{}}\[\]()]{{1,4000}})[}}\])]""")
 _MEMBER = re.compile(rf"""(?:["']?{_NAME}["']?\s*[:=]\s*)?{_QUOTED}""")
 _VARIABLE = re.compile(r"""(?:\\n|(?<!\w))([A-Za-z_]\w*)(?:\\?["'],| *=|\\?["']?:)\s*\\?["']?""")
-_TELLING = re.compile("key|token|pass|pw|bearer|login|secret|cred|auth|cookie|dsn|webhook|pat")
+_SECRET_WORD = re.compile("key|token|pass|pw|bearer|login|secret|cred|auth|cookie|dsn|webhook|pat")
 
 
 def placeholder(name: str) -> str:
-    """It can stand in a URL, and between quotes."""
+    """Return the text that replaces a secret of this name. It is valid in a URL and between quotes."""
     return MARK + re.sub(r"[^\w-]", "_", _own_name(name), flags=re.ASCII).strip("-") + ">"
 
 
 def is_secret(name: str, value: str, *, in_data: bool = False) -> bool:
-    """`in_data`: it is a field of a record, where a key or a token is most often the record's own."""
+    """Return whether a value that is stored under this name is a secret.
+
+    `in_data` says that it is a field of a record, where a key or a token is most often the record's own.
+    """
     naming = naming_of(name)
     if naming is Naming.OTHER or MARK in value or _NO_VALUE.fullmatch(value) or _is_file(value):
         return False
@@ -169,19 +173,25 @@ def is_secret(name: str, value: str, *, in_data: bool = False) -> bool:
     if naming is Naming.KEY:
         return not in_data and looks_random(value)
     is_one_word = re.fullmatch(r"[\w.~+/=:-]+", value, re.ASCII) is not None
-    is_unlike_a_word = len(value) >= 16 or (len(value) >= 7 and any(map(str.isdigit, value)))
+    is_unlike_a_word = len(value) >= (_SHORTEST_TOKEN_WITH_DIGITS if any(map(str.isdigit, value)) else _SHORTEST_TOKEN)
     return looks_random(value) or (is_one_word and is_unlike_a_word and not in_data)
 
 
 def member_name(group: str, key: str) -> str | None:
-    """The entry "hub" of `tokens` is a "hub_token". None unless the group is one of tokens or keys."""
-    if not _GROUP_NAME.search(group) or naming_of(one := group.rstrip("sS")) is Naming.OTHER:
+    """Return the name by which to judge an entry of a group: the entry "hub" of `tokens` is a "hub_token".
+
+    It is None unless the group is one of tokens or keys. The entries of a list have an empty `key`.
+    """
+    singular = group.rstrip("sS")
+    if not _GROUP_NAME.search(group) or naming_of(singular) is Naming.OTHER:
         return None
-    return f"{key}_{_own_name(one)}" if key else one if "token" in one.lower() else None  # a list of keys is an index
+    if key:
+        return f"{key}_{_own_name(singular)}"
+    return singular if "token" in singular.lower() else None  # a list of keys is an index
 
 
 def is_environment(names: set[str]) -> bool:
-    """Whether variables with these names are a copy of it."""
+    """Return whether variables with these names are a copy of the process's environment."""
     if not any(map(str.isupper, names)):
         return False
     shared = names.intersection(os.environ)
@@ -190,8 +200,8 @@ def is_environment(names: set[str]) -> bool:
 
 @lru_cache(4096)
 def naming_of(name: str) -> Naming:
-    """Of a variable, a key, an option, or a path that ends in one."""
-    if name in ("__key__", "PWD") or len(name) > _LONGEST_NAME or not _TELLING.search(name.lower()):
+    """Classify the name of a variable, a key or an option, or a path that ends in one."""
+    if name in ("__key__", "PWD") or len(name) > _LONGEST_NAME or not _SECRET_WORD.search(name.lower()):
         return Naming.OTHER
     words = [word.lower() for word in _WORDS.findall(_own_name(name))]
     joined = re.sub(r"_(value|str|string|header)$", "", "_".join(words))
@@ -205,13 +215,20 @@ def naming_of(name: str) -> Naming:
 
 
 def looks_random(value: str) -> bool:
-    """Whether a machine made it up, unlike "encoder.layer.0.weight" or "resnet50_v2"."""
-    if len(value) < 8 or not value.isascii() or not value.isprintable() or " " in value or _is_file(value):
+    """Return whether a value looks generated, unlike "encoder.layer.0.weight" or "resnet50_v2"."""
+    if (
+        len(value) < _SHORTEST_RANDOM
+        or not value.isascii()
+        or not value.isprintable()
+        or " " in value
+        or _is_file(value)
+    ):
         return False
     return not all(map(_READABLE.fullmatch, re.split(r"[\W_]+", value)))
 
 
 def by_shape(text: str) -> Iterator[Span]:
+    """Find the secrets that their own form gives away, such as a URL's login or a token with a known prefix."""
     if len(text) < _SHORTEST_SHAPE:
         return
     for hints, pattern, name in _COMPILED:
@@ -224,8 +241,8 @@ def by_shape(text: str) -> Iterator[Span]:
 
 
 def by_name(text: str, *, is_code: bool) -> Iterator[Span]:
-    """Values that follow their names, as in `password=x`. In code only a literal is a value."""
-    if len(text) < _SHORTEST_SHAPE or not _TELLING.search(text.lower()):
+    """Find the secrets that follow their names, as in `password=x`. In code, only a literal counts as a value."""
+    if len(text) < _SHORTEST_SHAPE or not _SECRET_WORD.search(text.lower()):
         return
     for pattern in _IN_CODE if is_code else _IN_TEXT:
         for match in pattern.finditer(text):
@@ -233,24 +250,27 @@ def by_name(text: str, *, is_code: bool) -> Iterator[Span]:
                 yield Span(*match.span("value"), match["name"])
     for group in _GROUP.finditer(text):
         yield from _members_of(group)
-    for string in _STRING.finditer(text) if is_code else ():
-        yield from _in_string(string)
+    if is_code:
+        for string in _STRING.finditer(text):
+            yield from _in_string(string)
 
 
 def _in_string(string: re.Match[str]) -> Iterator[Span]:
-    """Of source code, where a value may be a field that is still to be filled in."""
-    inside = 2 if string[1] else 4
-    text = string[inside].replace("\\n", "\r\n")  # of the same length
+    """Find named secrets in a string literal of source code, but not format fields that are still to be filled in."""
+    inside = 2 if string[1] else 4  # the group with the contents of a triple-quoted string, or of another
+    text = string[inside].replace("\\n", "\r\n")  # this keeps the positions
     for start, end, name in by_name(text, is_code=False):
         if text[start] not in "{%":
             yield Span(string.start(inside) + start, string.start(inside) + end, name)
 
 
 def _members_of(group: re.Match[str]) -> Iterator[Span]:
-    """Of a dict, a list or a tuple that is written out."""
+    """Find the secrets among the members of a dict, a list or a tuple that is written out."""
     is_secrets = naming_of(group["name"]) is Naming.SECRET
     members = list(_MEMBER.finditer(group.string, *group.span("members")))
-    for member in members if len(members) <= LARGEST_GROUP else ():
+    if len(members) > LARGEST_GROUP:
+        return
+    for member in members:
         name = group["name"] if is_secrets else member_name(group["name"], member["name"] or "") or ""
         is_named = not is_secrets and naming_of(name) is Naming.SECRET
         if (is_named or looks_random(member["value"])) and is_secret(name, member["value"]):
@@ -258,19 +278,25 @@ def _members_of(group: re.Match[str]) -> Iterator[Span]:
 
 
 def _environment_in(text: str) -> Iterator[Span]:
-    """From its first variable to its last, in any notation. Only this process's own values show that it is a copy."""
+    """Find a copy of the environment in any notation, from its first variable to its last.
+
+    Only this process's own values show that it is a copy.
+    """
     variables = [each for each in _VARIABLE.finditer(text) if each[1].isupper() or each[1] in os.environ]
-    own = {each[1] for each in variables if text.startswith(os.environ.get(each[1], "\0")[:8], each.end())}
+    own = {
+        each[1] for each in variables if text.startswith(os.environ.get(each[1], "\0")[:_COMPARED_PREFIX], each.end())
+    }
     if is_environment(own):
         end = (text + "\n").index("\n", variables[-1].end())
         yield Span(variables[0].start(1), end, ENVIRONMENT)
 
 
 def _own_name(path: str) -> str:
+    """Return the last name in a path such as `config.hub.token`."""
     last = _LAST_NAME.search(path[-_LONGEST_NAME:])
     return last[1] if last else ""
 
 
 def _is_file(value: str) -> bool:
-    """A setting such as `credentials` often says only where they are."""
+    """Return whether a value is a file's path. A setting such as `credentials` often says only where they are."""
     return _FILE.fullmatch(value) is not None or (value.startswith(("/", "./")) and os.path.exists(value))

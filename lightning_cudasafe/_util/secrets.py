@@ -17,9 +17,9 @@ _SHORTEST = 6  # characters; a shorter secret could be anything, so it is withhe
 _SHORTEST_PHRASE = 12
 _MOST_VALUES = 1000
 _MOST_BY_SHAPE = 200  # a dataset may have a signature for each record, and its shape finds each of those anyway
-_WAYS_TO_FILES = {"bundle", "command", "file", "resume", "working_directory", "import_path"}  # fields of dataclasses
-_SMALL = 2**14  # bytes, as the next
-_SAMPLE = 64
+_PATH_FIELDS = {"bundle", "command", "file", "resume", "working_directory", "import_path"}  # these stay as they are
+_SMALL = 2**14  # bytes; shorter data is always searched as text
+_SAMPLE = 64  # bytes at the start of longer data, which show whether it is text
 _WIDE = "utf-32-le"  # how NumPy stores strings
 
 
@@ -31,7 +31,7 @@ def is_withheld(value: object) -> bool:
 
 
 class Secrets:
-    """Owns the values that are known to be secret, each with the name that it was found under."""
+    """The values that are known to be secret, each with the name that it was found under."""
 
     def __init__(self) -> None:
         self._anywhere: dict[str, str] = {}
@@ -51,22 +51,30 @@ class Secrets:
             return
         is_word = len(value) < _SHORTEST_PHRASE and (value.isalpha() or value.isdigit())
         (self._words if is_word else self._anywhere).setdefault(value, name)
-        for line in value.splitlines() if "\n" in value else ():  # source text is saved line by line
-            if looks_random(line.strip()):
-                self.add(name, line.strip())
+        if "\n" in value:  # source text is saved line by line
+            for line in map(str.strip, value.splitlines()):
+                if looks_random(line):
+                    self.add(name, line)
 
     def learn_shapes(self, text: str) -> None:
-        for start, end, name in by_shape(text) if len(self._anywhere) < _MOST_BY_SHAPE else ():
+        if len(self._anywhere) >= _MOST_BY_SHAPE:
+            return
+        for start, end, name in by_shape(text):
             value = text[start:end]
+            if name == "login":
+                value = value.partition(":")[2] or value  # only the password, if there is one
             if name != ENVIRONMENT:  # most of its values are harmless anywhere else
-                self.add(name, value.partition(":")[2] or value if name == "login" else value)
+                self.add(name, value)
 
     def learn_names(self, text: str, *, is_code: bool) -> None:
         for start, end, name in by_name(text, is_code=is_code):
             self.add(name, text[start:end])
 
     def forget_ordinary(self, names: set[str]) -> None:
-        """A program that has a key or a class called "resnet50" uses that word for more than a password."""
+        """Stop withholding the program's own names, unless they look random.
+
+        A program that has a key or a class called "resnet50" uses that word for more than a password.
+        """
         self._ordinary |= names
         for known in (self._anywhere, self._words):
             for value in names.intersection(known):
@@ -74,7 +82,7 @@ class Secrets:
                     del known[value]
 
     def within(self, data: bytes) -> "Secrets":
-        """Only those that occur in `data`, which makes the search of its many strings quick."""
+        """Return a copy with only the secrets that occur in `data`, so that searching its many strings is quick."""
         narrowed = copy.copy(self)
         narrowed._anywhere = {
             value: name for value, name in self._anywhere.items() if any(form in data for form in _as_bytes(value))
@@ -85,7 +93,10 @@ class Secrets:
         return self._anywhere.get(value) or self._words.get(value)
 
     def scrub(self, text: str, *, is_code: bool = False, in_data: bool = False) -> str:
-        """The text with a placeholder for each secret. Records are prose or code, where a name proves nothing."""
+        """Return the text with a placeholder for each secret.
+
+        `in_data` says that it is from a record. That may be prose or code, so a name in it proves nothing.
+        """
         spans = [*by_shape(text), *self._by_value(text)]
         if is_code:
             spans += self._quoted_words(text)
@@ -100,7 +111,7 @@ class Secrets:
         return "".join([*pieces, text[done:]]) if spans else text
 
     def scrub_bytes(self, data: bytes) -> bytes:
-        """They may be an array's, so their length stays the same, and asterisks take a secret's place."""
+        """Overwrite each secret with asterisks. The bytes may be an array's, so their length must stay the same."""
         found = list(self._anywhere)
         could_be_text = len(data) < _SMALL or data[:_SAMPLE].isascii()  # searching an image for shapes is slow
         if could_be_text:
@@ -112,23 +123,27 @@ class Secrets:
         return data
 
     def scrub_fields(self, value: T) -> T:
-        """A copy of a manifest, a report or another dataclass of plain data. Its paths must still lead to the files."""
+        """Return a copy of a manifest, a report or another dataclass of plain data, without its secrets.
+
+        Its paths stay as they are, because they must still lead to the files.
+        """
         return self._scrub_part("", value)
 
     def _scrub_part(self, name: str, part: Any) -> Any:
         if isinstance(part, str):
             text = str.__str__(part)
-            return (
-                placeholder(name) if is_secret(name, text, in_data=True) else self.scrub(text, is_code=name == "code")
-            )
+            if is_secret(name, text, in_data=True):
+                return placeholder(name)
+            return self.scrub(text, is_code=name == "code")
         if type(part) in (list, tuple):
             return type(part)(self._scrub_part("", each) for each in part)
         if type(part) is dict:
             return {self._scrub_part("", key): self._scrub_part(str(key), each) for key, each in part.items()}
         if is_dataclass(part) and not isinstance(part, type):
-            names = [field.name for field in fields(part) if field.name not in _WAYS_TO_FILES]
+            names = [field.name for field in fields(part) if field.name not in _PATH_FIELDS]
             # A report's `token` is a tokenizer's, so the names of our own fields say nothing.
-            return replace(part, **{n: self._scrub_part(n if n == "code" else "", getattr(part, n)) for n in names})
+            scrubbed = {each: self._scrub_part("code" if each == "code" else "", getattr(part, each)) for each in names}
+            return replace(part, **scrubbed)
         return part
 
     def _by_value(self, text: str) -> list[Span]:
@@ -149,7 +164,7 @@ class Secrets:
 
 
 def _pattern_of(value: str) -> str:
-    """A short one such as "layer1" does not count as a part of a longer word."""
+    """Return a regex for a secret. A short one such as "layer1" does not match inside a longer word."""
     is_unmistakable = len(value) >= _SHORTEST_PHRASE or looks_random(value)
     return re.escape(value) if is_unmistakable else rf"(?<!\w){re.escape(value)}(?!\w)"
 
@@ -162,11 +177,14 @@ _latest: list[Secrets] = []
 
 
 def known() -> Secrets:
-    """Those of the latest crash. Its files are written in stages, and each must lack what the others have shown."""
+    """Return the secrets of the latest crash.
+
+    Its files are written in stages, and each must lack the secrets that the others have shown.
+    """
     return _latest[0] if _latest else start_over()
 
 
 def start_over() -> Secrets:
-    """At a crash."""
+    """Forget the secrets of earlier crashes, and return a new set. It is called at each crash."""
     _latest[:] = [Secrets()]
     return _latest[0]

@@ -17,10 +17,11 @@ from torch.nn.parameter import is_lazy
 
 _LENGTH = 2**61
 _UNMAPPED = memoryview((ctypes.c_ubyte * _LENGTH).from_address(_LENGTH))
+_ALIGNMENT = 64  # bytes, as torch's own allocator has
 _LINUX_NO_RESERVE = 0x4000  # MAP_NORESERVE on x86 and Arm, which `mmap` has by name only from Python 3.13
 
 _is_in_use = False
-_next = 0
+_next_offset = 0
 _overwritten: set[StorageWeakRef] = set()  # real storages into which unknown values were written
 
 
@@ -30,7 +31,7 @@ class Unknown(BaseException):
 
 @contextmanager
 def in_use() -> Iterator[None]:
-    """Outside it no tensor counts as shape-only, so that asking costs a training run nothing."""
+    """Recognise shape-only tensors within the block. Outside it, `is_shape_only` costs a training run nothing."""
     global _is_in_use
     before = _is_in_use
     _is_in_use = True
@@ -48,35 +49,35 @@ def is_shape_only(tensor: Tensor) -> bool:
 
 
 def shape_only_tensor(shape: Sequence[int], stride: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
-    """Each has addresses of its own, since code tells tied weights by them."""
-    global _next
+    """Create a shape-only tensor. Each has addresses of its own, since code recognises tied weights by those."""
+    global _next_offset
     size = _span(shape, stride) * dtype.itemsize
-    start = _next if _next + size < _LENGTH else 0
-    _next = start + size + -size % 64
-    return _over(_UNMAPPED[start : start + size], shape, stride, dtype)
+    start = _next_offset if _next_offset + size < _LENGTH else 0
+    _next_offset = start + size + -size % _ALIGNMENT
+    return _tensor_over(_UNMAPPED[start : start + size], shape, stride, dtype)
 
 
 def with_zeros(tensor: Tensor) -> Tensor:
-    """For a kernel that must run. Pages that are only read take no memory."""
+    """Replace a shape-only tensor with zeros, for a kernel that must run. Pages that are only read take no memory."""
     if not is_shape_only(tensor):
         return tensor
     size = _span(tensor.shape, tensor.stride()) * tensor.itemsize
-    return _over(_zero_pages(size), tensor.shape, tensor.stride(), tensor.dtype)
+    return _tensor_over(_zero_pages(size), tensor.shape, tensor.stride(), tensor.dtype)
 
 
 def lose_values(tensor: Tensor) -> None:
-    """With those of every other view of its storage."""
+    """Treat a real tensor as shape-only from here on, and with it every other view of its storage."""
     if _has_host_storage(tensor) and tensor.numel() and not is_shape_only(tensor):
         _overwritten.add(StorageWeakRef(tensor.untyped_storage()))
 
 
 def restore_values() -> None:
-    """Nothing was really written, so each storage still holds what the real ops last saw."""
+    """Undo `lose_values`. Nothing was really written, so each storage still holds what the real ops last saw."""
     _overwritten.clear()
 
 
 def _zero_pages(size: int) -> mmap.mmap:
-    """Linux refuses a mapping that is larger than its memory, unless it is told to reserve nothing for it."""
+    """Map zeroed memory. Linux refuses more than it has, unless it is told to reserve nothing for the mapping."""
     if sys.platform == "linux":
         return mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", _LINUX_NO_RESERVE))
     return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
@@ -88,12 +89,13 @@ def _has_host_storage(tensor: Tensor) -> bool:
 
 
 def _span(shape: Sequence[int], stride: Sequence[int] | None) -> int:
+    """Return how many elements of storage a tensor with this shape and these strides needs."""
     if not stride or 0 in shape:
         return torch.Size(shape).numel()
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
-def _over(
+def _tensor_over(
     memory: memoryview | mmap.mmap, shape: Sequence[int], stride: Sequence[int] | None, dtype: torch.dtype
 ) -> Tensor:
     if not len(memory):

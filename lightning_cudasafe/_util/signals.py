@@ -15,20 +15,26 @@ class Terminated(SystemExit):
 
 @contextmanager
 def handling(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterator[None]:
-    """Only the main thread can. A signal that is ignored, or handled outside Python, stays so."""
+    """Call `handler` for these signals within the block.
+
+    Outside the main thread it does nothing. A signal that is ignored, or handled outside Python, stays so.
+    """
     with ExitStack() as undo:
-        for number in numbers if threading.current_thread() is threading.main_thread() else ():
-            if (before := signal.getsignal(number)) not in (None, signal.SIG_IGN):
-                undo.callback(signal.signal, number, before)
-                signal.signal(number, lambda sent, frame: handler(sent))
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                before = signal.getsignal(number)
+                if before not in (None, signal.SIG_IGN):
+                    undo.callback(signal.signal, number, before)
+                    signal.signal(number, lambda sent, frame: handler(sent))
         yield
 
 
 @contextmanager
 def unwinding(passes_on: bool = True) -> Iterator[None]:
-    """SIGTERM raises `Terminated`. By default it skips every `finally`, and Lightning's handler only takes a note.
+    """Make SIGTERM raise `Terminated` within the block.
 
-    If it `passes_on`, a handler that was there gets the signal afterwards.
+    By default the signal skips every `finally`, and Lightning's handler only takes a note. With `passes_on`, the
+    handler that was there before gets the signal afterwards.
     """
     before = signal.getsignal(signal.SIGTERM)
     has_come = False
@@ -48,7 +54,7 @@ def unwinding(passes_on: bool = True) -> Iterator[None]:
 
 
 def terminate_soon() -> None:
-    """The exception that is on its way gets a head start."""
+    """Send this process SIGTERM in a few seconds, so that an exception that is being raised can end it first."""
     timer = threading.Timer(_TIME_TO_RAISE, os.kill, [os.getpid(), signal.SIGTERM])
     timer.daemon = True
     timer.start()
@@ -56,11 +62,11 @@ def terminate_soon() -> None:
 
 @contextmanager
 def deferring() -> Iterator[None]:
-    """SIGTERM and Ctrl-C wait until the block has ended."""
+    """Delay SIGTERM and Ctrl-C until the block has ended."""
     received: list[int] = []
     try:
         with handling([signal.SIGTERM, signal.SIGINT], received.append):
             yield
     finally:
-        for number in received[:1]:
-            signal.raise_signal(number)
+        if received:
+            signal.raise_signal(received[0])

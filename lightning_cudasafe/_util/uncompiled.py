@@ -7,7 +7,7 @@ import torch
 
 
 def hidden_from_dynamo(function: Any) -> Callable[..., Any]:
-    """Compiled code breaks its graph at it, and neither it nor what it calls is compiled."""
+    """Mark a function so that compiled code breaks its graph there, and compiles neither it nor what it calls."""
     frames: Any = torch._C._dynamo.eval_frame
     if not hasattr(frames, "set_code_exec_strategy"):  # torch 2.6
         return torch.compiler.disable(function)
