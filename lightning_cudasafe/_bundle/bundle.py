@@ -1,4 +1,4 @@
-"""Open a bundle."""
+"""Open a bundle, and read and save its report."""
 
 import os
 import re
@@ -6,13 +6,22 @@ import sys
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._report.model import TIME_LIMIT, UNFINISHED, Step
 from .._report.report import Report, parse_report
 from .integrity import verify_file
 from .manifest import REPORT, BundleError, StepInfo, read_manifest
 from .saving import put_file
+
+_VERDICT_RANKS = {
+    "replay_failed": 0,
+    "not_reproduced": 1,
+    "different_failure": 1,
+    "witnessed": 2,
+    "reproduced": 3,
+    "device_only": 3,
+}
 
 
 class Bundle:
@@ -74,39 +83,55 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
 
 
 def bundle_folder(path: str | os.PathLike[str]) -> Path:
+    """Return the absolute path of a bundle that the user has named. A URL raises BundleError."""
     if re.match(r"\w\w+:/", str(path)) and not os.path.exists(path):
         raise BundleError(f"{path} is a URL. Download the bundle's folder, and give that.")
     return Path(path).expanduser().absolute()
 
 
 def save_report(folder: Path, report: Report, earlier: Report | None) -> None:
-    """`earlier` was there before this diagnosis began, which may take back its own reports so far.
+    """Store the better of a new report and `earlier`, which the bundle had before this diagnosis began.
 
-    That one gives way only to one that has found more, or as much where it had not finished.
+    A diagnosis may overwrite its own interim reports. It replaces `earlier` only if it has found more,
+    or as much where `earlier` was not finished.
     """
-    new = _worth(report)
-    old = earlier and _worth(earlier)
-    best = earlier if earlier and old and (new < old or (new == old and old[1])) else report
+    best = report
+    if earlier is not None:
+        new = _quality(report)
+        old = _quality(earlier)
+        if new < old or (new == old and old.is_finished):
+            best = earlier
     with suppress(OSError, BundleError):  # the bundle may be read-only
         if best != read_report(folder):
             put_file(folder, REPORT, [best.to_json().encode()])
 
 
 def earlier_report(folder: Path) -> Report | None:
+    """Return the bundle's report, or None if it has none that can be read."""
     with suppress(BundleError):
         return read_report(folder)
     return None
 
 
 def is_diagnosed(folder: Path) -> bool:
-    return (report := read_report(folder)) is not None and all(each.code != UNFINISHED for each in report.caveats)
+    report = read_report(folder)
+    return report is not None and all(each.code != UNFINISHED for each in report.caveats)
 
 
-def _worth(report: Report) -> tuple[int, bool, int]:
-    found = {"replay_failed": 0, "not_reproduced": 1, "different_failure": 1, "witnessed": 2}.get(report.verdict, 3)
-    is_whole = found > 0 and all(each.code not in (TIME_LIMIT, UNFINISHED) for each in report.caveats)
+class _Quality(NamedTuple):
+    """How much a report has found. Two are compared field by field."""
+
+    verdict: int
+    is_finished: bool
+    detail: int  # how many it has of a blame, samples and a confirmation
+
+
+def _quality(report: Report) -> _Quality:
+    verdict = _VERDICT_RANKS.get(report.verdict, _VERDICT_RANKS["reproduced"])
+    is_finished = verdict > 0 and all(each.code not in (TIME_LIMIT, UNFINISHED) for each in report.caveats)
     culprit = report.culprit
-    return found, is_whole, bool(report.blame) + bool(culprit and culprit.samples) + bool(culprit and culprit.confirmed)
+    details = [report.blame, culprit and culprit.samples, culprit and culprit.confirmed]
+    return _Quality(verdict, is_finished, sum(map(bool, details)))
 
 
 def read_report(folder: Path) -> Report | None:

@@ -1,4 +1,4 @@
-"""A record's bytes where they lie in a ring buffer, and files made of parts of such. Standard library only."""
+"""Read safetensors files where they lie in a ring buffer, and compose new ones from them. Standard library only."""
 
 import json
 import struct
@@ -6,19 +6,19 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from .manifest import STRUCTURE
 
 _CHUNK = 16 * 2**20
 _LARGEST_FLOATS = 2**16  # bytes of one tensor in an outline; those with more are weights, or an optimizer's state
 _LARGEST_OTHER = 2**22  # a table of integers is more likely to decide a fault
-_LENGTH = struct.Struct("<Q")
+_LENGTH = struct.Struct("<Q")  # of the header, at the start of a file
 
 
 @dataclass(frozen=True)
 class ByteRange:
-    """A safetensors file that can be read again, in any part."""
+    """Bytes that are read only when they are needed: a safetensors file, or a part of one."""
 
     pread: Callable[[int, int], bytes]  # takes a size and an offset
     offset: int
@@ -29,61 +29,80 @@ class ByteRange:
             yield self.pread(min(_CHUNK, self.length - start), self.offset + start)
 
 
+class FilePart(NamedTuple):
+    """One tensor of a safetensors file."""
+
+    name: str
+    entry: dict[str, Any]  # in the file's header
+    data: ByteRange
+
+
 def encode_header(entries: object) -> bytes:
+    """Return a safetensors header, padded so that the data after it is aligned to 16 bytes."""
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 16 + 8)
     return _LENGTH.pack(len(text)) + text
 
 
 def is_small(nbytes: int, *, is_floating: bool) -> bool:
+    """Return whether a tensor is small enough to be kept in an outline."""
     return nbytes <= (_LARGEST_FLOATS if is_floating else _LARGEST_OTHER)
 
 
-def parts_of(file: ByteRange) -> list[tuple[str, dict[str, Any], ByteRange]]:
-    """Each tensor's name, its entry in the header, and its bytes."""
-    (size,) = _LENGTH.unpack(file.pread(_LENGTH.size, file.offset))
+def parts_of(file: ByteRange) -> list[FilePart]:
+    (header_size,) = _LENGTH.unpack(file.pread(_LENGTH.size, file.offset))
+    header_start = file.offset + _LENGTH.size
     parts = []
-    for name, entry in json.loads(file.pread(size, file.offset + _LENGTH.size)).items():
+    for name, entry in json.loads(file.pread(header_size, header_start)).items():
         start, stop = entry["data_offsets"]
-        parts.append(
-            (name, entry, replace(file, offset=file.offset + _LENGTH.size + size + start, length=stop - start))
-        )
+        data = replace(file, offset=header_start + header_size + start, length=stop - start)
+        parts.append(FilePart(name, entry, data))
     return parts
 
 
 def outline(snapshot: ByteRange) -> ByteRange:
-    """Its file without the large tensors."""
-    parts = parts_of(snapshot)
-    return _file_of([p for p in parts if p[0] == STRUCTURE or is_small(p[2].length, is_floating="F" in p[1]["dtype"])])
+    """Return a snapshot's file without its large tensors."""
+
+    def is_kept(part: FilePart) -> bool:
+        return part.name == STRUCTURE or is_small(part.data.length, is_floating="F" in part.entry["dtype"])
+
+    return _file_of(list(filter(is_kept, parts_of(snapshot))))
 
 
 def structure_of(file: ByteRange) -> bytes:
-    return b"".join(next(data for name, _, data in parts_of(file) if name == STRUCTURE))
+    """Return the pickle that a file holds."""
+    return b"".join(next(part.data for part in parts_of(file) if part.name == STRUCTURE))
 
 
 def rewritten(file: ByteRange, structure: bytes, rename: Callable[[str], str]) -> ByteRange:
-    """The file with another pickle, and other names for its tensors."""
-    tensors = [(rename(name), entry, data) for name, entry, data in parts_of(file) if name != STRUCTURE]
-    return _file_of([*tensors, (STRUCTURE, {"dtype": "U8", "shape": [len(structure)]}, _byte_range_of(structure))])
+    """Return the file with another pickle, and with its tensors renamed."""
+    tensors = [part._replace(name=rename(part.name)) for part in parts_of(file) if part.name != STRUCTURE]
+    pickled = FilePart(STRUCTURE, {"dtype": "U8", "shape": [len(structure)]}, _byte_range_of(structure))
+    return _file_of([*tensors, pickled])
 
 
 def joined(own: ByteRange, lenders: list[ByteRange], names: list[str]) -> ByteRange:
-    """`own` with more tensors, each from the first lender that has it."""
-    lent = {part[0]: part for lender in reversed(lenders) for part in parts_of(lender)}
+    """Return `own` with the tensors in `names` added, each from the first of `lenders` that has it."""
+    lent = {part.name: part for lender in reversed(lenders) for part in parts_of(lender)}
     parts = [*(lent[name] for name in names), *parts_of(own)]
-    return _file_of(sorted(parts, key=lambda part: -int(part[1]["dtype"].lstrip("BFIOLU") or 8)))  # keeps them aligned
+    return _file_of(sorted(parts, key=_element_bits, reverse=True))  # widest first keeps them aligned
+
+
+def _element_bits(part: FilePart) -> int:
+    return int(part.entry["dtype"].lstrip("BFIOLU") or 8)  # "BOOL" has no number
 
 
 def _byte_range_of(data: bytes) -> ByteRange:
     return ByteRange(lambda size, offset: data[offset : offset + size], 0, len(data))
 
 
-def _file_of(parts: list[tuple[str, dict[str, Any], ByteRange]]) -> ByteRange:
-    ends = list(accumulate((data.length for _, _, data in parts), initial=0))
+def _file_of(parts: list[FilePart]) -> ByteRange:
+    """Return a safetensors file of these tensors, which reads their bytes from where they are."""
+    ends = list(accumulate((part.data.length for part in parts), initial=0))
     header = encode_header(
-        {name: entry | {"data_offsets": ends[at : at + 2]} for at, (name, entry, _) in enumerate(parts)}
+        {part.name: part.entry | {"data_offsets": ends[at : at + 2]} for at, part in enumerate(parts)}
     )
-    pieces = [_byte_range_of(header), *(part[2] for part in parts)]
+    pieces = [_byte_range_of(header), *(part.data for part in parts)]
     starts = [0, *(len(header) + end for end in ends)]
 
     def pread(size: int, offset: int) -> bytes:

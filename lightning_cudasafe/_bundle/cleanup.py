@@ -35,7 +35,10 @@ _TEMPORARY = {
 
 
 def remove_partial_files(dirpath: Path) -> None:
-    """From the folder, its bundles and its recovery state. It creates nothing, follows no link and never raises."""
+    """Remove abandoned files from a folder, its bundles and its recovery state.
+
+    It creates nothing, follows no link and never raises.
+    """
     _remove_temporary(dirpath)
     if not os.path.islink(dirpath / _RECOVERY):
         for folder, _, _ in os.walk(dirpath / _RECOVERY):
@@ -58,17 +61,20 @@ def _remove_temporary(folder: Path) -> None:
 def _is_abandoned_temporary(path: Path) -> bool:
     if re.fullmatch(rf"\.cudasafe-{_RANDOM}", path.name):  # Only its contents show that a rescue made it.
         return (path / "rescue.pickle").exists() and _is_abandoned(path, None, _HOUR)
-    for pattern, patience in _TEMPORARY.items():
+    for pattern, max_age in _TEMPORARY.items():
         if match := re.fullmatch(pattern, path.name):
             writer = match.groupdict().get("writer")
             if path.name.startswith(".claim-"):  # All ranks must use one name, so the writer's is inside.
                 writer = next(iter(os.listdir(path)), None)
-            return _is_abandoned(path, writer, patience)
+            return _is_abandoned(path, writer, max_age)
     return False
 
 
 def _remove_unlisted(bundle: Path) -> None:
-    """A file is written before the manifest that lists it. The lock keeps us from coming between the two."""
+    """Remove the data files that an abandoned bundle's manifest does not list.
+
+    A file is written before the manifest that lists it. The lock keeps us from coming between the two.
+    """
     with suppress(OSError, BundleError), holding(bundle, wait=False) as manifest:
         listed = set(manifest.data_files)
         unlisted = [name for name in os.listdir(bundle) if re.fullmatch(_DATA_FILE, name) and name not in listed]
@@ -77,12 +83,12 @@ def _remove_unlisted(bundle: Path) -> None:
                 _remove(bundle / name)
 
 
-def _is_abandoned(path: Path, writer: str | None, patience: float) -> bool:
+def _is_abandoned(path: Path, writer: str | None, max_age: float) -> bool:
     is_gone = has_ended(writer)
     if is_gone is not None:
         return is_gone
     last_change = max(each.lstat().st_mtime for each in [path, *path.rglob("*")])
-    return time.time() - last_change > patience
+    return time.time() - last_change > max_age
 
 
 def _remove(path: Path) -> None:

@@ -19,7 +19,7 @@ _ATOMS = (Tensor, np.ndarray, np.generic, str, bytes, int, float, PurePath, Enum
 
 
 def children(node: Any) -> list[tuple[str, Any, Any]]:
-    """(suffix of the expression, key or attribute name, child) for each direct part."""
+    """Return (suffix of the expression, key or attribute name, child) for each direct part of a node."""
     if node is None or isinstance(node, _ATOMS):
         return []
     if isinstance(node, Mapping):
@@ -39,7 +39,7 @@ def _attributes(node: Any) -> list[str]:
 
 
 def walk(node: Any, path: str = ROOT, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Every part, parents first."""
+    """Yield the path and the value of every part of a batch, parents first."""
     yield path, node
     if depth < _MAX_DEPTH:
         for suffix, _, child in children(node):
@@ -47,7 +47,7 @@ def walk(node: Any, path: str = ROOT, depth: int = 0) -> Iterator[tuple[str, Any
 
 
 def stored_parts(node: Any, path: str = ROOT, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """As `walk`, for a live batch. It reads what objects store and calls none of their methods, which may be lazy."""
+    """Walk a live batch as `walk` does, but read only what its objects store, since their methods may be lazy."""
     yield path, node
     kind = type(node)
     if depth >= _MAX_DEPTH or issubclass(kind, _ATOMS):
@@ -59,19 +59,23 @@ def stored_parts(node: Any, path: str = ROOT, depth: int = 0) -> Iterator[tuple[
     elif issubclass(kind, Mapping):
         parts = [(f"[{key!r}]", child) for key, child in _stored_items(node)]
     else:
-        parts = [(f".{name}", child) for name, child in (_stored_items if hasattr(kind, "keys") else _stored)(node)]
+        stored = _stored_items(node) if hasattr(kind, "keys") else _stored(node)
+        parts = [(f".{name}", child) for name, child in stored]
     for suffix, child in parts:
         yield from stored_parts(child, path + suffix, depth + 1)
 
 
 def stored_attributes(node: Any) -> dict[str, Any]:
-    """Its `__dict__` and its slots, read past any `__getattr__`."""
+    """Return an object's `__dict__` and slots, without calling any `__getattr__`."""
     kind = type(node)
     found = dict[str, Any]()
     for base in kind.__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            with suppress(AttributeError):  # it is empty
-                found |= {name: slot.__get__(node)} if isinstance(slot, MemberDescriptorType) else {}
+        if "__slots__" not in vars(base):
+            continue
+        for name, slot in vars(base).items():
+            with suppress(AttributeError):  # the slot is empty
+                if isinstance(slot, MemberDescriptorType):
+                    found[name] = slot.__get__(node)
     return found | (object.__getattribute__(node, "__dict__") if kind.__dictoffset__ else {})
 
 
@@ -80,7 +84,7 @@ def _stored(node: Any) -> list[tuple[Any, Any]]:
 
 
 def _stored_items(node: Any, depth: int = 2) -> list[tuple[Any, Any]]:
-    """A mapping that is no dict keeps its items in one, perhaps inside another mapping."""
+    """Return a mapping's items. One that is no dict keeps them in a dict, perhaps inside another mapping."""
     if issubclass(type(node), dict):
         return list(dict.items(node))
     inner = [part for _, part in _stored(node) if depth and issubclass(type(part), Mapping)]
@@ -88,13 +92,14 @@ def _stored_items(node: Any, depth: int = 2) -> list[tuple[Any, Any]]:
 
 
 def copied(batch: Any) -> Any:
-    """A deep copy. It shares handles that cannot be copied, such as a lock or an open file."""
+    """Return a deep copy of a batch. It shares the handles that cannot be copied, such as a lock or an open file."""
     parts = [part for _, part in walk(batch)]
     copies = dict[int, Any]()
     for part in parts:
-        if isinstance(part, Tensor) and type(part) is not Tensor and not part.requires_grad:  # torch's would refuse
-            copies[id(part)] = clone = part.detach().clone()
+        if isinstance(part, Tensor) and type(part) is not Tensor and not part.requires_grad:  # `deepcopy` may refuse
+            clone = part.detach().clone()
             vars(clone).update(vars(part))
+            copies[id(part)] = clone
     try:
         return copy.deepcopy(batch, dict(copies))
     except TypeError:

@@ -11,7 +11,7 @@ from typing import Any
 from . import revive
 
 # By name, so that nothing is imported for a run that uses none of them.
-_NEW: dict[str, Any] = {
+_MADE_ANEW: dict[str, Any] = {
     "_thread.lock": threading.Lock,
     "_thread.RLock": threading.RLock,
     "_queue.SimpleQueue": queue.SimpleQueue,
@@ -22,7 +22,7 @@ _NEW: dict[str, Any] = {
     "multiprocessing.synchronize.Event": threading.Event,
 }
 _Cached = type(functools.cache(int))
-_OUTLETS = {
+_MUTED = {
     "threading.Thread",
     "multiprocessing.process.BaseProcess",
     "multiprocessing.connection.Connection",
@@ -36,12 +36,13 @@ _OUTLETS = {
 
 
 def reduce_handle(value: Any) -> Any:
-    """None unless it is one."""
+    """Return how to pickle a handle, as `__reduce__` would, or None if the value is no handle."""
     kind = type(value)
     names = [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
-    if make := next(filter(None, map(_NEW.get, names)), None):
-        return make, ()
-    if not _OUTLETS.isdisjoint(names):
+    for name in names:
+        if name in _MADE_ANEW:
+            return _MADE_ANEW[name], ()
+    if not _MUTED.isdisjoint(names):
         return revive.Muted, (kind.__name__,)
     if kind is queue.Queue:  # what it holds is a backlog, and with no consumer a bounded one would block
         return queue.Queue, ()

@@ -1,6 +1,7 @@
-"""Of a job's ranks that fail together, the first leads: it alone saves weights and diagnoses. Standard library only.
+"""Choose a leader among the ranks of a job that fail together. Standard library only.
 
-They agree through their folder, since a collective would hang.
+The first to fail leads: it alone saves weights and diagnoses. The ranks agree through their folder, since a collective
+would hang.
 """
 
 import os
@@ -15,33 +16,36 @@ from .manifest import BundleError, Manifest, read_manifest
 from .saving import bundles_in, this_writer
 
 AT_WORK = ".at-work"
-_LONGEST_TURN = 10  # seconds; a claim that stands for longer is a killed rank's
-_POLL = 0.02
-_CLOCKS_DIFFER = 600  # seconds, at most, between this machine and the file system
-_HEARTBEAT, _SILENCE = 2, 30  # seconds between a leader's signs of life, and without any
+_LONGEST_CLAIM = 10  # seconds; a claim that stands for longer is a killed rank's
+_POLL = 0.02  # seconds
+_SLOW_POLL = 0.1
+_CLOCK_SKEW = 600  # seconds, at most, between this machine and the file system
+_HEARTBEAT = 2  # seconds between a leader's touches of AT_WORK
+_SILENCE = 30  # seconds without one, after which the leader counts as dead
 
 
 def manifests_in(dirpath: Path, since: float = 0) -> Iterator[tuple[Path, Manifest]]:
+    """Yield each readable bundle in a folder that was saved from the time `since` on, with its manifest."""
     for folder in bundles_in(dirpath):
         with suppress(OSError, BundleError):
-            if (
-                folder.stat().st_mtime >= since - _CLOCKS_DIFFER
-                and (manifest := read_manifest(folder)).saved_at >= since
-            ):
+            if folder.stat().st_mtime < since - _CLOCK_SKEW:
+                continue
+            manifest = read_manifest(folder)
+            if manifest.saved_at >= since:
                 yield folder, manifest
 
 
 def leader_of(dirpath: Path, job: str | None, since: float) -> Path | None:
-    """A restarted job has the same name, so only a bundle from `since` on counts."""
+    """Return the leader's bundle, or None. A restarted job has the same name, so only one from `since` on counts."""
     found = manifests_in(dirpath, since) if job else ()
     return next((folder for folder, manifest in found if manifest.setup.job == job and not manifest.follows), None)
 
 
 @contextmanager
 def taking_turns(dirpath: Path, job: str | None, since: float) -> Iterator[Path | None]:
-    """Gives the leader's bundle. If there is none, the block must save it, and other ranks wait for that."""
+    """Give the leader's bundle. If there is none, the block must save it, and the other ranks wait for that."""
     claim = dirpath / f".claim-{job}"
-    deadline = time.monotonic() + _LONGEST_TURN
+    deadline = time.monotonic() + _LONGEST_CLAIM
     while job and leader_of(dirpath, job, since) is None and time.monotonic() < deadline:
         with suppress(FileExistsError):
             claim.mkdir(parents=True)
@@ -56,6 +60,8 @@ def taking_turns(dirpath: Path, job: str | None, since: float) -> Iterator[Path 
 
 
 def begin_work(folder: Path) -> None:
+    """Mark a leader's bundle as in progress, and keep touching the mark until `end_work` removes it."""
+
     def beat() -> None:
         with suppress(OSError):  # until the file is gone
             while True:
@@ -72,14 +78,15 @@ def end_work(folder: Path) -> None:
 
 
 def wait_for(leader: Path, seconds: float) -> None:
-    """A launcher ends every rank as soon as one has exited."""
+    """Wait while the leader is at work on its bundle, because a launcher ends every rank once one has exited."""
     deadline = time.monotonic() + seconds
-    time.sleep(5 * _POLL)  # it is marked just after it is saved
+    time.sleep(_SLOW_POLL)  # the bundle is marked just after it is saved
     last = None
     heard = time.monotonic()
     with suppress(OSError):
         while (now := time.monotonic()) < min(deadline, heard + _SILENCE):
-            if (beat := (leader / AT_WORK).stat().st_mtime_ns) != last:
+            beat = (leader / AT_WORK).stat().st_mtime_ns
+            if beat != last:
                 last = beat
                 heard = now
-            time.sleep(5 * _POLL)
+            time.sleep(_SLOW_POLL)

@@ -27,7 +27,7 @@ RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_
 
 _STORED_AS = {"snapshots": "anchors", "dataset_samples": "censuses", "saved_at": "sealed"}  # keys in the file
 
-_ABOUT_A_VALUE = re.compile(  # as a CPU's kernels word the checks that a device's assert
+_ABOUT_A_VALUE = re.compile(  # how the CPU's kernels word the checks that are asserts on a device
     r"out of bounds|index out of range in self|index.* out of (DATA )?(range|bounds)\W+\w|between 0 and 1|"
     r"probabilit|multinomial|class values|negative|\bnan\b|invalid index|index found",
     re.IGNORECASE,
@@ -47,9 +47,13 @@ def collate_file(loader: int) -> str:
 
 
 def loader_name(stage: str, dataloader_idx: int, path: str) -> str:
-    """As in skip lists: "train", "validate 1", or "train batch['a']" for one of several combined loaders."""
-    parts = [stage.replace("sanity_check", "validate"), dataloader_idx, path != "batch" and path]
-    return " ".join(str(part) for part in parts if part)
+    """Return a loader's name in skip lists: "train", "validate 1", or "train batch['a']" for a combined one."""
+    parts = [
+        stage.replace("sanity_check", "validate"),
+        str(dataloader_idx) if dataloader_idx else "",
+        path if path != "batch" else "",
+    ]
+    return " ".join(filter(None, parts))
 
 
 class BundleError(Exception):
@@ -84,7 +88,7 @@ class Cause:
 
     @property
     def device_died(self) -> bool:
-        """An abort counts: its cause is unknown, and it was no ordinary exception."""
+        """Whether the device died. An abort counts: its cause is unknown, and it was no ordinary exception."""
         return self.kind in ("device_fault", "abort")
 
     @property
@@ -108,7 +112,7 @@ class Feed:
     columns: dict[str, str] | None = None  # checksums of a few rows that the dataset stores, for a skip list
 
     def as_part(self, path: str) -> "Feed":
-        """For a batch that has become the part of a larger one that `path` names."""
+        """Return this feed for a batch that has become a part of a larger one, at `path`."""
         return replace(self, path=self.path.replace("batch", path, 1))
 
 
@@ -135,7 +139,7 @@ class StepInfo:
 
     @property
     def loop(self) -> tuple[str, int, int]:
-        """The same for steps whose batches come from the same loaders, and go to the same code."""
+        """A key that is equal for steps whose batches come from the same loaders and go to the same code."""
         return self.step.stage.replace("sanity_check", "validate"), self.step.dataloader_idx, self.function
 
 
@@ -149,7 +153,7 @@ class SnapshotInfo:
     finite: bool
     placeholders: list[str]
     frozen: bool = False  # some of its weights are in FROZEN
-    outline: bool = False  # it lacks its large tensors, and gives way once a whole snapshot has been written
+    outline: bool = False  # it lacks its large tensors, and is removed once a whole snapshot has been written
     functions: int = 0  # how many step functions the run had shown by then
     mid_update: bool = False  # it is from within an accumulation or a batch, so it serves a replay but no checkpoint
 
@@ -160,7 +164,7 @@ class SnapshotInfo:
 
 @dataclass(frozen=True)
 class FrozenInfo:
-    """Stands for the frozen weights among the records."""
+    """The entry for the frozen weights among the parts of a bundle."""
 
     file: str = FROZEN
 
@@ -231,23 +235,24 @@ class Manifest:
         return [info for info in self.steps if info.suspect]
 
     def with_more_functions(self, snapshot: SnapshotInfo) -> SnapshotInfo | None:
-        """A later snapshot, if the loop called a new step function after this one."""
+        """Return a later snapshot if the loop called a new step function after this one, or else None."""
         return next((each for each in reversed(self.snapshots) if each.functions > snapshot.functions), None)
 
     def feed_of(self, culprit: Culprit) -> Feed:
-        """Of a culprit that has dataset indices."""
+        """Return the feed that gave a culprit's samples. The culprit must have dataset indices."""
         feeds = next(info.feeds for info in self.steps if info.step == culprit.step)
         holding = [feed for feed in feeds if set(feed.indices or ()).issuperset(culprit.dataset_indices or ())]
         named = [
             feed for path in culprit.inputs for feed in holding if re.match(rf"{re.escape(feed.path)}($|[.\[])", path)
         ]
-        if len({feed.path for feed in named or holding}) != 1:
+        candidates = named or holding
+        if len({feed.path for feed in candidates}) != 1:
             raise BundleError("The report does not say which of the step's loaders gave the culprit.")
-        return (named or holding)[0]
+        return candidates[0]
 
     @property
     def data_files(self) -> list[str]:
-        shared = [FROZEN] * any(snapshot.frozen for snapshot in self.snapshots)
+        shared = [FROZEN] if any(snapshot.frozen for snapshot in self.snapshots) else []
         return [
             *(info.file for info in self.steps),
             *(snapshot.file for snapshot in self.snapshots),
@@ -257,7 +262,7 @@ class Manifest:
 
     @property
     def optional_files(self) -> list[str]:
-        """Those that a replay can do without."""
+        """The data files that a replay can do without."""
         return [
             *map(items_file, self.items),
             *map(collate_file, self.collates),

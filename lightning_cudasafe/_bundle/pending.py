@@ -1,4 +1,4 @@
-"""Turn a run's records into a bundle: first the evidence, then the weights. Standard library only.
+"""Turn a run's steps and snapshots into a bundle: first the evidence, then the weights. Standard library only.
 
 After each stage the bundle is valid, so a full disk or a kill costs only the stages that are left.
 """
@@ -31,12 +31,10 @@ from .manifest import (
 from .saving import add_file, extend, folder_of, holding, save_bundle
 from .scrubbing import learn_from, scrubbed_file
 
-Record = StepInfo | SnapshotInfo | FrozenInfo
-BundleParts = Sequence[tuple[Record, ByteRange]]
-Stage = Sequence[tuple[Record, ByteRange]]
+BundleParts = Sequence[tuple[StepInfo | SnapshotInfo | FrozenInfo, ByteRange]]
 
 _FIRST_HEALTHY_STEPS = 4
-_WORTH_AN_OUTLINE = 2**16  # bytes saved
+_WORTH_AN_OUTLINE = 2**16  # bytes by which an outline must be smaller than its snapshot
 
 
 class TooManyBundles(Exception):
@@ -45,7 +43,7 @@ class TooManyBundles(Exception):
 
 @dataclass(frozen=True)
 class PendingBundle:
-    """Where a run's bundle goes, and what its manifest says besides the records."""
+    """Where a run's bundle goes, and what its manifest says besides the steps and snapshots."""
 
     dirpath: Path
     max_bundles: int
@@ -60,6 +58,7 @@ class PendingBundle:
     history: list[Any] = field(default_factory=list)
 
     def because(self, cause: Cause, history: Sequence[Any] = ()) -> "PendingBundle":
+        """Return a copy that has the crash's cause and time."""
         return replace(
             self, cause=cause, history=list(history), created=datetime.now(UTC).isoformat(timespec="seconds")
         )
@@ -67,13 +66,23 @@ class PendingBundle:
     def manifest(self, steps: list[StepInfo], snapshots: list[SnapshotInfo]) -> Manifest:
         assert self.cause is not None
         cause, setup = secrets.known().scrub_fields((self.cause, self.setup))
-        crash = self.run_id, self.rank, self.created, cause, setup
-        return Manifest(FORMAT_VERSION, *crash, steps, snapshots, saved_at=time.time(), history=self.history)
+        return Manifest(
+            FORMAT_VERSION,
+            self.run_id,
+            self.rank,
+            self.created,
+            cause,
+            setup,
+            steps,
+            snapshots,
+            saved_at=time.time(),
+            history=self.history,
+        )
 
     def save_evidence(self, parts: BundleParts, say: Callable[[str], None]) -> Path:
-        """The suspects, and a few healthy steps."""
+        """Save a bundle with the suspect steps and a few healthy ones, and return its folder."""
         secrets.start_over()
-        latest_step = [pair for pair in parts if isinstance(pair[0], StepInfo)][-1:]
+        latest_step = [(info, data) for info, data in parts if isinstance(info, StepInfo)][-1:]
         for _, data in [*_best_first(parts)[:1], *latest_step]:  # the error's message may quote what these hold
             learn_from(structure_of(data))
         try:
@@ -84,8 +93,9 @@ class PendingBundle:
 
     def _save_in(self, dirpath: Path, parts: BundleParts) -> Path:
         steps = [info for info, _ in parts if isinstance(info, StepInfo)]
-        first = [step for step in steps if not step.suspect][-_FIRST_HEALTHY_STEPS:] + [s for s in steps if s.suspect]
-        manifest = self.manifest(first, [])
+        healthy = [step for step in steps if not step.suspect]
+        suspects = [step for step in steps if step.suspect]
+        manifest = self.manifest(healthy[-_FIRST_HEALTHY_STEPS:] + suspects, [])
         if (folder_of(dirpath, manifest) / MANIFEST).exists():  # the crash writer, after a process that died part way
             return folder_of(dirpath, manifest)
         with jobs.taking_turns(dirpath, self.setup.job, self.started) as leader:
@@ -100,7 +110,8 @@ class PendingBundle:
 
     def _check_room(self, dirpath: Path, cause: Cause) -> None:
         others = [manifest for _, manifest in jobs.manifests_in(dirpath) if not manifest.follows]
-        if (held := sum(_crowds_out(other.cause, cause) for other in others)) >= self.max_bundles:
+        held = sum(_counts_against(other.cause, cause) for other in others)
+        if held >= self.max_bundles:
             raise TooManyBundles(
                 f"This crash was not saved: {dirpath} already holds {counted(held, 'bundle')}, "
                 f"and max_bundles={self.max_bundles} keeps a restart loop from filling the disk. "
@@ -109,56 +120,70 @@ class PendingBundle:
 
 
 def keep_out_of_git(folder: Path) -> None:
-    """A bundle holds training data, and `git add .` would take it along."""
+    """Give a bundle inside a Git repository a `.gitignore`, or `git add .` would add its training data."""
     with suppress(OSError):
         if any((parent / ".git").exists() for parent in folder.resolve().parents):
             add_file(folder, ".gitignore", "*\n")
 
 
-def _crowds_out(old: Cause, new: Cause) -> bool:
-    """Slips in development must not use up the room of a crash that took hours to come.
+def _counts_against(old: Cause, new: Cause) -> bool:
+    """Return whether an old crash counts towards `max_bundles` when a new one is saved.
 
-    A mistyped index reads as a bad value does, so there only the same line counts, as it would in a restart loop.
+    Slips in development must not use up the room of a crash that took hours to come. A mistyped index reads as a bad
+    value does, so there only the same line counts, as it would in a restart loop.
     """
     if old.kind == new.kind == "exception" and new.is_about_a_value:
         return old.is_about_a_value and old.source == new.source
-    return _gravity(old) >= _gravity(new)
+    return _severity(old) >= _severity(new)
 
 
-def _gravity(cause: Cause) -> int:
+def _severity(cause: Cause) -> int:
     if cause.kind in ("device_fault", "nonfinite_loss"):
         return 2
     return int(cause.kind == "abort" or cause.is_about_a_value)
 
 
 def add_model(folder: Path, parts: BundleParts, say: Callable[[str], None]) -> bool:
-    """Without its large tensors, so this is quick. Returns whether there was room."""
-    for best, data in _best_first(parts)[:1]:
-        small = outline(data)
-        if not best.frozen and small.length > data.length - _WORTH_AN_OUTLINE:
-            return _add(folder, [(best, data)], say)
-        contents = best.contents if best.contents in ("no_module", "sharded") else "no_weights"
-        return _add(folder, [(replace(best, contents=contents, frozen=False, outline=True), small)], say)
-    return True
+    """Add the best snapshot without its large tensors, which is quick. Return whether there was room."""
+    snapshots = _best_first(parts)
+    if not snapshots:
+        return True
+    best, data = snapshots[0]
+    small = outline(data)
+    if not best.frozen and small.length > data.length - _WORTH_AN_OUTLINE:
+        return _add(folder, [(best, data)], say)
+    contents = best.contents if best.contents in ("no_module", "sharded") else "no_weights"
+    return _add(folder, [(replace(best, contents=contents, frozen=False, outline=True), small)], say)
 
 
 def add_the_rest(folder: Path, parts: BundleParts, say: Callable[[str], None]) -> None:
-    """The weights that a replay needs most, then the older steps, then the other weights."""
+    """Add the weights that a replay needs most, then the older steps, then the other weights, until a write fails."""
     frozen = [(info, data) for info, data in parts if isinstance(info, FrozenInfo)]
-    stages: list[Stage] = [[(snapshot, data), *frozen * snapshot.frozen] for snapshot, data in _best_first(parts)]
+    stages: list[BundleParts] = [
+        [(snapshot, data), *(frozen if snapshot.frozen else [])] for snapshot, data in _best_first(parts)
+    ]
     stages.insert(1, [(info, data) for info, data in parts if isinstance(info, StepInfo) and not info.suspect])
-    if not read_manifest(folder).follows:
-        all(_add(folder, stage, say) for stage in stages)
+    if read_manifest(folder).follows:
+        return
+    for stage in stages:
+        if not _add(folder, stage, say):
+            break
 
 
 def _best_first(parts: BundleParts) -> list[tuple[SnapshotInfo, ByteRange]]:
+    """Return the snapshots, preferring those from before the suspects, then finite ones, then later ones."""
     snapshots = [(info, data) for info, data in parts if isinstance(info, SnapshotInfo)]
-    suspect = min((r.serial for r, _ in parts if isinstance(r, StepInfo) and r.suspect), default=0)
-    return sorted(snapshots, key=lambda pair: (pair[0].serial <= suspect, pair[0].finite, pair[0].serial), reverse=True)
+    first_suspect = min((info.serial for info, _ in parts if isinstance(info, StepInfo) and info.suspect), default=0)
+
+    def preference(part: tuple[SnapshotInfo, ByteRange]) -> tuple[bool, bool, int]:
+        snapshot, _ = part
+        return snapshot.serial <= first_suspect, snapshot.finite, snapshot.serial
+
+    return sorted(snapshots, key=preference, reverse=True)
 
 
-def _add(folder: Path, stage: Stage, say: Callable[[str], None]) -> bool:
-    """Skips what is already there."""
+def _add(folder: Path, stage: BundleParts, say: Callable[[str], None]) -> bool:
+    """Add the parts that the bundle does not have yet, and return whether they could be written."""
     with holding(folder) as manifest:
         has_weights = any(not snapshot.outline for snapshot in manifest.snapshots)
         new = [(info, data) for info, data in stage if info.file not in manifest.files]
@@ -171,9 +196,10 @@ def _add(folder: Path, stage: Stage, say: Callable[[str], None]) -> bool:
         try:
             extend(folder, grown, {info.file: scrubbed_file(data) for info, data in new})
         except OSError as error:
-            lacks = (
-                "some older steps or weights" if has_weights else "the weights" if manifest.snapshots else "the model"
-            )
+            if has_weights:
+                lacks = "some older steps or weights"
+            else:
+                lacks = "the weights" if manifest.snapshots else "the model"
             say(f"The bundle has its latest batches, but {lacks} could not be added ({error}).")
             return False
     return True

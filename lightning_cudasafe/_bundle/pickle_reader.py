@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
-_TEXTS = {"SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"}
-_BYTES = {"SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"}
+_STRING_KINDS = {
+    **dict.fromkeys(("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"), "text"),
+    **dict.fromkeys(("SHORT_BINBYTES", "BINBYTES", "BINBYTES8"), "bytes"),
+    "BYTEARRAY8": "bytearray",
+}
 _SEQUENCES = {"EMPTY_LIST", "EMPTY_SET", "EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "FROZENSET"}
 _NUMBER = re.compile(rb"K.|M..|J....|G.{8}", re.DOTALL)
 _NUMBERS = re.compile(rb"(?:K.|M..|J....|G.{8})++", re.DOTALL)  # lists of token ids are most of many pickles
@@ -16,11 +19,11 @@ _STARTS_A_NUMBER = frozenset(b"KMJG")
 
 
 @dataclass(slots=True, eq=False)
-class Node:
-    """One object."""
+class PickleNode:
+    """One object in a pickle."""
 
     kind: str  # "text", "bytes", "bytearray", "global", "sequence", "dict", "call" or "other"
-    value: Any = None  # of the first three; a global's name
+    value: Any = None  # the contents of a text, bytes or bytearray, or a global's name
     start: int = 0  # of the instruction that holds the value
     end: int = 0
     uses: int = 1
@@ -32,36 +35,38 @@ class Node:
         return next((value for name, value in self.pairs if name.node.value == key), None)
 
     def arguments_of(self, function: str) -> list["Use"]:
-        """None at all, unless this is a call of that function."""
-        is_it = self.kind == "call" and self.parts[0].node.value == function
-        return self.parts[1].node.parts if is_it else []
+        """Return the arguments if this is a call of the named function, and otherwise an empty list."""
+        if self.kind != "call":
+            return []
+        called, arguments, *_ = self.parts
+        return arguments.node.parts if called.node.value == function else []
 
 
 @dataclass(slots=True, eq=False)
 class Use:
     """One place that refers to an object. A pickle holds a shared object only once."""
 
-    node: Node
+    node: PickleNode
     end: int  # the object is on top of the stack here
 
 
 @dataclass
 class Contents:
-    """Of one pickle, or several in a row."""
+    """The objects of one pickle, or of several in a row."""
 
     roots: list[Use] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[PickleNode] = field(default_factory=list)
     frames: list[tuple[int, int]] = field(default_factory=list)  # the instructions that give lengths
 
 
 def read_pickles(data: bytes) -> Contents:
-    """Raises ValueError or LookupError if they are not pickles."""
+    """Parse one or more pickles. It raises ValueError or LookupError if the data is something else."""
     file = io.BytesIO(data)
     contents = Contents()
     stack: list[Use] = []
     marks: list[int] = []
-    memo: dict[int, Node] = {}
-    number = Use(Node("other"), 0)
+    memo: dict[int, PickleNode] = {}
+    number = Use(PickleNode("other"), 0)
     while (start := file.tell()) < len(data):
         if data[start] in _STARTS_A_NUMBER and (run := _NUMBERS.match(data, start)):
             stack += [number] * len(_NUMBER.findall(data, start, run.end()))
@@ -71,9 +76,8 @@ def read_pickles(data: bytes) -> Contents:
         name = opcode.name
         argument: Any = opcode.arg.reader(file) if opcode.arg else None
         end = file.tell()
-        if name in _TEXTS or name in _BYTES:
-            kind = "text" if name in _TEXTS else "bytearray" if name == "BYTEARRAY8" else "bytes"
-            contents.nodes.append(Node(kind, argument, start, end))
+        if name in _STRING_KINDS:
+            contents.nodes.append(PickleNode(_STRING_KINDS[name], argument, start, end))
             stack.append(Use(contents.nodes[-1], end))
         elif name == "MEMOIZE" or name.endswith("PUT"):
             memo[len(memo) if argument is None else argument] = stack[-1].node
@@ -104,6 +108,7 @@ def read_pickles(data: bytes) -> Contents:
 
 
 def _result(instruction: str, operands: list[Use], end: int, contents: Contents) -> Use:
+    """Apply an instruction to its operands, and return what it leaves on the stack."""
     if instruction in ("SETITEM", "SETITEMS"):
         operands[0].node.pairs += zip(operands[1::2], operands[2::2], strict=True)
     elif instruction in ("APPEND", "APPENDS", "ADDITEMS"):
@@ -116,11 +121,11 @@ def _result(instruction: str, operands: list[Use], end: int, contents: Contents)
     return operands[0]
 
 
-def _new_node(instruction: str, operands: list[Use]) -> Node:
+def _new_node(instruction: str, operands: list[Use]) -> PickleNode:
     if instruction == "STACK_GLOBAL":
-        return Node("global", operands[1].node.value, parts=operands)
+        return PickleNode("global", operands[1].node.value, parts=operands)
     if instruction in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
-        return Node("call", parts=operands)
+        return PickleNode("call", parts=operands)
     if instruction in _SEQUENCES:
-        return Node("sequence", parts=operands)
-    return Node("dict" if instruction == "EMPTY_DICT" else "other")
+        return PickleNode("sequence", parts=operands)
+    return PickleNode("dict" if instruction == "EMPTY_DICT" else "other")

@@ -28,14 +28,14 @@ from .._util.secret_rules import Naming, naming_of
 from . import revive, wrappers
 from .handles import reduce_handle
 from .identities import places_of_addresses
-from .safe_reduce import as_stored, is_proxy, reduce_quietly
+from .safe_reduce import as_stored, is_proxy, reduce_quietly, with_state
 from .scrubbing import scrubbed, scrubbed_name
 from .tensorfile import file_order, header
-from .wrappers import reduce_wrapping
 
 LeaveOut = Callable[[Any], bool | revive.Placeholder]
-Replacements = Mapping[int, Mapping[str, Any]]  # by an object's id, what is saved in place of some of its attributes
+Overrides = Mapping[int, Mapping[str, Any]]  # by an object's id, what is saved in place of some of its attributes
 
+_MOST_SPAN_PER_ELEMENT = 16  # a strided tensor with wider gaps is rebuilt as a contiguous one
 _REFUSALS = (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError)
 
 
@@ -54,19 +54,19 @@ class Pickled:
         return len(self.structure) + sum(t.nbytes for t in self.tensors.values())
 
     def buffers(self) -> Iterator[Buffer]:
-        """The whole file without its secrets, for a bundle."""
+        """Return the pieces of the whole file without its secrets, for a bundle."""
         structure = scrubbed(self.structure)
         tensors = {scrubbed_name(name): tensor for name, tensor in self.tensors.items()}
         return replace(self, structure=structure, tensors=tensors).raw_buffers()
 
     def raw_buffers(self) -> Iterator[Buffer]:
-        """The whole file as it is. It waits for each tensor that is on the device."""
+        """Yield the pieces of the whole file, secrets included. It waits for each tensor that is on the device."""
         yield header(self.tensors, self.structure)
         yield from map(host_bytes, self.tensors.values())
         yield self.structure
 
     def write(self, path: Path) -> int:
-        """For another process of ours, so with its secrets. Returns the file's size."""
+        """Write the file for another process of ours, secrets included, and return its size."""
         with path.open("wb") as file:
             file.writelines(self.raw_buffers())
             return file.tell()
@@ -80,11 +80,12 @@ def take_apart(
     reducer: Callable[[Any], Any] | None = None,
     optimizer_state: bool = True,
     weights: bool = True,
-    replacements: Replacements | None = None,
+    replacements: Overrides | None = None,
 ) -> Pickled:
-    """`names` maps the ids of tensors to their keys in the file.
+    """Pickle a value, and keep its tensors beside the pickle.
 
-    What `leave_out` picks becomes a placeholder, which it may supply. `reducer` has first say on all else.
+    `names` maps the ids of tensors to their keys in the file. What `leave_out` picks becomes a placeholder, which
+    `leave_out` may supply. `reducer` is asked first how to pickle any other object.
     """
     buffer = io.BytesIO()
     pickler = _Pickler(buffer, names, leave_out, optimizer_state, weights, reducer, replacements)
@@ -92,12 +93,12 @@ def take_apart(
     structure = buffer.getvalue()
     if places := places_of_addresses(pickler, structure):
         structure += pickle.dumps(places)
-    unsaved = sorted(pickler.placeholders), pickler.lost_modules, pickler.surprises
-    return Pickled(structure, file_order(pickler.tensors), *unsaved)
+    tensors = file_order(pickler.tensors)
+    return Pickled(structure, tensors, sorted(pickler.placeholders), pickler.lost_modules, pickler.surprises)
 
 
 def take_small_apart(value: Any, limit: int) -> bytes | None:
-    """Its pickle, if that is the whole of it and within `limit`."""
+    """Return a value's pickle, or None if it exceeds `limit` bytes, holds a tensor or cannot be saved whole."""
     if type(value) in (bool, int, float, type(None)):
         return pickle.dumps(value)
 
@@ -107,13 +108,14 @@ def take_small_apart(value: Any, limit: int) -> bytes | None:
         return False
 
     with suppress(OverflowError, RecursionError, pickle.PickleError):
-        if not is_larger_than(limit, value, leave_out) and not (pickled := take_apart(value, {})).placeholders:
-            return pickled.structure
+        if not is_larger_than(limit, value, leave_out):
+            pickled = take_apart(value, {})
+            return None if pickled.placeholders else pickled.structure
     return None
 
 
 def is_larger_than(limit: int, value: Any, leave_out: LeaveOut) -> bool:
-    """Gives up early, so that asking about a whole corpus is cheap."""
+    """Return whether a value takes more than `limit` bytes. It stops early, so asking about a whole corpus is cheap."""
     pickler = _Pickler(_Bounded(limit), {}, leave_out, optimizer_state=True, weights=True)
     try:
         pickler.dump(value)
@@ -123,7 +125,7 @@ def is_larger_than(limit: int, value: Any, leave_out: LeaveOut) -> bool:
 
 
 class _Bounded(io.BytesIO):
-    """Keeps nothing, and overflows past its limit."""
+    """A file that keeps nothing, and raises OverflowError once more than its limit has been written."""
 
     def __init__(self, limit: int) -> None:
         self._room = limit
@@ -137,7 +139,7 @@ class _Bounded(io.BytesIO):
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Owns the tensors that it has met, and the names of what it could not save."""
+    """A pickler that sets tensors aside, and puts a placeholder where an object cannot be saved."""
 
     def __init__(
         self,
@@ -147,7 +149,7 @@ class _Pickler(cloudpickle.Pickler):
         optimizer_state: bool,
         weights: bool,
         reducer: Callable[[Any], Any] | None = None,
-        replacements: Replacements | None = None,
+        replacements: Overrides | None = None,
     ) -> None:
         super().__init__(file, protocol=5)
         self._names = names
@@ -163,7 +165,10 @@ class _Pickler(cloudpickle.Pickler):
         self._replacements = replacements or {}
 
     def dump(self, value: Any) -> None:
-        """In a spawned rank the script is named `__mp_main__`, which cloudpickle takes for an importable module."""
+        """Pickle a value, with the script's classes and functions by value.
+
+        In a spawned rank the script is named `__mp_main__`, which cloudpickle takes for an importable module.
+        """
         script = sys.modules["__main__"]
         if script.__name__ != "__mp_main__" or script.__name__ in cloudpickle.list_registry_pickle_by_value():
             super().dump(value)
@@ -175,20 +180,23 @@ class _Pickler(cloudpickle.Pickler):
             cloudpickle.unregister_pickle_by_value(script)
 
     def reducer_override(self, value: Any) -> Any:
-        if is_proxy(type(value)):  # `isinstance` would wake it
+        if is_proxy(type(value)):  # `isinstance` would make it load its target
             return as_stored(value, object)
         if isinstance(value, (type, FunctionType)):
             by_value = super().reducer_override(value)
             if by_value is NotImplemented:
                 return by_value
             if isinstance(value, type):
-                return _as_written(value, by_value)
-            return wrappers.reduce_function(value) or _with_others(value, by_value, self._replacements.get(id(value)))
+                return _without_our_patches(value, by_value)
+            return wrappers.reduce_function(value) or _with_overrides(
+                value, by_value, self._replacements.get(id(value))
+            )
         if isinstance(value, CodeType):  # cloudpickle would drop the file name
             return revive.code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if type(value) in self.dispatch_table and not isinstance(value, io.IOBase):
             return NotImplemented
-        if isinstance(left_out := self._leave_out(value), revive.Placeholder):
+        left_out = self._leave_out(value)
+        if isinstance(left_out, revive.Placeholder):
             self.placeholders.add(left_out._kind)
             return revive.blank, (type(left_out),), vars(left_out)
         if left_out:
@@ -201,8 +209,9 @@ class _Pickler(cloudpickle.Pickler):
             elif not isinstance(error, _REFUSALS):
                 self.surprises.append(f"{type(value).__name__} raises {headline(error)}")
             return self._placeholder(value)
-        if (instead := self._replacements.get(id(value))) and len(reduced) > 2 and type(reduced[2]) is dict:
-            return *reduced[:2], {name: instead.get(name, part) for name, part in reduced[2].items()}, *reduced[3:]
+        instead = self._replacements.get(id(value))
+        if instead and len(reduced) > 2 and type(reduced[2]) is dict:
+            return with_state(reduced, {name: instead.get(name, part) for name, part in reduced[2].items()})
         return reduced
 
     def _reduce(self, value: Any) -> Any:
@@ -210,7 +219,7 @@ class _Pickler(cloudpickle.Pickler):
             return copyreg.__newobj_ex__, (type(value), (), value._asdict())  # type: ignore[attr-defined]
         if isinstance(value, Tensor) and is_dense(value):
             return self._tensor(value, type(value))
-        if isinstance(value, Tensor) and _is_wrapper(value):  # its inner tensors come by here in their turn
+        if isinstance(value, Tensor) and _is_wrapper(value):  # its inner tensors are pickled here too
             return self._tensor(value, nn.Parameter) if self._is_left_out(value) else value.__reduce_ex__(self.proto)
         if isinstance(value, Tensor) and not (value.is_cpu or value.is_meta or is_lazy(value)):
             return value.detach().cpu().__reduce_ex__(self.proto)  # sparse and the like: rare, so it may block
@@ -227,7 +236,7 @@ class _Pickler(cloudpickle.Pickler):
             return SimpleNamespace, (), plain_properties(value)
         if type(value).__name__ == "ProcessGroup" and value.size() == torch.distributed.get_world_size():
             return revive.same, (None,)  # the default group
-        if (reduced := reduce_wrapping(value)) is not None:
+        if (reduced := wrappers.reduce_wrapping(value)) is not None:
             return reduced
         if isinstance(value, Optimizer):
             return revive.blank, (type(value),), self._optimizer(value)
@@ -252,13 +261,12 @@ class _Pickler(cloudpickle.Pickler):
     def _tensor(self, tensor: Tensor, kind: type) -> Any:
         name = None if self._is_left_out(tensor) else self._name(tensor)
         trains = tensor.requires_grad and tensor.is_leaf
-        layout = (tensor.dtype, tuple(tensor.shape), _stride_to_keep(tensor))
-        arguments = (name, *layout, not tensor.is_cpu, kind, trains)
+        arguments = (name, tensor.dtype, tuple(tensor.shape), _stride_to_keep(tensor), not tensor.is_cpu, kind, trains)
         attributes = vars(tensor) if kind is type(tensor) else None
         return revive.tensor, arguments, attributes or None, None, None, revive.attributes
 
     def _name(self, tensor: Tensor) -> str:
-        """One name for each piece of memory, so that tied tensors stay tied."""
+        """Return a tensor's key in the file. Each piece of memory has one key, so that tied tensors stay tied."""
         memory = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu, tensor.is_conj())
         if memory not in self._name_by_memory:
             name = self._names.get(id(tensor))
@@ -269,38 +277,38 @@ class _Pickler(cloudpickle.Pickler):
         return self._name_by_memory[memory]
 
 
-def _as_written(kind: type, reduced: Any) -> Any:
-    """`reduced` is cloudpickle's, which has no state for a built-in class."""
+def _without_our_patches(kind: type, reduced: Any) -> Any:
+    """Take our wrappers out of cloudpickle's reduction of a class. That of a built-in class has no state."""
     if len(reduced) < 3:
         return reduced
     attributes, slots = reduced[2]
-    return *reduced[:2], (without_wrappers(kind, attributes), slots), *reduced[3:]
+    return with_state(reduced, (without_wrappers(kind, attributes), slots))
 
 
-def _with_others(function: FunctionType, reduced: Any, instead: Mapping[str, Any] | None) -> Any:
-    """`reduced` is cloudpickle's. `instead` replaces globals and variables of the closure."""
+def _with_overrides(function: FunctionType, reduced: Any, instead: Mapping[str, Any] | None) -> Any:
+    """Put the values of `instead` in place of globals and closure variables, in cloudpickle's reduction."""
     if not instead:
         return reduced
     state, slots = reduced[2]
     cells = zip(function.__code__.co_freevars, slots["__closure__"] or (), strict=True)
     slots["__globals__"] = {name: instead.get(name, value) for name, value in slots["__globals__"].items()}
     slots["__closure__"] = tuple(CellType(instead[name]) if name in instead else cell for name, cell in cells) or None
-    return *reduced[:2], (state, slots), *reduced[3:]
+    return with_state(reduced, (state, slots))
 
 
 def _names_a_secret(kind: type) -> bool:
-    """Whether it is a named tuple with a field that may hold one."""
+    """Return whether a type is a named tuple with a field that may hold a secret."""
     return any(naming_of(name) is not Naming.OTHER for name in vars(kind).get("_fields", ()))
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
-    """A subclass, such as a quantised weight, that keeps its data in other tensors."""
+    """Return whether a tensor is of a subclass that keeps its data in other tensors, as a quantised weight does."""
     is_subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return is_subclass and not tensor.is_nested and (hasattr(tensor, "__tensor_flatten__") or not tensor.data_ptr())
 
 
 def _stride_to_keep(tensor: Tensor) -> tuple[int, ...] | None:
-    """The strides, unless elements overlap or the gaps between them would cost much memory."""
+    """Return the strides to save, or None if the tensor is contiguous, its elements overlap or its gaps are wide."""
     if tensor.is_contiguous():
         return None
     span = 1
@@ -308,4 +316,4 @@ def _stride_to_keep(tensor: Tensor) -> tuple[int, ...] | None:
         if size > 1 and stride < span:
             return None
         span += stride * (size - 1)
-    return tensor.stride() if span <= 16 * tensor.numel() else None
+    return tensor.stride() if span <= _MOST_SPAN_PER_ELEMENT * tensor.numel() else None

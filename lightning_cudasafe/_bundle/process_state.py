@@ -1,4 +1,4 @@
-"""What a script has set up in its process, and an import alone does not bring back.
+"""Save and restore what a script has set up in its process, which an import alone does not bring back.
 
 That is the variables of the user's own modules and classes, as `config.classes = 10` leaves them, and the tables of
 the libraries that configure a run.
@@ -23,7 +23,7 @@ from .revive import stored_state
 from .safe_reduce import is_proxy
 from .unpickling import unpickle
 
-Saved = list[tuple[str, str, bytes]]  # a module, the path of a variable in it, and its pickle
+SavedVariables = list[tuple[str, str, bytes]]  # a module, the path of a variable in it, and its pickle
 
 _TABLES = {"omegaconf.basecontainer": "BaseContainer._resolvers", "hydra.core.singleton": "Singleton._instances"}
 _LARGEST = 2**18  # bytes of one variable
@@ -31,8 +31,8 @@ _SCALARS = (bool, int, float, str, type(None))
 SCRIPTS = ("__main__", "__mp_main__")
 
 
-def save(roots: set[str]) -> Saved:
-    """`roots` names the modules that define the model's parts."""
+def save(roots: set[str]) -> SavedVariables:
+    """Pickle the variables of the user's modules. `roots` names the modules that define the model's parts."""
     saved = [("sys", "argv", pickle.dumps(sys.argv))]
     for module in _users_modules(roots):
         for path, value in _variables(module):
@@ -42,13 +42,15 @@ def save(roots: set[str]) -> Saved:
     for name, path in _TABLES.items():
         with suppress(Exception):
             for key, value in attrgetter(path)(sys.modules[name]).items():
-                if not key.startswith("oc.") if isinstance(key, str) else key.__name__ == "HydraConfig":
-                    saved += [(name, path, each) for each in [take_small_apart({key: value}, _LARGEST)] if each]
-    return [(module, path, zlib.compress(pickled, 1)) for module, path, pickled in saved]  # code comes with its text
+                is_set_by_script = not key.startswith("oc.") if isinstance(key, str) else key.__name__ == "HydraConfig"
+                if is_set_by_script and (pickled := take_small_apart({key: value}, _LARGEST)):
+                    saved.append((name, path, pickled))
+    # Pickled code comes with the text of its file, so it is worth compressing.
+    return [(module, path, zlib.compress(pickled, 1)) for module, path, pickled in saved]
 
 
-def restore(saved: Saved) -> None:
-    """In place where it can, since other modules may have imported the object itself."""
+def restore(saved: SavedVariables) -> None:
+    """Set the saved variables, in place if possible, since other modules may have imported the objects themselves."""
     for module, path, pickled in saved:
         with suppress(Exception):  # then it stays as the import left it, and the control shows whether that matters
             if module in sys.modules or module in _TABLES:  # else the model does not use it
@@ -73,6 +75,7 @@ def _refuse(kind: str) -> Any:
 
 
 def _refill(old: Any, new: Any) -> bool:
+    """Give `old` the contents of `new`, and return whether that was possible."""
     if type(old) is not type(new) or callable(old) or not (isinstance(old, (dict, list)) or hasattr(old, "__dict__")):
         return False
     base: Any = next((base for base in (OrderedDict, dict, list) if isinstance(old, base)), object)
@@ -82,43 +85,48 @@ def _refill(old: Any, new: Any) -> bool:
 
 
 def _users_modules(roots: set[str]) -> list[ModuleType]:
-    """Those, and the ones that they use in turn. The script's own variables are saved with its functions."""
+    """Return the user's modules among `roots`, and those that they use in turn.
+
+    The script is left out, because its variables are saved with its functions.
+    """
     found: dict[str, ModuleType] = {}
     left = list(roots)
     seen = set(roots)
     while left:
-        module = sys.modules.get(name := left.pop())
+        name = left.pop()
+        module = sys.modules.get(name)
         variables = vars(module) if type(module) is ModuleType else {}
         if name.partition(".")[0] == PACKAGE or not is_users(variables.get("__file__") or ""):
             continue
         if name not in SCRIPTS and module is not None:
             found[name] = module
-        used = set(map(_home, list(variables.values())))
+        used = set(map(_module_of, list(variables.values())))
         left += used - seen
         seen |= used
     return [found[name] for name in sorted(found)]
 
 
-def _home(value: Any) -> str:
+def _module_of(value: Any) -> str:
     if type(value) is ModuleType:
         return value.__name__
     return str((value if issubclass(type(value), (type, FunctionType)) else type(value)).__module__)
 
 
 def _is_off_limits(value: Any) -> bool:
-    """The environment has secrets, and a lazy proxy would be woken by being looked at."""
+    """Return whether a value must not be read: the environment has secrets, and a lazy proxy would load its target."""
     return value is os.environ or is_proxy(type(value)) or type(value) in weakref.ProxyTypes
 
 
 def _variables(module: ModuleType) -> Iterator[tuple[str, Any]]:
+    """Yield the path and value of a module's data, of its classes' data, and of what the script has patched in."""
     for name, value in list(vars(module).items()):
         is_code = issubclass(type(value), (type, FunctionType))
         if name.startswith(("__", "@")) or issubclass(type(value), ModuleType) or _is_off_limits(value):
             continue
-        if _home(value) in SCRIPTS or not (is_code or callable(value)):
+        if _module_of(value) in SCRIPTS or not (is_code or callable(value)):
             yield name, value
         elif issubclass(type(value), type) and value.__module__ == module.__name__:
             for key, part in list(vars(value).items()):
-                is_patch = type(part) is FunctionType and _home(part) in SCRIPTS
+                is_patch = type(part) is FunctionType and _module_of(part) in SCRIPTS
                 if is_patch or (type(part) in (*_SCALARS, dict, list) and not key.startswith("_")):
                     yield f"{name}.{key}", part

@@ -6,6 +6,7 @@ Pickles in bundles name this module and its functions, so their names and argume
 import io
 import linecache
 import marshal
+import math
 import os
 import weakref
 from contextlib import nullcontext
@@ -34,6 +35,7 @@ CPU = torch.device("cpu")
 OTHER_PYTHON = "CUDASAFE_OTHER_PYTHON"  # set in a replay whose Python would crash on the bundle's bytecode
 
 _RANDOM_BLOCK = 1_000_003  # a prime, so that no two rows are alike
+_RANDOM_SCALE = 0.02  # a usual standard deviation for initial weights
 _ADD = {list: "append", set: "add"}
 
 
@@ -51,12 +53,12 @@ _loading: ContextVar[_Loading] = ContextVar("loading")
 
 
 def load(path: Path, device: torch.device = CPU) -> Any:
-    """What was on the run's device goes to `device`."""
+    """Load a file. The tensors that were on the run's device go to `device`."""
     return _unpickle(*tensorfile.read(path), device)
 
 
 def load_step(path: Path, device: torch.device = CPU) -> dict[str, Any]:
-    """Its `batch`, `rng` and `settings`."""
+    """Load a step's file, as a dict with its `batch`, `rng` and `settings`."""
     stored, structure = tensorfile.read(path)
     step: dict[str, Any] = _unpickle(stored, structure, device)
     if "outline" in step:
@@ -65,14 +67,17 @@ def load_step(path: Path, device: torch.device = CPU) -> dict[str, Any]:
 
 
 def load_snapshot(folder: Path, snapshot: SnapshotInfo, device: torch.device = CPU, *, shape_only: bool = False) -> Any:
-    """If `shape_only`, what is trained, large or missing is shape-only."""
+    """Load a snapshot. With `shape_only`, the tensors that are trained, large or missing get no values."""
     return _unpickle(*read_snapshot(folder, snapshot), device, shape_only)
 
 
 def read_snapshot(folder: Path, snapshot: SnapshotInfo) -> tuple[dict[str, Tensor], bytes]:
-    """Its own copy of a tensor is newer than the frozen one."""
-    own, structure = tensorfile.read(folder / snapshot.file)
-    return (tensorfile.read(folder / FROZEN)[0] | own if snapshot.frozen else own), structure
+    """Return a snapshot's tensors and pickle. Its own copy of a tensor wins over the frozen one, which is older."""
+    tensors, structure = tensorfile.read(folder / snapshot.file)
+    if snapshot.frozen:
+        frozen, _ = tensorfile.read(folder / FROZEN)
+        tensors = frozen | tensors
+    return tensors, structure
 
 
 @passes_on
@@ -85,6 +90,7 @@ def _unpickle(stored: dict[str, Tensor], structure: bytes, device: torch.device,
 
 
 def _filled(outline: Any, path: str, stored: dict[str, Tensor]) -> Any:
+    """Rebuild a batch from its containers, by putting each stored tensor at its path."""
     if type(outline) is dict:
         return {key: _filled(child, f"{path}[{key!r}]", stored) for key, child in outline.items()}
     if type(outline) in (list, tuple):
@@ -125,7 +131,7 @@ class Placeholder:
 
 
 class DataPlaceholder(Placeholder):
-    """For a dataset, a loader or a large collection. It knows its length and some plain attributes, but no items."""
+    """Stands for a dataset, a loader or a large collection. It has its length and plain attributes, but no items."""
 
     def __init__(self, kind: str, length: int | None, described: dict[str, Any]) -> None:
         vars(self).update(described, _kind=kind, _length=length)
@@ -143,7 +149,7 @@ class DataPlaceholder(Placeholder):
 
 
 class Muted(Placeholder):
-    """For a logger or a file being written. It accepts everything and writes nothing."""
+    """Stands for a logger or a file being written. It accepts everything and writes nothing."""
 
     def _accept(self, *args: Any, **kwargs: Any) -> Any:
         return self
@@ -193,7 +199,7 @@ class Parallel(Wrapper):
 
 
 class Unwatched(Muted):
-    """For what `watch` returned, which a step may refer to."""
+    """Stands for what `watch` returned, which a step may refer to."""
 
     @passes_on
     def step(self, function: Any, batch: Any) -> Any:
@@ -201,14 +207,14 @@ class Unwatched(Muted):
 
 
 def sharing(kind: Any) -> Any:
-    """One of Accelerate's states, whose instances all have the same attributes."""
+    """Rebuild one of Accelerate's states, whose instances all share their attributes."""
     rebuilt = blank(kind)
     rebuilt.__dict__ = kind._shared_state
     return rebuilt
 
 
 def optional_from_here() -> None:
-    """What follows it in a pickle may need code that is missing, as a callback that reports to a tracker does."""
+    """Mark the rest of a pickle as dispensable. It may need missing code, as a tracker's callback does."""
 
 
 def same(value: Any) -> Any:
@@ -217,6 +223,7 @@ def same(value: Any) -> Any:
 
 @passes_on
 def script(saved: bytes, tensors: dict[str, Tensor] | None = None, training: bool = False) -> Any:
+    """Rebuild a TorchScript module or function, with the tensors that it had at the snapshot."""
     module = _serialization.load(io.BytesIO(saved), map_location=_loading.get().device).train(training)
     for path, value in (tensors or {}).items():
         owner, _, name = path.rpartition(".")
@@ -233,6 +240,7 @@ def tensor(
     kind: type[Tensor],
     requires_grad: bool,
 ) -> Tensor:
+    """Rebuild a tensor from the file that is being loaded. One that was left out is random, zero or shape-only."""
     loading = _loading.get()
     place = loading.device if on_device else CPU
     is_large = not is_small(torch.Size(shape).numel() * dtype.itemsize, is_floating=dtype.is_floating_point)
@@ -240,31 +248,31 @@ def tensor(
         data = loading.built[name]
     elif loading.shape_only and (is_large or requires_grad or name not in loading.stored):
         data = shape_only_tensor(shape, stride, dtype)
-        loading.built.update({name: data} if name else {})
     elif name is None or name not in loading.stored:  # it was too large to save
         is_weight = name is None or issubclass(kind, nn.Parameter)
         data = (_random(shape) if is_weight else torch.zeros(shape)).to(place, dtype)
-        loading.built.update({name: data} if name else {})
     elif is_large and stride in (None, torch.empty(shape, device="meta").stride()):
         # The file is mapped privately, so trials share each page until they write to it.
-        data = loading.built[name] = loading.stored[name].view(dtype).view(shape).detach().to(place)
+        data = loading.stored[name].view(dtype).view(shape).detach().to(place)
     else:
         data = torch.empty_strided(shape, stride, dtype=dtype) if stride else torch.empty(shape, dtype=dtype)
         if data.numel():
             data.copy_(loading.stored[name].view(dtype).view(shape))
-        data = loading.built[name] = data.to(place)
+        data = data.to(place)
+    if name is not None:
+        loading.built[name] = data
     return Tensor._make_subclass(kind, data, requires_grad)  # how Parameter wraps data, without a subclass's __new__
 
 
 def _random(shape: tuple[int, ...]) -> Tensor:
-    """One block over and over: drawing a large model whole takes minutes."""
+    """Return random weights. They repeat one block, because drawing a large model whole takes minutes."""
     count = torch.Size(shape).numel()
-    block = torch.randn(min(count, _RANDOM_BLOCK) or 1, generator=torch.Generator().manual_seed(0)) * 0.02
-    return block.repeat(-(-count // len(block)))[:count].view(shape)
+    block = torch.randn(min(count, _RANDOM_BLOCK) or 1, generator=torch.Generator().manual_seed(0)) * _RANDOM_SCALE
+    return block.repeat(math.ceil(count / len(block)))[:count].view(shape)
 
 
 def attributes(target: Any, state: dict[str, Any]) -> None:
-    """Tensor.__setstate__ expects a legacy tuple."""
+    """Set an object's attributes directly. `Tensor.__setstate__` would expect a legacy tuple."""
     vars(target).update(state)
 
 
@@ -286,17 +294,17 @@ def stream(is_generic: bool) -> Any:
 
 
 def event(is_generic: bool) -> Any:
-    """Already recorded, since a step may time itself from the one before."""
+    """Rebuild an event as one that has been recorded, since a step may time itself from the step before."""
     place = _loading.get().device
     if place == CPU:
         return Idle()
     rebuilt = (torch if is_generic else torch.get_device_module(place)).Event(enable_timing=True)
-    rebuilt.info()
+    rebuilt.record()
     return rebuilt
 
 
 def code(marshalled: bytes, lines: list[str]) -> CodeType:
-    """Code saved by value, with the text that it had, whatever has become of its file."""
+    """Rebuild code that was saved by value, with the text that it had, whatever has become of its file."""
     if os.environ.get(OTHER_PYTHON):
         raise ImportError("its code was compiled by another Python")
     rebuilt: CodeType = revive_constants(marshal.loads(marshalled))
@@ -306,11 +314,15 @@ def code(marshalled: bytes, lines: list[str]) -> CodeType:
 
 
 def blank(kind: type, base: Any = object) -> Any:
+    """Create an object without calling its class's `__new__` or `__init__`."""
     return base.__new__(kind)
 
 
 def stored_state(target: Any, state: tuple[dict[str, Any], Any, list[Any]]) -> None:
-    """Its attributes, its built-in base, and the items that it has as that. Calls none of its methods."""
+    """Fill an object without calling any of its methods.
+
+    `state` has its attributes, its built-in base class, and the items that it holds as an instance of that.
+    """
     own, base, items = state
     for name, value in own.items():
         if isinstance(getattr(type(target), name, None), MemberDescriptorType):
@@ -320,11 +332,14 @@ def stored_state(target: Any, state: tuple[dict[str, Any], Any, list[Any]]) -> N
     if base is not object:
         base.clear(target)
     for item in items:
-        base.__setitem__(target, *item) if issubclass(base, dict) else getattr(base, _ADD[base])(target, item)
+        if issubclass(base, dict):
+            base.__setitem__(target, *item)
+        else:
+            getattr(base, _ADD[base])(target, item)
 
 
 def weak(target: Any) -> Any:
-    """Whatever kept it alive in the run may not have been saved."""
+    """Rebuild a weak reference, and keep its target alive. Whatever did that in the run may not have been saved."""
     if target is None:
         return weakref.ref(set())
     leak(target)

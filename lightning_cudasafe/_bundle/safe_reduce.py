@@ -21,22 +21,23 @@ from . import revive
 from .containers import stored_attributes
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__getnewargs__")
-_CAREFUL = {"torch", "lightning", "pytorch_lightning", "lightning_cudasafe", *sys.stdlib_module_names}
+_TRUSTED_PACKAGES = {"torch", "lightning", "pytorch_lightning", "lightning_cudasafe", *sys.stdlib_module_names}
 _COPIED = (list, dict, set, OrderedDict, defaultdict)
-_ENDINGS = ("close", "flush", "shutdown", "disconnect", "commit")
+_CLOSING_METHODS = ("close", "flush", "shutdown", "disconnect", "commit")
 _IS_HEAP_TYPE = 1 << 9
 _TRUSTED_AFTER = 8
 
-_quiet_calls: Counter[type] = Counter()
-_immortal: dict[type, Any] = {}  # one duplicate for each class with a finaliser, which would release what the two share
+_calls_without_draws: Counter[type] = Counter()
+# A duplicate with a finaliser is never freed, since that would release what it shares with the original. It is reused.
+_spare_duplicates: dict[type, Any] = {}
 
 
 class _HandleUsed(BaseException):
-    """Not an Exception, which the hook might swallow."""
+    """A pickling hook has called a method of a handle. It is no Exception, because the hook might swallow that."""
 
 
-class _Shield:
-    """Stands in a duplicate for something that can be closed. It is pickled as that thing."""
+class _HandleProxy:
+    """Takes the place of a handle in a duplicate, so that a hook cannot close it. It is pickled as the handle."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
@@ -45,15 +46,16 @@ class _Shield:
         return revive.same, (self._handle,)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _ENDINGS:
+        if name in _CLOSING_METHODS:
             return lambda *args, **kwargs: None
-        if callable(found := getattr(self._handle, name)) and name != "tell":
+        found = getattr(self._handle, name)
+        if callable(found) and name != "tell":
             raise _HandleUsed
         return found
 
 
 def reduce_quietly(value: Any, protocol: int) -> Any:
-    """As `value.__reduce_ex__`."""
+    """Return what `value.__reduce_ex__` would, without letting the user's hooks change the value."""
     kind: Any = type(value)
     base = next(base for base in kind.__mro__ if not base.__flags__ & _IS_HEAP_TYPE or base in _COPIED)
     is_lazy = base in _COPIED and any(_is_foreign(kind, name) for name in ("items", "__iter__", "__getitem__"))
@@ -64,7 +66,7 @@ def reduce_quietly(value: Any, protocol: int) -> Any:
     if base not in (object, *_COPIED) or not any(_is_foreign(kind, name) for name in _HOOKS):
         return kind.__reduce_ex__(value, protocol)
     try:
-        duplicate = _immortal.pop(kind) if kind in _immortal else _new_duplicate(kind, base)
+        duplicate = _spare_duplicates.pop(kind) if kind in _spare_duplicates else _new_duplicate(kind, base)
     except TypeError:  # it has a base in C after all
         return value.__reduce_ex__(protocol)
     try:
@@ -73,7 +75,7 @@ def reduce_quietly(value: Any, protocol: int) -> Any:
         return as_stored(value, base)
     finally:
         if hasattr(kind, "__del__"):
-            _retire(duplicate)
+            _keep_as_spare(duplicate)
 
 
 def _new_duplicate(kind: type, base: Any) -> Any:
@@ -84,24 +86,32 @@ def _new_duplicate(kind: type, base: Any) -> Any:
 
 
 def _reduce_through(duplicate: Any, value: Any, base: Any, protocol: int) -> Any:
+    """Fill `duplicate` with the state of `value`, and call the pickling hooks on it."""
     attributes = _attributes(value)
-    lent = {name: _lent(part) for name, part in attributes.items()}
-    revive.stored_state(duplicate, (lent, base, _items(value, base)))
+    shared = {name: _safe_to_share(part) for name, part in attributes.items()}
+    revive.stored_state(duplicate, (shared, base, _items(value, base)))
     with _keeping_random_states(type(duplicate)):
         reduced = duplicate.__reduce_ex__(protocol)
     if isinstance(reduced, str) or len(reduced) < 3 or type(reduced[2]) is not dict:
         return reduced
     # What the hook has passed on untouched is the original again, so that whoever else holds it shares it.
-    originals = {id(lent[name]): part for name, part in attributes.items() if _is_untouched(lent[name], part)}
-    return *reduced[:2], {name: originals.get(id(part), part) for name, part in reduced[2].items()}, *reduced[3:]
+    originals = {id(shared[name]): part for name, part in attributes.items() if _is_untouched(shared[name], part)}
+    return with_state(reduced, {name: originals.get(id(part), part) for name, part in reduced[2].items()})
+
+
+def with_state(reduced: Any, state: Any) -> Any:
+    """Return a result of `__reduce__` with another state, which is its third item."""
+    return *reduced[:2], state, *reduced[3:]
 
 
 @contextmanager
 def _keeping_random_states(kind: type) -> Iterator[None]:
-    """Reading them is slow, so a class of the user's is trusted once it has not drawn a few times."""
-    if _quiet_calls[kind] >= _TRUSTED_AFTER or not is_users(
-        getattr(sys.modules.get(kind.__module__), "__file__", "<cell>")
-    ):
+    """Undo any random draws that the hooks of a user's class make within the block.
+
+    Reading the states is slow, so a class is trusted once it has been pickled a few times without drawing.
+    """
+    module = sys.modules.get(kind.__module__)
+    if _calls_without_draws[kind] >= _TRUSTED_AFTER or not is_users(getattr(module, "__file__", "<cell>")):
         yield
         return
     reader = rng.StateReader(torch.device("cpu"))
@@ -110,26 +120,30 @@ def _keeping_random_states(kind: type) -> Iterator[None]:
         yield
     finally:
         if reader.read() == before:
-            _quiet_calls[kind] += 1
+            _calls_without_draws[kind] += 1
         else:
             rng.set_states(before, torch.device("cpu"))
 
 
 def as_stored(value: Any, base: Any) -> Any:
-    """Without any method of its own, also on loading."""
+    """Return a reduction that saves and loads what an object stores, without calling any of its methods."""
     state = _attributes(value), base, _items(value, base)
     return revive.blank, (type(value), base), state, None, None, revive.stored_state
 
 
 def is_proxy(kind: Any) -> bool:
-    """Whether it passes itself off as something else."""
+    """Return whether instances of a class pass themselves off as something else, through a `__class__` property."""
     overrides = any(isinstance(base.__dict__.get("__class__"), property) for base in kind.__mro__)
     return overrides and not issubclass(kind, (type, ModuleType, Tensor, nn.Module, dict, list, tuple))
 
 
 def _is_foreign(kind: type, name: str) -> bool:
+    """Return whether a class has this method from Python code outside the trusted packages."""
     method = getattr(kind, name, None)
-    return isinstance(method, FunctionType) and method.__globals__.get("__name__", "").partition(".")[0] not in _CAREFUL
+    return (
+        isinstance(method, FunctionType)
+        and method.__globals__.get("__name__", "").partition(".")[0] not in _TRUSTED_PACKAGES
+    )
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -141,27 +155,25 @@ def _items(value: Any, base: Any) -> list[Any]:
     return [] if base is object else list(base.items(value) if issubclass(base, dict) else base.__iter__(value))
 
 
-def _lent(part: Any) -> Any:
+def _safe_to_share(part: Any) -> Any:
+    """Return what a duplicate gets for an attribute: a container's copy, a handle's proxy, or the object itself."""
     if type(part) in (*_COPIED, deque):
         return part.copy()
-    return (
-        _Shield(part)
-        if any(hasattr(type(part), name) for name in ("close", "shutdown")) and not isinstance(part, type)
-        else part
-    )
+    can_be_closed = any(hasattr(type(part), name) for name in ("close", "shutdown"))
+    return _HandleProxy(part) if can_be_closed and not isinstance(part, type) else part
 
 
-def _is_untouched(lent: Any, part: Any) -> bool:
+def _is_untouched(shared: Any, part: Any) -> bool:
     if type(part) not in (*_COPIED, deque):
         return True
-    now, before = (each.values() if isinstance(each, dict) else each for each in (lent, part))
+    now, before = (each.values() if isinstance(each, dict) else each for each in (shared, part))
     return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
 
 
-def _retire(duplicate: Any) -> None:
-    """It lets go of what it shared, and is kept for the next object of its class."""
+def _keep_as_spare(duplicate: Any) -> None:
+    """Empty a duplicate, and keep it for the next object of its class."""
     with suppress(AttributeError):
         object.__setattr__(duplicate, "__dict__", {})
     for name in _attributes(duplicate).keys() - {"default_factory"}:
         object.__delattr__(duplicate, name)
-    _immortal[type(duplicate)] = duplicate
+    _spare_duplicates[type(duplicate)] = duplicate

@@ -18,7 +18,7 @@ from .manifest import MANIFEST, Manifest, read_manifest
 Files = Mapping[str, Iterable[bytes]]
 
 
-WRITER = r"[0-9a-f]{12}p[0-9]{1,7}"  # the form of a name: the machine, and the process id
+WRITER = r"[0-9a-f]{12}p[0-9]{1,7}"  # what `this_writer` returns: the machine, and the process id
 
 
 def folder_of(dirpath: Path, manifest: Manifest) -> Path:
@@ -43,15 +43,16 @@ def save_bundle(dirpath: Path, manifest: Manifest, files: Files) -> Path:
 
 @contextmanager
 def holding(folder: Path, *, wait: bool = True) -> Iterator[Manifest]:
-    """Its present manifest, for one writer at a time: a process and its crash writer may both be at work.
+    """Lock a bundle and give its manifest. A process and its crash writer may both be adding to it.
 
-    Without `wait`, it raises BlockingIOError if another holds it.
+    Without `wait`, it raises BlockingIOError if another process holds the lock.
     """
     with ExitStack() as undo:
         try:
             import fcntl
 
-            undo.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            descriptor = os.open(folder, os.O_RDONLY)
+            undo.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise
@@ -78,7 +79,7 @@ def extend(folder: Path, manifest: Manifest, files: Files) -> Manifest:
 
 
 def remove_partial(folder: Path, run_id: str) -> None:
-    """What a process left that died while it was saving."""
+    """Remove the half-written files of a process that died while it was saving this bundle."""
     for partial in folder.parent.glob(f".partial-{run_id}-*"):
         shutil.rmtree(partial, ignore_errors=True)
     with holding(folder):
@@ -93,7 +94,7 @@ def add_file(folder: Path, name: str, text: str) -> None:
 
 
 def put_file(folder: Path, name: str, chunks: Iterable[bytes]) -> list[int]:
-    """Returns its size and CRC-32."""
+    """Write a file whole or not at all, and return its size and CRC-32."""
     partial = folder / f".partial-{this_writer()}-{name}"
     size = 0
     checksum = 0
@@ -101,7 +102,7 @@ def put_file(folder: Path, name: str, chunks: Iterable[bytes]) -> list[int]:
         with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             for chunk in chunks:
                 file.write(chunk)
-                size = size + len(chunk)
+                size += len(chunk)
                 checksum = zlib.crc32(chunk, checksum)
         partial.replace(folder / name)
     finally:
@@ -110,16 +111,17 @@ def put_file(folder: Path, name: str, chunks: Iterable[bytes]) -> list[int]:
 
 
 def bundles_in(folder: Path) -> list[Path]:
-    """Oldest first. One that is still being written has a name that starts with a dot."""
+    """Return a folder's bundles, oldest first. One that is still being written starts with a dot, and is left out."""
     return sorted(file.parent for file in folder.glob(f"[!.]*/{MANIFEST}"))
 
 
 def this_writer() -> str:
+    """Return a name for this process, by which `has_ended` can look it up."""
     return f"{_machine() or '0' * 12}p{os.getpid()}"
 
 
 def has_ended(writer: str | None) -> bool | None:
-    """None if that cannot be seen from here, as for a process of another machine or container."""
+    """Return whether a writer has ended, or None if it cannot be seen, as on another machine or in a container."""
     machine, _, process = (writer or "").partition("p")
     if machine != _machine() or not process.isdecimal():
         return None
@@ -134,7 +136,7 @@ def has_ended(writer: str | None) -> bool | None:
 
 
 def _machine() -> str | None:
-    """It is the same for two processes only if a process id means the same to both."""
+    """Return an id that is equal for two processes only if a process id means the same to both."""
     if sys.platform == "linux":
         with suppress(OSError):
             boot = Path("/proc/sys/kernel/random/boot_id").read_text()

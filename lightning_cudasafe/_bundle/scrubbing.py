@@ -30,25 +30,31 @@ from .._util.secret_rules import (
 from .._util.secrets import Secrets, known
 from . import withheld
 from .byte_ranges import ByteRange, rewritten, structure_of
-from .pickle_reader import Node, Use, read_pickles
+from .pickle_reader import PickleNode, Use, read_pickles
 
 _STRINGS = ("text", "bytes")
-_HOLDERS = ("_val", "_content", "_secret_value")  # where OmegaConf's nodes and Pydantic's secrets keep their values
+_VALUE_ATTRIBUTES = (
+    "_val",
+    "_content",
+    "_secret_value",
+)  # where OmegaConf's nodes and Pydantic's secrets keep their values
 _DEEPEST = 8  # as far as the value in a jar of cookies
 _LONGEST_SECRET = 2**14
 _LONGEST_COMMAND = 64  # words
-_COMPRESSED = b"\x78\x01"  # as `process_state` leaves a variable
+_COMPRESSED = b"\x78\x01"  # how zlib's data starts when `process_state` has compressed a variable
+_PICKLE_STARTS = (b"\x80\x04", b"\x80\x05")  # protocols 4 and 5
 _HARMLESS_VALUE = re.compile(r"(?i)[\d.,-]{0,5}|true|false")  # in a copy of the environment
 _WRAP = pickle.GLOBAL + f"{withheld.__name__}\n{withheld.revive.__name__}\n".encode()
 
 
 def learn_from(structure: bytes) -> None:
+    """Add the secrets that a pickle shows to the known ones."""
     with suppress(Exception):  # as in `scrubbed`
         _Pickle(structure, known())
 
 
 def scrubbed_file(file: ByteRange) -> Iterator[bytes]:
-    """The work is done only once it is read."""
+    """Yield a file's bytes without its secrets. The work is done only once they are read."""
     yield from rewritten(file, scrubbed(structure_of(file)), scrubbed_name)
 
 
@@ -60,12 +66,12 @@ def scrubbed(structure: bytes) -> bytes:
 
 
 def scrubbed_name(name: str) -> str:
-    """A tensor's name has the keys that lead to it, and must change as they do."""
+    """Return a tensor's name without secrets. It has the keys that lead to the tensor, and must change as they do."""
     return known().scrub(name, in_data=True)
 
 
 class _Pickle:
-    """Owns what is to be withheld from one pickle. Making it tells `secrets` of those that the pickle shows."""
+    """A pickle, and the places in it that must be withheld. Creating it adds the secrets that it shows to `secrets`."""
 
     def __init__(self, data: bytes, secrets: Secrets, name: str = "") -> None:
         """`name` is that of the variable whose pickle this is."""
@@ -76,20 +82,20 @@ class _Pickle:
         is_outermost_dict = not name and root.node.kind == "dict"
         self._in_data = is_outermost_dict and root.node.get("module") is None  # a batch or items, and no snapshot
         self._named: dict[Use, str] = {}  # the places that hold a secret under its name
-        self._inner: dict[Node, _Pickle] = {}
-        self._codes: dict[Node, tuple[CodeType, list[str]]] = {}  # with the lines of their files
-        self._lines: set[Node] = set()
-        self._keys: set[Node] = set()
-        self._globals: set[Node] = set()
-        self._variables: dict[Node, str] = {}  # the names of the pickles in this one
-        self._hold(name, root)
+        self._inner: dict[PickleNode, _Pickle] = {}
+        self._codes: dict[PickleNode, tuple[CodeType, list[str]]] = {}  # with the lines of their files
+        self._lines: set[PickleNode] = set()
+        self._keys: set[PickleNode] = set()
+        self._globals: set[PickleNode] = set()
+        self._variables: dict[PickleNode, str] = {}  # the names of the pickles in this one
+        self._look_under(name, root)
         for node in self._contents.nodes:  # a node comes after its arguments, so a function's code is known in time
             self._look_at(node)
         for node in self._contents.nodes:
             self._learn(node)
         secrets.forget_ordinary({node.value for node in self._keys | self._globals})
 
-    def _look_at(self, node: Node) -> None:
+    def _look_at(self, node: PickleNode) -> None:
         if node.pairs:
             self._look_at_pairs(node.pairs)
         if node.kind == "global":
@@ -105,17 +111,17 @@ class _Pickle:
         self._keys.update(key.node for key, _ in pairs if key.node.kind == "text")
         named = [(_as_name(key.node), value) for key, value in pairs if value.node.kind != "other"]
         for name, value in named:
-            self._hold(name, value)
+            self._look_under(name, value)
         entry = dict(named)
         if "name" in entry and "value" in entry and entry["name"].node.kind == "text":  # as a pod lists its variables
-            self._hold(entry["name"].node.value, entry["value"])
+            self._look_under(entry["name"].node.value, entry["value"])
         if len(named) > 2 and is_environment({name for name, _ in named}):
             for name, value in named:
                 if value.node.kind in _STRINGS and not _HARMLESS_VALUE.fullmatch(_as_text(value.node)):
                     self._named[value] = name
 
     def _look_at_command(self, words: list[Use]) -> None:
-        """Only the program says what an option such as `-p` is."""
+        """Find passwords in the words of a command. Only the program's name says what an option such as `-p` is."""
         line = " ".join(word.node.value for word in words)
         passwords = [line[start:end] for start, end, name in by_shape(line) if name == "password"]
         for word, password in product(words, passwords):
@@ -134,9 +140,9 @@ class _Pickle:
             if second.node.kind == "bytes" and value.startswith(_COMPRESSED):
                 self._variables[second.node] = name
             elif name.startswith("-") and "=" not in name and not _as_text(second.node).startswith("--"):
-                self._hold(name, second)  # an option and its value
+                self._look_under(name, second)  # an option and its value
             elif len(parts) == 2 and naming_of(name) is not Naming.OTHER and not _is_a_word(_as_text(second.node)):
-                self._hold(name, second)  # an item of a mapping, and not two columns or two pieces of a word
+                self._look_under(name, second)  # an item of a mapping, and not two columns or two pieces of a word
 
     def _look_at_code(self, arguments: list[Use]) -> None:
         if len(arguments) != 2 or arguments[0].node.kind != "bytes":
@@ -150,7 +156,7 @@ class _Pickle:
             self._secrets.learn_shapes(source)
 
     def _look_at_function(self, function: Use, state: Use) -> None:
-        """Cloudpickle saves defaults and the closure without their names, which only the code has."""
+        """Pair a function's defaults and closure with their names, which cloudpickle saves only in the code."""
         with suppress(LookupError):
             marshalled = function.node.arguments_of("_make_function")[0].node.arguments_of("code")[0]
             code = self._codes[marshalled.node][0]
@@ -158,17 +164,21 @@ class _Pickle:
             if defaults := slots.get("__defaults__"):
                 names = code.co_varnames[: code.co_argcount]
                 for name, value in zip(reversed(names), reversed(defaults.node.parts), strict=False):
-                    self._hold(name, value)
+                    self._look_under(name, value)
             if closure := slots.get("__closure__"):
                 for name, cell in zip(code.co_freevars, closure.node.parts, strict=False):
                     for value in cell.node.arguments_of("_make_cell"):
-                        self._hold(name, value)
+                        self._look_under(name, value)
 
-    def _hold(self, name: str, use: Use, depth: int = _DEEPEST, *, is_among_others: bool = False) -> None:
-        """Takes note of what is held under a name. `is_among_others`: as a user's name is among the credentials."""
+    def _look_under(self, name: str, use: Use, depth: int = _DEEPEST, *, is_among_others: bool = False) -> None:
+        """Note the secrets in an object that is stored under `name`.
+
+        With `is_among_others`, it lies beside harmless values, as a password does beside a user's name. Then only text
+        that looks random counts.
+        """
         node = use.node
         if node.kind not in _STRINGS and not self._in_data and naming_of(name) is not Naming.SECRET:
-            self._hold_members(name, node, depth - 1)
+            self._look_at_members(name, node, depth - 1)
         if not depth or naming_of(name) is Naming.OTHER:
             return
         if node.kind in _STRINGS:
@@ -180,41 +190,44 @@ class _Pickle:
                     self._secrets.add(name, text)
         elif node.kind == "sequence":
             for part in node.parts:
-                self._hold(name, part, depth - 1, is_among_others=is_among_others)
+                self._look_under(name, part, depth - 1, is_among_others=is_among_others)
         elif naming_of(name) is Naming.SECRET or node.state:
             for key, value in [*node.pairs, *(node.state.node.pairs if node.state else ())]:
-                if key.node.value in _HOLDERS:
-                    self._hold(name, value, depth - 1, is_among_others=is_among_others)
+                if key.node.value in _VALUE_ATTRIBUTES:
+                    self._look_under(name, value, depth - 1, is_among_others=is_among_others)
                 elif naming_of(name) is Naming.SECRET:
-                    self._hold(name, value, depth - 1, is_among_others=True)
+                    self._look_under(name, value, depth - 1, is_among_others=True)
 
-    def _hold_members(self, group: str, node: Node, depth: int) -> None:
-        """As of `tokens={"hub": ...}`."""
+    def _look_at_members(self, group: str, node: PickleNode, depth: int) -> None:
+        """Note the secrets in a group of tokens or keys, such as `tokens={"hub": ...}`."""
         if depth <= 0 or member_name(group, "any") is None:
             return
         pairs = node.pairs or (node.state.node.pairs if node.state else [])
         members = [(_as_name(key.node), value) for key, value in pairs if key.node.kind == "text"]
         members += [("", part) for part in node.parts if node.kind == "sequence"]
-        members = [member for member in members if member[0] in _HOLDERS] or members
-        for key, value in members if len(members) <= LARGEST_GROUP else ():
-            if key in _HOLDERS:
-                self._hold_members(group, value.node, depth - 1)
+        members = [(key, value) for key, value in members if key in _VALUE_ATTRIBUTES] or members
+        if len(members) > LARGEST_GROUP:
+            return
+        for key, value in members:
+            if key in _VALUE_ATTRIBUTES:
+                self._look_at_members(group, value.node, depth - 1)
             elif name := member_name(group, key):
-                self._hold(name, value, depth, is_among_others=naming_of(name) is not Naming.SECRET)
+                self._look_under(name, value, depth, is_among_others=naming_of(name) is not Naming.SECRET)
 
-    def _learn(self, node: Node) -> None:
+    def _learn(self, node: PickleNode) -> None:
         if node.kind == "text" and not self._in_data and node not in self._lines:
             self._secrets.learn_shapes(node.value)
             self._secrets.learn_names(node.value, is_code=False)
         elif node.kind == "bytes" and node not in self._codes:
             with suppress(ValueError, LookupError, zlib.error):  # then they are only bytes
                 data = zlib.decompress(node.value) if node in self._variables else node.value
-                if data.startswith((b"\x80\x04", b"\x80\x05")) and data.endswith(pickle.STOP):
+                if data.startswith(_PICKLE_STARTS) and data.endswith(pickle.STOP):
                     self._inner[node] = _Pickle(data, self._secrets, self._variables.get(node, "inner"))
 
     def rewritten(self) -> bytes:
+        """Return the pickle with a placeholder for each secret."""
         secrets = self._secrets.within(self._data)
-        named: dict[Node, list[Use]] = {}
+        named: dict[PickleNode, list[Use]] = {}
         for use in self._named:
             named.setdefault(use.node, []).append(use)
         edits = []
@@ -232,8 +245,9 @@ class _Pickle:
             return self._data
         pieces = []
         done = 0
-        # Frames are optional, and their lengths would now be wrong.
-        for start, end, instruction in sorted([*edits, *((*frame, b"") for frame in self._contents.frames)]):
+        # Frames are optional, and the edits would make their lengths wrong.
+        edits += [(start, end, b"") for start, end in self._contents.frames]
+        for start, end, instruction in sorted(edits):
             pieces += [self._data[done:start], instruction]
             done = end
         return b"".join([*pieces, self._data[done:]])
@@ -242,8 +256,8 @@ class _Pickle:
         text = placeholder(self._named[use])
         return _as_withheld(text if use.node.kind == "text" else text.encode())
 
-    def _scrub(self, node: Node, secrets: Secrets) -> bytes | None:
-        """The instructions that take its place, if it holds a secret."""
+    def _scrub(self, node: PickleNode, secrets: Secrets) -> bytes | None:
+        """Return the instructions that replace a node, or None if it holds no secret."""
         new: Any
         write: Callable[[Any], bytes] = _as_withheld
         if node in self._inner:
@@ -254,7 +268,8 @@ class _Pickle:
             new = zlib.compress(new, 1) if node in self._variables else new
         elif node in self._codes:
             code, lines = self._codes[node]
-            if (changed := _scrub_code(code, lines, secrets)) == code:
+            changed = _scrub_code(code, lines, secrets)
+            if changed == code:
                 return None
             new = marshal.dumps(changed)
             write = _as_instruction
@@ -278,7 +293,7 @@ def _is_a_word(text: str) -> bool:
 
 
 def _scrub_code(code: CodeType, lines: list[str], secrets: Secrets) -> CodeType:
-    """Its constants. A short one is known only by the name that its own source gives it."""
+    """Return code without secrets in its constants. A short secret is known only by its name in the source."""
     last = max((line for _, _, line in code.co_lines() if line), default=0)
     source = "".join(lines[code.co_firstlineno - 1 : last])
     literals = {source[start:end]: name for start, end, name in by_name(source, is_code=True)}
@@ -297,12 +312,12 @@ def _scrub_code(code: CodeType, lines: list[str], secrets: Secrets) -> CodeType:
     return code.replace(co_consts=scrub(code.co_consts))
 
 
-def _as_text(node: Node) -> str:
+def _as_text(node: PickleNode) -> str:
     return str(node.value if node.kind == "text" else node.value.decode("latin-1"))
 
 
-def _as_name(key: Node) -> str:
-    """A module's changed attributes are keyed by a prefix and a name."""
+def _as_name(key: PickleNode) -> str:
+    """Return the name in a dict's key. A module's changed attributes are keyed by a prefix and a name."""
     if key.kind == "sequence" and key.parts:
         key = key.parts[-1].node
     return _as_text(key) if key.kind in _STRINGS else ""

@@ -15,7 +15,7 @@ from torch import Tensor
 from .byte_ranges import encode_header
 from .manifest import STRUCTURE, BundleError
 
-Layout = tuple[tuple[str, torch.dtype, torch.Size], ...]
+TensorSpecs = tuple[tuple[str, torch.dtype, torch.Size], ...]  # each tensor's name, dtype and shape
 
 DTYPES = {
     torch.float64: "F64",
@@ -32,31 +32,31 @@ DTYPES = {
 
 
 def file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Widest elements first, which keeps every tensor aligned without padding."""
+    """Sort tensors with the widest elements first, which keeps every tensor aligned without padding."""
     return dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
 
 
 def header(tensors: Mapping[str, Tensor], structure: bytes) -> bytes:
-    """What precedes the tensors' bytes, given in `file_order`, and then the structure's."""
+    """Return the header of a file that holds these tensors, which must be in `file_order`, and then the pickle."""
     return arrange(tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()), len(structure))[0]
 
 
 @lru_cache(256)
-def arrange(layout: Layout, structure_size: int) -> tuple[bytes, list[int]]:
-    """The header, and the places in `layout` in `file_order`. Most steps of a run have the same."""
-    order = sorted(range(len(layout)), key=lambda place: -layout[place][1].itemsize)
+def arrange(specs: TensorSpecs, structure_size: int) -> tuple[bytes, list[int]]:
+    """Return a file's header, and the indices of `specs` in `file_order`. Most steps of a run have the same specs."""
+    order = sorted(range(len(specs)), key=lambda place: -specs[place][1].itemsize)
     entries = {}
     offset = 0
-    for name, dtype, shape in (*map(layout.__getitem__, order), (STRUCTURE, torch.uint8, [structure_size])):
+    for name, dtype, shape in (*map(specs.__getitem__, order), (STRUCTURE, torch.uint8, [structure_size])):
         size = math.prod(shape) * dtype.itemsize
-        kind, byte_range = (DTYPES[dtype], shape) if dtype in DTYPES else ("U8", [size])
-        entries[name] = {"dtype": kind, "shape": byte_range, "data_offsets": (offset, offset + size)}
+        kind, stored_shape = (DTYPES[dtype], shape) if dtype in DTYPES else ("U8", [size])
+        entries[name] = {"dtype": kind, "shape": stored_shape, "data_offsets": (offset, offset + size)}
         offset += size
     return encode_header(entries), order
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], bytes]:
-    """The tensors and the pickle, which is not run."""
+    """Return a file's tensors and its pickle, without running the pickle."""
     try:
         with safe_open(path, framework="pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)

@@ -11,7 +11,7 @@ from .manifest import MANIFEST, read_manifest
 
 
 def check_url(url: str) -> None:
-    """Now, rather than hours later at the crash."""
+    """Raise ValueError if fsspec cannot open a URL, so that the user learns of it before a crash hours later."""
     try:
         for part in url.split("::"):
             fsspec.get_filesystem_class(part.partition("://")[0])
@@ -20,7 +20,7 @@ def check_url(url: str) -> None:
 
 
 def upload(folder: Path, url: str, with_data: bool = True) -> str:
-    """Brings the copy up to date, and returns what to tell the user. The copy is valid at each moment."""
+    """Bring the copy up to date, and return what to tell the user. The copy is valid at each moment."""
     target = f"{url.rstrip('/')}/{folder.name}"
     try:
         system, root = fsspec.core.url_to_fs(target)
@@ -28,10 +28,14 @@ def upload(folder: Path, url: str, with_data: bool = True) -> str:
         data = read_manifest(folder).data_files
         there = {name.rpartition("/")[2] for name in system.find(root)}
         small = [file.name for file in folder.glob("[!.]*") if file.name not in (*data, MANIFEST)]
-        for name in [*small, *[*(name for name in data if name not in there), MANIFEST] * with_data]:
+        for name in small:
             system.put_file(str(folder / name), f"{root}/{name}")
-        for name in there - {*small, *data, MANIFEST} if with_data else ():
-            system.rm_file(f"{root}/{name}")
+        if with_data:
+            missing = [name for name in data if name not in there]
+            for name in [*missing, MANIFEST]:  # the manifest comes last, so that it lists no file that is not there
+                system.put_file(str(folder / name), f"{root}/{name}")
+            for name in there - {*small, *data, MANIFEST}:
+                system.rm_file(f"{root}/{name}")
     except Exception as error:  # each backend has its own
         failure = _without_secrets(f"{url} ({type(error).__name__}: {error})", url)
         return f"The bundle could not be uploaded to {failure}. It is in {folder}"
@@ -39,7 +43,7 @@ def upload(folder: Path, url: str, with_data: bool = True) -> str:
 
 
 def _without_secrets(text: str, url: str) -> str:
-    """A backend's error may quote the URL's password by itself."""
+    """Scrub a text, also of the URL's password, which a backend's error may quote by itself."""
     secrets = Secrets()
     secrets.learn_shapes(url)
     return secrets.scrub(text)

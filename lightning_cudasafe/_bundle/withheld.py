@@ -1,4 +1,4 @@
-"""What a withheld value becomes when it is loaded. In a trial, it tells when it is read. Standard library only.
+"""Load the placeholders of withheld values, and note when a trial reads one. Standard library only.
 
 Pickles in bundles name `revive`, so that is part of the format.
 """
@@ -20,7 +20,7 @@ _OPERATORS = "add contains eq format ge getitem gt hash iter le len lt mod mul n
 
 
 class Reads:
-    """Owns the names of the withheld values that a trial has read, by the hook that read them."""
+    """The names of the withheld values that a trial has read, grouped by the hook that read them."""
 
     def __init__(self) -> None:
         self.running_hook: Callable[[], str | None] = lambda: None
@@ -30,7 +30,10 @@ class Reads:
         self._by_hook.setdefault(self.running_hook(), set()).update(names)
 
     def names(self, skipped_hooks: Collection[str] = ()) -> frozenset[str]:
-        """A hook that could not run, such as one that posts to a webhook, already counts as left out."""
+        """Return the names that were read outside `skipped_hooks`.
+
+        A hook that could not run, such as one that posts to a webhook, already counts as left out.
+        """
         return frozenset().union(*(names for hook, names in self._by_hook.items() if hook not in skipped_hooks))
 
 
@@ -38,14 +41,17 @@ _reads: list[Reads] = []  # one for each trial under way
 
 
 def revive(value: Any) -> Any:
-    """Outside a trial it stays plain, so that a checkpoint that holds it loads with `weights_only`."""
+    """Return a placeholder that notes when it is read.
+
+    Outside a trial it stays plain, so that a checkpoint that holds it loads with `weights_only`.
+    """
     if not _reads:
         return value
     return _Text(value) if isinstance(value, str) else _Bytes(value)
 
 
 def revive_constants(constant: Any) -> Any:
-    """Of code, since marshal saves only plain strings."""
+    """Apply `revive` to the placeholders among the constants of code, since marshal saves only plain strings."""
     if type(constant) is CodeType:
         return constant.replace(co_consts=revive_constants(constant.co_consts)) if _reads else constant
     if type(constant) in (tuple, frozenset):
@@ -55,7 +61,7 @@ def revive_constants(constant: Any) -> Any:
 
 @contextmanager
 def noting_reads() -> Iterator[Reads]:
-    """It notes the withheld values that are both loaded and read meanwhile."""
+    """Note the withheld values that are both loaded and read within the block."""
     environment: Any = os.environ
     decode = environment.decodevalue
     environment.decodevalue = lambda raw: revive_constants(decode(raw))
@@ -68,7 +74,10 @@ def noting_reads() -> Iterator[Reads]:
 
 
 def _counts(frame: FrameType | None) -> bool:
-    """Not if we read it ourselves, or a library does as it rebuilds an object that holds it."""
+    """Return whether a read from this frame is the step's.
+
+    It is not if we read the value ourselves, or if a library does as it rebuilds an object that holds it.
+    """
     is_by_library = False
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
@@ -98,6 +107,7 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_noting_methods(base: type) -> type:
+    """Return a subclass of `str` or `bytes` whose methods note that the value was read."""
     names = [name for name in vars(base) if name[0] != "_" and name not in ("maketrans", "fromhex")]
     names += [f"__{name}__" for name in _OPERATORS.split() if hasattr(base, f"__{name}__")]
     methods: dict[str, Any] = {name: _noting(getattr(base, name)) for name in names}

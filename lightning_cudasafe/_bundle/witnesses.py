@@ -8,7 +8,7 @@ from .._report.model import Source
 
 @dataclass(frozen=True)
 class Witness:
-    """The last call on one stream and thread that the device got as far as."""
+    """The last call on one stream and thread that the device reached."""
 
     op: str  # the name of its rule
     arguments: dict[str, Any]  # numbers, lists, and for each tensor the fields of a WitnessedTensor
@@ -21,7 +21,7 @@ class Witness:
 
 @dataclass(frozen=True)
 class WitnessedTensor:
-    """An argument. Only an operand has `data`."""
+    """A tensor among a call's arguments. Only an operand, whose values the rule reads, has `data`."""
 
     shape: list[int]
     stride: list[int]

@@ -26,7 +26,7 @@ _saved_scripts: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionar
 
 
 def reduce_wrapping(value: Any) -> Any:
-    """None unless it is one of those."""
+    """Return how to pickle a scaler or an object of DDP, Fabric or Accelerate, or None for any other value."""
     kind = type(value)
     if kind in (DistributedDataParallel, nn.DataParallel):
         return revive.Parallel, (), {"_modules": {"module": value.module}, "training": value.training}
@@ -41,14 +41,17 @@ def reduce_wrapping(value: Any) -> Any:
 
 
 def reduce_function(function: FunctionType) -> Any:
-    """None unless it is Dynamo's wrapper. `functools.wraps` copies the attribute to others, so ask whose code it is."""
+    """Return how to pickle Dynamo's wrapper as the function inside it, or None for any other function.
+
+    `functools.wraps` copies Dynamo's attribute to other functions, so the wrapper is known by its globals.
+    """
     original = getattr(function, "_torchdynamo_orig_callable", None)
     is_wrapper = original is not None and function.__globals__.get("__name__", "").startswith("torch._dynamo.")
     return (revive.same, (original,)) if is_wrapper else None
 
 
 def reduce_object(value: Any) -> Any:
-    """None unless it is one of the compilers' objects."""
+    """Return how to pickle an object of TorchScript or Dynamo, or None for any other value."""
     if isinstance(value, torch.jit.ScriptFunction):
         return revive.script, (value.save_to_buffer({}),)
     if isinstance(value, torch.jit.ScriptModule):
@@ -66,8 +69,9 @@ def reduce_wrapper(name: str, inner: Any) -> Any:
 
 
 def _saved(module: torch.jit.ScriptModule) -> bytes:
-    """Once only, because it reads the device. The tensors that count travel beside it."""
+    """Serialise a TorchScript module, only once because that reads the device. Its tensors are saved separately."""
     if module not in _saved_scripts:
-        _serialization.save(module, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        _serialization.save(module, buffer)
         _saved_scripts[module] = buffer.getvalue()
     return _saved_scripts[module]
