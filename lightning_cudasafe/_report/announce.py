@@ -1,4 +1,4 @@
-"""Speak to the user of a training process: messages, warnings and progress.
+"""Print messages, warnings and progress for the user of a training process.
 
 Importing rich draws from Python's `random`, so only the functions that a healthy run never calls import it.
 """
@@ -20,13 +20,16 @@ def say(message: str) -> None:
 
 
 def insist(message: str) -> None:
-    """A warning that is printed even where a script has silenced them all."""
+    """Warn, or print the message if the script has silenced all warnings."""
     general = (
         action
         for action, text, kind, module, _ in warnings.filters
         if not (text or module) and issubclass(UserWarning, kind)
     )
-    say(message) if next(general, None) == "ignore" else warn(message)
+    if next(general, None) == "ignore":
+        say(message)
+    else:
+        warn(message)
 
 
 def warn(message: str) -> None:
@@ -38,7 +41,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """One changing line on a terminal. In a log, a line for each new kind of trial."""
+    """Give a function that shows progress: as one changing line on a terminal, or a line for each kind of trial."""
     from rich.console import Console
     from rich.text import Text
 
@@ -46,7 +49,8 @@ def progress() -> Iterator[Callable[[str], None]]:
     seen = set()
 
     def log(line: str) -> None:
-        if (kind := line.partition(" (")[0]) not in seen:
+        kind = line.partition(" (")[0]
+        if kind not in seen:
             seen.add(kind)
             say(f"{kind}...")
 
@@ -59,13 +63,23 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A log gets only its last state. It has no thread, because a loader may fork its workers meanwhile."""
+    """Give a function that advances a progress bar by a count. A log gets only the bar's last state.
+
+    The bar has no thread, because a loader may fork its workers meanwhile.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
     text = TextColumn("cudasafe: {task.description}", markup=False)
-    columns = text, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
-    bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False)
+    bar = Progress(
+        text,
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        redirect_stdout=False,
+    )
     task = bar.add_task(printable(title), total=total)
     done = 0
     due = 0.0
@@ -73,7 +87,8 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     def advance(count: int) -> None:
         nonlocal done, due
         done += count
-        if (now := time.monotonic()) >= due:
+        now = time.monotonic()
+        if now >= due:
             bar.update(task, completed=min(done, total), refresh=True)
             due = now + _REDRAW
 

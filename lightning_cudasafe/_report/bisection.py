@@ -19,7 +19,7 @@ _MOST_ROWS = 8
 
 @dataclass(frozen=True)
 class Sample:
-    """One that is accused."""
+    """A sample that a bisect accuses."""
 
     step: Step
     loader: str  # "train", "validate", "validate 1", or "train batch['a']" for one of several combined loaders
@@ -30,7 +30,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Fault:
-    """Everything that fails in one way."""
+    """The steps and samples that fail in one way."""
 
     module: str | None
     op: str | None
@@ -45,7 +45,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Bisection:
-    """The result of a bisect. docs/bisecting.md describes each field."""
+    """The result of a bisect. docs/reference/report.md describes each field."""
 
     verdict: Verdict
     explanation: str
@@ -59,7 +59,7 @@ class Bisection:
     bundle: str | None = None
     report: Report | None = None
     schema_version: int = SCHEMA_VERSION
-    datasets: dict[str, dict[str, Any]] = field(default_factory=dict)  # by which `skip=` tells if the list fits
+    datasets: dict[str, dict[str, Any]] = field(default_factory=dict)  # `skip=` checks by these that the list fits
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2, allow_nan=False)
@@ -73,7 +73,7 @@ def print_bisection(result: Bisection, console: "Console") -> None:
 
     report = result.report
     if report is not None:
-        if any(_is_of(report, fault) and _is_common(fault, result) for fault in result.faults):
+        if any(_describes(report, fault) and _is_common(fault, result) for fault in result.faults):
             report = replace(report, fix=report.model_fix)  # the report knows of the first record only
         print_report(report, console)
     console.print()
@@ -83,18 +83,18 @@ def print_bisection(result: Bisection, console: "Console") -> None:
         for line in _lines(fault):
             console.print(Text(printable(line)))
         if _is_common(fault, result):
-            fix = report.model_fix if report and _is_of(report, fault) else None
+            fix = report.model_fix if report and _describes(report, fault) else None
             console.print(Text(printable(f"    {disagreement(fix)}")))
 
 
-def _is_of(report: Report, fault: Fault) -> bool:
+def _describes(report: Report, fault: Fault) -> bool:
     return (report.module, report.op, report.rule) == (fault.module, fault.op, fault.rule)
 
 
 def _is_common(fault: Fault, result: Bisection) -> bool:
     """Whether more records have this fault than a job may skip."""
     length = sum(mark.get("length") or 0 for mark in result.datasets.values())
-    value = result.report.value if result.report and _is_of(result.report, fault) else None
+    value = result.report.value if result.report and _describes(result.report, fault) else None
     return may_be_a_class(len(fault.dataset_indices or ()), length, fault.rule, value)
 
 

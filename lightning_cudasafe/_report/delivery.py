@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .announce import say
 from .report import Report
@@ -24,67 +24,80 @@ _logger.addHandler(logging.NullHandler())
 class _Note(str):
     """A report's text, which knows whether a traceback has already put it on the screen."""
 
-    was_shown = is_hidden = False
+    was_shown = False
+    is_hidden = False
 
     def __str__(self) -> str:
-        if not self.is_hidden and any(_prints(frame) for frame, _ in traceback.walk_stack(sys._getframe())):
+        if self.is_hidden:
+            return ""
+        if any(_prints(frame) for frame, _ in traceback.walk_stack(sys._getframe())):
             if self.was_shown:
                 return "The report on this crash is further up."
             self.was_shown = True
-        return "" if self.is_hidden else self[:]
+        return self[:]
 
     def __reduce__(self) -> Any:
         return str, (self[:],)
 
 
-_waiting: list[tuple[Report, _Note, list[str]]] = []  # with the exception's notes; itself it would keep the run alive
+class _Waiting(NamedTuple):
+    """A report that may still have to be printed."""
+
+    report: Report
+    note: _Note
+    notes: list[str]  # the exception's `__notes__`. The exception itself would keep the run's objects alive
+
+
+_waiting: list[_Waiting] = []
 
 
 def deliver(report: Report, error: BaseException) -> None:
-    error.add_note(note := _Note(f"\n{report}"))
-    _waiting.append((report, note, error.__notes__))
+    note = _Note(f"\n{report}")
+    error.add_note(note)
+    _waiting.append(_Waiting(report, note, error.__notes__))
     _log(report)
     if (shell := notebook()) is not None:
         shell.events.register("post_run_cell", _after_cell)
-    elif multiprocessing.parent_process() is not None:  # it runs neither hook
+    elif multiprocessing.parent_process() is not None:  # a child process runs neither the excepthook nor `atexit`
         print_waiting()
     else:
         _install_hooks()
 
 
 def notebook() -> Any:
-    """IPython's shell, if this is one."""
+    """Return IPython's shell, or None if this process has none."""
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def print_waiting() -> None:
     while _waiting:
-        report, note, _notes = _waiting.pop(0)
-        if not note.was_shown:
+        waiting = _waiting.pop(0)
+        if not waiting.note.was_shown:
             from rich.console import Console  # Importing it draws from `random`, so a healthy run must not.
 
-            print_report(report, Console(stderr=True))
+            print_report(waiting.report, Console(stderr=True))
 
 
 def _after_cell(result: Any) -> None:
-    """IPython has shown the notes of an exception that ended the cell."""
+    """Print the waiting reports, except that of an exception that ended the cell, whose notes IPython has shown."""
     shown = getattr(getattr(result, "error_in_exec", None), "__notes__", None)
-    _waiting[:] = [each for each in _waiting if each[2] is not shown]
+    _waiting[:] = [each for each in _waiting if each.notes is not shown]
     print_waiting()
 
 
 def tell(event: str) -> None:
-    """On the screen, and to every handler of `logging` that does not write there."""
+    """Print an event, and log it to every handler of `logging` that does not write to the screen."""
     say(event)
     with _off_screen():
         _logger.warning("%s", printable(event))
 
 
 def _log(report: Report) -> None:
-    """A handler that writes to the screen gets one line instead, or the report would be there twice."""
+    """Log a report. A handler that writes to the screen gets one line instead, or the report would be there twice."""
     line = f"The crash has a report, in {printable(report.bundle)}"
-    for handler in _on_screen() if _logger.isEnabledFor(logging.ERROR) else ():
-        handler.handle(_logger.makeRecord(_logger.name, logging.ERROR, __file__, 0, line, (), None))
+    if _logger.isEnabledFor(logging.ERROR):
+        for handler in _on_screen():
+            handler.handle(_logger.makeRecord(_logger.name, logging.ERROR, __file__, 0, line, (), None))
     with _off_screen():
         _logger.error("%s", str(report), extra={"report": report})
 
@@ -95,9 +108,14 @@ def _on_screen() -> list[logging.Handler]:
 
 @contextmanager
 def _off_screen() -> Iterator[None]:
+    """Keep our log messages from the handlers that write to the screen, within the block."""
+
+    def is_anothers(entry: logging.LogRecord) -> bool:
+        return entry.name != _logger.name
+
     with ExitStack() as undo:
         for handler in _on_screen():
-            handler.addFilter(is_anothers := lambda record: record.name != _logger.name)
+            handler.addFilter(is_anothers)
             undo.callback(handler.removeFilter, is_anothers)
         yield
 
@@ -113,20 +131,13 @@ def _is_stderr(file: Any) -> bool:
 
 
 def _prints(frame: FrameType) -> bool:
+    """Return whether a frame is printing a traceback to the screen."""
     function = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
     if function == ("traceback", "print_exception"):
         return _is_stderr(frame.f_locals["file"] or sys.stderr)
     if function == ("logging", "callHandlers"):  # the first handler formats a traceback for all
-        return any(
-            map(
-                _is_on_screen,
-                [
-                    *frame.f_locals["self"].handlers,
-                    *logging.root.handlers,
-                    frame.f_locals.get("hdlr", logging.lastResort),
-                ],
-            )
-        )
+        current = frame.f_locals.get("hdlr", logging.lastResort)
+        return any(map(_is_on_screen, [*frame.f_locals["self"].handlers, *logging.root.handlers, current]))
     return False
 
 

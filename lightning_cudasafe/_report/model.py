@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 SCHEMA_VERSION = 1
-TIME_LIMIT, UNFINISHED = "time_limit", "unfinished"  # the codes of the caveats of a diagnosis that was cut short
-NO_STEP = "no_step"  # and of a run whose batches alone were recorded
-NOT_WITNESSED = "not_witnessed"  # and of a device that died in no op that the witness saw
+
+# The codes of the caveats that other modules look for.
+TIME_LIMIT = "time_limit"  # the diagnosis ran out of time
+UNFINISHED = "unfinished"  # the diagnosis had not ended when this report was saved
+NO_STEP = "no_step"  # only the run's batches were recorded
+NOT_WITNESSED = "not_witnessed"  # the device died in no op that the witness saw
 
 Verdict = Literal["reproduced", "device_only", "witnessed", "different_failure", "not_reproduced", "replay_failed"]
 Blame = Literal["sample", "mismatch", "batch", "shape", "model", "state", "random_draw"]
@@ -15,7 +18,7 @@ Value = int | float | str
 
 
 def as_value(number: float) -> Value:
-    """JSON has no NaN or infinity, so those become "nan", "inf" and "-inf"."""
+    """Return a number in a form that JSON can hold: NaN and the infinities become "nan", "inf" and "-inf"."""
     return number if math.isfinite(number) else str(number)
 
 
@@ -61,7 +64,7 @@ class ValidRange:
 
     low: int
     high: int
-    ignored: int | None = None  # one more, outside the range
+    ignored: int | None = None  # a value outside the range that is accepted too, such as `ignore_index`
 
     def __str__(self) -> str:
         return f"{self.low}..{self.high}" + ("" if self.ignored is None else f" or {self.ignored}")
@@ -69,7 +72,7 @@ class ValidRange:
 
 @dataclass(frozen=True)
 class Record:
-    """What a dataset index stands for, behind splits and joins."""
+    """The record that a dataset index refers to, behind wrappers such as `Subset` and `ConcatDataset`."""
 
     index: int
     dataset: str  # an expression that reaches the innermost dataset
@@ -113,7 +116,7 @@ class Culprit:
 
 @dataclass(frozen=True)
 class Prevalence:
-    """So many `records`, `of` those that were checked, break the rule. The culprit is one, and skipped ones are not."""
+    """How many `records` break the rule, out `of` those that were checked. The culprit counts, skipped ones do not."""
 
     records: int
     of: int
@@ -130,7 +133,7 @@ class Trigger:
 
 @dataclass(frozen=True)
 class Link:
-    """A stop on the way from the batch to the failing op: first a batch element, then ops."""
+    """One stage of the bad value's path to the failing op. The first is a batch element, and the others are ops."""
 
     name: str
     value: Value | None
@@ -193,7 +196,7 @@ class Resume:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The fields of a Report, without its views. docs/report.md describes each."""
+    """The fields of a Report, without its views. docs/reference/report.md describes each."""
 
     verdict: Verdict
     bundle: str

@@ -7,7 +7,7 @@ from .report import Report
 
 
 def redacted(report: Report) -> Report:
-    """Keeps code, shapes and positions. Drops values, ids, and any free text that could quote them."""
+    """Return a report with its code, shapes and positions, but no values, ids or free text that could quote them."""
     culprit = report.culprit and replace(report.culprit, dataset_indices=None, labels=[], records=[])
     quotes_an_error = report.verdict in ("replay_failed", "witnessed")
     return replace(

@@ -12,7 +12,7 @@ from .wording import printable
 
 @dataclass(frozen=True)
 class Report(Diagnosis):
-    """The diagnosis of one bundle. docs/report.md describes each field."""
+    """The diagnosis of one bundle. docs/reference/report.md describes each field."""
 
     @property
     def is_copied(self) -> bool:
@@ -34,7 +34,7 @@ def parse_report(text: str) -> Report:
 
 
 def markdown(report: Diagnosis, versions: dict[str, str] | None = None) -> str:
-    """All of it stands in one fence, where no sample id or module name can turn into markup."""
+    """Return the report as Markdown. It is one code block, so that no sample id or module name can become markup."""
     text = as_text(print_report, report)
     if versions:
         text += "\n\n" + printable(", ".join(f"{name} {version}" for name, version in versions.items()))

@@ -1,4 +1,4 @@
-"""How many records with one fault pass for mistakes in the data. The count, the advice and recovery all ask here.
+"""Decide how many records with one fault pass for mistakes in the data, for the count, the advice and recovery.
 
 No experiment on one record tells a typo from a class that the model lacks, so the answer rests on how many there are.
 """
@@ -16,7 +16,7 @@ _RULES_OF_SIZE = ("index_out_of_range", "label_out_of_range")
 
 
 def most_skipped(length: int | None, max_skipped: int | None = None) -> int:
-    """`length` is the dataset's, and `max_skipped` is the user's own limit."""
+    """Return how many records a job may skip. `length` is the dataset's, and `max_skipped` is the user's own limit."""
     return max(ALWAYS_ALLOWED, (length or 0) // _ONE_IN) if max_skipped is None else max_skipped
 
 
@@ -36,7 +36,7 @@ def is_common(rule: str | None, values: Sequence[Value | None], expected: float,
 
 
 def disagreement(model_fix: str | None) -> str:
-    """What a command says when it has listed more records than the limit."""
+    """Return what a command says when it has listed more records than the limit."""
     fix = model_fix or "Change the model or the step so that it takes these values."
     return f"So many records suggest that the model and the data disagree. {fix}"
 

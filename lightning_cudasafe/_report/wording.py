@@ -17,7 +17,7 @@ def first_line(text: str) -> str:
 
 
 def command(*words: str) -> str:
-    """A line that can be pasted into a shell."""
+    """Quote and join words into a line that can be pasted into a shell."""
     return " ".join(map(_quoted, words))
 
 
@@ -25,7 +25,8 @@ def _quoted(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
     encoded = word.encode(errors="surrogateescape")
-    return "$'" + "".join(chr(b) if chr(b).isalnum() and b < 128 else f"\\x{b:02x}" for b in encoded) + "'"
+    escaped = "".join(chr(byte) if bytes([byte]).isalnum() else f"\\x{byte:02x}" for byte in encoded)
+    return f"$'{escaped}'"
 
 
 def number(value: Value | None) -> str:
@@ -59,6 +60,7 @@ def position(step: Step, through: Step | None = None) -> str:
 
 
 def spread(summary: TensorSummary) -> str:
+    """Describe the range of a tensor's values, and count its NaNs and infinities."""
     parts = [] if summary.low is None else [f"{number(summary.low)}..{number(summary.high)}"]
     parts += [f"{count} {name}" for count, name in ((summary.nans, "NaN"), (summary.infinities, "inf")) if count]
     return ", ".join(parts) or ("" if math.prod(summary.shape) else "empty")
