@@ -31,7 +31,7 @@ __all__ = [
     "watch",
 ]
 
-# Lazy, so that `cudasafe show` does not wait for torch.
+# The names are imported on first use, so that `cudasafe show` does not wait for torch.
 _HOMES = {
     "BisectError": "._diagnose.options",
     "Bisection": "._report.bisection",

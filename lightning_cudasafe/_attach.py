@@ -1,6 +1,6 @@
-"""Get into an unmodified script: through Lightning's callback entry points, or else as its Python starts.
+"""Attach to an unedited script, through Lightning's callback entry points or else as its Python starts.
 
-Standard library only, since every Trainer imports it.
+It uses only the standard library, since every Trainer imports it.
 """
 
 import json
@@ -12,42 +12,58 @@ from contextlib import suppress
 from functools import wraps
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._util import fault_handler
 
 _VARIABLE = "CUDASAFE_ATTACH"
-_TERMINATED = "terminated"  # an empty note
+_TERMINATED = "terminated"  # the name of an empty file among the notes
 STARTUP = Path(__file__).with_name("_startup")
 
 _is_taken_over = False
-_giving_way: list[Callable[[], None]] = []
+_on_take_over: list[Callable[[], None]] = []
+
+
+class _Attachment(NamedTuple):
+    """What a command passes to its script in the environment variable."""
+
+    callback: str | None
+    arguments: dict[str, Any]
+    options: dict[str, Any]
 
 
 def environment(callback: str | None = None, arguments: dict[str, Any] | None = None, **options: Any) -> dict[str, str]:
-    """Variables for a script, which its ranks inherit.
+    """Return the environment variables that attach us to a script. Its ranks inherit them.
 
     Args:
         callback: What each Lightning Trainer gets, as "module:name". It is called with `arguments`.
-        options: For `option`. With a `scratch` folder, it is a trial run under the guard.
+        options: What `option` returns in the script. With a `scratch` folder, it is a trial run under the guard.
     """
     path = [str(STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {_VARIABLE: json.dumps([callback, arguments or {}, options]), "PYTHONPATH": os.pathsep.join(path)}
+    attachment = _Attachment(callback, arguments or {}, options)
+    return {_VARIABLE: json.dumps(attachment), "PYTHONPATH": os.pathsep.join(path)}
 
 
 def callbacks() -> list[Any]:
-    """The entry point. Every Trainer calls it, so without the variable it does nothing and imports nothing."""
+    """Return the callbacks that a command adds to each Trainer. This is Lightning's entry point.
+
+    Every Trainer calls it, so without the variable it does nothing and imports nothing.
+    """
     callback, arguments, _ = _attached()
     return [imported(callback)(**arguments)] if callback else []
 
 
 def imported(name: str) -> Any:
+    """Import and return what "module:name" names."""
     module, _, attribute = name.partition(":")
     return getattr(import_module(module), attribute)
 
 
 def await_other_loops() -> None:
-    """As a Python starts. A real run imports nothing until it starts CUDA, makes a Trainer or iterates a loader."""
+    """Prepare to record loops other than Lightning's. It is called as each Python of the job starts.
+
+    A real run imports nothing more until it starts CUDA, makes a Trainer or iterates a loader.
+    """
     if _VARIABLE not in os.environ:
         return
     sys.meta_path.insert(0, _AfterImport())
@@ -62,33 +78,37 @@ def await_other_loops() -> None:
 
 
 def take_over() -> None:
-    """A loop that knows its steps has begun, so mere batches are no longer recorded."""
+    """Stop recording bare batches, because a loop that knows its steps has begun."""
     global _is_taken_over
     _is_taken_over = True
-    while _giving_way:
-        _giving_way.pop()()
+    while _on_take_over:
+        _on_take_over.pop()()
 
 
-def when_taken_over(give_way: Callable[[], None]) -> None:
-    _giving_way.append(give_way)
+def when_taken_over(stop: Callable[[], None]) -> None:
+    """Have `take_over` call `stop`."""
+    _on_take_over.append(stop)
 
 
 def option(name: str) -> Any:
-    """One of those that the command has set."""
-    return _attached()[2].get(name)
+    """Return an option that the command has set, or None."""
+    return _attached().options.get(name)
 
 
 def tell_command(folder: Path, url: str | None, bundles_in: Callable[[Path], Iterable[Path]]) -> None:
     """Tell `cudasafe run` of a folder that bundles go to, and of those that it already holds."""
     with suppress(OSError, KeyError):
-        note = Path(_attached()[2]["notes"], f"{time.time_ns()}-{os.getpid()}")
+        note = Path(_attached().options["notes"], f"{time.time_ns()}-{os.getpid()}")
         note.write_text(json.dumps([str(folder), url, [bundle.name for bundle in bundles_in(folder)]]))
 
 
 def tell_of_sigterm() -> None:
-    """Lightning exits with 0 after SIGTERM, and the command does not see a signal that only the script gets."""
+    """Tell `cudasafe run` that the script got SIGTERM.
+
+    Lightning exits with 0 after SIGTERM, and the command does not see a signal that only the script gets.
+    """
     with suppress(OSError, KeyError):
-        Path(_attached()[2]["notes"], _TERMINATED).touch()
+        Path(_attached().options["notes"], _TERMINATED).touch()
 
 
 def was_terminated(notes: Path) -> bool:
@@ -96,17 +116,18 @@ def was_terminated(notes: Path) -> bool:
 
 
 def read_notes(notes: Path) -> dict[Path, tuple[str | None, list[str]]]:
-    """The earliest note on each folder counts."""
-    found = [json.loads(text) for note in sorted(notes.iterdir(), reverse=True) if (text := note.read_text())]
+    """Return each folder that `tell_command` named, with its URL and the bundles that it held at the first note."""
+    texts = [note.read_text() for note in sorted(notes.iterdir(), reverse=True)]
+    found = [json.loads(text) for text in texts if text]
     return {Path(folder): (url, bundles) for folder, url, bundles in found}
 
 
-def _attached() -> list[Any]:
-    return list(json.loads(os.environ.get(_VARIABLE, "[null, {}, {}]")))
+def _attached() -> _Attachment:
+    return _Attachment(*json.loads(os.environ.get(_VARIABLE, "[null, {}, {}]")))
 
 
 class _AfterImport:
-    """A finder that finds nothing itself. It changes a few modules once they have been run."""
+    """An import hook that calls the function in `_TAPS` on each of those modules, once the module has run."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in _TAPS:
@@ -116,7 +137,12 @@ class _AfterImport:
         spec: Any = next(filter(None, others), None)
         if spec is not None:
             run = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (run(module), _TAPS[name](module))
+
+            def run_and_tap(module: Any) -> None:
+                run(module)
+                _TAPS[name](module)
+
+            spec.loader.exec_module = run_and_tap
         return spec
 
 
@@ -133,7 +159,7 @@ def _tap_torch(torch: Any) -> None:
 
 def _tap_loaders(module: Any) -> None:
     def begin() -> None:
-        if not (_is_taken_over or _giving_way or sys.modules["torch.utils.data"].get_worker_info()):
+        if not (_is_taken_over or _on_take_over or sys.modules["torch.utils.data"].get_worker_info()):
             _begin("bare", "BareLoop")
 
     imported(f"{__package__}._data.tap:before_each_iterator")(module, begin)
@@ -152,6 +178,7 @@ def _tap_trainers(module: Any) -> None:
 
 
 def _begin(loop: str, name: str, *args: Any) -> None:
+    """Import a module of `_loops`, and call what starts its recording."""
     try:
         getattr(import_module(f"{__package__}._loops.{loop}"), name)(*args)
     except Exception as error:  # the script must run, whatever becomes of us

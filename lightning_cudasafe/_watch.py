@@ -1,4 +1,4 @@
-"""`watch`: the way in for loops other than Lightning's."""
+"""`watch`, which records loops other than Lightning's."""
 
 import inspect
 import os
@@ -46,23 +46,29 @@ def watch(
 
     Args:
         parts: Any models, optimizers, schedulers and scalers, also in lists or dicts. Or one `transformers.Trainer`.
-        dirpath: Where bundles go. The default is `cudasafe` in the working directory, or in a Trainer's `output_dir`.
+        dirpath: Where bundles go. The default is `cudasafe` in the working directory,
+            or `_cudasafe` in a Trainer's `output_dir`.
         recover: Only for a `transformers.Trainer`. `cudasafe run --recover` serves any loop.
 
     The other arguments are those of `CudaSafeCallback`.
     """
-    limits = time_limit, memory_budget, anchor_every, max_bundles, stop_on_nonfinite
-    options = replace(
-        checked_options(dirpath, *limits, on_report=on_report, describe=describe),
+    options = checked_options(
+        dirpath,
+        time_limit,
+        memory_budget,
+        anchor_every,
+        max_bundles,
+        stop_on_nonfinite,
+        on_report=on_report,
         describe=describe,
-        strict=bool(strict),
     )
+    options = replace(options, describe=describe, strict=bool(strict))
     if max_skipped is not None and max_skipped < 0:
         raise ValueError(f"max_skipped must not be negative, got {max_skipped}")
     skips = with_the_commands(SkipList() if skip is None else read_skip_list(skip))
     settings = Settings(options, diagnose, time_limit, on_report, skips, bool(recover), max_skipped)
     if any(map(is_hugging_faces, parts)):
-        if parts[1:]:
+        if len(parts) > 1:
             raise TypeError(
                 "A transformers.Trainer is watched alone:\n    with watch(trainer):\n        trainer.train()"
             )
@@ -80,7 +86,9 @@ def watch(
 
 
 def _variables_in(frame: FrameType) -> dict[str, Any]:
-    variables = dict(snapshot := frame.f_locals)
-    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        snapshot.clear()  # before Python 3.13 the frame keeps it, and a later `del` would free nothing
+    """Return a copy of a frame's local variables."""
+    f_locals = frame.f_locals
+    variables = dict(f_locals)
+    if type(f_locals) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        f_locals.clear()  # before Python 3.13 the frame keeps it, and a later `del` would free nothing
     return variables

@@ -1,4 +1,4 @@
-"""The callback: Lightning's hooks on one side, capture and diagnosis on the other."""
+"""The Lightning callback, which connects the Trainer's hooks to recording, diagnosis and recovery."""
 
 import multiprocessing
 import os
@@ -41,8 +41,8 @@ class CudaSafeCallback(RecordingCallback):
         memory_budget: Bytes of host memory for all ranks of a machine.
             The default is a quarter of the job's limit, up to 64 GiB. No more than half of what is free is taken.
         anchor_every: Save the model every so many steps, instead of as often as 0.5% of the time allows.
-        max_bundles: Once `dirpath` holds this many crashes as grave as the new one, that is not saved.
-            None is ever deleted.
+        max_bundles: Once `dirpath` holds this many crashes as severe as the new one, the new one is not saved.
+            No bundle is ever deleted.
         stop_on_nonfinite: Treat a NaN or infinite training loss as a fault: raise a RuntimeError, and explain it.
         on_report: Called with the Report, before the exception goes on.
         describe: After a crash, `describe(dataset, index)` says which record that is, as text or a dict.
@@ -58,9 +58,11 @@ class CudaSafeCallback(RecordingCallback):
     """
 
     report: Report | None = None
+    # A callback that an older release has pickled lacks the next three.
     _max_skipped: int | None = None
-    _skips, _recover = SkipList(), False  # for a callback that an older release has pickled
-    _proven = SkipList()  # by the latest `fit`, for the stages after it
+    _skips = SkipList()
+    _recover = False
+    _proven = SkipList()  # the records that the latest `fit` proved bad, which later stages skip too
     _marks: Mapping[str, dict[str, Any]] = {}  # of the datasets to which `skip` has been applied
     _runs: Mapping[int, Continuation] = {}  # by the Trainer's id
 
@@ -84,9 +86,17 @@ class CudaSafeCallback(RecordingCallback):
         if max_skipped is not None and max_skipped < 0:
             raise ValueError(f"max_skipped must not be negative, got {max_skipped}")
         self._max_skipped = max_skipped
-        limits = time_limit, memory_budget, anchor_every, max_bundles, stop_on_nonfinite
-        self._options = checked_options(dirpath, *limits, on_report=on_report, describe=describe)
-        self._options = replace(self._options, strict=bool(strict))
+        options = checked_options(
+            dirpath,
+            time_limit,
+            memory_budget,
+            anchor_every,
+            max_bundles,
+            stop_on_nonfinite,
+            on_report=on_report,
+            describe=describe,
+        )
+        self._options = replace(options, strict=bool(strict))
         self._diagnose = diagnose
         self._time_limit = time_limit
         self._on_report = Portable(on_report)
@@ -130,13 +140,13 @@ class CudaSafeCallback(RecordingCallback):
             self._proven, self._marks = run.close()
 
     def _give_way(self, trainer: Any) -> None:
-        """Records stay skipped, so that a bisect finds the others."""
+        """Stop recording and recovering. Records stay skipped, so that a bisect finds the others."""
         super()._close(trainer)
         if run := self._runs.get(id(trainer)):
             run.stop_recovering()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """Spawned ranks leave the diagnosis to the user's own process, by when they have freed the GPUs."""
+        """Handle a crash. Spawned ranks leave the diagnosis to the user's process, by when they have freed the GPUs."""
         super().on_exception(trainer, pl_module, exception)
         if not (spawns_ranks(trainer) and isinstance(exception, Exception) and _first_in(trainer) is self):
             return
@@ -161,7 +171,9 @@ class CudaSafeCallback(RecordingCallback):
 
     def _crash_handler(self, trainer: Any, diagnose: bool) -> CrashHandler:
         loggers = [partial(log_report, logger, trainer) for logger in trainer.loggers]
-        listeners: list[Any] = [partial(setattr, self, "report"), *loggers, *filter(None, [self._on_report.function])]
+        listeners: list[Callable[[Report], Any]] = [partial(setattr, self, "report"), *loggers]
+        if self._on_report.function:
+            listeners.append(self._on_report.function)
         is_last_word = diagnose or not (spawns_ranks(trainer) and multiprocessing.parent_process())
         return CrashHandler(diagnose, self._time_limit, self._options_for(trainer).url, listeners, is_last_word)
 
@@ -177,4 +189,5 @@ class _AttachedCallback(CudaSafeCallback):
 
 
 def _first_in(trainer: Any) -> CudaSafeCallback:
+    """Return the Trainer's first CudaSafeCallback, which is the only one that records."""
     return next(callback for callback in trainer.callbacks if isinstance(callback, CudaSafeCallback))

@@ -13,7 +13,7 @@ with suppress(ImportError):  # the script may start a Python of another environm
 
 _own = sys.modules.pop(__name__)
 try:
-    import_module(__name__)  # the one that this has hidden
+    import_module(__name__)  # the environment's own `sitecustomize`, which this file shadows
 except ModuleNotFoundError as error:
     sys.modules[__name__] = _own
     if error.name != __name__:

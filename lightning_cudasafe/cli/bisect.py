@@ -1,3 +1,5 @@
+"""`cudasafe bisect`."""
+
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,7 +22,7 @@ _GIB = 2**30
 
 
 class BisectCommand(TyperCommand):
-    """What follows a script is the script's, and what follows a bundle is ours."""
+    """A command that gives the options after a script to the script, and takes those after a bundle itself."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.allow_interspersed_args = not any(word.endswith(".py") for word in args)
@@ -52,7 +54,10 @@ def bisect(
     except BisectError as error:
         say(str(error))
         raise typer.Exit(COULD_NOT_RUN) from None
-    print(result.to_json()) if as_json else print_bisection(result, Console())
+    if as_json:
+        print(result.to_json())
+    else:
+        print_bisection(result, Console())
     if output is None and result.by_loader and not result.bundle:  # the list must not be lost
         output = dirpath / f"bisect-{datetime.now():%Y%m%d-%H%M%S}.json"
     saved = output or (result.bundle and Path(result.bundle, BISECT))
@@ -74,6 +79,6 @@ def _bisect(target: list[str], options: BisectOptions) -> Bisection:
         for misplaced in sorted({"--all", "--json"}.intersection(target[1:])):
             say(f"{misplaced} follows the script, so the script gets it. Put options for bisect before the script.")
         return launch.bisect_script([str(path), *target[1:]], options)
-    if not path.is_dir() or target[1:]:
+    if not path.is_dir() or len(target) > 1:
         raise BisectError(f"Give one bundle's folder, or a script and its arguments, not: {' '.join(target)}")
     return launch.bisect_bundle(path, options)

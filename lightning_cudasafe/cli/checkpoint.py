@@ -1,3 +1,5 @@
+"""`cudasafe checkpoint`."""
+
 from pathlib import Path
 from typing import Annotated
 

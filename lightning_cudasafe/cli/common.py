@@ -17,7 +17,7 @@ EXIT_STATUS = {
     "device_only": 3,
     "witnessed": 3,
     "different_failure": 4,
-    "replay_failed": 2,
+    "replay_failed": COULD_NOT_RUN,
 }
 
 BundlePath = Annotated[Path, typer.Argument(help="The folder that a crash left.", show_default=False)]
@@ -26,7 +26,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 
 @contextmanager
 def bundle_errors() -> Iterator[None]:
-    """An expected error is one message, without a traceback."""
+    """Turn a BundleError into one message and an exit status, without a traceback."""
     try:
         yield
     except BundleError as error:

@@ -1,3 +1,5 @@
+"""`cudasafe demo`."""
+
 import shutil
 import tempfile
 from contextlib import suppress

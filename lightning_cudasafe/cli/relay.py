@@ -13,9 +13,10 @@ from .._util.signals import handling
 _NAMES = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "XCPU", "ALRM", "URG")  # how schedulers warn, preempt and end
 _FORWARDED = [getattr(signal, f"SIG{name}") for name in _NAMES if hasattr(signal, f"SIG{name}")]
 _PR_SET_PDEATHSIG = 1
+_POLL = 0.1  # seconds
 
-# A terminal or a scheduler may signal every process of the job, or only us. This one is told apart by never being
-# the target: it says whether it got the signal too.
+# A terminal or a scheduler may signal every process of the job, or only us. This helper process tells the two apart.
+# Nobody signals it alone, so if it got a signal too, so did the script.
 _BYSTANDER = """
 import signal, sys, time
 for number in map(int, sys.stdin):
@@ -25,7 +26,7 @@ for number in map(int, sys.stdin):
 
 
 def run_script(command: list[str], variables: dict[str, str]) -> tuple[int, set[int]]:
-    """Its exit status, and the signals that came meanwhile."""
+    """Run a command to its end. Return its exit status, and the signals that we received meanwhile."""
     received: list[int] = []
     with ExitStack() as stack:
         bystander = stack.enter_context(_start_bystander()) if os.name == "posix" else None
@@ -34,7 +35,7 @@ def run_script(command: list[str], variables: dict[str, str]) -> tuple[int, set[
         handled = 0
         while child.returncode is None:
             with suppress(subprocess.TimeoutExpired):
-                child.wait(0.1)
+                child.wait(_POLL)
             for number in received[handled:]:
                 handled += 1
                 if bystander is not None and not _was_sent_to_all(bystander, number):
@@ -43,7 +44,10 @@ def run_script(command: list[str], variables: dict[str, str]) -> tuple[int, set[
 
 
 def _start_script(command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
-    """It gets the descriptors that we inherited, as from `<(...)` or `3>&1`. Those that we open are not inheritable."""
+    """Start the script with the descriptors that we inherited, as from `<(...)` or `3>&1`.
+
+    Those that we have opened ourselves are not inheritable.
+    """
     end_with_us = None
     if sys.platform == "linux":  # SIGKILL cannot be passed on, so the kernel is asked to send it once we are gone.
         end_with_us = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -51,7 +55,7 @@ def _start_script(command: list[str], variables: dict[str, str]) -> subprocess.P
 
 
 def _start_bystander() -> subprocess.Popen[bytes]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)  # it inherits that
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)  # the helper inherits this mask
     try:
         command = [sys.executable, "-IS", "-c", _BYSTANDER]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)

@@ -1,3 +1,5 @@
+"""`cudasafe replay`."""
+
 from typing import Annotated
 
 import typer
@@ -27,7 +29,7 @@ def replay(
 
     Exits 0 if nothing fails, 3 if the failure reproduces, 4 if another one occurs, 2 if it could not run.
     """
-    if pdb + once + as_json > 1:
+    if [pdb, once, as_json].count(True) > 1:
         raise typer.BadParameter("give only one of --pdb, --once and --json")
     if pdb and device not in ("cpu", "meta"):
         raise typer.BadParameter("--pdb works on the CPU only")
@@ -41,5 +43,8 @@ def replay(
             raise typer.Exit(EXIT_STATUS[debug(folder, device, model)])
         report = launch.replay(folder, device=device, model=model, time_limit=time_limit)
     remove_partial_files(folder.parent)
-    print(report.to_json()) if as_json else print_report(report, Console())
+    if as_json:
+        print(report.to_json())
+    else:
+        print_report(report, Console())
     raise typer.Exit(EXIT_STATUS[report.verdict])

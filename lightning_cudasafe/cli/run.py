@@ -1,3 +1,5 @@
+"""`cudasafe run`."""
+
 import json
 import os
 import signal
@@ -26,14 +28,14 @@ from .._report.terminal import print_report
 from .common import bundle_errors
 from .relay import run_script
 
-_UNSEEN = (
+_NOTHING_RECORDED = (
     "The script failed before any batch or op on a GPU was recorded, so there is no report. If its error "
     "is from CUDA, run it again with CUDA_LAUNCH_BLOCKING=1, which gives the line."
 )
 
 
 class RunCommand(TyperCommand):
-    """Our options come first. From the first word that is none of them, the line is Python's."""
+    """A command whose own options come first. From the first word that is none of them, the line is Python's."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         is_flag = {name: getattr(option, "is_flag", False) for option in self.get_params(ctx) for name in option.opts}
@@ -91,24 +93,26 @@ def run(
         raise typer.BadParameter(str(error), param_hint="--skip") from None
     with bundle_errors(), tempfile.TemporaryDirectory(prefix="cudasafe-") as scratch:
 
-        def listing(proven: SkipList) -> str | None:
-            """In a file, since a long list would not fit into the environment."""
-            if not (skips := given.joined(proven)).count:
+        def skip_file(proven: SkipList) -> str | None:
+            """Write the skip list to a file and return its path. A long list would not fit into the environment."""
+            skips = given.joined(proven)
+            if not skips.count:
                 return None
-            Path(scratch, "skip.json").write_text(json.dumps(vars(skips)), encoding="utf-8")
-            return str(Path(scratch, "skip.json"))
+            file = Path(scratch, "skip.json")
+            file.write_text(json.dumps(vars(skips)), encoding="utf-8")
+            return str(file)
 
         def start(launch: dict[str, Any] | None, proven: SkipList) -> Attempt:
-            return _start([sys.executable, *script], options | {"launch": launch, "skip": listing(proven)})
+            return _start([sys.executable, *script], options | {"launch": launch, "skip": skip_file(proven)})
 
         def prove_record(proven: SkipList, bundle: Path, manifest: Manifest) -> None:
-            prove(script, {"skip": listing(proven)}, max_skipped, bundle, manifest)
+            prove(script, {"skip": skip_file(proven)}, max_skipped, bundle, manifest)
 
         if recover:
             status = supervise(start, MAX_RESTARTS if max_restarts is None else max_restarts, max_skipped, prove_record)
         else:
             status = start(None, SkipList()).status
-    raise typer.Exit(status if status >= 0 else 128 - status)
+    raise typer.Exit(status if status >= 0 else 128 - status)  # as a shell reports a death by signal
 
 
 def _start(command: list[str], options: dict[str, Any]) -> Attempt:
@@ -127,7 +131,7 @@ def _start(command: list[str], options: dict[str, Any]) -> Attempt:
         if number in signals or status == -number:
             return Attempt(status, [], interrupted_by=number)
     if status and not watched:
-        say(_UNSEEN)
+        say(_NOTHING_RECORDED)
     crashes = []
     for folder, (url, before) in watched.items():
         for bundle, manifest in manifests_in(folder):
@@ -138,6 +142,7 @@ def _start(command: list[str], options: dict[str, Any]) -> Attempt:
 
 
 def _resolved(dirpath: str) -> str:
+    """Return a folder as an absolute path, or a URL as it is once it has been checked."""
     if "://" not in dirpath:
         return os.path.abspath(os.path.expanduser(dirpath))
     try:
@@ -148,7 +153,10 @@ def _resolved(dirpath: str) -> str:
 
 
 def _diagnose(bundle: Path, url: str | None) -> None:
-    """If the process aborted, was killed, or was told not to diagnose. Either way the device is free now."""
+    """Diagnose a bundle unless the script did: it may have aborted, been killed or been told not to.
+
+    The script has ended, so the device is free.
+    """
     try:
         if not is_diagnosed(bundle):
             print_report(launch.replay(bundle), Console(stderr=True))

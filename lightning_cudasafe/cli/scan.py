@@ -1,3 +1,5 @@
+"""`cudasafe scan`."""
+
 import json
 from itertools import count
 from pathlib import Path
@@ -19,12 +21,15 @@ _OUTPUT = (["--output"], ["-o"])
 
 
 class ScanCommand(TyperCommand):
-    """Our options may come anywhere before the script, and what follows that is the script's."""
+    """A command whose own options may come anywhere before the script. What follows that is the script's."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        places = [at for at, word in enumerate(args) if word[:1] != "-" and args[at - 1 : at] not in _OUTPUT]
-        end = places[1] if len(places) > 1 and "--" not in args[: places[1]] else None
-        return super().parse_args(ctx, args if end is None else [*args[:end], "--", *args[end:]])
+        positionals = [at for at, word in enumerate(args) if word[:1] != "-" and args[at - 1 : at] not in _OUTPUT]
+        if len(positionals) > 1:
+            script = positionals[1]  # the first is the bundle
+            if "--" not in args[:script]:
+                args = [*args[:script], "--", *args[script:]]
+        return super().parse_args(ctx, args)
 
 
 def scan(
@@ -71,7 +76,7 @@ def scan(
 
 
 def _keep_earlier(output: Path, skips: SkipList) -> None:
-    """It may be of another fault, or of records that have since been repaired."""
+    """Move an earlier list aside if it has other records. They may have another fault, or have been repaired."""
     earlier = read_skip_list(output).by_loader if output.exists() and output.stat().st_size else {}
     if any(not set(indices) <= set(skips.by_loader.get(name, ())) for name, indices in earlier.items()):
         names = (output.with_stem(f"{output.stem}.{number}") for number in count(1))
@@ -80,7 +85,7 @@ def _keep_earlier(output: Path, skips: SkipList) -> None:
 
 
 def _check_output(output: Path) -> None:
-    """Before the scan, which may be long."""
+    """Refuse an output that cannot be written or is no skip list, before a scan that may be long."""
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         if output.exists() and output.stat().st_size:

@@ -1,3 +1,5 @@
+"""`cudasafe show`."""
+
 import json
 from contextlib import suppress
 from dataclasses import replace
@@ -30,9 +32,13 @@ def show(
     """Print a bundle's report, or list the bundles in a folder. Runs none of their code."""
     with bundle_errors():
         folder = bundle_folder(path or "cudasafe")
-        if bundles := bundles_in(folder) + _of_hugging_face(folder if path else None):
+        bundles = bundles_in(folder) + _hugging_face_bundles(folder if path else None)
+        if bundles:
             entries = [{"bundle": str(each), **_listed(each, redact)} for each in bundles]
-            print(json.dumps(entries, indent=2)) if as_json else _print_listing(entries, Console())
+            if as_json:
+                print(json.dumps(entries, indent=2))
+            else:
+                _print_listing(entries, Console())
             return
         report = read_report(folder)
         if report is None:
@@ -48,8 +54,11 @@ def show(
         verify(folder, read_manifest(folder), contents=False)  # last, so that what is readable has been shown
 
 
-def _of_hugging_face(output_dir: Path | None) -> list[Path]:
-    """Its bundles are in a folder that `push_to_hub` leaves out. Without `output_dir`, those near here are found."""
+def _hugging_face_bundles(output_dir: Path | None) -> list[Path]:
+    """Return the bundles in a Trainer's `output_dir`, or without one in the folders near the working directory.
+
+    They are in `_cudasafe`, because `push_to_hub` leaves that name out.
+    """
     if output_dir is not None:
         return bundles_in(output_dir / "_cudasafe")
     near = [folder for depth in range(3) for folder in sorted(Path.cwd().glob("*/" * depth + "_cudasafe"))]
@@ -57,15 +66,20 @@ def _of_hugging_face(output_dir: Path | None) -> list[Path]:
 
 
 def _listed(bundle: Path, redact: bool) -> dict[str, Any]:
+    """Return a bundle's verdict and a one-line summary, for the listing of a folder."""
     try:
-        if (report := read_report(bundle)) is None:
+        report = read_report(bundle)
+        if report is None:
             return {"verdict": None, "summary": _undiagnosed(bundle, redact)}
     except BundleError as error:
         return {"verdict": None, "summary": str(error)}
-    parts = [headline(report), *([position(report.step)] if report.step else [])]
+    parts = [headline(report)]
+    if report.step:
+        parts.append(position(report.step))
     if report.culprit and report.culprit.dataset_indices and not redact:
         parts.append(f"dataset index {listed(report.culprit.dataset_indices, 3)}")
-        if (inner := [record.index for record in report.culprit.records]) not in ([], report.culprit.dataset_indices):
+        inner = [record.index for record in report.culprit.records]
+        if inner and inner != report.culprit.dataset_indices:
             parts.append(f"record {listed(inner, 3)}")
     return {"verdict": report.verdict, "summary": "; ".join(parts)}
 
