@@ -1,4 +1,8 @@
-"""Read a dataset's length only where that can change nothing: a `__len__` may shuffle, download or count its calls."""
+"""Read a dataset's length only where that can change nothing: a `__len__` may shuffle, download or count its calls.
+
+Python has no way to ask whether a function has effects, and calling it to find out would cause them. So its code is
+read, and in doubt the length is unknown.
+"""
 
 import dis
 from contextlib import suppress
@@ -6,13 +10,16 @@ from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
 
+from .._bundle.containers import stored_attributes
 from .._util.bugs import is_users
 
 _READS = {"len", "int", "min", "max", "sum", "shape", "size", "numel", "math", "np", "ceil", "floor", "round", "keys"}
+_WRITES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_DEREF", "MAKE_FUNCTION"}
 _DEEPEST = 8  # wrappers
 
 
 def known_length(data: Any) -> int | None:
+    """Return `len(data)`, or None if it has no length or asking for it may have an effect."""
     with suppress(Exception):  # an iterable dataset has none
         if _only_reads(data, _DEEPEST):
             return len(data)
@@ -20,25 +27,40 @@ def known_length(data: Any) -> int | None:
 
 
 def _only_reads(data: Any, depth: int) -> bool:
-    """A library's `__len__` is trusted, as far as those of the object's parts can be."""
+    """Return whether `len(data)` has no effect. A library's `__len__` is trusted if those of the object's parts are."""
     method = getattr(type(data), "__len__", None)
     if not isinstance(method, FunctionType):
         return True
-    parts = dict(getattr(data, "__dict__", {}))
+    attributes = getattr(data, "__dict__", {})
+    parts: list[Any] | None = list(attributes.values())
     if is_users(method.__code__.co_filename):
-        names = _names_read(method.__code__)
-        if names is None or not all(
-            name in parts or (name in _READS and not hasattr(type(data), name)) for name in names
-        ):
-            return False
-        parts = {name: parts[name] for name in names & parts.keys()}
-    elif "_IterableDataset_len_called" in parts and parts.get("_dataset_kind"):  # a loader remembers being asked
-        return parts["_IterableDataset_len_called"] is not None and _only_reads(parts["dataset"], depth - 1)
-    return depth > 0 and all(_only_reads(part, depth - 1) for part in parts.values())
+        parts = None if _writes(method.__code__) else _parts_read(data, set(method.__code__.co_names))
+    elif "_IterableDataset_len_called" in attributes and attributes.get("_dataset_kind"):
+        was_asked = attributes["_IterableDataset_len_called"] is not None  # a loader remembers being asked
+        return was_asked and _only_reads(attributes["dataset"], depth - 1)
+    return parts is not None and depth > 0 and all(_only_reads(part, depth - 1) for part in parts)
+
+
+def _parts_read(data: Any, names: set[str]) -> list[Any] | None:
+    """Return the stored values that the names lead to, as in `self.cfg.n`, or None if a name may run code."""
+    parts = []
+    owners = [data]
+    while owners:
+        found = []
+        for owner in owners:
+            stored = stored_attributes(owner)
+            others = names - stored.keys() if owner is data else names - stored.keys() - _READS
+            if any(hasattr(type(owner), name) for name in others):  # a method or a property
+                return None
+            found += [(name, stored[name]) for name in names & stored.keys()]
+        names = names - {name for name, _ in found}
+        owners = [part for _, part in found]
+        parts += owners
+    has_function = any(callable(part) and not hasattr(type(part), "__len__") for part in parts)
+    return parts if names <= _READS and not has_function else None
 
 
 @cache
-def _names_read(code: CodeType) -> frozenset[str] | None:
-    """None if it writes to anything but its own variables."""
-    writes = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_DEREF", "MAKE_FUNCTION")
-    return None if any(each.opname in writes for each in dis.get_instructions(code)) else frozenset(code.co_names)
+def _writes(code: CodeType) -> bool:
+    """Return whether the code may write to anything but its own variables."""
+    return any(each.opname in _WRITES for each in dis.get_instructions(code))
