@@ -1,1 +1,1 @@
-"""One pass over a dataset, for the records that break a rule. The count and `scan` share it."""
+"""Everything that touches the user's loaders and datasets: indices, records, skip lists and passes over the data."""

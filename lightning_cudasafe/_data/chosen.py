@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 
 class _Chosen:
-    """A sampler of ours. An iterator with workers starts its sampler twice, so this is no generator."""
+    """A sampler of the given draws. An iterator with workers starts its sampler twice, so this is no generator."""
 
     def __init__(self, draws: Iterable[Any]) -> None:
         self._draws = draws
@@ -24,7 +24,7 @@ class _Chosen:
 
 
 def batches_of(loader: DataLoader[Any], draws: Iterable[Any], **changes: Any) -> Iterator[tuple[list[int], Any]]:
-    """Each with its indices. They come from a copy of the loader, with its workers and its collate function."""
+    """Yield the indices and the batch of each draw, from a copy of the loader with its workers and collate function."""
     sampler = _Chosen(draws)
     own = copy.copy(loader)
     vars(own).update(pin_memory=False, persistent_workers=False, in_order=True, _iterator=None, **changes)
@@ -38,14 +38,17 @@ def is_our_copy(loader: Any) -> bool:
 
 
 def in_groups(indices: Iterable[int], size: int) -> Iterator[list[int]]:
-    """The last is filled up, since a collate function or a step may rely on the size."""
+    """Yield groups of `size` indices.
+
+    The last is filled up, since a collate function or a step may rely on the size.
+    """
     left = iter(indices)
     while group := list(islice(left, size)):
         yield list(islice(cycle(group), size))
 
 
 def is_batched(loader: DataLoader[Any]) -> bool:
-    """Whether it draws lists of indices."""
+    """Return whether the loader draws lists of indices."""
     return loader.batch_sampler is not None or bool(np.ndim(next(iter(loader.sampler))))
 
 

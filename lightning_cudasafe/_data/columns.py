@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from .._bundle.containers import stored_attributes
 from .lengths import known_length
-from .records import is_wrapper, locate
+from .records import index_within, is_arrow_dataset, is_wrapper, locate
 
 _DEEPEST = 3  # levels below the dataset
 _MOST_PARTS = 64  # of one container
@@ -21,11 +21,11 @@ _HOLD_NO_RECORDS = (type, ModuleType, nn.Module, Sampler, DataLoader, Tensor, np
 
 
 def row_of(dataset: Any, index: int, path: str = "", depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
-    """The value at `index` in each column, with the column's path. A column has as many rows as its dataset."""
+    """Yield each column's path and its value at `index`. A column is a table with as many rows as its dataset."""
     inner, _, at = locate(dataset, index)
-    if type(inner).__module__ == "datasets.arrow_dataset":
+    if is_arrow_dataset(inner):
         # `locate` counts rows from before a slice was taken, and the table holds only the slice.
-        start = locate(inner, 0)[2] - _first_row(inner)
+        start = index_within(inner, 0) - _first_row(inner)
         yield from _arrow_row(inner.data.table, at - start, path)
     elif (length := known_length(inner)) is not None:
         yield from _cells(inner, at, length, path, depth + 1, is_dataset=True)

@@ -15,7 +15,7 @@ from .._bundle.containers import copied
 from .._bundle.pickling import take_apart
 from .datasets import indices_of
 
-_ROOM = 128 * 2**20
+_ROOM = 128 * 2**20  # bytes of items
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -35,7 +35,7 @@ skipped_by_loader: dict[int, Collection[int]] = {}
 
 
 def records_of(loader: DataLoader[Any], left_out: Collection[int]) -> tuple[Iterator[int], int]:
-    """The indices that the loader can give, apart from `left_out`, and how many there are with those.
+    """Return the indices that the loader can give except `left_out`, and their number including `left_out`.
 
     Any first part of their order is spread over the whole dataset, which may be sorted. The order takes no memory.
     """
@@ -52,7 +52,7 @@ def records_of(loader: DataLoader[Any], left_out: Collection[int]) -> tuple[Iter
 def read_items(
     loader: DataLoader[Any], indices: Iterable[int], collate_travels: bool, limit: ReadLimit
 ) -> dict[str, Any]:
-    """The items, or each as a batch of its own if a replay could not collate them."""
+    """Read records within the limit: as items, or each as a batch of its own if a replay could not collate them."""
     deadline = time.monotonic() + limit.seconds
     read = {}
     room = _ROOM

@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from .._bundle.containers import stored_attributes
 from .columns import row_of
 from .places import samplers_of
-from .records import locate
+from .records import index_within, locate
 
-_PROBES = 8
+_PROBES = 8  # evenly spaced records, by which a dataset is recognised
+_MOST_MARKED = 64  # listed records whose places a mark holds
 _MOST_COLUMNS = 12
 _UNKNOWN = "-"
 _VALUES_OF_A_ROW = 256
@@ -27,7 +28,10 @@ def has_indices(loader: Any) -> bool:
 
 
 def indices_of(loader: DataLoader[Any]) -> Sequence[int]:
-    """In ascending order. A sampler may keep to a part of the dataset, and the rest may be the validation set."""
+    """Return the indices that the loader can draw, in ascending order.
+
+    A sampler may keep to a part of the dataset, and the rest may be the validation set.
+    """
     dataset: Any = loader.dataset
     for _, sampler in reversed(list(samplers_of(loader))[1:]):
         if isinstance(sampler, WeightedRandomSampler):
@@ -43,24 +47,29 @@ def indices_of(loader: DataLoader[Any]) -> Sequence[int]:
 
 
 def from_the_start(indices: list[int], length: int | None) -> list[int]:
-    """A sampler may count from the dataset's end. Reports and skip lists have one index for each record."""
+    """Make negative indices count from the start, so that reports and skip lists have one index for each record."""
     if not length or min(indices) >= 0:
         return indices
     return [index + length if -length <= index < 0 else index for index in indices]
 
 
 def mark_of(dataset: Any, indices: Sequence[int] = ()) -> dict[str, Any]:
-    """Its `length`; where `indices` and a few others lead `within` the innermost datasets; and its `columns` there."""
+    """Return a mark by which the dataset can be recognised.
+
+    It has the `length`, where the first `indices` and a few others lead `within` the innermost datasets, and checksums
+    of the `columns`.
+    """
     length = len(dataset)
+    marked = [*_probes(length), *indices[:_MOST_MARKED]]
     return {
         "length": length,
-        "within": {str(index): locate(dataset, index)[2] for index in (*_probes(length), *indices) if index < length},
+        "within": {str(index): index_within(dataset, index) for index in marked if index < length},
         "columns": column_checksums(dataset, length),
     }
 
 
 def column_checksums(dataset: Any, length: int) -> dict[str, str]:
-    """For each stored column, the checksums of a few rows, joined by spaces.
+    """Return the checksums of a few rows of each stored column, joined by spaces.
 
     A column that is the same in all these rows tells nothing, and may be a cache that is yet to be filled.
     """
@@ -79,11 +88,13 @@ def column_checksums(dataset: Any, length: int) -> dict[str, str]:
 
 
 def difference(dataset: Any, mark: dict[str, Any]) -> str | None:
-    """How it is not the dataset that has this mark. A few changed records, as after a repair, do not count."""
-    if mark.get("length") not in (None, length := len(dataset)):
+    """Return how the dataset differs from the one with this mark, or None. A few repaired records do not count."""
+    length = len(dataset)
+    if mark.get("length") not in (None, length):
         return f"that had {mark['length']} records, and this has {length}"
     for index, before in mark.get("within", {}).items():
-        if int(index) < length and (now := locate(dataset, int(index))[2]) != before:
+        now = index_within(dataset, int(index)) if int(index) < length else before
+        if now != before:
             return (
                 f"the split differs: index {index} was record {before}, and is now record {now} (seed a random split)"
             )
@@ -98,7 +109,7 @@ def _probes(length: int) -> list[int]:
 
 
 def _changed_columns(dataset: Any, theirs: dict[str, str]) -> set[int]:
-    """The numbers of the probes that differ, in a column that both have."""
+    """Return the numbers of the probes that differ in a column which both marks have."""
     ours = column_checksums(dataset, len(dataset)) if theirs else {}
     return {
         number
@@ -109,7 +120,7 @@ def _changed_columns(dataset: Any, theirs: dict[str, str]) -> set[int]:
 
 
 def _changed_contents(dataset: Any, theirs: list[int]) -> set[int]:
-    """Lists of earlier releases have one checksum for each probe, of the dataset's own attributes alone."""
+    """Do the same for a list of an earlier release, which has one checksum of the dataset's attributes per probe."""
     changed = set()
     for number, (index, checksum) in enumerate(zip(_probes(len(dataset)), theirs, strict=False)):
         inner, _, at = locate(dataset, index)
@@ -119,7 +130,10 @@ def _changed_contents(dataset: Any, theirs: list[int]) -> set[int]:
 
 
 def _stored_at(dataset: Any, index: int) -> Iterator[bytes]:
-    """Of each table that has a row for each record. A file counts by its name, since data moves between disks."""
+    """Yield a record's bytes from each table of the dataset.
+
+    A file counts by its name, since data moves between disks.
+    """
     length = len(dataset)
     for _, part in sorted(stored_attributes(dataset).items()):
         is_group = type(part) is tuple and len(part) != length  # as TensorDataset has

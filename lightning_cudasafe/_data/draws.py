@@ -13,7 +13,7 @@ _PATIENCE = 1000  # batches more than there are skipped records; a sampler may h
 
 
 def substituted(draws: Iterator[Any], skipped: Collection[int]) -> Iterator[Any]:
-    """For training. Each skipped record gives its place to another of its batch, so it is one that the sampler drew.
+    """Replace each skipped record by another of its batch, so by one that the sampler drew. This is for training.
 
     A batch that has no other takes them from an earlier batch, or at the start from the first one that has any.
     The choice depends only on this pass's draws, so a resumed pass makes it again. A list that has grown by a record
@@ -39,7 +39,7 @@ def substituted(draws: Iterator[Any], skipped: Collection[int]) -> Iterator[Any]
 
 
 def left_out(draws: Iterable[Any], skipped: Collection[int]) -> Iterator[Any]:
-    """For evaluation. Batches get smaller, and one that would be empty is not given."""
+    """Drop the skipped records, for evaluation. Batches get smaller, and one that would be empty is not given."""
     for drawn in draws:
         kept = _kept(drawn, skipped)
         if len(kept) == len(_indices(drawn)):
@@ -49,7 +49,10 @@ def left_out(draws: Iterable[Any], skipped: Collection[int]) -> Iterator[Any]:
 
 
 def left_out_in_step(draws: Iterable[list[int]], skipped: Collection[int]) -> Iterator[list[int]]:
-    """For one of several ranks. For each batch that would be empty another is split, so all make as many steps."""
+    """Drop the skipped records on one of several ranks.
+
+    For each batch that would be empty another is split, so that all ranks make as many steps.
+    """
     held: list[int] = []
     missing = 0
     for drawn in draws:
@@ -67,7 +70,7 @@ def left_out_in_step(draws: Iterable[list[int]], skipped: Collection[int]) -> It
 
 
 def rebatched(draws: Iterable[Any], size: int) -> Iterator[list[int]]:
-    """The same records, with only the last batch short."""
+    """Yield the same records in batches of `size`, of which only the last may be short."""
     indices = chain.from_iterable(map(_indices, draws))
     while batch := list(islice(indices, size)):
         yield batch
@@ -86,7 +89,7 @@ def _filled(drawn: Any, skipped: Collection[int], substitutes: list[int]) -> Any
 
 
 def _indices(drawn: Any) -> list[int]:
-    """A loader without a batch size draws one index at a time."""
+    """Return a draw as a list of indices. A loader without a batch size draws one index at a time."""
     plain = drawn.tolist() if isinstance(drawn, (np.ndarray, Tensor)) else drawn
     indices = []
     for each in plain if isinstance(plain, (list, tuple, range)) else [plain]:
@@ -100,7 +103,7 @@ def _indices(drawn: Any) -> list[int]:
 
 
 def _like(drawn: Any, indices: list[int]) -> Any:
-    """In the form that the dataset expects from this sampler."""
+    """Return the indices in the same form as `drawn`, which is what the dataset expects from this sampler."""
     if isinstance(drawn, np.ndarray):
         return np.array(indices if drawn.ndim else indices[0], drawn.dtype)
     if isinstance(drawn, Tensor):

@@ -26,11 +26,15 @@ Route = tuple[str | None, ...]  # the suffixes of an expression, with None for e
 
 _HEALTHY_STEPS = 200
 _MOST_MARKERS = 2  # values out of range that a step may be taken to mask
+_IGNORED_PIXEL = 255  # the usual marker in a segmentation mask
 
 
 @dataclass(frozen=True)
 class FieldCheck:
-    """`root` is the part of a step's batch that one loader gives, and `route` leads from there to the field."""
+    """A check of one field.
+
+    `root` is the part of a step's batch that one loader gives, and `route` leads from there to the field.
+    """
 
     root: str
     route: Route
@@ -47,14 +51,14 @@ class FieldCheck:
         return f"{path}{column} is {self.valid or 'finite'}{others}"
 
     def fields(self, batch: Any) -> list[Tensor]:
-        """Empty if the batch has no such field."""
+        """Return the batch's tensors that are checked, or an empty list if it has no such field."""
         found = _tensors_at(batch, self.route)
         if self.column is None:
             return found
         return [each[..., self.column] for each in found if each.dim() and each.shape[-1] > self.column]
 
     def offending(self, field: Tensor) -> Tensor | None:
-        """A mask, or None if all is well."""
+        """Return a mask of the bad elements, or None if there are none."""
         if not field.numel():
             return None
         field = field if field.is_floating_point() or field.dtype == torch.int64 else field.long()
@@ -75,11 +79,12 @@ class FieldCheck:
         return any(self.offending(each) is not None for each in fields)
 
     def bad_values(self, fields: list[Tensor]) -> list[Value]:
-        """A few of them, with the smallest and the largest."""
+        """Return a few of the bad values, including the smallest and the largest."""
         found = [each[mask].unique() for each in fields if (mask := self.offending(each)) is not None]
         return [as_value(value) for each in found for value in each[: _MOST_MARKERS + 1].tolist() + each[-1:].tolist()]
 
     def require_same_range(self, batch: Any) -> None:
+        """Raise CannotScan if the valid range may be a size of the batch, and this batch has another size."""
         for route, dim in self.bounds:
             if self.valid and any(
                 each.dim() > dim and each.shape[dim] != self.valid.high + 1 for each in _tensors_at(batch, route)
@@ -88,7 +93,7 @@ class FieldCheck:
 
 
 def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
-    """It unpickles the bundle's batches."""
+    """Return a check that fails the culprit and passes healthy samples. This unpickles the bundle's batches."""
     culprit = report.culprit
     valid = report.valid
     is_nan = bool(report.chain) and isinstance(report.chain[0].value, str)
@@ -105,7 +110,8 @@ def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
         bounds = () if has_table else tuple(_dims_of(valid.high + 1, whole, feed))
         allowed = () if valid.ignored is None else (valid.ignored,)
         check = replace(check, valid=replace(valid, ignored=None), allowed=allowed, bounds=bounds)
-    if not check.fails(guilty := check.fields(batch)):
+    guilty = check.fields(batch)
+    if not check.fails(guilty):
         raise CannotScan(f"{culprit.inputs[0]} does not hold the bad value as the loader gives it")
     healthy = [
         each[others_than(culprit.samples, len(each))] for each in guilty if culprit.samples and _has_rows(each, feed)
@@ -113,28 +119,28 @@ def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
     for earlier in _healthy_batches(bundle, manifest, info, feed):
         check.require_same_range(earlier)
         healthy += check.fields(earlier)
-    for narrowed in _narrowed(check, guilty, healthy):
-        if narrowed.fails(narrowed.fields(batch)):
-            return narrowed
+    narrowed = _narrowed(check, guilty, healthy)
+    if narrowed and narrowed.fails(narrowed.fields(batch)):
+        return narrowed
     raise CannotScan(f"healthy samples have values out of range in {culprit.inputs[0]} too, so it tells nothing")
 
 
-def _narrowed(check: FieldCheck, guilty: list[Tensor], healthy: list[Tensor]) -> Iterator[FieldCheck]:
-    """Each passes all of `healthy`."""
-    if not (markers := set(check.bad_values(healthy))):
-        yield check
-        return
-    widths = {each.shape[-1] if each.dim() > 1 else None for each in (*guilty, *healthy)}
-    # Another column's ids would lie past the end.
-    padding = sorted(each for each in markers if not isinstance(each, str) and (each < 0 or each == 255))
+def _narrowed(check: FieldCheck, guilty: list[Tensor], healthy: list[Tensor]) -> FieldCheck | None:
+    """Make the check pass all of `healthy`, by allowing padding values or keeping to one column, if that is enough."""
+    markers = set(check.bad_values(healthy))
+    if not markers:
+        return check
+    # Values past the end are not padding: they may be another column's ids.
+    padding = sorted(each for each in markers if not isinstance(each, str) and (each < 0 or each == _IGNORED_PIXEL))
     if len(padding) == len(markers) <= _MOST_MARKERS:
-        yield replace(check, allowed=(*check.allowed, *padding))
-    elif len(widths) == 1 and None not in widths:
-        masks = [mask.flatten(0, -2).any(0) for each in guilty if (mask := check.offending(each)) is not None]
-        columns = torch.stack(masks).any(0).nonzero().flatten().tolist()
-        clean = [column for column in columns if not check.fails([each[..., column] for each in healthy])]
-        if len(clean) == 1:
-            yield replace(check, column=clean[0])
+        return replace(check, allowed=(*check.allowed, *padding))
+    widths = {each.shape[-1] if each.dim() > 1 else None for each in (*guilty, *healthy)}
+    if len(widths) != 1 or None in widths:
+        return None
+    masks = [mask.flatten(0, -2).any(0) for each in guilty if (mask := check.offending(each)) is not None]
+    columns = torch.stack(masks).any(0).nonzero().flatten().tolist()
+    clean = [column for column in columns if not check.fails([each[..., column] for each in healthy])]
+    return replace(check, column=clean[0]) if len(clean) == 1 else None
 
 
 def _healthy_batches(bundle: Path, manifest: Manifest, culprit: StepInfo, feed: Feed) -> Iterator[Any]:
@@ -147,15 +153,22 @@ def _route(whole: Any, feed: Feed, target: str) -> Route:
     node = dict(walk(whole))[feed.path]
     path = feed.path
     route = list[str | None]()
-    while found := next((each for each in children(node) if is_within(target, path + each[0])), None):
-        route.append(None if _is_of_samples(node, feed) else found[0])
-        node = found[2]
-        path = path + found[0]
-    return tuple(route)
+    while True:
+        for suffix, _, child in children(node):
+            if is_within(target, path + suffix):
+                route.append(None if _is_of_samples(node, feed) else suffix)
+                node = child
+                path += suffix
+                break
+        else:
+            return tuple(route)
 
 
 def _is_of_samples(node: Any, feed: Feed) -> bool:
-    """As the targets of a detector are. A pair of inputs and labels in a batch of two is not."""
+    """Return whether the node is a list with one entry for each sample, as the targets of a detector are.
+
+    A pair of inputs and labels in a batch of two is not such a list.
+    """
     if feed.default_collate or type(node) not in (list, tuple) or len(node) != feed.size:
         return False
     kinds = {tuple((path, each.dtype, each.dim()) for path, each in leaves_of(part).items()) for part in node}

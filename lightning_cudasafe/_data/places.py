@@ -25,28 +25,32 @@ _LONGEST_ORDER = 2**17  # indices in a list that a sampler shuffles in place; ea
 
 
 class LoaderPlace:
-    """Owns the states with which one iterator began, and how far it has got. Given `saved`, it goes there."""
+    """Tracks the states with which one iterator began, and how far it has got.
+
+    Given `saved`, it moves the iterator to that place.
+    """
 
     def __init__(self, loader: Any, reader: rng.StateReader, saved: Plain | None) -> None:
         self._loader = loader
         self._reader = reader
         self._saved = saved
         self._moments: dict[str, Plain] = {}
-        self._pass("start")
+        self._reach("start")
         self._before_fetch = self._moments["start"]["rng"]
         self._fetches = saved["given"] if saved else 0
         self._collator: Plain = {}  # before the latest fetch
 
     def before_reset(self) -> None:
-        """With workers, the sampler is started once more."""
-        self._pass("reset")
+        """Call this before the iterator's reset: with workers, the sampler is started once more."""
+        self._reach("reset")
 
     def before_draw(self, draw: Callable[[], Any]) -> None:
-        """Most samplers shuffle only at their first."""
+        """Note the first draw, at which most samplers shuffle, and pass over the draws that `saved` had given."""
         if "first draw" in self._moments:
             return
-        self._pass("first draw")
-        if (saved := self._saved) and saved["given"]:
+        self._reach("first draw")
+        saved = self._saved
+        if saved and saved["given"]:
             for _ in range(saved["given"]):
                 draw()
             rng.set_states(saved["before_fetch"], CPU)  # a dataset may draw as it loads
@@ -56,11 +60,13 @@ class LoaderPlace:
         if self._loader.num_workers:  # they draw from states of their own
             return
         self._collator = _read_collator(self._loader)
-        is_arriving = self._saved and "first draw" not in self._moments
-        self._before_fetch = self._saved["before_fetch"] if self._saved and is_arriving else self._reader.read()
+        if self._saved and "first draw" not in self._moments:
+            self._before_fetch = self._saved["before_fetch"]
+        else:
+            self._before_fetch = self._reader.read()
 
     def save(self, *, is_in_hand: bool) -> Plain:
-        """`is_in_hand`: the latest batch has not been trained on, so it must be given again."""
+        """Return the place as plain data. With `is_in_hand`, the latest batch is untrained and must be given again."""
         now = _read_collator(self._loader)
         return {
             "collator": {
@@ -68,10 +74,11 @@ class LoaderPlace:
             },
             "moments": dict(self._moments),
             "before_fetch": self._before_fetch if is_in_hand else self._reader.read(),
-            "given": max(self._fetches - is_in_hand, 0),
+            "given": max(self._fetches - 1, 0) if is_in_hand else self._fetches,
         }
 
-    def _pass(self, moment: str) -> None:
+    def _reach(self, moment: str) -> None:
+        """Restore the states that were saved for this moment, if any, and note the present ones."""
         if states := self._saved and self._saved["moments"].get(moment):
             rng.set_states(states["rng"], CPU)
             set_samplers(self._loader, states["samplers"])
@@ -79,25 +86,32 @@ class LoaderPlace:
 
 
 def samplers_of(owner: Any, path: str = "loader", depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
-    """A loader, and its samplers from the outermost."""
+    """Yield a loader and then its samplers from the outermost, each with its path."""
     yield path, owner
+    if not depth:
+        return
     parts = stored_attributes(owner)
     wraps_sampler = type(parts.get("dataset")).__name__ == "_DatasetSamplerWrapper"  # Lightning's, under ddp
-    for name in (*_LINKS, *["dataset"] * wraps_sampler) if depth else ():
+    for name in (*_LINKS, "dataset") if wraps_sampler else _LINKS:
         if parts.get(name) is not None:
             yield from samplers_of(parts[name], f"{path}.{name}", depth - 1)
 
 
 def read_samplers(loader: Any) -> dict[str, Plain]:
-    """Their generators and epochs, and for the user's own their counters and orders too. Calls nothing of theirs."""
-    found = {}
+    """Return the samplers' generators and epochs, without calling any of their code.
+
+    For the user's own samplers, counters and orders are included.
+    """
+    found: dict[str, Plain] = {}
     for path, owner in samplers_of(loader):
         is_users = owner is not loader and not type(owner).__module__.startswith("torch.")
-        found[path] = {
-            name: state
-            for name, value in stored_attributes(owner).items()
-            if (state := read_generator(value) or ((is_users or name == "epoch") and _read_order(value)))
-        }
+        states = found[path] = {}
+        for name, value in stored_attributes(owner).items():
+            state = read_generator(value)
+            if state is None and (is_users or name == "epoch"):
+                state = _read_order(value)
+            if state:
+                states[name] = state
     return found
 
 
@@ -107,20 +121,20 @@ def set_samplers(loader: Any, states: dict[str, Plain]) -> None:
 
 
 def collator_of(loader: Any) -> Any:
-    """The function or the object behind its `collate_fn`."""
+    """Return the function or the object behind the loader's `collate_fn`."""
     collate = vars(loader).get("collate_fn")
     collate = collate.func if type(collate) is partial else collate
     return collate.__self__ if type(collate) is MethodType else collate
 
 
 def _read_collator(loader: Any) -> Plain:
-    """Its numbers and generators. It is read before each fetch, so it leaves out what may be long."""
-    attributes = stored_attributes(collator_of(loader))
-    return {
-        name: state
-        for name, value in attributes.items()
-        if (state := ("number", value) if type(value) in (bool, int, float) else read_generator(value))
-    }
+    """Return the collator's numbers and generators. This runs before each fetch, so it leaves out what may be long."""
+    states = {}
+    for name, value in stored_attributes(collator_of(loader)).items():
+        state = ("number", value) if type(value) in (bool, int, float) else read_generator(value)
+        if state:
+            states[name] = state
+    return states
 
 
 def set_attributes(owner: Any, states: Plain) -> None:
@@ -149,24 +163,29 @@ def read_generator(value: Any) -> tuple[str, Any] | None:
 
 
 def new_generator(saved: tuple[str, Any]) -> Any:
-    """One that `set_generator` can give this state. It draws from no other."""
+    """Return a generator to which `set_generator` can give this state. Making it draws from no other."""
     kind, state = saved
     if kind == "numpy":
         return np.random.Generator(getattr(np.random, state["bit_generator"])(0))
-    return torch.Generator() if kind == "torch" else random.Random(0) if kind == "python" else np.random.RandomState(0)
+    if kind == "torch":
+        return torch.Generator()
+    return random.Random(0) if kind == "python" else np.random.RandomState(0)
 
 
 def set_generator(value: Any, saved: tuple[str, Any]) -> None:
-    """Unless the script now has something else there."""
+    """Give a generator its saved state, unless the script has another kind of object in its place."""
     kind, state = saved
-    if (read_generator(value) or [None])[0] != kind:
+    present = read_generator(value)
+    if present is None or present[0] != kind:
         return
     if kind == "torch":
         value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif kind == "numpy":
         value.bit_generator.state = state
+    elif kind == "python":
+        value.setstate(state)
     else:
-        value.setstate(state) if kind == "python" else value.set_state(state)
+        value.set_state(state)
 
 
 def _read_order(value: Any) -> tuple[str, Any] | None:
@@ -181,7 +200,7 @@ def _read_order(value: Any) -> tuple[str, Any] | None:
 
 
 def _without_arrays(state: Any) -> Any:
-    """`torch.load` refuses them by default."""
+    """Turn arrays into lists, because `torch.load` refuses arrays by default."""
     if isinstance(state, dict):
         return {name: _without_arrays(part) for name, part in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state

@@ -18,13 +18,15 @@ from .._report.model import Record, Value
 from .._report.wording import first_line
 
 OUTERMOST = "loader.dataset"
-OWN, ANOTHERS = "own", "another's"  # whose data an item holds: a dataset may retry with another record
+# Whose data an item holds: a dataset may retry with another record.
+OWN = "own"
+ANOTHERS = "another's"
 
 READINGS = 6  # of an item that differs each time
 _CHANCE = 0.02
 
 Describe = Callable[[Any, int], Any]
-Place = tuple[Any, str, int]  # a dataset, the expression that reaches it, and an index into it
+Location = tuple[Any, str, int]  # a dataset, the expression that reaches it, and an index into it
 
 _ID = re.compile(r"(^|_)(id|uid|idx|index)$|[a-z]I[dD]$", re.ASCII)
 _NOT_THE_RECORDS = re.compile("class|label|categor|target|token|speaker|lang|task|domain|type", re.IGNORECASE)
@@ -35,31 +37,45 @@ _LONGEST_FIELD = 500
 
 
 def is_wrapper(dataset: Any) -> bool:
-    return isinstance(dataset, (Subset, ConcatDataset)) or _is_hugging_faces(dataset)
+    return isinstance(dataset, (Subset, ConcatDataset)) or is_arrow_dataset(dataset)
 
 
-def locate(dataset: Any, index: int, path: str = OUTERMOST) -> Place:
-    """It reads torch's and Hugging Face's tables and calls nothing of the user's, so it can run at every step."""
+def locate(dataset: Any, index: int, path: str = OUTERMOST) -> Location:
+    """Follow an index through torch's and Hugging Face's wrappers, to the dataset that has the record.
+
+    This calls nothing of the user's, so it can run at every step.
+    """
     if isinstance(dataset, Subset) and type(dataset.indices) in (list, tuple, range, np.ndarray, Tensor):
-        if getattr(dataset.indices, "is_cpu", True) and not isinstance(inner := dataset.indices[index], (str, tuple)):
-            return locate(dataset.dataset, int(inner), f"{path}.dataset")
+        if getattr(dataset.indices, "is_cpu", True):
+            inner = dataset.indices[index]
+            if not isinstance(inner, (str, tuple)):
+                return locate(dataset.dataset, int(inner), f"{path}.dataset")
     elif isinstance(dataset, ConcatDataset):
         index %= dataset.cumulative_sizes[-1]
         part = bisect_right(dataset.cumulative_sizes, index)
         start = dataset.cumulative_sizes[part - 1] if part else 0
         return locate(dataset.datasets[part], index - start, f"{path}.datasets[{part}]")
-    elif _is_hugging_faces(dataset):
+    elif is_arrow_dataset(dataset):
         row = index if dataset._indices is None else dataset._indices.column(0)[index].as_py()
         return dataset, path, row + _cut_off(dataset._data)
     return dataset, path, index
 
 
-def _is_hugging_faces(dataset: Any) -> bool:
+def index_within(dataset: Any, index: int) -> int:
+    """Return the record's index in the innermost dataset."""
+    _, _, at = locate(dataset, index)
+    return at
+
+
+def is_arrow_dataset(dataset: Any) -> bool:
     return type(dataset).__module__ == "datasets.arrow_dataset"
 
 
 def _cut_off(table: Any) -> int:
-    """`select` of a range keeps no indices: it slices the table. One that `map` wrote in chunks forgets where."""
+    """Return how many rows were sliced off the start of a table.
+
+    `select` of a range keeps no indices: it slices the table. A table that `map` wrote in chunks forgets where.
+    """
     if hasattr(table, "replays"):
         return sum(arguments[0] for name, arguments, _ in table.replays if name == "slice")
     first = table.column(0).chunk(0) if table.num_columns else None
@@ -69,7 +85,10 @@ def _cut_off(table: Any) -> int:
 
 
 def read_item(dataset: Any, index: int, describe: Describe | None) -> tuple[Any, Record, str]:
-    """After a crash. Watching the read shows through the user's own wrappers too, and whose data the item holds."""
+    """Read an item after a crash, and return it with its record and whose data it holds (OWN or ANOTHERS).
+
+    The calls of `__getitem__` are watched, which sees through the user's own wrappers too.
+    """
     calls: list[tuple[Any, Any]] = []
     failed: list[Any] = []
 
@@ -91,12 +110,12 @@ def read_item(dataset: Any, index: int, describe: Describe | None) -> tuple[Any,
     fields = _from_tables(inner, at) | _identifying(item)
     if describe is not None:
         own = next((key for owner, key in calls if owner is inner), at)  # a selection takes its own indices
-        fields = _described(describe, inner, own if _is_hugging_faces(inner) else at) | fields
+        fields = _described(describe, inner, own if is_arrow_dataset(inner) else at) | fields
     return item, Record(at, path, dict(list(fields.items())[:_MOST_FIELDS])), _source(calls, failed)
 
 
 def is_the_records(own: Sequence[bool], of_others: Callable[[], Sequence[bool]]) -> bool:
-    """Whether a fault belongs to a dataset index, from whether each new reading of that index has it.
+    """Return whether a fault belongs to a dataset index, given whether each new reading of that index has it.
 
     A random crop may miss a record's bad pixel. But a dataset that draws its records at random gives a bad one for any
     index now and then. So a fault that comes and goes must come for no other index, in too many readings for chance.
@@ -104,10 +123,12 @@ def is_the_records(own: Sequence[bool], of_others: Callable[[], Sequence[bool]])
     if all(own) or sum(own) < 2:
         return all(own)
     others = of_others()
-    return not any(others) and math.comb(len(own), sum(own)) / math.comb(len(own) + len(others), sum(own)) < _CHANCE
+    chance = math.comb(len(own), sum(own)) / math.comb(len(own) + len(others), sum(own))
+    return not any(others) and chance < _CHANCE
 
 
 def _source(calls: list[tuple[Any, Any]], failed: list[Any]) -> str:
+    """Return ANOTHERS if the outermost dataset, or one that had raised, was asked for a second index."""
     datasets = {id(owner): owner for owner, _ in calls if isinstance(owner, Dataset) or owner is calls[0][0]}
     keys = {at: {_integer(key) for owner, key in calls if id(owner) == at} - {None} for at in datasets}
     asked_again = {at for at in datasets if len(keys[at]) > 1}
@@ -116,25 +137,29 @@ def _source(calls: list[tuple[Any, Any]], failed: list[Any]) -> str:
     return OWN
 
 
-def _innermost(place: Place, calls: list[tuple[Any, Any]]) -> Place:
-    """A wrapper of the user's is passed if it reads one item of one dataset, and the index then changes."""
+def _innermost(place: Location, calls: list[tuple[Any, Any]]) -> Location:
+    """Go through each wrapper of the user's that reads one item of one dataset, if the index changes on the way."""
     outer, path, index = place
     reads = [
         (part, f"{path}.{name}", asked)
         for name, part in getattr(outer, "__dict__", {}).items()
-        if part is not outer and (isinstance(part, Dataset) or _is_hugging_faces(part))
+        if part is not outer and (isinstance(part, Dataset) or is_arrow_dataset(part))
         for owner, asked in calls
         if owner is part
     ]
-    if len(reads) != 1 or (key := _integer(reads[0][2])) is None:
+    if len(reads) != 1:
         return place
-    part, way, _ = reads[0]
-    deeper = _innermost(locate(part, key, way), [call for call in calls if call[0] is not outer])
-    return deeper if deeper[2] != index or deeper[1] != way else place
+    part, way, asked = reads[0]
+    key = _integer(asked)
+    if key is None:
+        return place
+    inner_calls = [(owner, asked) for owner, asked in calls if owner is not outer]
+    dataset, inner_path, at = _innermost(locate(part, key, way), inner_calls)
+    return place if (inner_path, at) == (way, index) else (dataset, inner_path, at)
 
 
 def _identifying(item: Any, root: str = "item") -> dict[str, Value]:
-    """Its strings and paths, and the integers that are named as ids."""
+    """Return the item's strings and paths, and its integers that are named as ids."""
     found: dict[str, Value] = {}
     for path, part in walk(item, root):
         name = path.rpartition("['")[2][:-2] if path.endswith("']") else path.removeprefix("item.")
@@ -152,7 +177,10 @@ def _integer(part: Any) -> int | None:
 
 
 def _from_tables(dataset: Any, index: int) -> dict[str, Value]:
-    """Datasets such as ImageFolder keep the file's name to themselves, in a list as long as they are."""
+    """Return a record's fields from the dataset's own tables.
+
+    Datasets such as ImageFolder keep the file's name to themselves, in a list as long as they are.
+    """
     parts = getattr(dataset, "__dict__", {})
     tables = {
         name: part
@@ -178,5 +206,7 @@ def _described(describe: Describe, dataset: Any, index: int) -> dict[str, Value]
         result = describe(dataset, index)
     except Exception as error:
         return {"describe": f"it raised {type(error).__name__}: {first_line(str(error))}"}
-    fields = result if isinstance(result, Mapping) else {} if result is None else {"description": result}
+    if result is None:
+        return {}
+    fields = result if isinstance(result, Mapping) else {"description": result}
     return {str(name): str(value) if _integer(value) is None else int(value) for name, value in fields.items()}

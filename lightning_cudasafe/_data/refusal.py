@@ -1,4 +1,4 @@
-"""Apart from the checks, so that a command can refuse without importing torch."""
+"""The refusal to scan. It has its own module, so that a command can refuse without importing torch."""
 
 
 class CannotScan(Exception):

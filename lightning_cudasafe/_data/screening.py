@@ -36,7 +36,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Reread:
-    """Asks that process for some items once more."""
+    """Asks the process that has the dataset to read some items once more."""
 
     loader: int
     indices: list[int]
@@ -50,12 +50,11 @@ class Screening:
     passed_in_the_run: int
     cleared: int = 0  # other records, whose field holds no bad value
     values: dict[int, list[Value]] | None = None  # the bad ones, by dataset index. None if no field could be checked
-    items: dict[str, Any] = field(
-        default_factory=dict
-    )  # of as many suspects as there was room for, as in a dataset sample
+    items: dict[str, Any] = field(default_factory=dict)  # of the suspects that fit, in a dataset sample's form
 
 
 def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
+    """Screen the run's own dataset, in the process that crashed."""
     culprit, feed, passed = _known(read_manifest(folder), question.report)
     loader = loaders[feed.loader]
     began = time.monotonic()
@@ -64,8 +63,12 @@ def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
     screening = _by_field(loader, chain(own, order), folder, question, Screening(total, len(passed)))
     if question.collate_travels is None:
         return screening
-    wanted = records_of(loader, left_out={*passed, *own})[0] if screening.values is None else iter(screening.values)
-    seconds = question.seconds / 2 if screening.values is None else (question.seconds - time.monotonic() + began) / 2
+    if screening.values is None:
+        wanted, _ = records_of(loader, left_out={*passed, *own})
+        seconds = question.seconds / 2
+    else:
+        wanted = iter(screening.values)
+        seconds = (question.seconds - (time.monotonic() - began)) / 2
     items = read_items(loader, wanted, question.collate_travels, ReadLimit(WHOLE.records, seconds))
     return replace(screening, items=items)
 
@@ -73,24 +76,22 @@ def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
 def in_dataset_sample(
     dataset_sample: dict[str, Any], collate: Callable[[Any], Any] | None, folder: Path, question: Question
 ) -> Screening:
-    """For a replay away from the run, which has only the records that the bundle holds."""
+    """Screen only the records that the bundle holds, for a replay away from the run."""
     _, feed, passed = _known(read_manifest(folder), question.report)
     indices = [index for index in dataset_sample["indices"] if index not in passed]
-    records: Any = dict(
-        zip(dataset_sample["indices"], dataset_sample.get("items") or dataset_sample.get("alone", ()), strict=True)
-    )
-    if "items" in dataset_sample:
+    form = "items" if "items" in dataset_sample else "alone"
+    records: Any = dict(zip(dataset_sample["indices"], dataset_sample.get(form, ()), strict=True))
+    if form == "items":
         loader = DataLoader(records, feed.size, sampler=indices, collate_fn=collate)
     else:
         loader = DataLoader(records, None, sampler=indices, collate_fn=lambda batch: batch)
     unchecked = Screening(dataset_sample.get("total", feed.length), len(passed))  # older bundles have no total
     screening = _by_field(loader, iter(indices), folder, question, unchecked)
-    form = "items" if "items" in dataset_sample else "alone"
     return replace(screening, items={"indices": indices, form: [records[index] for index in indices]})
 
 
 def _known(manifest: Manifest, report: Report) -> tuple[Culprit, Feed, set[int]]:
-    """The culprit, what its loader gave, and that loader's records which had passed before it."""
+    """Return the culprit, what its loader gave, and that loader's records which had passed before it."""
     culprit = report.culprit
     assert culprit is not None
     feed = manifest.feed_of(culprit)
@@ -106,14 +107,16 @@ def _known(manifest: Manifest, report: Report) -> tuple[Culprit, Feed, set[int]]
 def _by_field(
     loader: DataLoader[Any], order: Iterator[int], folder: Path, question: Question, unchecked: Screening
 ) -> Screening:
-    """Returns `unchecked` if the bad value was computed, so that no field shows it."""
+    """Check the records' field until time runs out. Returns `unchecked` if no field shows the bad value."""
     deadline = time.monotonic() + question.seconds * _SHARE_FOR_READING
     manifest = read_manifest(folder)
     values = dict[int, list[Value]]()
     checked = 0
     with suppress(CannotScan):
         check = field_check(folder, manifest, question.report)
-        size = count = _known(manifest, question.report)[1].size or 1
+        assert question.report.culprit is not None
+        size = manifest.feed_of(question.report.culprit).size or 1
+        count = size
         while len(values) < WHOLE.records and (indices := list(islice(order, count))):
             began = time.monotonic()
             swept = sweep(loader, check, in_groups(indices, size) if is_batched(loader) else indices)

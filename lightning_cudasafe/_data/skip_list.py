@@ -30,7 +30,7 @@ class SkipList:
 
     @property
     def names(self) -> list[str]:
-        """Of the loaders that have records to skip."""
+        """The names of the loaders that have records to skip."""
         return [name for name, indices in self.by_loader.items() if indices]
 
     def joined(self, other: "SkipList") -> "SkipList":
@@ -44,8 +44,9 @@ class SkipList:
 
 
 def with_the_commands(own: SkipList) -> SkipList:
-    """And the records that `cudasafe run` was given, or has proven."""
-    if not (path := _attach.option("skip")):
+    """Return the script's own list, joined with the records that `cudasafe run` was given or has proven."""
+    path = _attach.option("skip")
+    if not path:
         return own
     given = read_skip_list(path)
     for name in own.datasets.keys() & given.datasets.keys() & {*own.names} & {*given.names}:
@@ -84,7 +85,7 @@ def read_skip_list(skip: str | os.PathLike[str] | Mapping[str, Any]) -> SkipList
 
 
 def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """`json` would keep the last of them, and the records under the others would not be skipped."""
+    """Refuse a repeated key. `json` would keep the last entry, and the other entries' records would not be skipped."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
@@ -94,7 +95,8 @@ def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]
 
 
 def _checked(plain: Any, subject: str) -> SkipList:
-    if not isinstance(plain, Mapping) or not isinstance(by_loader := plain.get("by_loader"), Mapping):
+    by_loader = plain.get("by_loader") if isinstance(plain, Mapping) else None
+    if not isinstance(by_loader, Mapping):
         raise ValueError(f'{subject} has no mapping under "by_loader". It should look like {_EXAMPLE}.')
     if stray := [key for key in plain if isinstance(key, str) and _NAME.fullmatch(key)]:
         raise ValueError(f'{subject} has {stray[0]!r} beside "by_loader". Move it into that mapping.')
@@ -104,7 +106,8 @@ def _checked(plain: Any, subject: str) -> SkipList:
                 f"{subject} names the loader {name!r}. Under \"by_loader\", the names are 'train', 'validate', 'test' "
                 "and 'predict'. One of several has a number or a part of the batch: 'validate 1', 'train batch[0]'."
             )
-    if not _are_marks(datasets := plain.get("datasets") or {}):
+    datasets = plain.get("datasets") or {}
+    if not _are_marks(datasets):
         raise ValueError(f'{subject} has a damaged entry under "datasets". Write the list again, or remove that key.')
     return SkipList({name: _indices(given, f"{subject}, for {name!r},") for name, given in by_loader.items()}, datasets)
 
@@ -133,12 +136,18 @@ def _indices(given: Any, subject: str) -> list[int]:
 
 
 def _are_marks(marks: Any) -> bool:
-    return isinstance(marks, dict) and all(
-        isinstance(mark, dict)
-        and isinstance(mark.get("contents", []), list)
-        and isinstance(columns := mark.get("columns", {}), dict)
+    return isinstance(marks, dict) and all(map(_is_mark, marks.values()))
+
+
+def _is_mark(mark: Any) -> bool:
+    if not isinstance(mark, dict):
+        return False
+    columns = mark.get("columns", {})
+    within = mark.get("within", {})
+    return (
+        isinstance(mark.get("contents", []), list)
+        and isinstance(columns, dict)
         and all(isinstance(checksums, str) for checksums in columns.values())
-        and isinstance(within := mark.get("within", {}), dict)
+        and isinstance(within, dict)
         and all(str(index).isdecimal() for index in within)
-        for mark in marks.values()
     )

@@ -45,8 +45,8 @@ class _RankPass:
 
 
 @dataclass
-class _Pass:
-    """Of one iterator."""
+class _SkippingPass:
+    """The state of skipping in one iterator's pass."""
 
     loader: int  # its id
     skipped: Skipped | None
@@ -56,15 +56,19 @@ class _Pass:
 
 
 class Skipping:
-    """Owns the draws of each iterator. `skipped_in` is asked once for each pass, as its loader starts."""
+    """Filters the draws of each loader's iterator. `skipped_in` is asked once for each pass, as its loader starts."""
 
     def __init__(self, patches: Patches, skipped_in: Callable[[Any], Skipped | None]) -> None:
         self._patches = patches
         self._skipped_in = skipped_in
-        self._passes = weakref.WeakKeyDictionary[Any, _Pass]()
+        self._passes = weakref.WeakKeyDictionary[Any, _SkippingPass]()
         self._loaders: set[int] = set()
-        patches.callback(lambda: [skipped_by_loader.pop(each, None) for each in self._loaders])
+        patches.callback(self._forget_loaders)
         tap.listen(patches, start=self._start, restart=self._start, draw=self._draw, fetch=self._fetch)
+
+    def _forget_loaders(self) -> None:
+        for loader in self._loaders:
+            skipped_by_loader.pop(loader, None)
 
     @passes_on
     def _start(self, start: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
@@ -72,7 +76,7 @@ class Skipping:
             skipped = self._passes[iterator].skipped
         else:
             skipped = None if is_our_copy(loader) else self._skipped_in(loader)
-        self._passes[iterator] = this = _Pass(id(loader), skipped)
+        self._passes[iterator] = this = _SkippingPass(id(loader), skipped)
         start(loader, *args, **kwargs)
         if skipped is None:
             return
@@ -113,7 +117,8 @@ class Skipping:
 
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
-        if (this := self._passes.get(iterator)) is None:
+        this = self._passes.get(iterator)
+        if this is None:
             return fetch()
         if this.loader in self._loaders:  # It may serve another stage in between, which has another list.
             skipped_by_loader[this.loader] = this.skipped.indices if this.skipped else ()
@@ -126,7 +131,7 @@ class Skipping:
 
     @passes_on
     def _fetch_on_a_rank(self, fetch: Callable[[], Any], rank_pass: _RankPass) -> Any:
-        """A rank may end early only if the others will not wait for it in their remaining steps."""
+        """Fetch a batch, and let this rank end early only if the others will not wait for it in their later steps."""
         if rank_pass.given == 0:
             rank_pass.collectives = _count_collectives()
         try:
@@ -147,14 +152,18 @@ class Skipping:
 
 
 def misfit(skips: SkipList, name: str, loader: Any) -> str | None:
-    """Why the list's entry for `name` is not for this loader, if that can be told."""
+    """Return why the list's entry for `name` does not fit this loader, or None if it seems to fit."""
     if not has_indices(loader):
         return "it is not a DataLoader over a dataset with indices and a length"
     if problem := difference(loader.dataset, skips.datasets.get(name, {})):
         return f"the list was made for a different dataset: {problem}"
-    if (last := max(skips.by_loader[name])) >= (length := len(loader.dataset)):
+    indices = skips.by_loader[name]
+    last = max(indices)
+    length = len(loader.dataset)
+    if last >= length:
         return f"the list was made for a different dataset: it has index {last}, and this has {length} records"
-    if len(indices := skips.by_loader[name]) >= len(pool := indices_of(loader)) and set(indices).issuperset(pool):
+    pool = indices_of(loader)
+    if len(indices) >= len(pool) and set(indices).issuperset(pool):
         return "the list holds every record, so none is left"
     return None
 
@@ -164,12 +173,12 @@ def refusal(name: str, problem: str) -> str:
 
 
 def _draws_of(iterator: Any) -> Iterator[Any]:
-    """`iterator` is a weak proxy, or it would never be freed, and nor would its workers."""
+    """Yield the sampler's draws. `iterator` must be a weak proxy, or neither it nor its workers would be freed."""
     while (drawn := next(iterator._sampler_iter, _END)) is not _END:
         yield drawn
 
 
-def _until_emptied(draws: Iterator[Any], skipped: Collection[int], this: _Pass, error: str) -> Iterator[Any]:
+def _until_emptied(draws: Iterator[Any], skipped: Collection[int], this: _SkippingPass, error: str) -> Iterator[Any]:
     for drawn in draws:
         if not list(left_out([drawn], skipped)):
             this.error = error
@@ -184,13 +193,13 @@ def _counted(draws: Iterator[Any], rank_pass: _RankPass) -> Iterator[Any]:
 
 
 def _count_collectives() -> int:
-    """Torch numbers each group's collectives, and has no public way to read that."""
+    """Count this process's collectives. Torch numbers each group's collectives, and has no public way to read that."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 
 def _accelerates_around(loader: Any) -> Any:
-    """The loader of Accelerate's that is starting this one, or None."""
+    """Return the loader of Accelerate's that is starting this one, or None."""
     if "accelerate.state" not in sys.modules:
         return None
     prepared = sys.modules["accelerate.state"].GradientState().active_dataloader
@@ -198,8 +207,9 @@ def _accelerates_around(loader: Any) -> Any:
 
 
 def _left_out_for_accelerate(iterator: Any, prepared: Any, skipped: Collection[int]) -> Iterator[Any]:
-    """`gather_for_metrics` needs full batches on every rank, and cuts the last to the loader's `remainder`.
+    """Leave records out of a loader that Accelerate has prepared.
 
+    `gather_for_metrics` needs full batches on every rank, and cuts the last to the loader's `remainder`.
     So records are left out before the batches are dealt to the ranks, and the remainder is that of the others.
     """
     sampler = iterator._index_sampler

@@ -23,15 +23,18 @@ class Swept:
     """What one pass found."""
 
     bad: dict[int, list[Value]] = field(default_factory=dict)
-    records: int = 0  # that had the field
+    records: int = 0  # how many had the field
     unexplained: set[int] = field(default_factory=set)  # those whose batch failed, though none of them does alone
-    error: str | None = None  # which ended it early
+    error: str | None = None  # the error that ended the pass early
 
 
 def sweep(
     loader: DataLoader[Any], check: FieldCheck, draws: Iterable[Any], advance: Callable[[int], object] = bool
 ) -> Swept:
-    """A record is listed only if it fails on its own, because a collate function may sort, pad or mix."""
+    """Check the drawn records.
+
+    A record is listed only if it fails on its own, because a collate function may sort, pad or mix.
+    """
     swept = Swept()
     suspects = list[list[int]]()
     try:
@@ -55,7 +58,9 @@ def sweep(
         swept.error = headline(error)
     try:
         for _ in range(_READINGS):
-            for indices, batch in batches_of(loader, _alone(loader, suspects)) if suspects else ():
+            if not suspects:
+                break
+            for indices, batch in batches_of(loader, _alone(loader, suspects)):
                 if values := check.bad_values(check.fields(batch)):
                     swept.bad[indices[0]] = values
             suspects = [each for each in suspects if swept.bad.keys().isdisjoint(each)]
@@ -66,14 +71,15 @@ def sweep(
 
 
 def every_record(loader: DataLoader[Any]) -> Iterator[Any]:
-    """The loader's own draws, which its collate function may rely on, and then whatever those have left out."""
+    """Yield the loader's own draws, which its collate function may rely on, and then the records that they miss."""
     dataset: Any = loader.dataset
     seen = np.zeros(len(dataset), np.bool_)
     drawn = 0
     size = None
     for keys in loader._index_sampler:
         indices = as_list(keys)
-        seen[indices], drawn = True, drawn + len(indices)
+        seen[indices] = True
+        drawn += len(indices)
         size = (loader.batch_size or 1) if type(keys) is list or np.ndim(keys) else None
         yield keys
         if drawn >= len(seen):  # a sampler may never end
@@ -84,6 +90,6 @@ def every_record(loader: DataLoader[Any]) -> Iterator[Any]:
 
 
 def _alone(loader: DataLoader[Any], suspects: list[list[int]]) -> Iterator[Any]:
-    """Twice in its batch, since a collate function may need a pair."""
+    """Draw each suspect by itself, but twice in its batch, since a collate function may need a pair."""
     is_list = is_batched(loader)
     return ([index, index] if is_list else index for index in sorted(set().union(*suspects)))
