@@ -37,17 +37,17 @@ _accumulators: dict[int, tuple[Any, str]] = {}  # by id, each with its digest wh
 
 
 def short(*parts: object) -> str:
-    """A digest of plain data."""
+    """Return a short digest of plain data."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
 
 
 class Digester:
-    """Owns the objects that it has met, each of which counts only where it was met first.
+    """Digests objects and the user's code behind them. An object that is met again adds only its type's name.
 
     Attributes:
         code: The digest of each function of the user's that it has met, by name.
-        variables: The digest of each global or class attribute that those name.
-        values: Their values.
+        variables: The digest of each global or class attribute that those functions name.
+        values: The value of each of those variables.
     """
 
     def __init__(self, is_ignored: Callable[[Any], bool]) -> None:
@@ -59,6 +59,7 @@ class Digester:
         self._named: deque[tuple[str, Any]] = deque()  # variables that are still to be digested
 
     def of(self, value: Any, depth: int = _DEEPEST) -> str:
+        """Return a digest of the value and all that it holds."""
         kind = type(value)
         if kind in _SCALARS:
             return ascii(value)
@@ -81,12 +82,15 @@ class Digester:
         return short(tensor.dtype, tuple(tensor.shape), is_dense(tensor) and checksum_of(tensor, most_bytes))
 
     def pass_over(self, value: Any) -> None:
-        """For an object whose attributes the caller digests one by one. Its class's code still counts."""
+        """Mark an object as met, because the caller digests its attributes one by one. Its class's code counts."""
         self._met[id(value)] = value
         self._note_class(type(value))
 
     def digest_variables(self) -> None:
-        """Last, so that an object which is also a global has counted under its better name."""
+        """Digest the variables that the code names.
+
+        Call this last, so that an object which is also a global has been digested under its better name.
+        """
         while self._named:
             name, value = self._named.popleft()
             if name not in self.variables:
@@ -94,7 +98,10 @@ class Digester:
                 self.values[name] = value
 
     def _of_variable(self, value: Any) -> str:
-        """Code appends its results to such a list, and a second `fit` in this process is no other job for that."""
+        """Digest a variable, but a list or set only once in this process.
+
+        Code appends its results to such a list, and that does not make a second `fit` another job.
+        """
         if type(value) not in (list, set):
             return self.of(value)
         return _accumulators.setdefault(id(value), (value, self.of(value)))[1]
@@ -139,7 +146,8 @@ class Digester:
         if len(items) > _MOST_OBJECTS:
             with suppress(ValueError):  # it holds more than plain data
                 return hashlib.sha256(marshal.dumps(items, 2)).hexdigest()
-        return len(items), [self.of(item, depth) for item in items[:: len(items) // _MOST_OBJECTS + 1]]
+        stride = len(items) // _MOST_OBJECTS + 1
+        return len(items), [self.of(item, depth) for item in items[::stride]]
 
     def _attributes(self, value: Any, depth: int) -> object:
         attributes = stored_attributes(value)
@@ -150,7 +158,7 @@ class Digester:
         return [(name, self.of(part, depth)) for name, part in attributes.items()]
 
     def _as_pickled(self, value: Any, depth: int) -> object:
-        """A library knows best what its object holds, and may keep that in C."""
+        """Digest a library's object as pickle sees it, since the object may keep its state in C."""
         try:
             reduced = reduce_quietly(value, pickle.HIGHEST_PROTOCOL)
         except Exception:
@@ -186,14 +194,17 @@ class Digester:
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:
-    """Its attributes, without torch's bookkeeping. Hooks are stored under numbers that count through the process."""
+    """Return a module's attributes without torch's bookkeeping.
+
+    Hooks are listed without their keys, which are numbers that count through the whole process.
+    """
     attributes = stored_attributes(module)
     hooks = [hook for name in ("_forward_pre_hooks", "_forward_hooks") for hook in attributes.get(name, {}).values()]
     return {name: part for name, part in attributes.items() if name not in OF_ANY_MODULE} | {"hooks": tuple(hooks)}
 
 
 def _instructions(code: CodeType) -> object:
-    """Without line numbers, so that comments and edits elsewhere in the file do not count."""
+    """Return the code without line numbers, so that comments and edits elsewhere in the file do not count."""
     return code.co_code, code.co_names, [_constant(each) for each in code.co_consts]
 
 

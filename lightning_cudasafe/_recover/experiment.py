@@ -30,7 +30,7 @@ _LARGEST_SEED = 2**32  # torch's own, in a script that sets none, is 64 random b
 
 
 class Experiment:
-    """Owns the facts of one run. Make it before any checkpoint is loaded."""
+    """Collects the facts that identify one run. Make it before any checkpoint is loaded."""
 
     def __init__(self, is_machinery: Callable[[Any], bool]) -> None:
         """`is_machinery` says which objects only run the job or report on it."""
@@ -38,13 +38,12 @@ class Experiment:
         self.digester = Digester(is_machinery)
         self._is_machinery = is_machinery
         seed = torch.initial_seed()
-        self.facts.settings["the seed"] = short(
-            os.environ.get("PL_GLOBAL_SEED"), seed if seed < _LARGEST_SEED else None
-        )
+        chosen_seed = seed if seed < _LARGEST_SEED else None
+        self.facts.settings["the seed"] = short(os.environ.get("PL_GLOBAL_SEED"), chosen_seed)
         self.facts.fixed["Slurm's array task"] = short(os.environ.get("SLURM_ARRAY_TASK_ID"))
 
     def add_model(self, module: nn.Module, bookkeeping: Collection[str] = ()) -> None:
-        """`bookkeeping` are the attributes that its framework has given it."""
+        """Add the model's weights, layers and attributes, except the `bookkeeping` that its framework gave it."""
         weights = [*module.parameters(), *module.buffers()]
         self.facts.settings["the initial weights"] = short(
             [self.digester.of_tensor(w, _BYTES_OF_A_WEIGHT) for w in weights]
@@ -57,7 +56,10 @@ class Experiment:
         self.add_attributes("the model", module, own)
 
     def script(self, checkpoint: str | None, global_step: int) -> Facts:
-        """Last. `checkpoint` is the one that the script resumes from by itself."""
+        """Add the command line and the code, and return all the facts.
+
+        Call this last. `checkpoint` is the one that the script resumes from by itself.
+        """
         facts = self.facts
         words = [os.path.basename(sys.argv[0]), *_without_checkpoint(sys.argv[1:], checkpoint)]
         # A batch script runs again when it is requeued, and may put the date into an argument.
@@ -68,7 +70,7 @@ class Experiment:
         return facts
 
     def data(self, loaders: dict[str, Any]) -> Facts:
-        """Of the training loaders, as the script has just made them."""
+        """Return the facts of the training loaders, as the script has just made them."""
         facts = Facts()
         digester = self.digester
         digester.code.clear()
@@ -82,23 +84,28 @@ class Experiment:
         return facts
 
     def add_attributes(self, owner_name: str, owner: Any, attributes: dict[str, Any]) -> None:
-        """One by one, so that a message can name the one that differs."""
+        """Add an object's attributes one by one, so that a message can name the one that differs."""
         own = dict(attributes)
         hyperparameters = own.pop("_hparams", {})
         named = hyperparameters.items() if isinstance(hyperparameters, dict) else [("", hyperparameters)]
-        own |= {f"hparams.{name}".removesuffix("."): value for name, value in named} | own.pop("_modules", {})
+        layers = own.pop("_modules", {})
+        own |= {f"hparams.{name}".removesuffix("."): value for name, value in named}
+        own |= layers
         self.digester.pass_over(owner)
         for name, value in own.items():
             self.facts.settings[f"{owner_name}'s {name}"] = short(self.digester.of(value))
             self._add_numbers(self.facts, f"{owner_name}'s {name}", value)
 
     def add_code(self, facts: Facts) -> None:
+        """Add the user's functions that the digester has met, and the variables that they name."""
         self.digester.digest_variables()
         facts.fixed |= {f"the code of {name}": digest for name, digest in self.digester.code.items()}
         for name, digest in self.digester.variables.items():
-            facts.settings[name.removeprefix("__main__.")] = short(digest)
-            if type(value := self.digester.values[name]) is not list:  # which may be a log
-                self._add_numbers(facts, name.removeprefix("__main__."), value)
+            label = name.removeprefix("__main__.")
+            value = self.digester.values[name]
+            facts.settings[label] = short(digest)
+            if type(value) is not list:  # a list may be a log
+                self._add_numbers(facts, label, value)
 
     def _add_numbers(self, facts: Facts, name: str, value: Any) -> None:
         if numbers := _numbers_in(name, value, _DEEPEST_NUMBER, self._is_machinery):
@@ -106,7 +113,7 @@ class Experiment:
 
 
 def _numbers_in(name: str, value: Any, depth: int, is_machinery: Callable[[Any], bool]) -> list[float]:
-    """Of a setting or a configuration, but for those that each start may draw or be given anew."""
+    """Return the numbers in a setting or a configuration, except those that may be new at each start."""
     kind = type(value)
     if _OF_ONE_START.search(name):
         return []
@@ -127,7 +134,7 @@ def _numbers_in(name: str, value: Any, depth: int, is_machinery: Callable[[Any],
 
 
 def _without_checkpoint(words: list[str], checkpoint: str | None) -> list[str]:
-    """An argument that names it is left out, with its option, since the checkpoint is compared by itself."""
+    """Drop the argument that names the checkpoint, with its option, since the checkpoint is compared separately."""
     kept: list[str] = []
     for word in words:
         values = {word, word.partition("=")[2]}
@@ -139,11 +146,16 @@ def _without_checkpoint(words: list[str], checkpoint: str | None) -> list[str]:
 
 
 def _torchs_settings(layer: torch.nn.Module) -> object:
-    """Such as the rate of a dropout. The user's own layers may hold a name or a time as well."""
+    """Return the numbers of one of torch's layers, such as a dropout's rate.
+
+    The user's own layers give None, because they may hold a name or a time as well.
+    """
     return numbers_of(vars(layer)) if type(layer).__module__.startswith("torch.nn.") else None
 
 
 def numbers_of(attributes: dict[str, Any]) -> object:
+    """Return the public attributes that are numbers, or lists of numbers."""
+
     def is_numeric(value: Any) -> bool:
         return all(map(is_numeric, value)) if type(value) in (list, tuple) else isinstance(value, (int, float))
 

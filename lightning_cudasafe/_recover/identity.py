@@ -30,13 +30,14 @@ class Launch:
 
 @dataclass
 class Facts:
-    """Digests, each under the words that name it in a message."""
+    """The digests that identify a run, each under the words that name it in a message."""
 
     fixed: dict[str, str] = field(default_factory=dict)  # these must be the same in any case
     settings: dict[str, str] = field(default_factory=dict)
-    numbers: dict[str, str] = field(default_factory=dict)  # those in the settings, but for seeds and times
+    numbers: dict[str, str] = field(default_factory=dict)  # the numbers in the settings, except seeds and times
 
     def differences(self, other: "Facts", *, is_restart: bool) -> list[str]:
+        """Return the names of the facts that differ. Settings may differ in a restart."""
         settings = [] if is_restart else _differing(self.settings, other.settings)
         return list(dict.fromkeys([*_differing(self.fixed, other.fixed), *settings]))
 
@@ -54,7 +55,10 @@ class Identity:
         return bool(self._restarted_by(earlier)) and self.fit == earlier.fit
 
     def other_numbers(self, earlier: "Identity") -> list[str]:
-        """Slurm restarts a whole batch script, which may hold several runs. The others restart one command."""
+        """Return the names of the numbers that differ, unless a launcher has restarted the very same command.
+
+        Slurm restarts a whole batch script, which may hold several runs. The other launchers restart one command.
+        """
         is_same_command = any(not name.startswith(_SLURM) for name in self._restarted_by(earlier))
         return [] if is_same_command else _differing(self.script.numbers, earlier.script.numbers)
 
@@ -63,11 +67,12 @@ class Identity:
 
 
 def supervisors_launch() -> Launch | None:
-    return Launch(**launch) if (launch := _attach.option("launch")) else None
+    launch = _attach.option("launch")
+    return Launch(**launch) if launch else None
 
 
 def launches(supervisor: Launch | None) -> dict[str, int]:
-    """Launchers may be nested, as torchrun is in a Slurm job."""
+    """Return the restart count of each launcher of this process. They may nest, as torchrun does in a Slurm job."""
     found = {supervisor.name: supervisor.restarts} if supervisor else {}
     if job := os.environ.get("SLURM_JOB_ID"):
         found[f"{_SLURM}{job}"] = int(os.environ.get("SLURM_RESTART_COUNT", 0))

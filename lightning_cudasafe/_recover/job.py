@@ -1,4 +1,4 @@
-"""One job across its restarts: what each crash calls for, and the record of what was done. Imports no torch."""
+"""One job across its restarts: what each crash calls for, and the log of what was done. Imports no torch."""
 
 import json
 import shutil
@@ -41,7 +41,7 @@ def folder_of(dirpath: Path, name: str) -> Path:
 
 
 def jobs_in(dirpath: Path) -> list["Job"]:
-    """Each with its crashes. A job whose folder has been deleted is still known by its bundles."""
+    """Return the jobs in a folder, with their crashes. A job whose state was deleted is known by its bundles."""
     crashes: dict[str, list[Crash]] = {file.parent.name: [] for file in dirpath.glob(f"{_STATES}/*/{_STATE}")}
     for folder, manifest in sorted(jobs.manifests_in(dirpath), key=lambda crash: crash[1].saved_at):
         if manifest.setup.experiment and not manifest.follows:
@@ -60,7 +60,7 @@ class Spoiled:
 
 @dataclass
 class State:
-    """The job's file."""
+    """What a job keeps across its restarts, in `job.json`."""
 
     identity: Identity | None = None  # of its latest start. The first release kept none
     by_loader: dict[str, list[int]] = field(default_factory=dict)
@@ -74,21 +74,21 @@ class State:
     reached: int | None = None  # the global step of the latest crash, until a start has gone back from it
     is_undercounted: bool = False  # a start ended without a bundle, so its lost steps are not known
     rescued: int | None = None  # the global step of our checkpoint
-    is_unused: bool = False  # no start has resumed from that yet
+    is_unused: bool = False  # no start has resumed from our checkpoint yet
     saved: tuple[str, int] | None = None  # the latest checkpoint of the user's, and its global step
     written: list[str] = field(default_factory=list)  # every checkpoint that its Trainers have saved
     spoiled: list[Spoiled] = field(default_factory=list)
-    transient: int | None = None  # the global step of the latest such fault
+    transient: int | None = None  # the global step of the latest fault that did not reproduce
     stopped: tuple[str, str] | None = None  # the bundle, and why
     began: float = 0  # the time of the latest start
     is_finished: bool = False
     made_dirpath: bool = False
-    cannot_rescue: str | None = None  # why not, where that is known beforehand
+    cannot_rescue: str | None = None  # why no state can be rescued, if that is known beforehand
     resumes_itself: bool = False  # the script has no Trainer of ours to resume, so `cudasafe run` keeps its list
 
 
 class Job:
-    """Owns the folder of one job's state, and its lines in the log beside the bundles."""
+    """Keeps one job's state in its folder, and writes its lines in the log beside the bundles."""
 
     def __init__(self, dirpath: Path, name: str, crashes: Sequence[Crash] = ()) -> None:
         self.dirpath = dirpath
@@ -118,15 +118,16 @@ class Job:
         put_file(self.folder, _STATE, [json.dumps(asdict(self.state), indent=2).encode()])
 
     def tell(self, event: str) -> None:
-        """On the screen, to `logging`, and in the file."""
+        """Report an event on the screen, to `logging`, and in the log file."""
         self.told.append(event)
         delivery.tell(event)
         with suppress(OSError), (self.dirpath / LOG).open("a", encoding="utf-8") as log:
             log.write(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %z}  job {self.name}  {printable(event)}\n")
 
     def can_go_on(self, launches: Collection[str]) -> bool:
-        """A job is over once it has finished, its folder is deleted, or the bundle that stopped it is gone.
+        """Return whether a new start may continue this job.
 
+        A job is over once it has finished, its folder is deleted, or the bundle that stopped it is gone.
         Only a script that fits several models in turn, and is restarted for a later one, needs its list again.
         """
         state = self.state
@@ -137,10 +138,16 @@ class Job:
         return Path(state.stopped[0]).exists() if state.stopped else self.has_crashed
 
     def take_over(self, identity: Identity, max_skipped: int | None) -> None:
-        """For a start that belongs to this job."""
+        """Make this start the job's latest, and drop the state that does not carry over to it."""
         state = self.state
         if state.is_finished:
-            state = State(None, state.by_loader, state.datasets, state.values, None, state.handled, state.listing)
+            state = State(
+                by_loader=state.by_loader,
+                datasets=state.datasets,
+                values=state.values,
+                handled=state.handled,
+                listing=state.listing,
+            )
         elif not self.has_crashed:
             state = State(made_dirpath=state.made_dirpath)
         elif state.stopped and max_skipped != state.max_skipped:  # its last crash is judged again, by the new limit
@@ -148,12 +155,14 @@ class Job:
         self.state = replace(state, identity=identity, max_skipped=max_skipped)
 
     def settle(self, bundle: Path, manifest: Manifest, max_restarts: int | None) -> None:
-        """Decide what this crash calls for, and prepare the next start. With no `max_restarts`, the caller counts."""
+        """Decide what a crash calls for, and prepare the next start. With no `max_restarts`, the caller counts."""
+        if manifest.run_id in self.state.handled or self.state.stopped:
+            return
         jobs.wait_for(bundle, _TIME_TO_SAVE)  # after an abort, the crash writer may still be at work
         state = self.state
         try:
             report = diagnosed(bundle)
-            reason = self._error_kind(manifest, report)
+            reason = self._reason_to_stop(manifest, report)
         except BundleError as error:
             reason = f"its bundle cannot be used ({str(error).removesuffix('.')})"
         reason = reason or policy.against_restarting(state.restarts, max_restarts)
@@ -172,7 +181,7 @@ class Job:
         self.save()
 
     def count_lost_steps(self, resumed_at: int) -> None:
-        """For each start after a crash, once it is known where that goes on from."""
+        """Add the steps that a start repeats after a crash, once it is known where that start resumes."""
         state = self.state
         if state.reached is None:
             state.is_undercounted = True
@@ -181,6 +190,7 @@ class Job:
         state.reached = None
 
     def is_spoiled(self, checkpoint: str, global_step: int) -> bool:
+        """Return whether a crashed attempt wrote this checkpoint after its culprit's step."""
         with suppress(OSError):
             written = Path(checkpoint).stat().st_mtime
             return any(
@@ -190,15 +200,18 @@ class Job:
 
     def summary(self, ending: str) -> str:
         state = self.state
-        steps = "at least " * state.is_undercounted + counted(state.steps_lost, "step")
-        done = f"{counted(state.restarts, 'restart')}, with {steps} repeated"
-        done = f"{counted(state.restarts, 'restart')}, with no state rescued" if state.resumes_itself else done
+        restarts = counted(state.restarts, "restart")
+        if state.resumes_itself:
+            done = f"{restarts}, with no state rescued"
+        else:
+            at_least = "at least " if state.is_undercounted else ""
+            done = f"{restarts}, with {at_least}{counted(state.steps_lost, 'step')} repeated"
         listing = f" The list for skip= is {self.dirpath / state.listing}." if state.listing else ""
         log = self.dirpath / LOG
         return f"Summary: the job {ending} after {done} and {self.skips} skipped.{listing} The log is {log}."
 
     def finish(self) -> None:
-        """A job that never crashed leaves nothing behind."""
+        """Mark the job as finished and remove its checkpoint. A job that never crashed leaves nothing behind."""
         if self.state.handled:
             self.state = replace(self.state, is_finished=True, rescued=None)
             self.save()
@@ -211,7 +224,7 @@ class Job:
             if self.state.made_dirpath:
                 self.dirpath.rmdir()
 
-    def _error_kind(self, manifest: Manifest, report: Report) -> str | None:
+    def _reason_to_stop(self, manifest: Manifest, report: Report) -> str | None:
         state = self.state
         if not policy.is_proven(report):
             return policy.against_retrying(manifest, report, state.transient)
@@ -223,9 +236,11 @@ class Job:
 
     def _skip(self, bundle: Path, manifest: Manifest, report: Report) -> None:
         assert report.culprit is not None
-        (name, indices, feed), state = _accused(manifest, report), self.state
-        state.values += [report.value] * len(set(indices).difference(state.by_loader.get(name, ())))
-        state.by_loader[name] = sorted({*state.by_loader.get(name, ()), *indices})
+        state = self.state
+        name, indices, feed = _accused(manifest, report)
+        known = set(state.by_loader.get(name, ()))
+        state.values += [report.value] * len(set(indices) - known)
+        state.by_loader[name] = sorted(known.union(indices))
         within = dict(zip(map(str, feed.indices or ()), feed.within or (), strict=False))
         state.datasets.setdefault(name, {"length": feed.length, "within": within, "columns": feed.columns or {}})
         state.listing = state.listing or f"skipped-{manifest.run_id[:6]}.json"
@@ -266,7 +281,7 @@ class Job:
 
 
 def _accused(manifest: Manifest, report: Report) -> tuple[str, list[int], Feed]:
-    """The loader's name, the indices, and what that loader gave."""
+    """Return the name of the culprit's loader, the accused indices, and what that loader gave."""
     culprit = report.culprit
     assert culprit and culprit.dataset_indices
     feed = manifest.feed_of(culprit)

@@ -31,7 +31,7 @@ class Candidate:
 
 
 class Matching:
-    """Owns the candidates. Their data is compared last, because the script must make its loaders for that."""
+    """Compares this start with each crashed job. Data comes last, because the script must make its loaders for that."""
 
     def __init__(self, dirpath: Path, homes: Iterable[Path], identity: Identity, checkpoint: str | None) -> None:
         """`homes` are further folders with jobs. `checkpoint` is the file that the script resumes from by itself."""
@@ -44,13 +44,16 @@ class Matching:
         self._candidates = [self._compared(job) for job in jobs if job.can_go_on(identity.launches)]
 
     def stages_needed(self) -> set[str]:
-        """Those whose loaders `choose` must be given."""
+        """Return the stages whose loaders `choose` must be given."""
         left = [each.job for each in self._candidates if not each.differences]
         read = [name for job in left for name in loaders_to_compare(job.crashes)]
-        return set(map(stage_of, read)) | ({"train"} if left else set())
+        stages = set(map(stage_of, read))
+        if left:
+            stages.add("train")
+        return stages
 
     def choose(self, loaders: Mapping[str, Any], data: Facts | None) -> Job:
-        """`data` is None if the loaders could not be made yet. Returns a new job if none matches."""
+        """Return the job that this start continues, or a new job. `data` is None if there are no loaders yet."""
         for candidate in self._candidates:
             job = candidate.job
             if job.name == os.environ.get(RESUME_VARIABLE) and not job.state.is_finished:
@@ -76,7 +79,7 @@ class Matching:
         return Candidate(job, is_restart, differences or self._identity.other_numbers(earlier))
 
     def _script_for(self, job: Job) -> Facts:
-        """A script may resume from a checkpoint that this very job wrote."""
+        """Return this script's facts, with no difference for resuming from a checkpoint that the job wrote."""
         script = self._identity.script
         earlier = job.state.identity
         if earlier is None or self._checkpoint not in job.state.written:
@@ -108,19 +111,21 @@ class Matching:
 
     def _say_why(self) -> None:
         crashed = [each for each in self._candidates if not each.job.state.is_finished]
-        if crashed:
-            nearest = min(crashed, key=lambda each: len(each.differences))
-            name = nearest.job.name
-            reason = (
-                _differ(nearest.differences) if nearest.differences else f"its data cannot be compared: {nearest.doubt}"
-            )
-            say(
-                f"This run starts anew. It is not taken for the job {name} that crashed in {nearest.job.dirpath}, "
-                f"because {reason}. To go on with that job even so, set {RESUME_VARIABLE}={name}"
-            )
+        if not crashed:
+            return
+        nearest = min(crashed, key=lambda each: len(each.differences))
+        name = nearest.job.name
+        if nearest.differences:
+            reason = _differ(nearest.differences)
+        else:
+            reason = f"its data cannot be compared: {nearest.doubt}"
+        say(
+            f"This run starts anew. It is not taken for the job {name} that crashed in {nearest.job.dirpath}, "
+            f"because {reason}. To go on with that job even so, set {RESUME_VARIABLE}={name}"
+        )
 
     def _new_name(self) -> str:
-        """A start that was killed before any crash gets its old folder again, so that those do not pile up."""
+        """Name a new job. A start that was killed before any crash gets its old name, so folders do not pile up."""
         names = (short(self._identity.script, number) for number in count())
         return next(name for name in names if name not in self._taken)
 

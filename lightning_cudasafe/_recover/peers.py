@@ -12,22 +12,25 @@ from .._bundle.saving import put_file
 from .._report.announce import warn
 from .job import RANKS, folder_of
 
-_RECENT_BATCHES, _OLDER_SNAPSHOTS = 64, 4  # between them they cover every snapshot that is still held
+# Between them, these two cover every snapshot that is still held.
+_RECENT_BATCHES = 64
+_OLDER_SNAPSHOTS = 4
 _LATEST = 3  # loop positions that stay in any case, because another rank may be behind
 
 
 class LoopPositionFiles:
-    """Owns one rank's loop positions, and the marks by which it tells the others which steps it has snapshots of."""
+    """Writes one rank's loop positions, and marker files that tell the other ranks which steps it has snapshots of."""
 
     def __init__(self, dirpath: Path, experiment: str, rank: int) -> None:
-        self._ranks = folder_of(dirpath, experiment) / RANKS
+        ranks = folder_of(dirpath, experiment) / RANKS
         self._rank = rank
-        self._folder, self._marks = self._ranks / str(rank), self._ranks / "anchored"
+        self._folder = ranks / str(rank)
+        self._marks = ranks / "anchored"
         self._written: list[int] = []
         self._snapshotted: list[int] = []
 
     def write(self, loop_position: dict[str, Any], has_snapshot: bool) -> None:
-        """It waits for the device. A disk that fails costs only the exactness of a resumed run."""
+        """Write a loop position, which waits for the device. A failing disk only makes a resumed run less exact."""
         batches = loop_position["batches"]
         chunks: Any = take_apart(loop_position, {}).buffers()
         try:
@@ -63,13 +66,16 @@ class LoopPositionFiles:
 
 
 def read(bundle: Path, batches: int, besides: int) -> list[dict[str, Any]]:
-    """Those from before the same batch."""
+    """Return the loop positions that every rank except `besides` wrote after that many batches."""
     setup = read_manifest(bundle).setup
+    if not setup.experiment:
+        return []
     found = []
-    for rank in range(setup.world_size) if setup.experiment else ():
+    for rank in range(setup.world_size):
+        file = folder_of(bundle.parent, setup.experiment) / RANKS / str(rank) / _name(batches)
         with suppress(OSError):
-            file = folder_of(bundle.parent, str(setup.experiment)) / RANKS / str(rank) / _name(batches)
-            found += [revive.load(file)] if rank != besides and file.exists() else []
+            if rank != besides and file.exists():
+                found.append(revive.load(file))
     return found
 
 

@@ -12,7 +12,7 @@ MAX_RESTARTS = 10
 
 _MOST_LISTED = 20
 _BETWEEN_TRANSIENTS = 1000  # steps; a fault that is back sooner has had its retry
-_NOT_A_RECORDS = {
+_REASON_BY_BLAME = {
     "model": "the fault is the model's",
     "mismatch": "the model and the data disagree",
     "state": "the fault lies in the model's state",
@@ -28,7 +28,7 @@ def is_proven(report: Report) -> bool:
 
 
 def needs_proof(manifest: Manifest, report: Report) -> bool:
-    """A loop without a step has no replay, so its record is proved with trial batches."""
+    """Return whether the record must be proved with trial batches, as in a loop that has no step to replay."""
     return manifest.setup.loop == BARE and report.verdict == "witnessed" and not is_proven(report)
 
 
@@ -40,15 +40,16 @@ def against_skipping(
     length: int | None,
     max_skipped: int | None,
 ) -> str | None:
-    """For a crash that is proven. `known` are the records of its loader, `name`, that the job already skips."""
+    """Return why a proven crash stops the job, or None. `known` are the skipped records of its loader, `name`."""
     indices = (report.culprit and report.culprit.dataset_indices) or []
-    if not (new := set(indices).difference(known)):
+    new = set(indices).difference(known)
+    if not new:
         return f"it makes no progress: {listed(indices)} of {name} failed although skipped"
     return refusal(report, skipped=skipped, new=len(new), length=length, max_skipped=max_skipped)
 
 
 def against_retrying(manifest: Manifest, report: Report, last_transient: int | None) -> str | None:
-    """For any other crash. Only a fault that did not come again in a replay is worth one more start."""
+    """Return why an unproven crash stops the job, or None. Only a fault that did not reproduce is retried."""
     is_witnessed = report.verdict == "witnessed" and not report.blame and manifest.setup.loop != BARE
     if (report.verdict == "not_reproduced" or is_witnessed) and not report.divergence:
         if last_transient is None or manifest.cause.step.global_step - last_transient >= _BETWEEN_TRANSIENTS:
@@ -57,7 +58,8 @@ def against_retrying(manifest: Manifest, report: Report, last_transient: int | N
     if report.blame in ("sample", "mismatch") and report.culprit and report.culprit.samples:
         has_index = report.culprit.dataset_indices
         return "the accusation is not confirmed" if has_index else "no record could be named for the sample"
-    return _NOT_A_RECORDS.get(report.blame or ("model" if report.divergence else ""), "the cause is not known")
+    blame = report.blame or ("model" if report.divergence else "")
+    return _REASON_BY_BLAME.get(blame, "the cause is not known")
 
 
 def against_restarting(restarts: int, max_restarts: int | None) -> str | None:
@@ -69,7 +71,7 @@ def against_restarting(restarts: int, max_restarts: int | None) -> str | None:
 def refusal(
     report: Report, *, skipped: Sequence[Value | None], new: int, length: int | None, max_skipped: int | None
 ) -> str | None:
-    """Why the job stops, in words that follow "because", or None if it may skip this crash's records.
+    """Return why the job stops, in words that follow "because", or None if it may skip this crash's records.
 
     `skipped` has the value at fault for each record that the job already skips, and this crash adds `new` records.
     Only records that were seen to fail count, so an estimate never stops a job.

@@ -17,7 +17,7 @@ _SECONDS = 240  # of which most go to counting the other records
 def prove(
     command: Sequence[str], options: dict[str, Any], max_skipped: int | None, bundle: Path, manifest: Manifest
 ) -> None:
-    """The bundle's report gets what is found. `options` are those of `_attach.environment`."""
+    """Add what the trials find to the bundle's report. `options` are those of `_attach.environment`."""
     report = diagnosed(bundle)
     if not needs_proof(manifest, report):
         return

@@ -38,16 +38,19 @@ _SPREAD = 32  # more records, evenly spaced
 _COUNTERS = Path("/proc/self/io")  # It begins with the number of bytes that this process has read.
 
 
-class Comparison(NamedTuple):
-    """Of one loader's records."""
+class RecordComparison(NamedTuple):
+    """How one loader's records compare with what was read at the crashes."""
 
     changed: list[int]
     compared: int  # how many
-    doubt: str | None  # why that is not enough, as said of "the records"
+    doubt: str | None  # why the comparison is not enough, in words that follow "the records"
 
 
 def save_readings(bundle: Path, loaders: Mapping[str, Any]) -> None:
-    """Of the accused records and some others. A loader is left out unless all its accused records could be read."""
+    """Save digests of the accused records and some others.
+
+    A loader is left out unless all its accused records could be read.
+    """
     accused, beside = _records_of(bundle, read_manifest(bundle))
     found = {}
     for name, loader in loaders.items():
@@ -60,19 +63,24 @@ def save_readings(bundle: Path, loaders: Mapping[str, Any]) -> None:
 
 
 def _records_of(bundle: Path, manifest: Manifest) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
-    """By loader, the accused and a few of their batch. Before a diagnosis, each record of a suspect step is."""
+    """Return the accused records, and a few others of their batch, each by loader.
+
+    Before a diagnosis, every record of a suspect step counts as accused.
+    """
     report = earlier_report(bundle)
     accused = dict[str, list[int]]()
     beside = dict[str, list[int]]()
     culprit = report.culprit if report else None
     for info in manifest.steps:
-        if info.step == culprit.step if culprit else info.suspect:
-            for feed in info.feeds:
-                name = loader_name(info.step.stage, info.step.dataloader_idx, feed.path)
-                indices = feed.indices or []
-                guilty = [index for index in indices if not culprit or index in (culprit.dataset_indices or ())]
-                accused.setdefault(name, []).extend(guilty)
-                beside.setdefault(name, []).extend(indices[:_BESIDE_THE_CULPRIT])
+        is_accused = info.step == culprit.step if culprit else info.suspect
+        if not is_accused:
+            continue
+        for feed in info.feeds:
+            name = loader_name(info.step.stage, info.step.dataloader_idx, feed.path)
+            indices = feed.indices or []
+            guilty = [index for index in indices if not culprit or index in (culprit.dataset_indices or ())]
+            accused.setdefault(name, []).extend(guilty)
+            beside.setdefault(name, []).extend(indices[:_BESIDE_THE_CULPRIT])
     return accused, beside
 
 
@@ -82,12 +90,16 @@ def _spread(loader: Any) -> list[int]:
 
 
 def loaders_to_compare(crashes: Sequence[Crash]) -> set[str]:
-    """Beside those that train."""
-    return {name for bundle, manifest in crashes for name in (*_records_of(bundle, manifest)[0], *_saved(bundle))}
+    """Return the names of the loaders that had accused records, or were read, at these crashes."""
+    names = set[str]()
+    for bundle, manifest in crashes:
+        accused, _ = _records_of(bundle, manifest)
+        names.update(accused, _saved(bundle))
+    return names
 
 
-def compare(name: str, loader: Any, crashes: Sequence[Crash]) -> Comparison:
-    """With what was read at these crashes."""
+def compare(name: str, loader: Any, crashes: Sequence[Crash]) -> RecordComparison:
+    """Read the records that were read at these crashes again, and compare them."""
     before = {index: reading for bundle, _ in crashes for index, reading in _saved(bundle).get(name, {}).items()}
     now = read(loader, list(map(int, before)))
     random = {field for each in (*before.values(), *now.values()) for field, digest in each.items() if digest is None}
@@ -104,29 +116,31 @@ def compare(name: str, loader: Any, crashes: Sequence[Crash]) -> Comparison:
         doubt = "are others at each reading"
     else:
         doubt = None
-    return Comparison(changed, len(now), doubt)
+    return RecordComparison(changed, len(now), doubt)
 
 
 def opens_no_file(loader: Any) -> bool:
-    """Whether some records spread over it can be loaded without reading a byte. False if we cannot tell."""
+    """Return whether records spread over the loader load without reading a byte, or False if we cannot tell."""
     indices = _spread(loader) if has_indices(loader) else []
     return bool(indices) and [size for _, size in _in_a_fork(_BytesRead(loader), indices)] == [0] * len(indices)
 
 
 def _had_read(name: str, bundle: Path, manifest: Manifest) -> bool:
+    """Return whether the crashed run had used the loader of this name."""
+    accused, _ = _records_of(bundle, manifest)
     has_trained = manifest.cause.step.stage != "sanity_check"
-    return name in _records_of(bundle, manifest)[0] or (has_trained and stage_of(name) == "train")
+    return name in accused or (has_trained and stage_of(name) == "train")
 
 
 def _saved(bundle: Path) -> dict[str, Readings]:
-    """By loader. A bundle has none after an abort."""
+    """Return the bundle's readings, by loader. A bundle has none after an abort."""
     with suppress(OSError, ValueError):
         return dict(json.loads((bundle / _FILE).read_bytes()))
     return {}
 
 
 def read(loader: Any, indices: list[int], seconds: float = math.inf) -> Readings:
-    """It gives what time allows, up to the first record that fails."""
+    """Return the digests of as many of these records as time allows, up to the first one that fails."""
     found = {}
     deadline = time.monotonic() + seconds
     for index, reading in _in_a_fork(_Digests(loader), indices):
@@ -137,7 +151,7 @@ def read(loader: Any, indices: list[int], seconds: float = math.inf) -> Readings
 
 
 def _in_a_fork(reader: Dataset[Any], indices: list[int]) -> Iterator[Any]:
-    """So that the dataset's caches, files and generators stay as they were."""
+    """Yield the reader's items from a forked worker, so that the dataset's caches, files and generators stay put."""
     if sys.platform != "linux" or not indices:
         return
     worker = DataLoader(
@@ -159,7 +173,7 @@ def _item(loader: Any, index: int) -> Any:
 
 
 class _BytesRead(Dataset[tuple[int, int]]):
-    """Gives the number of bytes that loading an item reads. The kernel counts them, so an extension's count too."""
+    """Gives the number of bytes that loading an item reads. The kernel counts them, so native code is covered."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -172,7 +186,7 @@ class _BytesRead(Dataset[tuple[int, int]]):
 
 
 class _Digests(Dataset[tuple[int, Reading]]):
-    """Gives the digests of a loader's items in their place."""
+    """Gives the digests of a loader's items. Each item is read twice, to find the fields that are random."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader

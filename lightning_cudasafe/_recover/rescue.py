@@ -39,12 +39,12 @@ class Rescue:
 
 
 def diagnosed(bundle: Path) -> Report:
-    """Its report, made now if the process died before it could be."""
+    """Return the bundle's report. It is made now if the crashed process died before making it."""
     return (is_diagnosed(bundle) and read_report(bundle)) or replay(bundle)
 
 
 def write_checkpoint(bundle: Path, output: Path, time_limit: float = spawn.NO_LIMIT) -> Resume:
-    """The file or folder appears whole or not at all. Raises CannotResume, and BundleError for a damaged bundle."""
+    """Write the file or folder, whole or not at all. Raises CannotResume, and BundleError for a damaged bundle."""
     check_resumable(bundle, read_manifest(bundle))
     manifest, _ = open_for_replay(bundle, has_model=False)
     if manifest.setup.loop not in _WRITERS:
@@ -71,11 +71,14 @@ def write_checkpoint(bundle: Path, output: Path, time_limit: float = spawn.NO_LI
 
 
 def remove_checkpoint(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def is_rescued(file: Path) -> bool:
-    """Whether `write_checkpoint` made it. Unpickles nothing."""
+    """Return whether `write_checkpoint` made this checkpoint, without unpickling anything."""
     if file.is_dir():
         marker = file / KEY  # It was written last. A later run may have saved its own work in the folder.
         return marker.exists() and all(each.stat().st_ctime_ns <= marker.stat().st_ctime_ns for each in file.iterdir())

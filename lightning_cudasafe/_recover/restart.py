@@ -20,22 +20,22 @@ class Checkpoint(NamedTuple):
 
 
 def go_on(job: Job, given: Checkpoint | None, *, is_supervised: bool) -> str | None:
-    """Deal with its last crash. Returns the checkpoint to load in place of the script's own, which is `given`."""
+    """Deal with the job's last crash, and return a checkpoint to load in place of `given`, the script's own."""
     for bundle, manifest in job.crashes:
-        if manifest.run_id not in job.state.handled and not job.state.stopped:
-            job.settle(bundle, manifest, None if is_supervised else MAX_RESTARTS)
+        job.settle(bundle, manifest, None if is_supervised else MAX_RESTARTS)
     if job.state.stopped:
         raise _stop(job, *job.state.stopped)
     checkpoint = _choose(job, given) if job.state.restarts else None
     if job.skips.count and not job.state.restarts:
         job.tell(f"Skipping {job.skips}, as proven earlier in this launch.")
-    job.state.began, job.state.is_unused = time.time() - 1, False  # a file's time is coarse
+    job.state.began = time.time() - 1  # a file's time is coarse
+    job.state.is_unused = False
     save(job)
     return checkpoint
 
 
 def note_checkpoint(job: Job, path: str, global_step: int) -> None:
-    """A job that is preempted long after a crash must not go back to that."""
+    """Remember a checkpoint of the user's, so that a job that is preempted long after a crash resumes from it."""
     job.state.saved = os.path.abspath(path), global_step
     job.state.written = list(dict.fromkeys([*job.state.written, os.path.realpath(path)]))
     save(job)
@@ -58,7 +58,7 @@ def save(job: Job) -> None:
 
 
 def _choose(job: Job, given: Checkpoint | None) -> str | None:
-    """The latest sound checkpoint, unless that is the script's own."""
+    """Return the path of the latest sound checkpoint, or None if there is none or it is the script's own."""
     state = job.state
     has_rescued = state.rescued is not None and job.checkpoint.exists()
     ours = [Checkpoint(str(job.checkpoint), state.rescued or 0)] if has_rescued else []
@@ -88,7 +88,10 @@ def _choose(job: Job, given: Checkpoint | None) -> str | None:
 
 def _stop(job: Job, bundle: str, reason: str) -> Exception:
     summary = job.summary("has stopped")
-    job.tell(summary) if job.told else announce.say(summary)
+    if job.told:
+        job.tell(summary)
+    else:
+        announce.say(summary)
     error = RuntimeError(
         f"This job does not go on after its crash, because {reason}. "
         f"Correct the model, or to start it again as it is, move or delete {bundle}"

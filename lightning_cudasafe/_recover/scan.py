@@ -28,7 +28,7 @@ _IN_OTHER_LOOPS = f"{PACKAGE}._loops.trial_run.scan:visitor"
 
 @dataclass
 class Findings:
-    """What the script's process has found so far. The first two are as in a skip list."""
+    """What the script's process has found so far. `by_loader` and `datasets` are as in a skip list."""
 
     by_loader: dict[str, list[int]] = field(default_factory=dict)
     datasets: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Findings:
 
     @property
     def length(self) -> int:
-        """Of all the listed datasets together."""
+        """The number of records in all the listed datasets together."""
         return sum(mark["length"] for mark in self.datasets.values())
 
 
@@ -66,13 +66,14 @@ def _check_scannable(report: Report) -> None:
 
 
 def scan_script(bundle: Path, command: Sequence[str]) -> tuple[Report, Findings]:
-    """The crash's report, and what was found.
+    """Scan the script's loaders, and return the crash's report and what was found.
 
     Raises CannotScan, and BundleError for a damaged bundle or a script that does not get as far.
     """
     if leader := read_manifest(bundle).follows:
         bundle = bundle.with_name(leader)
-    is_lightning = open_for_replay(bundle, has_model=False)[0].setup.loop == "lightning"
+    manifest, _ = open_for_replay(bundle, has_model=False)
+    is_lightning = manifest.setup.loop == "lightning"
     report = diagnosed(bundle)
     if report.is_copied and report.valid is None:  # the reports of earlier releases lack the range
         report = replay(bundle)

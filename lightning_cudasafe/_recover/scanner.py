@@ -25,7 +25,7 @@ from .scan import FINDINGS, Findings
 
 
 class Scanner:
-    """Owns the findings."""
+    """Scans each loader that it is given once, and saves the findings as they grow."""
 
     def __init__(self, bundle: str, report: str) -> None:
         guard.keep_readable(Path(bundle))
@@ -38,7 +38,7 @@ class Scanner:
         self._check: FieldCheck | None = None
 
     def scan(self, loaders: Mapping[str, Any], lists: list[SkipList]) -> bool:
-        """Those that are new. `lists` are the script's own. Returns False if no scan can find such records."""
+        """Scan the new loaders, and return False if no scan can find such records. `lists` are the script's own."""
         findings = self._findings
         try:
             self._check = self._check or field_check(self._bundle, self.manifest, self._report)
@@ -59,9 +59,11 @@ class Scanner:
         findings = self._findings
         root = name[name.find(ROOT) :] if ROOT in name else ROOT
         if not has_indices(loader):
-            return findings.notes.append(f"{name} was not scanned: it is no DataLoader over a dataset with indices.")
+            findings.notes.append(f"{name} was not scanned: it is no DataLoader over a dataset with indices.")
+            return
         if root != check.root:
-            return findings.notes.append(f"{name} was not scanned: it gives another part of the batch.")
+            findings.notes.append(f"{name} was not scanned: it gives another part of the batch.")
+            return
         was_whole = findings.is_whole
         findings.is_whole = False
         self._save()  # the process may be killed
@@ -71,19 +73,21 @@ class Scanner:
         if swept.error:
             findings.notes.append(f"{name} was scanned only in part: it raised {swept.error}")
         elif not swept.records:
-            return findings.notes.append(f"{name} was not scanned: its batches lack that field.")
+            findings.notes.append(f"{name} was not scanned: its batches lack that field.")
+            return
         if swept.unexplained:
             among = counted(len(swept.unexplained), "record")
             findings.notes.append(f"{name} gave a bad value among {among}, none of which holds it on its own.")
         if 2 * len(swept.bad) > swept.records and not swept.error:
             text = f"most of its records fail ({len(swept.bad)}), so it has other labels, or the model is at fault"
-            return findings.notes.append(f"{name} is not listed: {text}.")
+            findings.notes.append(f"{name} is not listed: {text}.")
+            return
         bad = set(swept.bad)
         for skips in lists:  # what the script skips already may be for another fault
             if skips.by_loader.get(name) and not misfit(skips, name, loader):
                 bad.update(skips.by_loader[name])
         findings.by_loader[name] = sorted(bad)
-        findings.datasets[name] = mark_of(loader.dataset, findings.by_loader[name][:64])
+        findings.datasets[name] = mark_of(loader.dataset, findings.by_loader[name])
 
     def _save(self) -> None:
         put_file(Path(_attach.option("scratch")), FINDINGS, [json.dumps(asdict(self._findings)).encode()])

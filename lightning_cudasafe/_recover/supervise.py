@@ -25,12 +25,14 @@ class Attempt:
     interrupted_by: signal.Signals | None = None  # the signal that told it to end
 
 
-Start = Callable[[dict[str, Any], SkipList], Attempt]  # it runs the script once, without those records
+StartScript = Callable[[dict[str, Any], SkipList], Attempt]  # it runs the script once, without those records
 Prove = Callable[[SkipList, Path, Manifest], None]  # it may add the record to a bundle's report
 
 
-def supervise(start: Start, max_restarts: int, max_skipped: int | None = None, prove: Prove = lambda *_: None) -> int:
-    """Returns the job's exit status."""
+def supervise(
+    start: StartScript, max_restarts: int, max_skipped: int | None = None, prove: Prove = lambda *_: None
+) -> int:
+    """Run the script until the job finishes or must stop, and return its exit status."""
     homes: dict[str, str] = {}
     try:
         with unwinding(passes_on=False):  # A signal may also come between two starts.
@@ -42,7 +44,7 @@ def supervise(start: Start, max_restarts: int, max_skipped: int | None = None, p
 
 
 def _keep_starting(
-    start: Start, prove: Prove, max_restarts: int, max_skipped: int | None, homes: dict[str, str]
+    start: StartScript, prove: Prove, max_restarts: int, max_skipped: int | None, homes: dict[str, str]
 ) -> int:
     name = uuid.uuid4().hex
     restarts = 0
@@ -59,16 +61,21 @@ def _keep_starting(
             return status
         is_resumed = not awaited or any(Job(Path(homes[each]), each).state.began > at for each, at in awaited.items())
         if status == 0:
-            return _end(homes, "has finished", "the script caught its crash and exited 0" if crashes else None, status)
+            reason = "the script caught its crash and exited 0" if crashes else None
+            return _end(homes, "has finished", reason, status)
         settled = []
         for bundle, manifest in crashes:
             if manifest.setup.experiment:
-                settled.append(_settle(bundle, manifest, _job(manifest.setup.experiment, bundle, homes)))
+                job = _job(manifest.setup.experiment, bundle, homes)
             elif manifest.setup.loop != "lightning":
                 job = _job(name[:12], bundle, homes)
-                job.state.resumes_itself, job.state.max_skipped = True, max_skipped
+                job.state.resumes_itself = True
+                job.state.max_skipped = max_skipped
                 prove(skips, bundle, manifest)
-                settled.append(_settle(bundle, manifest, job))
+            else:
+                continue
+            job.settle(bundle, manifest, None)
+            settled.append(job)
         if any(job.state.stopped for job in settled):
             return _end(homes, "has stopped", None, status)
         if not settled:
@@ -87,14 +94,11 @@ def _job(name: str, bundle: Path, homes: dict[str, str]) -> Job:
     return Job(Path(homes.setdefault(name, str(bundle.parent))), name)
 
 
-def _settle(bundle: Path, manifest: Manifest, job: Job) -> Job:
-    if manifest.run_id not in job.state.handled and not job.state.stopped:
-        job.settle(bundle, manifest, None)
-    return job
-
-
 def _end_interrupted(homes: dict[str, str], number: signal.Signals, status: int = 0) -> int:
-    """Lightning exits with 0 after SIGTERM, which a scheduler would take for a job that has finished."""
+    """End with a status other than 0.
+
+    Lightning exits with 0 after SIGTERM, which a scheduler would take for a job that has finished.
+    """
     return _end(homes, f"was interrupted by {number.name}", None, status or 128 + number)
 
 

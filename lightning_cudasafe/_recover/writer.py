@@ -30,11 +30,12 @@ def main(dump: Dump) -> None:
 
 
 def _write(dump: Dump, rescue: Rescue, scratch: Path) -> str | None:
-    """Returns why it cannot, if it cannot."""
+    """Write the checkpoint. Returns None, or the reason why it cannot be written."""
     try:
         imports = Imports(str(rescue.bundle), rescue.import_path, rescue.cwd)
         imports.load_framework(scratch)
-        if isinstance(error := imports.load_users_code(for_cpu=True), BaseException):
+        error = imports.load_users_code(for_cpu=True)
+        if isinstance(error, BaseException):
             if spawn.are_gpus_hidden() and rescue.had_gpu:
                 os._exit(spawn.NEEDS_GPUS)
             raise CannotResume(
@@ -51,7 +52,8 @@ def check_weights(module: nn.Module) -> None:
     for name, parameter in module.named_parameters():
         if not parameter.is_floating_point() or parameter.itemsize == 1:
             continue
-        if not (parameter.isfinite() if parameter.requires_grad else ~parameter.isnan()).all():  # a mask is not trained
+        is_sound = parameter.isfinite() if parameter.requires_grad else ~parameter.isnan()  # a mask may hold -inf
+        if not is_sound.all():
             raise CannotResume(f"its weights are non-finite: {name} holds NaN or infinity")
 
 
@@ -76,7 +78,7 @@ def _save(checkpoint: dict[str, Any], output: Path) -> None:
         try:
             torch.save(checkpoint, output)
         except (CannotResume, pickle.PicklingError, AttributeError, TypeError) as error:
-            # As Lightning does, hyperparameters that cannot be pickled give way.
+            # Hyperparameters that cannot be pickled are left out, as Lightning does.
             keys = [key for key in checkpoint if key.endswith(("hyper_parameters", "hparams_name", "hparams_type"))]
             if not keys:
                 reason = error.reason if isinstance(error, CannotResume) else f"pickling raised {headline(error)}"
