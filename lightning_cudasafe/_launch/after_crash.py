@@ -29,7 +29,7 @@ _TIME_TO_PRINT = 3
 
 @dataclass(frozen=True)
 class CrashHandler:
-    """`listeners` get the report, in this order."""
+    """Diagnoses a saved crash, and gives the report to the `listeners` in their order."""
 
     diagnose: bool
     time_limit: float
@@ -38,7 +38,7 @@ class CrashHandler:
     is_last_word: bool = True  # if not, another process is going to report this crash
 
     def __call__(self, folder: Path, error: BaseException, loaders: Loaders) -> None:
-        """`loaders` are the run's, for the count."""
+        """Handle the crash in `folder`. The run's `loaders` serve to count the records that share the fault."""
         try:
             manifest = read_manifest(folder)
             datasets = Datasets(loaders, folder, partial(_show_first_report, folder))
@@ -100,7 +100,10 @@ def _show_first_report(folder: Path, report: Report) -> None:
 
 
 def _without_secrets(report: Report, folder: Path) -> Report:
-    """Only this process knows the values that the bundle lacks, and a line of the user's may quote one."""
+    """Scrub the report, and save it again if that changed it.
+
+    Only this process knows the secrets that the bundle lacks, and a line of the user's may quote one.
+    """
     scrubbed = secrets.known().scrub_fields(report)
     if scrubbed != report:
         save_report(folder, scrubbed, None)

@@ -20,7 +20,10 @@ RECORDING = "recording"
 
 
 def bisect_script(command: Sequence[str], options: BisectOptions) -> Bisection:
-    """A Lightning Trainer's epoch is recorded and replayed. Any other loop is fed trial batches."""
+    """Bisect a script.
+
+    A Lightning Trainer's epoch is recorded and replayed, and any other loop is fed trial batches.
+    """
     from .._diagnose.bisect.record_result import result_of
     from .._diagnose.bisect.records import RecordSearch
     from .feeding import ScriptSearch
@@ -36,9 +39,8 @@ def bisect_script(command: Sequence[str], options: BisectOptions) -> Bisection:
             search.start()
             if (scratch / RECORDING).exists() or not search.state.has_seen_a_loop:
                 status = search.status or 0
-                return search_recording(
-                    scratch, f"the script {describe_exit(status)}" if status else None, status, options
-                )
+                error = f"the script {describe_exit(status)}" if status else None
+                return search_recording(scratch, error, status, options)
             stopped = search.finish()
         except subprocess.TimeoutExpired:
             stopped = "the time limit was reached"
@@ -50,9 +52,9 @@ def bisect_script(command: Sequence[str], options: BisectOptions) -> Bisection:
 
 
 def bisect_bundle(bundle: Path, options: BisectOptions) -> Bisection:
-    manifest, error_kind = open_for_replay(bundle, has_model=False)
-    if error_kind is not None:
-        raise BisectError(f"{bundle} cannot be searched: {error_kind}.")
+    manifest, obstacle = open_for_replay(bundle, has_model=False)
+    if obstacle is not None:
+        raise BisectError(f"{bundle} cannot be searched: {obstacle}.")
     with scratch_folder(options) as scratch:
         folder = scratch / RECORDING  # the search adds files, and the bundle must stay as it is
         folder.mkdir()
@@ -62,18 +64,18 @@ def bisect_bundle(bundle: Path, options: BisectOptions) -> Bisection:
 
 
 def search_recording(scratch: Path, error: str | None, status: int, options: BisectOptions) -> Bisection:
-    """`error` and `status` say how the recorded run ended."""
+    """Search the epoch that was recorded in `scratch`. `error` and `status` say how the recorded run ended."""
     from .epoch_store import collect
 
     folder = collect(scratch / RECORDING, error, status)
-    return (
-        _search(scratch, folder, options, is_fresh=True) if folder else Bisection("not_reproduced", "No step failed.")
-    )
+    if folder is None:
+        return Bisection("not_reproduced", "No step failed.")
+    return _search(scratch, folder, options, is_fresh=True)
 
 
 @contextmanager
 def scratch_folder(options: BisectOptions) -> Iterator[Path]:
-    """Beside the bundles, because the temporary folder is often in memory."""
+    """Make a scratch folder beside the bundles, because the temporary folder is often in memory."""
     if sys.platform != "linux":
         raise BisectError("Bisecting needs Linux, where trials can be isolated by forking.")
     dirpath = Path(options.dirpath)

@@ -21,7 +21,7 @@ from .runner import ProcessRunner
 
 
 def answer(request: Request, scratch: Path) -> object:
-    """A refusal is an answer too, which the caller raises."""
+    """Return the answer to a request. A refusal is returned too, and the caller raises it."""
     prepare_to_fork()
     try:
         return _investigate(request, scratch)

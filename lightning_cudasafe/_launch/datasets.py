@@ -24,7 +24,7 @@ _BRIEF = 3  # seconds; if the count takes longer, the report does not wait for i
 
 
 class Datasets:
-    """Owns the loaders until the count is done, and the timer that shows the first report meanwhile."""
+    """Reads the run's datasets for the count, and shows the first report meanwhile if that takes long."""
 
     def __init__(self, loaders: Loaders, folder: Path, show: Callable[[Report], object]) -> None:
         self._loaders = loaders
@@ -39,14 +39,18 @@ class Datasets:
         return [self._loaders[question.loader].dataset[at] for at in question.indices]
 
     def answer(self, question: Question | Reread, file: Path) -> None:
-        """For the investigating process. Items need our own pickler, so the fork writes them to the file."""
+        """Answer the investigating process. Items need our own pickler, so the fork writes them to the file."""
         if isinstance(question, Reread):
             read: Callable[[], Any] = partial(self._items, question)
             seconds = 0.0
         else:
             read = self._screening(question)
             seconds = question.seconds
-        self._in_a_fork(lambda: put_file(file.parent, file.name, map(bytes, take_apart(read(), {}).buffers())), seconds)
+
+        def write() -> None:
+            put_file(file.parent, file.name, map(bytes, take_apart(read(), {}).buffers()))
+
+        self._in_a_fork(write, seconds)
 
     def close(self) -> None:
         if self._timer is not None:
@@ -60,13 +64,16 @@ class Datasets:
         return lambda: in_dataset(self._loaders, self._folder, question)
 
     def _in_a_fork(self, read: Callable[[], T], seconds: float) -> T | None:
-        """A record may hang or kill its reader, and a dataset may keep all that it has read."""
+        """Read in a fork, or return None. A record may hang or kill its reader, and a dataset may keep all it reads."""
 
         def in_one_thread() -> T:
             torch.set_num_threads(1)  # an OpenMP pool that has been used hangs its forks
             return read()
 
+        if not CAN_FORK:
+            return None
         with suppress(OSError):  # there may be no memory for a fork
-            if CAN_FORK and not isinstance(result := isolated(in_one_thread, seconds + _PATIENCE), TrialError):
+            result = isolated(in_one_thread, seconds + _PATIENCE)
+            if not isinstance(result, TrialError):
                 return result
         return None

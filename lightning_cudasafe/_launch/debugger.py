@@ -30,20 +30,21 @@ from .replay import open_for_replay
 
 
 def run_once(folder: Path, device: str, model: str | None) -> None:
-    """Only the failing step, unwatched. Raises whatever the step raises."""
-    with _stage(folder, device, model) as (stage, manifest, _):
+    """Run only the failing step, with no tracer. Raises whatever the step raises."""
+    with _replayer(folder, device, model) as (replayer, manifest, _):
         report = read_report(folder)
         failing = [info for info in manifest.suspects if report and info.step == report.step]
         if device == SHAPE_ONLY:
             raise BundleError("A step that is not watched needs its weights, so --once does not take --device meta.")
-        stage.run_unwatched(replace(next(plans(manifest)), steps=failing or manifest.suspects, device=device))
+        replayer.run_unwatched(replace(next(plans(manifest)), steps=failing or manifest.suspects, device=device))
 
 
 def debug(folder: Path, device: str, model: str | None) -> Verdict:
     """Stop in pdb at the first failure on the CPU."""
     callers_folder = os.getcwd()
-    with _stage(folder, device, model) as (stage, manifest, size):
-        if (report := read_report(folder)) and report.verdict != "reproduced":
+    with _replayer(folder, device, model) as (replayer, manifest, size):
+        report = read_report(folder)
+        if report and report.verdict != "reproduced":
             say(f"The diagnosis says {report.verdict}, so what fails on the CPU may not be what killed the run.")
 
         def counts(trial: Trial, failure: Failure) -> bool:
@@ -56,7 +57,7 @@ def debug(folder: Path, device: str, model: str | None) -> Verdict:
 
         def run(trial: Trial) -> Outcome:
             with guard.undone():
-                return stage.run(trial, partial(stop_if_it_counts, trial))
+                return replayer.run(trial, partial(stop_if_it_counts, trial))
 
         on_cpu = [mode for mode in modes_for(manifest, device, size) if mode.device == "cpu"]
         for trial in (mode.of(plan) for mode in on_cpu for plan in plans(manifest)):
@@ -67,16 +68,18 @@ def debug(folder: Path, device: str, model: str | None) -> Verdict:
                 return "reproduced" if matches(manifest.cause, outcome.failure) else "different_failure"
     if outcome.trial_error is not None:
         raise BundleError(f"The replay could not run: {outcome.trial_error}.")
-    unknown = f" Without the weights not all could be checked: {outcome.unknown}." if outcome.unknown else ""
-    say(f"Nothing fails on the CPU, so there is nowhere to stop.{unknown * (len(on_cpu) == 1)}")
+    message = "Nothing fails on the CPU, so there is nowhere to stop."
+    if outcome.unknown and len(on_cpu) == 1:
+        message += f" Without the weights not all could be checked: {outcome.unknown}."
+    say(message)
     return "not_reproduced"
 
 
 @contextmanager
-def _stage(folder: Path, device: str, model: str | None) -> Iterator[tuple[Replayer, Manifest, Size]]:
-    manifest, error_kind = open_for_replay(folder, has_model=model is not None)
-    if error_kind is not None:
-        raise BundleError(f"The replay cannot run: {error_kind}.")
+def _replayer(folder: Path, device: str, model: str | None) -> Iterator[tuple[Replayer, Manifest, Size]]:
+    manifest, obstacle = open_for_replay(folder, has_model=model is not None)
+    if obstacle is not None:
+        raise BundleError(f"The replay cannot run: {obstacle}.")
     os.environ.update(REPLAY_ENVIRONMENT)
     imports = Imports(str(folder), import_path(manifest.setup), os.getcwd())
     scratch = tempfile.mkdtemp(prefix="cudasafe-")
@@ -96,7 +99,8 @@ def _stop_at(failure: Failure, error: BaseException) -> None:
     if site.backward and site.source:
         say(f"It failed in the backward pass of {site.source.file}:{site.source.line}")
     frames = frames_of(error)
-    frames = frames[next(i for i, (f, _) in enumerate(frames) if not _is_ours(f.f_globals.get("__name__", ""))) :]
+    first = next(at for at, (frame, _) in enumerate(frames) if not _is_ours(frame.f_globals.get("__name__", "")))
+    frames = frames[first:]
     failing = site.source and (site.source.file, site.source.line)
     start = next((frame for frame, line in frames if (frame.f_code.co_filename, line) == failing), None)
     traceback = None
@@ -108,7 +112,7 @@ def _stop_at(failure: Failure, error: BaseException) -> None:
 
 
 def _is_ours(module: str) -> bool:
-    """The tracer, and what torch wraps around it."""
+    """Return whether the module is the tracer's, or one that torch wraps around the tracer."""
     return module.startswith(
         ("lightning_cudasafe._ops", "lightning_cudasafe._replay", "torch._dynamo", "torch._compile", "torch._ops")
     )

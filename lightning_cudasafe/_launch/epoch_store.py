@@ -42,16 +42,16 @@ _CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -signal.SIGI
 
 
 class EpochLoop(LoopState, Protocol):
-    """What a bisect needs of a loop besides."""
+    """What a bisect needs of a loop, beyond its LoopState."""
 
     def is_raised_by_callback(self, error: BaseException) -> bool: ...
 
     def remaining_batches(self, recorded: list[Step]) -> Iterator[Upcoming]:
-        """Those that the epoch would still have had. Runs no step and makes no device call."""
+        """Yield the batches that the epoch would still have had, without running a step or calling the device."""
 
 
 class EpochStore:
-    """Owns one rank's folder. It waits for the device after each step, so the latest step is the only suspect."""
+    """Writes one rank's epoch to a folder. It waits for the device after each step, so only the latest is suspect."""
 
     def __init__(self, loop: EpochLoop, folder: Path, limit: int, find_all: bool, stop_on_nonfinite: bool) -> None:
         self._loop = loop
@@ -84,10 +84,10 @@ class EpochStore:
             raise nonfinite_loss(self._steps[-1].step)
 
     def demand_snapshot(self) -> None:
-        """Only Lightning's runs are searched by the epoch, and those never do."""
+        """Do nothing: only Lightning's runs are searched by the epoch, and those never demand a snapshot."""
 
     def note_loop_event(self, loop_event: str) -> None:
-        """A search leaves steps out, so it runs only the start hooks that its steps need."""
+        """Do nothing: a search leaves steps out, so it runs only the start hooks that its steps need."""
 
     def end_step(self) -> None:
         self._device.wait()
@@ -99,7 +99,8 @@ class EpochStore:
             (self._folder / _HEALTHY).touch()
 
     def save_bundle(self, cause: Cause, error: Exception, indices: LoaderIndices) -> None:
-        if (is_exception := cause.kind == "exception") and is_unrelated(error):  # a tuner may well catch it
+        is_exception = cause.kind == "exception"
+        if is_exception and is_unrelated(error):  # a tuner may well catch it
             return
         if cause.phase == PHASES[BETWEEN_STEPS] or (is_exception and self._loop.is_raised_by_callback(error)):
             self._refuse(f"The run failed outside its steps, in a loader, a hook or a callback: {headline(error)}")
@@ -109,9 +110,9 @@ class EpochStore:
         self._write_manifest(cause)
         (self._folder / _CRASHED).touch()
         nearest = sorted(self._steps, key=lambda info: abs(info.serial - failed.serial))
-        limits: dict[str, Any] = (
-            {"seconds": _TIME_FOR_ALL_ITEMS, "room": self._limit - self._used} if self._find_all else {}
-        )
+        limits: dict[str, Any] = {}
+        if self._find_all:
+            limits = {"seconds": _TIME_FOR_ALL_ITEMS, "room": self._limit - self._used}
         saver = ItemSaver(indices.loaders(), StatePickler(self._loop), None, **limits)
         saver.save(self._folder, nearest, lambda saved: self._write_manifest(cause, saved))
 
@@ -122,7 +123,7 @@ class EpochStore:
         pass
 
     def _begin_epoch(self, step: Step) -> None:
-        """Forgets the epoch before."""
+        """Delete the epoch before, and write this one's snapshot."""
         snapshot = StatePickler(self._loop).pickle("full")
         if snapshot.lost_modules:
             self._refuse(f"The model cannot be saved for trials: {snapshot.lost_modules[0]} refuses to be pickled.")
@@ -155,7 +156,8 @@ class EpochStore:
         with (self._folder / _JOURNAL).open("a") as journal:
             journal.write(json.dumps(asdict(info)) + "\n")
         self._steps.append(info)
-        self._settings[info.step.stage] = moment[1]
+        _, attributes = moment
+        self._settings[info.step.stage] = attributes
 
     def _write_manifest(self, cause: Cause, saved: Saved | None = None) -> None:
         setup = replace(self._setup, **changeable_setup())
@@ -181,7 +183,7 @@ class EpochStore:
             )
 
     def _refuse(self, message: str) -> NoReturn:
-        """Ends the run, which is there only to be recorded."""
+        """Leave the message for the command and end the run, which is there only to be recorded."""
         self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / _REFUSAL).write_text(message, encoding="utf-8")
         raise SystemExit(2)
@@ -192,12 +194,12 @@ def _epoch_of(step: Step) -> tuple[int, bool]:
 
 
 def has_ended(recording: Path) -> bool:
-    """Whether a crash or a refusal is on record, which a script's later runs must not overwrite."""
+    """Return whether a crash or a refusal has been written, which a script's later runs must not overwrite."""
     return any(recording.glob(f"*/{_CRASHED}")) or any(recording.glob(f"*/{_REFUSAL}"))
 
 
 def collect(recording: Path, error: str | None, status: int) -> Path | None:
-    """Once the run is over: the crashed rank's folder, made a bundle, or None if nothing failed."""
+    """Once the run is over, make the crashed rank's folder a bundle and return it, or None if nothing failed."""
     for crashed in sorted(recording.glob(f"*/{_CRASHED}")):
         return _complete(crashed.parent)
     for refusal in recording.glob(f"*/{_REFUSAL}"):

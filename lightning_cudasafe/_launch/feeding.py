@@ -23,7 +23,7 @@ _FETCHED_AHEAD = 2
 
 
 class ScriptSearch:
-    """Owns the state that the script's processes hand on, in `scratch`."""
+    """Starts the script for each part of a search. Its processes hand the search's state on in `scratch`."""
 
     def __init__(self, command: Sequence[str], scratch: Path, state: RecordSearch, seconds: float, **options: Any):
         """`options` are those of `_attach.environment`."""
@@ -36,7 +36,7 @@ class ScriptSearch:
         self.status: int | None = None  # of the latest start
 
     def start(self) -> None:
-        """Raises TimeoutExpired once the time is up, unless nothing has failed yet."""
+        """Run the script once. Raises TimeoutExpired once the time is up, unless nothing has failed yet."""
         self._file.write_bytes(pickle.dumps(self.state))
         try:
             self.status = run_script(self._command, self._variables, self._is_late)
@@ -44,7 +44,7 @@ class ScriptSearch:
             self.state = pickle.loads(self._file.read_bytes())
 
     def finish(self) -> str | None:
-        """After the first start, if that has been made. Returns why the search was stopped, if it was."""
+        """Start the script until the search is over, and return why it was stopped early, if it was."""
         before = None
         with suppress(subprocess.TimeoutExpired):
             while not self.state.is_over:
@@ -67,7 +67,7 @@ class ScriptSearch:
         return "the time limit was reached"
 
     def _is_late(self) -> bool:
-        """Until something fails the script is only training, which takes as long as it takes."""
+        """Return whether the time is up. The clock starts at the first failure or sweep, since training may be long."""
         if self._deadline is not None:
             return time.monotonic() > self._deadline
         state: RecordSearch = pickle.loads(self._file.read_bytes())
@@ -77,10 +77,12 @@ class ScriptSearch:
 
 
 def as_in_the_crash(manifest: Manifest, report: Report) -> FailingBatches | None:
-    """So that a search need not train up to the crash again."""
-    steps = [info for info in manifest.steps if report.step and _loader(info.step) == _loader(report.step)]
+    """Return the batches that were in use at the crash, so that a search need not train up to it again."""
+    if report.step is None:
+        return None
+    steps = [info for info in manifest.steps if _loader(info.step) == _loader(report.step)]
     last = next((at for at, info in enumerate(steps) if info.step == report.step), None)
-    if last is None or report.step is None:
+    if last is None:
         return None
     fed = [Fed(info.step, (info.feeds and info.feeds[0].indices) or []) for info in steps[: last + 1]]
     earlier = fed[: -_FETCHED_AHEAD - 1]
@@ -92,6 +94,7 @@ def _loader(step: Step) -> str:
 
 
 def _needs(failing: FailingBatches) -> Feeding | None:
+    """Return the trial that the search of these batches needs next, or None if it has ended."""
     try:
         search(failing)
     except Needs as needs:

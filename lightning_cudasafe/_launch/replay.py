@@ -50,18 +50,19 @@ def replay(
 def diagnose_bundle(
     folder: Path, device: str, model: Any, time_limit: float, datasets: "Datasets | None" = None
 ) -> Report:
-    """Only the crashed process has `datasets`. The modules that need torch are imported once the bundle has opened."""
+    """Diagnose a bundle. Only the crashed process has `datasets`."""
     deadline = time.monotonic() + time_limit
-    manifest, error_kind = open_for_replay(folder, has_model=model is not None)
+    manifest, obstacle = open_for_replay(folder, has_model=model is not None)
+    # These need torch, so they are imported only once the bundle has opened.
     from .._diagnose.reports import bare_report, out_of_time
     from .._diagnose.witnessed import with_witness
 
     report = None
-    ending = Ending(0, error_kind)
+    ending = Ending(0, obstacle)
     earlier = earlier_report(folder)
     if model is None:
         witnessed_report(folder)  # this process may be killed in the replay or the count
-    if error_kind is None:
+    if obstacle is None:
         with unwinding(), tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:
             if model is not None:
                 from .._replay import fresh_model
@@ -74,20 +75,20 @@ def diagnose_bundle(
         explanation = f"The replay failed for its own reasons: {ending.trial_error}."
         report = bare_report(folder, manifest, "replay_failed", explanation)
     if ending.is_late:
-        report = replace(report, caveats=[*(c for c in report.caveats if c.code != UNFINISHED), out_of_time(None)])
+        finished = [caveat for caveat in report.caveats if caveat.code != UNFINISHED]
+        report = replace(report, caveats=[*finished, out_of_time(None)])
     elif ending.trial_error and any(caveat.code == UNFINISHED for caveat in report.caveats):
         report = replace(report, advice=[*report.advice, Advice(f"The diagnosis ended early: {ending.trial_error}.")])
     if model is None:  # a trial of a fix says nothing about the crash
-        report = with_witness(
-            report, folder, manifest, datasets.screen if datasets else None, deadline - time.monotonic()
-        )
+        screen = datasets.screen if datasets else None
+        report = with_witness(report, folder, manifest, screen, deadline - time.monotonic())
         report = replace(report, resume=resume_of(folder, manifest, report))
         save_report(folder, report, earlier)
     return report
 
 
 def witnessed_report(folder: Path, datasets: "Datasets | None" = None, time_limit: float = 0) -> Report | None:
-    """What the witness saw, if it saw the fault. It is saved, until a replay has more to say."""
+    """Return the witness's report if it saw the fault, and save that until a replay has more to say."""
     manifest = read_manifest(folder)
     if not (manifest.cause.witness_log and manifest.cause.witness_log.witnesses):
         return None
@@ -104,7 +105,7 @@ def witnessed_report(folder: Path, datasets: "Datasets | None" = None, time_limi
 
 
 def open_for_replay(folder: Path, *, has_model: bool) -> tuple[Manifest, str | None]:
-    """The manifest of an intact bundle, and why it cannot be replayed, if it cannot."""
+    """Verify a bundle, and return its manifest and the reason why it cannot be replayed, if there is one."""
     manifest = read_manifest(folder)
     verify(folder, manifest)
     theirs = manifest.setup.versions["python"]
@@ -133,7 +134,7 @@ def investigate(
     is_fresh: bool,
     datasets: "Datasets | None" = None,
 ) -> tuple[Any, Ending]:
-    """The investigating process's latest answer, if it has given one, and how it ended."""
+    """Run the investigating process, and return its latest answer, if it has given one, and how it ended."""
     path = import_path(read_manifest(folder).setup)
     request = Request(str(folder), path, os.getcwd(), device, seconds, bisect, is_fresh, datasets is not None)
     limit = NO_LIMIT if bisect else min(seconds + _TIME_FOR_IMPORTS, NO_LIMIT)  # a bisect ends with a diagnosis
@@ -144,8 +145,9 @@ def investigate(
             datasets.answer(pickle.loads((scratch / QUESTION).read_bytes()), scratch / RECORDS)
             (scratch / QUESTION).unlink()
 
-    options = {"is_interruptible": bisect is not None, "on_line": answer_question}
-    answer, ending = call(f"{__package__}.child", scratch, request, limit, **options)
+    answer, ending = call(
+        f"{__package__}.child", scratch, request, limit, is_interruptible=bisect is not None, on_line=answer_question
+    )
     if isinstance(answer, Exception):
         raise answer
     return answer, ending

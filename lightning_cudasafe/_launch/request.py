@@ -12,7 +12,7 @@ READING = "reading records"  # the line of progress that announces a question
 
 @dataclass(frozen=True)
 class Request:
-    """For a diagnosis, or with `bisect` for a search that ends in one."""
+    """Asks for a diagnosis, or with `bisect` for a search that ends in one."""
 
     folder: str  # in a bundle's format
     import_path: list[str]

@@ -1,4 +1,4 @@
-"""What stands behind the judge's seam in the investigating process: other processes, progress, and Ctrl-C."""
+"""The judge's Runner in the investigating process. It deals with other processes, progress and Ctrl-C."""
 
 import pickle
 import signal
@@ -20,15 +20,16 @@ _POLL = 0.01  # seconds
 
 
 class ProcessRunner:
-    """The Runner of a real diagnosis. It owns the handler of SIGINT."""
+    """Runs the trials of a real diagnosis, and handles SIGINT."""
 
     def __init__(self, processes: TrialProcesses, scratch: Path, has_dataset: bool) -> None:
-        """`has_dataset`: the process that waits for us is the crashed one."""
+        """`has_dataset` says that the process which waits for us is the one that crashed."""
         self._processes = processes
         self._scratch = scratch
         self._has_dataset = has_dataset
         self.size = processes.size
-        self.is_interrupted = self._is_waiting = False
+        self.is_interrupted = False
+        self._is_waiting = False
         signal.signal(signal.SIGINT, self._interrupt)
 
     def run(self, replayer: Replayer, trial: Trial, seconds: float, purpose: str) -> Outcome:
@@ -51,7 +52,7 @@ class ProcessRunner:
         return None
 
     def _interrupt(self, *signal_arguments: object) -> None:
-        """Only a wait is cut short, so that what has been found stays whole."""
+        """Note the interrupt. Only a wait for a trial is cut short, so that what has been found stays whole."""
         self.is_interrupted = True
         if self._is_waiting:
             self._is_waiting = False

@@ -12,7 +12,7 @@ _POLL = 1
 
 
 def run_script(command: list[str], variables: dict[str, str], is_late: Callable[[], bool] = bool) -> int:
-    """What it prints must not mix with the result. Raises TimeoutExpired once it `is_late`."""
+    """Run the script with its output on stderr, apart from the result. Raises TimeoutExpired once it `is_late`."""
     say("This is a trial run of the script. It changes none of your files, and what it prints is not of real training.")
     with subprocess.Popen(command, env=os.environ | variables, stdout=2, close_fds=False) as script:
         try:
