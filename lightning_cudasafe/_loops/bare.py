@@ -38,7 +38,7 @@ _TRAINERS = {"pytorch_lightning", "lightning.pytorch", "transformers.trainer"}
 
 
 class BareLoop:
-    """Owns a session in which each fetch ends one step and begins the next. The command diagnoses its bundle."""
+    """Runs a session in which each fetch ends one step and begins the next. The command diagnoses its bundle."""
 
     _state: PlainState
 
@@ -60,9 +60,9 @@ class BareLoop:
     def _name_of(self, loader: Any) -> str | None:
         name = self._names.of(loader.dataset)
         may_precede_a_trainer = not _TRAINERS.isdisjoint(sys.modules)  # as a pass for statistics does
-        return (
-            None if may_precede_a_trainer and name in self._skips.names and misfit(self._skips, name, loader) else name
-        )
+        if may_precede_a_trainer and name in self._skips.names and misfit(self._skips, name, loader):
+            return None
+        return name
 
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
@@ -92,17 +92,22 @@ class BareLoop:
             self._state.loop = BARE
             listen_for_assertions()
             session.start(self._state)
-        if (stream := self._passes.get(iterator)) is None:
+        stream = self._passes.get(iterator)
+        if stream is None:
             stream = self._passes[iterator] = self._streams.begin(None, iterator)
             stream.number = self._names.number_of(iterator._dataset)
             weakref.finalize(iterator, self._abandon, stream).atexit = False
         self._streams.advance(stream)
         step = Step(stream.stage, stream.epoch, stream.batch_idx, stream.number, self._steps, self._state.rank)
-        self._steps += stream.stage == "train"
+        if stream.stage == "train":
+            self._steps += 1
         return Noted(batch, session.indices.of(batch), Place(step), {})
 
     def _abandon(self, stream: Stream) -> None:
-        """An error that leaves a `for` loop frees its iterator too, and then the records must still be readable."""
+        """End a pass whose iterator was freed.
+
+        An error that leaves a `for` loop frees its iterator too, and then the records must stay readable.
+        """
         self._streams.end(stream)
         if not self._has_failed():
             self._session.indices.forget()
@@ -135,18 +140,19 @@ class BareLoop:
 
 
 class _Names:
-    """Owns the names of a loop's loaders. A stage's datasets are numbered in the order in which they first came."""
+    """Names a loop's loaders. A stage's datasets are numbered in the order in which they first came."""
 
     def __init__(self) -> None:
         self.given: set[str] = set()
         self._datasets: dict[str, list[tuple[int, object, object]]] = {}  # by stage: each one's id, kind and rows
 
     def of(self, dataset: Any) -> str:
-        self.given.add(name := loader_name(_stage(), self.number_of(dataset), ROOT))
+        name = loader_name(_stage(), self.number_of(dataset), ROOT)
+        self.given.add(name)
         return name
 
     def number_of(self, dataset: Any) -> int:
-        """A dataset that is made again for each epoch keeps its number."""
+        """Return the dataset's number in its stage. A dataset that is made again for each epoch keeps its number."""
         known = self._datasets.setdefault(_stage(), [])
         length = known_length(dataset)
         kind = (type(dataset), length)

@@ -19,12 +19,13 @@ def checked_options(
     stop_on_nonfinite: bool,
     **functions: Callable[..., Any] | None,
 ) -> Options:
-    for name, value in {
+    limits = {
         "time_limit": time_limit,
         "memory_budget": memory_budget,
         "anchor_every": anchor_every,
         "max_bundles": max_bundles,
-    }.items():
+    }
+    for name, value in limits.items():
         if value is not None and value <= 0:
             raise ValueError(f"{name} must be positive, got {value}")
     for name, function in functions.items():
@@ -32,7 +33,8 @@ def checked_options(
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
     if isinstance(dirpath, Path) and re.match(r"\w\w+:/", dirpath.as_posix()):
         raise ValueError(f"dirpath looks like a URL, which a Path has spoiled. Give it as a string: {dirpath}")
-    if url := dirpath if isinstance(dirpath, str) and "://" in dirpath else None:
+    url = dirpath if isinstance(dirpath, str) and "://" in dirpath else None
+    if url:
         check_url(url)
     folder = None if dirpath is None or url else Path(dirpath).expanduser().absolute()
     return Options(folder, memory_budget and int(memory_budget), anchor_every, max_bundles, stop_on_nonfinite, url)

@@ -30,12 +30,15 @@ from .plain.state import PlainState
 
 @cache
 def begin(process: int) -> "WholeScript":
-    """Once in each process, by its id."""
+    """Start watching the script, once for each process id."""
     return WholeScript()
 
 
 class WholeScript:
-    """Owns the kernels until the process ends, and a crash writer once an op has run on a GPU outside any recorder."""
+    """Keeps the witness on until the process ends.
+
+    It starts a crash writer once an op has run on a GPU outside any recorder.
+    """
 
     def __init__(self) -> None:
         self._resources = ExitStack()
@@ -75,7 +78,7 @@ class WholeScript:
                 announce.insist(f"This crash could not be captured ({explained(error)}).")
 
     def _save_any_crash(self) -> None:
-        """The script may have caught the device's error, and ended as if all were well."""
+        """Save a crash, even if the script has caught the device's error and ended as if all were well."""
         raised = sys.exc_info()[1] or getattr(sys, "last_value", None)
         device = torch.device(self._pending.setup.device) if self._pending else device_in_use()
         sticky = next(filter(None, (Device(each).sticky_error(patience=0) for each in gpus_in_use())), None)

@@ -189,6 +189,17 @@ def test_nobody_is_accused_when_a_guard_cannot_run(tmp_path):
     assert report.leads[0].dataset_indices == [18, BAD]
 
 
+def test_a_callback_that_only_logs_need_not_run_for_an_accusation(tmp_path):
+    class Logs(pl.Callback):
+        def __init__(self):
+            self.numbers = (number for number in range(99))
+
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            print(next(self.numbers))
+
+    assert_proves(replay(crash(tmp_path, "cpu", Classifier(), loader(bad=[BAD]), callbacks=[Logs()])))
+
+
 def test_a_callback_whose_code_is_gone_costs_nothing(tmp_path, monkeypatch):
     Path("tracker.py").write_text("import pytorch_lightning as pl\nclass Tracks(pl.Callback): ...")
     monkeypatch.syspath_prepend(tmp_path)

@@ -17,7 +17,10 @@ from ..._util.errors import headline
 
 
 def dump(rescue: Rescue, setup: Setup, snapshot: dict[str, Any], scratch: Path) -> None:
-    """The Trainer saves the model, so that peft gives only its adapters. The other names are the Trainer's own."""
+    """Write the checkpoint under the Trainer's file names.
+
+    The Trainer saves the model, so that peft gives only its adapters.
+    """
     check_weights(snapshot["module"])
     trainer = snapshot["trainer"]
     folder = rescue.output
@@ -25,8 +28,8 @@ def dump(rescue: Rescue, setup: Setup, snapshot: dict[str, Any], scratch: Path) 
         trainer.save_model(str(folder), _internal_call=True)  # or it would push to the Hub
         trainer.state.save_to_json(str(folder / "trainer_state.json"))
         for name, parts in (("optimizer", "optimizers"), ("scheduler", "schedulers"), ("scaler", "scalers")):
-            for part in snapshot[parts][:1]:
-                torch.save(part.state_dict(), folder / f"{name}.pt")
+            if snapshot[parts]:
+                torch.save(snapshot[parts][0].state_dict(), folder / f"{name}.pt")
     except Exception as error:  # a subclass of the user's has run
         raise CannotResume(f"saving its state raised {headline(error)}") from error
     if setup.world_size == 1 and (states := _random_states(rescue, setup)):
@@ -35,7 +38,7 @@ def dump(rescue: Rescue, setup: Setup, snapshot: dict[str, Any], scratch: Path) 
 
 
 def _random_states(rescue: Rescue, setup: Setup) -> dict[str, Any] | None:
-    """Those just before the snapshot's step."""
+    """Return the random states from just before the snapshot's step."""
     info = next((each for each in read_manifest(rescue.bundle).steps if each.serial == rescue.snapshot.serial), None)
     if info is None:
         return None

@@ -10,8 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..._bundle.containers import ROOT, stored_attributes
-from ..._bundle.manifest import loader_name
+from ..._bundle.containers import stored_attributes
 from ..._recover import restart
 from ..._recover.digest import short
 from ..._recover.experiment import Experiment, numbers_of
@@ -20,6 +19,7 @@ from ..._recover.matching import Matching
 from ..._recover.readings import save_readings
 from ..._util.code import users_bases
 from ..._util.patches import Patches
+from .state import evaluation_datasets
 
 _OF_THE_MACHINE = ("local_rank", "dataloader_num_workers", "dataloader_prefetch_factor")
 _MACHINERY = {"Trainer", "Accelerator", "PartialState"}
@@ -27,8 +27,8 @@ _MACHINERY = {"Trainer", "Accelerator", "PartialState"}
 _runs = itertools.count()
 
 
-class Recovery:
-    """Owns the job's part in one `train`."""
+class HuggingFaceRecovery:
+    """Recovers the job in one call of `train`."""
 
     def __init__(self, trainer: Any, dirpath: Path, launch: Launch | None, max_skipped: int | None) -> None:
         self._trainer = trainer
@@ -38,7 +38,7 @@ class Recovery:
         self._resumed: str | None = None  # our checkpoint, until its random states have been set
 
     def start(self, given: str | bool | None, patches: Patches) -> str | bool | None:
-        """`given` is the script's `resume_from_checkpoint`. Returns the one to use."""
+        """Find the job, and return the checkpoint to use in place of `given`, the script's `resume_from_checkpoint`."""
         own = self._checkpoint(given)
         loaders = self._loaders()
         path = own and os.path.realpath(own.path)
@@ -56,7 +56,7 @@ class Recovery:
         return instead or given
 
     def describe_job(self) -> dict[str, Any]:
-        """The fields of a bundle's Setup."""
+        """Return the fields that recovery sets in a bundle's Setup."""
         return {"experiment": self.job.name, "max_skipped": self._max_skipped}
 
     def after_crash(self, bundle: Path) -> None:
@@ -67,7 +67,10 @@ class Recovery:
         restart.finish(self.job, is_supervised=self._launch is not None)
 
     def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """At the start of an epoch the Trainer sets them before its loader has drawn, and ours are from after that."""
+        """Set the rescued random states before the first step.
+
+        At the start of an epoch the Trainer sets them before its loader has drawn, and ours are from after that.
+        """
         if self._resumed:
             self._trainer._load_rng_state(self._resumed)
             self._resumed = None
@@ -85,19 +88,14 @@ class Recovery:
 
         with suppress(OSError, TypeError, ValueError, KeyError):  # there is none, or the Trainer will say what is wrong
             path = get_last_checkpoint(self._trainer.args.output_dir) if given is True else given
-            return restart.Checkpoint(
-                str(path), json.loads(Path(str(path), "trainer_state.json").read_bytes())["global_step"]
-            )
+            state = json.loads(Path(str(path), "trainer_state.json").read_bytes())
+            return restart.Checkpoint(str(path), state["global_step"])
         return None
 
     def _loaders(self) -> dict[str, Any]:
-        """Over the datasets as they were given. Asking the Trainer for its own would prepare each a second time."""
+        """Make loaders over the datasets as given. Asking the Trainer for its own would prepare each a second time."""
         trainer = self._trainer
-        given = self._trainer.eval_dataset
-        others = given.values() if isinstance(given, dict) else [] if given is None else [given]
-        datasets = {"train": trainer.train_dataset} | {
-            loader_name("validate", at, ROOT): d for at, d in enumerate(others)
-        }
+        datasets = {"train": trainer.train_dataset} | evaluation_datasets(trainer)
         return {name: DataLoader(each, collate_fn=trainer.data_collator) for name, each in datasets.items()}
 
 
@@ -117,6 +115,9 @@ def _users_callbacks(trainer: Any) -> list[Any]:
 
 
 def _why_not_whole(trainer: Any) -> str | None:
-    """A snapshot has none of the callbacks, and one of the user's may keep an average of the weights or a schedule."""
+    """Return why a rescued state would not be whole, or None.
+
+    A snapshot has none of the callbacks, and one of the user's may keep an average of the weights or a schedule.
+    """
     stateful = [type(each).__name__ for each in _users_callbacks(trainer) if stored_attributes(each)]
     return f"the callback {stateful[0]} has a state, which a bundle does not hold" if stateful else None

@@ -28,8 +28,8 @@ from ..._report.report import Report
 from ..._util.bugs import passes_on
 from ..._util.patches import Patches
 from ..plain.session import Noted, Session, Settings, warn_of_unused
-from .recovery import Recovery
-from .state import TrainerState, default_dirpath
+from .recovery import HuggingFaceRecovery
+from .state import HuggingFaceState, default_dirpath, evaluation_datasets
 
 _UNUSED = "Nothing is recorded unless `trainer.train()` is called inside a `with watch(trainer):` block."
 _NAME = re.compile(r"train|(validate|predict)( \d+)?")
@@ -43,7 +43,7 @@ def is_hugging_faces(value: Any) -> bool:
 
 
 def attach(trainer: Any) -> None:
-    """For `cudasafe run`. The Trainer keeps its taps for good, unless the script watches it itself."""
+    """Watch a Trainer for `cudasafe run`. It keeps its taps for good, unless the script watches it itself."""
     run = TrainerRun(trainer, Settings(Options(None, None, None), skips=with_the_commands(SkipList()))).__enter__()
     _attached[id(trainer)] = weakref.ref(run)
 
@@ -63,17 +63,20 @@ class TrainerRun:
         self._passes: set[str] = set()  # the names that loaders have had
         self._skipped_names: set[str] = set()
         self._trainer: Any = trainer
-        self._given = self._settings = settings  # the second also has what the latest `train` has recovered from
+        self._given = settings
+        self._settings = settings  # with what the latest `train` has recovered from
         self._patches = Patches()
         self._session: Session | None = None
-        self._recovery: Recovery | None = None
+        self._recovery: HuggingFaceRecovery | None = None
         self._stage = "train"
         self._was_last = True
         self._if_unused = weakref.finalize(self, announce.insist, _UNUSED)
 
     def __enter__(self) -> "TrainerRun":
         self._if_unused.detach()
-        if (found := _attached.pop(id(self._trainer), None)) and (attached := found()):
+        reference = _attached.pop(id(self._trainer), None)
+        attached = reference() if reference else None
+        if attached:
             attached._patches.close()
         wrappers: dict[str, Callable[..., Any]] = {
             "train": self._train,
@@ -98,13 +101,16 @@ class TrainerRun:
             # One list may serve several blocks, so a stage that did not run counts only if nothing was skipped.
             stages = set(map(stage_of, self._passes))
             unused = [name for name in self._settings.skips.names if name not in self._skipped_names]
-            warn_of_unused(
-                [name for name in unused if stage_of(name) in stages or not self._skipped_names], self._passes
-            )
+            if self._skipped_names:
+                unused = [name for name in unused if stage_of(name) in stages]
+            warn_of_unused(unused, self._passes)
 
     @passes_on
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Several ranks rescue no state. Under `cudasafe run --recover` the command then keeps their list."""
+        """Run `train`, with recovery if that is asked for.
+
+        Several ranks rescue no state, so under `cudasafe run --recover` the command keeps their list.
+        """
         trainer = self._trainer
         settings = self._given
         launch = supervisors_launch()
@@ -116,16 +122,21 @@ class TrainerRun:
         if not (settings.recover or launch) or trainer.args.world_size > 1 or is_trial or self._session:
             return self._run("train", train, *args, **kwargs)
         given = _attach.option("dirpath")
-        dirpath = settings.options.dirpath or (
-            Path(given) if given and "://" not in given else default_dirpath(trainer)
-        )
-        recovery = Recovery(trainer, dirpath, launch, settings.max_skipped)
+        dirpath = settings.options.dirpath
+        if dirpath is None:
+            dirpath = Path(given) if given and "://" not in given else default_dirpath(trainer)
+        recovery = HuggingFaceRecovery(trainer, dirpath, launch, settings.max_skipped)
         with Patches() as patches:
             own = args[0] if args else kwargs.get(_RESUME)
-            if (checkpoint := recovery.start(own, patches)) != own:
-                args, kwargs = ((checkpoint, *args[1:]), kwargs) if args else ((), kwargs | {_RESUME: checkpoint})
+            checkpoint = recovery.start(own, patches)
+            if checkpoint != own:
+                if args:
+                    args = (checkpoint, *args[1:])
+                else:
+                    kwargs[_RESUME] = checkpoint
             recovered = sum(bool(each.setup.experiment) for _, each in manifests_in(dirpath))
-            options = replace(settings.options, max_bundles=settings.options.max_bundles + recovered)  # it has limits
+            # Recovery has limits of its own, so its bundles do not count against `max_bundles`.
+            options = replace(settings.options, max_bundles=settings.options.max_bundles + recovered)
             self._settings = replace(settings, options=options, skips=settings.skips.joined(recovery.job.skips))
             patches.set(self, "_recovery", recovery)
             result = self._run("train", train, *args, **kwargs)
@@ -134,7 +145,7 @@ class TrainerRun:
 
     @passes_on
     def _run(self, stage: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The outermost call is one run: the next may have another model."""
+        """Run one of the Trainer's stages. Each outermost call has its own session: the next may have another model."""
         if self._session:
             before = self._stage
             self._stage = stage
@@ -152,10 +163,13 @@ class TrainerRun:
         self._names: dict[int, str] = {}  # of loaders, by their datasets' ids
         self._length: int | None = None
         self._was_last = True
-        self._count = self._in_window = self._evaluation = self._evaluated = 0
+        self._count = 0  # steps of any stage
+        self._in_window = 0  # training steps in the present window of accumulation
+        self._evaluation = 0  # the number of the loader that is being evaluated
+        self._evaluated = 0  # its batches so far
         self._evaluations: dict[str, list[tuple[Any, ...]]] = {}  # by stage, what each has evaluated
         self._session = session = Session(
-            TrainerState.loop, self._settings, self._name_of, partial(setattr, self, "report")
+            HuggingFaceState.loop, self._settings, self._name_of, partial(setattr, self, "report")
         )
         if self._recovery:
             session.after_crash = self._recovery.after_crash
@@ -173,11 +187,9 @@ class TrainerRun:
         return result
 
     def _check_evaluation_skips(self) -> None:
-        """Before training, since the first evaluation may come at its end. The Trainer drops columns, so no marks."""
-        given = self._trainer.eval_dataset
-        skips = SkipList(self._settings.skips.by_loader)
-        for number, dataset in enumerate(given.values() if isinstance(given, dict) else [given]):
-            name = loader_name("validate", number, ROOT)
+        """Check the evaluation lists before training, since the first evaluation may come only at its end."""
+        skips = SkipList(self._settings.skips.by_loader)  # without marks, because the Trainer drops columns
+        for name, dataset in evaluation_datasets(self._trainer).items():
             if dataset is not None and name in skips.names and (problem := misfit(skips, name, DataLoader(dataset))):
                 raise ValueError(refusal(name, problem))
 
@@ -226,7 +238,7 @@ class TrainerRun:
         trainer = self._trainer
         is_training = name == "training_step"
         if session.recorder is None:
-            self._state = TrainerState(
+            self._state = HuggingFaceState(
                 trainer, self._entry == "train", self._recovery.describe_job() if self._recovery else {}
             )
             self._state.has_pending_gradients = lambda: self._in_window > 1
@@ -248,7 +260,7 @@ class TrainerRun:
             self._state.is_mid_update = self._in_window > 1
             epoch = math.floor(epochs) if self._length else 0
             begun = round((epochs - epoch) * self._length) if self._length else state.global_step * accumulate
-            place = "train", epoch, begun + self._in_window - 1, 0
+            step = Step("train", epoch, begun + self._in_window - 1, 0, state.global_step, self._state.rank)
             call |= {
                 "is_last": self._was_last,
                 "window": getattr(trainer, "current_gradient_accumulation_steps", accumulate),
@@ -257,10 +269,10 @@ class TrainerRun:
             may_snapshot = self._in_window == 1
         else:
             stage = "predict" if self._stage == "predict" else "validate"
-            place = stage, max(math.ceil(epochs) - 1, 0), self._evaluated, self._evaluation
+            epoch = max(math.ceil(epochs) - 1, 0)
+            step = Step(stage, epoch, self._evaluated, self._evaluation, state.global_step, self._state.rank)
             self._evaluated += 1
             call |= {"args": args, "kwargs": kwargs}
             may_snapshot = self._entry != "train"
         batch = inputs if loaded_batch.on_host is None else loaded_batch.on_host
-        step = Step(*place, state.global_step, self._state.rank)
         return Noted(batch, loaded_batch.feeds, Place(step), call, may_snapshot)

@@ -29,7 +29,8 @@ class TrainerRunner(PlainRunner):
         call = self._call
         model = trainer.model_wrapped
         accelerator = trainer.accelerator
-        trainer.state.global_step, trainer.state.epoch = info.step.global_step, call["epoch"]
+        trainer.state.global_step = info.step.global_step
+        trainer.state.epoch = call["epoch"]
         if call["method"] == "prediction_step":
             trainer.prediction_step(model, batch, *call["args"], **call["kwargs"])
             return
@@ -47,7 +48,7 @@ class TrainerRunner(PlainRunner):
 
     @passes_on
     def _items(self, batch: Any) -> Any:
-        """The labels in the window, which the run counted on the device. The other batches are taken to be alike."""
+        """Estimate the window's number of labels, which the run counted on the device, as if its batches were alike."""
         count = self._trainer.get_batch_samples(iter([batch]), 1, self.state.device)[1]
         window = self._call["window"]
         return count if count is None or window == 1 else (count * window).clamp(min=1)

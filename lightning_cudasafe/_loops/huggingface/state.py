@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from ..._bundle.containers import ROOT
+from ..._bundle.manifest import loader_name
 from ..._bundle.revive import Muted, Placeholder
 from ..._record.loop import Lighten
 from ..plain.parts import Parts, unwrapped
@@ -12,12 +14,21 @@ _DATASETS = ("train_dataset", "eval_dataset")
 
 
 def default_dirpath(trainer: Any) -> Path:
-    """`push_to_hub` uploads all of `output_dir` but for the checkpoints and the names that start with "_"."""
+    """Return the bundles' folder. Its name starts with "_", which keeps `push_to_hub` from uploading it."""
     return Path(trainer.args.output_dir or ".", "_cudasafe").absolute()
 
 
-class TrainerState(PlainState):
-    """Owns nothing: it reads a Trainer that has begun to train or to evaluate."""
+def evaluation_datasets(trainer: Any) -> dict[str, Any]:
+    """Return the Trainer's evaluation datasets, by the names that skip lists give their loaders."""
+    given = trainer.eval_dataset
+    if given is None:
+        return {}
+    datasets = given.values() if isinstance(given, dict) else [given]
+    return {loader_name("validate", number, ROOT): each for number, each in enumerate(datasets)}
+
+
+class HuggingFaceState(PlainState):
+    """Reads the state of a Trainer that has begun to train or to evaluate."""
 
     loop = "huggingface"
 
@@ -25,8 +36,9 @@ class TrainerState(PlainState):
         """`job` has the fields of a bundle's Setup that recovery sets."""
         self._job = job
         parts = Parts({"model": unwrapped(trainer.model)})
-        for each in (trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler) if is_training else ():
-            parts.adopt(each)
+        if is_training:
+            for each in (trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler):
+                parts.adopt(each)
         super().__init__(parts, {}, device_of(parts.models["model"]))
         self.trainer = trainer
         self.default_dirpath = default_dirpath(trainer)

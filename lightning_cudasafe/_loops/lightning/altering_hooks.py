@@ -1,6 +1,7 @@
-"""Which of the user's callbacks, plugins and strategies stand between a batch and the model, or gradients and weights.
+"""Which of the user's callbacks, plugins and strategies may alter a batch or the gradients.
 
-If such a guard does not run in a replay, the replay fails on samples that were harmless in the run.
+If such a hook does not run in a replay, the replay fails on samples that were harmless in the run. The answer matters
+only for a hook that cannot run there, so no trial can give it, and the hook's code is read instead.
 """
 
 import dis
@@ -38,17 +39,24 @@ def is_users_hook(owner: Any, name: str) -> bool:
 
 
 def altering_hooks_of(owner: Any) -> Iterator[tuple[str, str]]:
-    """Each as "Class.method", with what it may change: "batch" or "gradients"."""
+    """Yield each such hook of the owner as "Class.method", with what it may change: "batch" or "gradients"."""
     starts = [f"on_{stem}_batch_start" for stem in _STEMS]
     for kind, names in (("batch", [*starts, *_BATCH]), ("gradients", _GRADIENTS)):
         for name in names:
-            if is_users_hook(owner, name) and (not name.startswith("on_") or _may_write(getattr(owner, name), owner)):
+            if not is_users_hook(owner, name):
+                continue
+            is_callbacks_hook = name.startswith("on_")
+            if not is_callbacks_hook or _may_write(getattr(owner, name), owner):
                 yield f"{type(owner).__name__}.{name}", kind
 
 
 def _may_write(function: Any, owner: Any, depth: int = 2) -> bool:
-    """A callback's hook returns nothing, so it can guard only by writing. Most only log."""
-    if (code := getattr(function, "__code__", None)) is None:
+    """Return whether a hook, or a function of the user's that it names, may write to an object.
+
+    A callback's hook returns nothing, so it can alter a batch only by writing. Most only log.
+    """
+    code = getattr(function, "__code__", None)
+    if code is None:
         return True
     writes, names = _writes_and_names(code)
     scope = function.__globals__ | getattr(owner, "__dict__", {})
@@ -60,7 +68,14 @@ def _may_write(function: Any, owner: Any, depth: int = 2) -> bool:
 
 @cache
 def _writes_and_names(code: CodeType) -> tuple[bool, frozenset[str]]:
-    inner = [_writes_and_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    """Return whether the code or a function inside it seems to write, and all the names that they use."""
     writes = any(_WRITES.fullmatch(f"{each.opname} {each.argrepr}".strip()) for each in dis.get_instructions(code))
-    writes = writes or any(isinstance(keywords, tuple) and "out" in keywords for keywords in code.co_consts)
-    return writes or any(found for found, _ in inner), frozenset(code.co_names).union(*(names for _, names in inner))
+    names = frozenset(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, tuple) and "out" in constant:  # the keywords of a call
+            writes = True
+        elif isinstance(constant, CodeType):
+            inner_writes, inner_names = _writes_and_names(constant)
+            writes = writes or inner_writes
+            names |= inner_names
+    return writes, names

@@ -109,12 +109,13 @@ def bisect_epoch(
                 f"The arguments cannot be copied to another process ({reason}). {_USE_A_SCRIPT}"
             ) from error
         status, trial_error, _ = spawn.run_child(__name__, scratch, spawn.NO_LIMIT, gpus=True)
-        trial_error = (scratch / _ERROR).read_text(encoding="utf-8") if (scratch / _ERROR).exists() else trial_error
+        if (scratch / _ERROR).exists():
+            trial_error = (scratch / _ERROR).read_text(encoding="utf-8")
         return search_recording(scratch, trial_error, status, options)
 
 
 def main() -> None:
-    """In a process of its own, which sees the GPUs and may kill one. Leaves the error that ended the run."""
+    """Record the epoch, in a process that sees the GPUs and may kill one. Any error is left in a file."""
     spawn.take_output_for_progress()
     spawn.end_with_parent()
     spawn.tell("recording the epoch")
@@ -146,7 +147,7 @@ def _run(scratch: Path, fit: _Fit) -> None:
 
 
 def _trainer(pl: Any, scratch: Path, fit: _Fit) -> Any:
-    """As the caller asked, but it writes no logs or checkpoints."""
+    """Make the Trainer that the caller asked for, except that it writes no logs or checkpoints."""
     given = fit.trainer_kwargs.get("callbacks") or []
     muted = (pl.callbacks.Checkpoint, pl.callbacks.ProgressBar, pl.callbacks.ModelSummary)
     callbacks = [each for each in (given if isinstance(given, list) else [given]) if not isinstance(each, muted)]
@@ -159,7 +160,7 @@ def _trainer(pl: Any, scratch: Path, fit: _Fit) -> Any:
 
 
 def _forget_workers(loader: Any, in_use: list[Any]) -> None:
-    """Persistent workers from the caller's own run stayed behind."""
+    """Drop the placeholder for persistent workers, which stayed behind in the caller's process."""
     if isinstance(loader, DataLoader) and isinstance(loader._iterator, revive.Placeholder):
         loader._iterator = None
 

@@ -54,6 +54,7 @@ def _dump(trainer: Any, loop_position: dict[str, Any]) -> dict[str, Any]:
 
 
 def _beyond_lightning(module: Any, snapshot: dict[str, Any], bundle: Path, info: SnapshotInfo) -> dict[str, Any]:
+    """Return what an exact resumption needs and Lightning does not save: loop positions and gradients."""
     own = upgraded_loop_position(snapshot["bookmark"], module)
     others = peers.read(bundle, own["batches"], besides=info.step.rank)
     return {
@@ -63,7 +64,7 @@ def _beyond_lightning(module: Any, snapshot: dict[str, Any], bundle: Path, info:
 
 
 def _without_pickles(value: Any) -> Any:
-    """Random states as plain numbers."""
+    """Turn pickled random states into plain numbers, which load under `weights_only`."""
     if type(value) is list:
         return list(map(_without_pickles, value))
     if type(value) is not dict:

@@ -10,7 +10,7 @@ from ..._record.recorder import Recorder
 from ..._recover.identity import Launch
 from ..._report import delivery
 from ..._util.patches import Patches
-from .loaders import Marks, TrainerSkips
+from .loaders import DatasetMarks, TrainerSkips
 from .loop_position import LoopPositions
 from .recovery import Recovery
 from .resume import Resumption, keep_best_checkpoints, keep_live_secrets
@@ -20,9 +20,12 @@ _BETWEEN_SHARED_STEPS = 50  # batches
 
 
 class Continuation:
-    """Owns their wrappers. Make it before the recorder, which must see the indices as they are after skipping."""
+    """Sets up skipping, resuming and recovering for one stage.
 
-    def __init__(self, trainer: Any, given: SkipList, proven: SkipList, marks: Marks) -> None:
+    Make it before the recorder, which must see the indices as they are after skipping.
+    """
+
+    def __init__(self, trainer: Any, given: SkipList, proven: SkipList, marks: DatasetMarks) -> None:
         self._trainer = trainer
         self._is_fit = trainer.state.fn == "fit"
         self._patches = Patches()
@@ -48,7 +51,7 @@ class Continuation:
         connector = trainer._checkpoint_connector
 
         def restore_model(restore: Callable[[], None]) -> None:
-            """It is the first to be restored."""
+            """Amend the loaded checkpoint here, because the model is the first part to be restored."""
             if KEY in connector._loaded_checkpoint:
                 keep_live_secrets(trainer, connector._loaded_checkpoint)
             if KEY in connector._loaded_checkpoint or (recovery and recovery.has_crashed):
@@ -56,7 +59,8 @@ class Continuation:
             restore()
 
         def restore_training_state(restore: Callable[[], None]) -> None:
-            if KEY in (checkpoint := connector._loaded_checkpoint):
+            checkpoint = connector._loaded_checkpoint
+            if KEY in checkpoint:
                 Resumption(trainer, recorder, checkpoint, self._skips.holds).begin(restore)
             else:
                 restore()
@@ -79,7 +83,7 @@ class Continuation:
     def stop_recovering(self) -> None:
         self._recovering.close()
 
-    def close(self) -> tuple[SkipList, Marks]:
+    def close(self) -> tuple[SkipList, DatasetMarks]:
         """Returns the records that recovery has proven, and the marks of the datasets that the given list is for."""
         self._recovering.close()
         self._patches.close()

@@ -20,11 +20,11 @@ from .hooks import RecordingCallback
 from .state import TrainerState
 from .taps import evaluation_loops, loader_count, step_method, tap_loaders
 
-_for_good = Patches()
+_permanent = Patches()
 
 
 class RecordEpochs(RecordingCallback):
-    """The recorder with an EpochStore. It takes over from a CudaSafeCallback of the script's own."""
+    """Records into an EpochStore. It takes over from a CudaSafeCallback of the script's own."""
 
     # The module's own hook comes after these, so a step ends only when the loop's method returns.
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = lambda *_, **__: None
@@ -69,10 +69,10 @@ class RecordEpochs(RecordingCallback):
 
 @cache
 def _let_ranks_start() -> None:
-    """The guard would take them for commands. Each sets up a guard of its own."""
+    """Let Lightning start its ranks, which the guard would take for commands. Each sets up a guard of its own."""
     for package in {"pytorch_lightning", "lightning.pytorch"} & sys.modules.keys():
         launcher = sys.modules[package].strategies.launchers._SubprocessScriptLauncher
-        _for_good.wrap_all(launcher, "_call_children_scripts", lambda start, _: guard.unguarded(start))
+        _permanent.wrap_all(launcher, "_call_children_scripts", lambda start, _: guard.unguarded(start))
 
 
 class _EpochState(TrainerState):
@@ -90,13 +90,16 @@ class _EpochState(TrainerState):
             return
         last = trained[-1]
         while last.batch_idx + 1 < trainer.num_training_batches:
-            stepped = (last.batch_idx + 1) % trainer.accumulate_grad_batches == 0
-            last = replace(last, batch_idx=last.batch_idx + 1, global_step=last.global_step + stepped)
+            has_stepped = (last.batch_idx + 1) % trainer.accumulate_grad_batches == 0
+            global_step = last.global_step + 1 if has_stepped else last.global_step
+            last = replace(last, batch_idx=last.batch_idx + 1, global_step=global_step)
             if 0 <= trainer.max_steps <= last.global_step:  # an endless stream has no other end
                 break
-            if (fetched := next(trainer.fit_loop._data_fetcher, None)) is None:
+            fetched = next(trainer.fit_loop._data_fetcher, None)
+            if fetched is None:
                 break
-            yield fetched[0], last, 1
+            batch, _, _ = fetched
+            yield batch, last, 1
         if len(trained) == len(recorded) and trainer.enable_validation:
             loop = trainer.fit_loop.epoch_loop.val_loop
             trainer.validating = True

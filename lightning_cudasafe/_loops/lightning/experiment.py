@@ -1,4 +1,4 @@
-"""The parts of a `fit` that make it the experiment that it is."""
+"""Collect the facts that identify a `fit`, for recovery."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _TRAINER = (
 
 
 def experiment_of(trainer: Any) -> Experiment:
-    """Before any checkpoint is loaded, and before the strategy is set up."""
+    """Describe a `fit`. Call this before any checkpoint is loaded, and before the strategy is set up."""
     experiment = Experiment(is_machinery)
     digester = experiment.digester
     facts = experiment.facts
@@ -34,7 +34,7 @@ def experiment_of(trainer: Any) -> Experiment:
 
 
 def add_optimizers(experiment: Experiment, trainer: Any) -> None:
-    """Once they have been made, and before their state is loaded."""
+    """Add the optimizers and schedulers, once they have been made and before their state is loaded."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     kinds = [type(each).__name__ for each in (*trainer.optimizers, *schedulers)]

@@ -28,11 +28,11 @@ _UNPAIRED = (
     "List the same records for each of them, use a larger batch size, or use the mode 'sequential'"
 )
 
-Marks = Mapping[str, dict[str, Any]]  # of datasets, by the names of their loaders
+DatasetMarks = Mapping[str, dict[str, Any]]  # of datasets, by the names of their loaders
 
 
 def named(stage: str, combined: Any) -> dict[str, Any]:
-    """`combined` is a CombinedLoader. Its loaders take turns, or each gives a part of every batch."""
+    """Return the loaders of a CombinedLoader by name. They take turns, or each gives a part of every batch."""
     if combined is None:
         return {}
     if combined._mode == "sequential":
@@ -42,22 +42,25 @@ def named(stage: str, combined: Any) -> dict[str, Any]:
 
 
 class TrainerSkips:
-    """Owns one run's lists. `given` is the user's, and is refused where it does not fit. `proven` is recovery's."""
+    """Applies one run's skip lists.
 
-    def __init__(self, trainer: Any, given: SkipList, proven: SkipList, marks: Marks) -> None:
+    `given` is the user's, and is refused where it does not fit. `proven` is recovery's.
+    """
+
+    def __init__(self, trainer: Any, given: SkipList, proven: SkipList, marks: DatasetMarks) -> None:
         """`marks` are of the datasets to which earlier runs have applied the given list."""
         self._trainer = trainer
         self.given = given
         self.proven = proven
         self._marks = dict(marks)
         self._said: set[str] = set()
-        self._datasets: dict[str, Any] = {}  # to which this run applies it
+        self._datasets: dict[str, Any] = {}  # those to which this run applies the given list
         self._skipped: set[str] = set()  # the loaders that have started without the given records
         self._starts: dict[Any, Counter[int]] = {}  # by loop, how often each loader has started in its present pass
         self._starting: Counter[int] | None = None  # one of those, while that loop is fetching
 
-    def marks(self) -> Marks:
-        """Of the datasets as they are now, since a run may rewrite a column."""
+    def marks(self) -> DatasetMarks:
+        """Return the marks of the datasets as they are at present, since a run may rewrite a column."""
         for name, dataset in self._datasets.items():
             with suppress(Exception):  # it may have been closed
                 self._marks[name] = mark_of(dataset)
@@ -81,32 +84,44 @@ class TrainerSkips:
         return any(index in each for skips in (self.given, self.proven) for each in skips.by_loader.values())
 
     def _check(self, stage: str, loop: Any, setup_data: Callable[[], None]) -> None:
-        """Not while a loader starts: Lightning's teardown would then hide the error behind one of its own."""
+        """Set up a loop's data, and check that the lists fit it.
+
+        This is not done while a loader starts, because Lightning's teardown would then hide the error behind one of its
+        own.
+        """
         setup_data()
         loaders = named(stage, loop._combined_loader)
         if stage == "train" and not self._trainer.enable_validation:  # a later `validate` may use them
             for name in self.given.names:
                 if stage_of(name) == "validate":
                     self._say_once(announce.insist, refusal(name, "this `fit` has no validation"))
+        if not loaders:
+            return
         is_fit = self._trainer.state.fn == "fit"  # a later stage may have other data than recovery's list was for
-        for skips in (self.given, *[self.proven] * is_fit) if loaders else ():
+        for skips in (self.given, self.proven) if is_fit else (self.given,):
             for name in skips.names:
                 if stage_of(name) != stage:
                     continue
                 missing = f"this run has no loader of that name, only {', '.join(map(repr, loaders))}"
                 problem = misfit(skips, name, loaders[name]) if name in loaders else missing
-                if skips is self.given and (problem := problem or self._other_dataset(name, loaders[name].dataset)):
+                if skips is self.given:
+                    problem = problem or self._other_dataset(name, loaders[name].dataset)
+                if problem and skips is self.given:
                     raise ValueError(refusal(name, problem))
                 if problem:  # each epoch may have its own data
                     text = f"{refusal(name, problem)} They stay listed for the data in which they were proven."
                     self._say_once(delivery.tell, text)
 
     def _other_dataset(self, name: str, dataset: Any) -> str | None:
-        """A name stands for the first dataset that has had it, since a list need not say which it was made for."""
+        """Return a problem if this is not the first dataset that has had the name.
+
+        A name stands for that first dataset, since a list need not say which one it was made for.
+        """
         if self._datasets.get(name) is not dataset:
             if problem := difference(dataset, self.marks().get(name, {})):
                 return f"the list has been applied to a different dataset under that name: {problem}"
-            self._datasets[name], self._marks[name] = dataset, mark_of(dataset)
+            self._datasets[name] = dataset
+            self._marks[name] = mark_of(dataset)
         return None
 
     @passes_on
@@ -120,13 +135,17 @@ class TrainerSkips:
 
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], combined: Any) -> Any:
-        """A loader of the user's may go round torch's iterators, or keep one that began before the list was known."""
+        """Fetch a batch, and raise if a listed loader has not skipped.
+
+        A loader of the user's may go round torch's iterators, or keep one that began before the list was known.
+        """
         if not (self.given.by_loader or self.proven.by_loader):
             return fetch()
         loop = self._trainer._active_loop
         if loop is None or combined is not loop._combined_loader:
             return fetch()
-        fetched = _, batch_idx, dataloader_idx = self._counting_starts(fetch, loop)
+        fetched = self._counting_starts(fetch, loop)
+        _, batch_idx, dataloader_idx = fetched
         loaders = {} if batch_idx else named(self._trainer.state.stage.value, combined)
         for number, (name, loader) in enumerate(loaders.items()):
             has_given = combined._mode != "sequential" or number == dataloader_idx
@@ -149,12 +168,14 @@ class TrainerSkips:
             return None
         combined = loop._combined_loader
         loaders = named(stage.value, combined)
-        if not (names := [name for name, each in loaders.items() if each is loader]):
+        names = [name for name, each in loaders.items() if each is loader]
+        if not names:
             return None
         if self._starting is not None:  # A loader that is given twice is started for each of its names in turn.
             names = [names[self._starting[id(loader)] % len(names)]]
             self._starting[id(loader)] += 1
-        if not (indices := {index for name in names for index in self._listed(name, loader)}):
+        indices = {index for name in names for index in self._listed(name, loader)}
+        if not indices:
             return None
         self._skipped.update(names)
         if stage == "train":
@@ -183,7 +204,10 @@ class TrainerSkips:
 
 
 def _count_in_floats(results: Any, update: Callable[..., None], key: str, *args: Any, **kwargs: Any) -> None:
-    """For a mean, Lightning averages the ranks' numbers of records. As integers, 10 and 9 would give 9."""
+    """Update a metric, and make its count a float.
+
+    For a mean, Lightning averages the ranks' numbers of records, and as integers 10 and 9 would give 9.
+    """
     update(key, *args, **kwargs)
     metric = results[key]
     if hasattr(metric, "cumulated_batch_size"):
@@ -197,6 +221,9 @@ def _is_in_order(loader: Any) -> bool:
 
 
 def _limit_of(number: int, combined: Any) -> int | None:
-    """With `limit_val_batches`, a later batch must not move up into the place of one that is left out."""
+    """Return a loader's limit of batches, as from `limit_val_batches`.
+
+    A later batch must not move up into the place of one that is left out.
+    """
     limit = combined.limits[number] if combined.limits else math.inf
     return int(limit) if math.isfinite(limit) else None

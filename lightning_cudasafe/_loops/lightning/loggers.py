@@ -14,14 +14,15 @@ def log_report(logger: Any, trainer: Any, report: Report) -> None:
 
 
 def log_text(logger: Any, trainer: Any, name: str, text: str, marked_up: str | None = None) -> None:
-    """On ranks other than 0, Lightning gives a logger an experiment that does nothing."""
+    """Log the text. On ranks other than 0, Lightning gives a logger an experiment that does nothing."""
     experiment: Any = getattr(logger, "experiment", None)
     kinds = {kind.__name__ for kind in type(logger).__mro__}
     tag = f"cudasafe/{name}"
     file_name = f"cudasafe_{name}.txt"
     if hasattr(experiment, "add_text"):
         experiment.add_text(tag, marked_up or textwrap.indent(text, "    "), trainer.global_step)
-        getattr(experiment, "flush", bool)()
+        if hasattr(experiment, "flush"):
+            experiment.flush()
     elif "MLFlowLogger" in kinds:
         experiment.log_text(logger.run_id, text, file_name)
     elif "NeptuneLogger" in kinds:

@@ -11,7 +11,7 @@ HOOK_STEMS = {"sanity_check": "validation", "validate": "validation", "test": "t
 
 
 class LoopEvents:
-    """Owns the modes that the module had in training, and the knowledge of which loop's start hooks have run."""
+    """Runs the hooks between steps. It remembers the module's training modes, and which loop has been started."""
 
     def __init__(self, trainer: Any, pl: Any, at: Step) -> None:
         self._trainer = trainer
@@ -22,22 +22,22 @@ class LoopEvents:
         self._started = ""
 
     def take(self, loop_event: str, after: Step) -> None:
-        """One of the LOOP_EVENTS, as it followed that step in the run."""
-        stem, _, which = loop_event.partition("_")
+        """Run one of the LOOP_EVENTS, as it followed that step in the run."""
+        stem, _, _ = loop_event.partition("_")
         if loop_event == "validation_start":
             self._start("validate")
-        elif (
-            loop_event == "train_epoch_start" and after.stage != "sanity_check"
-        ):  # that lacks on_train_start, and has a snapshot
+        elif loop_event == "train_epoch_start":
+            if after.stage == "sanity_check":  # that start lacks on_train_start, and has a snapshot
+                return
             epochs = self._trainer.fit_loop.epoch_progress.current
             epochs.processed = epochs.completed = after.epoch + 1
             self._start("train")
-        elif stem == "train" and which != "epoch_start":
+        elif stem == "train":
             self._enter("train")
             self._trainer._logger_connector.epoch_end_reached()
             self._hooks(f"on_{loop_event}")
             self._compute_logged_metrics(f"on_{loop_event}")
-        elif stem != "train":
+        else:
             with torch.no_grad():
                 self._trainer._logger_connector.epoch_end_reached()
                 self._hooks(f"on_{stem}_epoch_end")
@@ -45,18 +45,22 @@ class LoopEvents:
                 self._hooks(f"on_{stem}_end")
 
     def enter_loop(self, step: Step, previous: Step) -> None:
-        """Where a trial skips steps, the start hooks still make what this one expects to find."""
+        """Enter the step's loop. Where a trial skips steps, the start hooks still make what this step expects."""
         is_new = (step.stage, step.epoch) != (previous.stage, previous.epoch)
         if step.stage == "train":
             is_new = step.epoch != previous.epoch or previous.stage == "sanity_check"
-        self._start(step.stage) if is_new and self._started != step.stage else self._enter(step.stage)
+        if is_new and self._started != step.stage:
+            self._start(step.stage)
+        else:
+            self._enter(step.stage)
         self._started = ""
 
     def _start(self, stage: str) -> None:
         self._enter(stage)
         self._started = stage
         if stage == "train":
-            return self._hooks("on_train_epoch_start")
+            self._hooks("on_train_epoch_start")
+            return
         with torch.no_grad():
             self._call._call_lightning_module_hook(self._trainer, f"on_{HOOK_STEMS[stage]}_model_eval")
             self._hooks(f"on_{HOOK_STEMS[stage]}_start")
@@ -66,8 +70,9 @@ class LoopEvents:
         self._trainer.state.stage = self._stages(stage)
         if self._is_training and stage != "train":
             self._training_modes = {part: part.training for part in self._trainer.lightning_module.modules()}
-        for part, mode in self._training_modes.items() if stage == "train" and not self._is_training else ():
-            part.training = mode
+        elif stage == "train" and not self._is_training:
+            for part, mode in self._training_modes.items():
+                part.training = mode
         self._is_training = stage == "train"
 
     def _hooks(self, name: str) -> None:

@@ -24,11 +24,11 @@ LoopPosition = dict[str, Any]
 
 _SUMS = ("value", "cumulated_batch_size")  # of what is logged with on_epoch=True
 _ROOM = 16 * 2**20  # bytes of state that the snapshot would not hold anyway. Recovery sets no limit
-_ROOM_OF_A_RANK = 4 * 2**20  # which writes its state to disk while it trains
+_ROOM_OF_A_RANK = 4 * 2**20  # less, because a rank writes its state to disk while it trains
 
 
 class LoopPositions:
-    """Owns the knowledge of what the module and the callbacks were like before the start hooks ran."""
+    """Reads loop positions, with what has changed in the module and the callbacks since before the start hooks."""
 
     def __init__(self, trainer: Any, recorder: Recorder, *, is_recovering: bool, is_sharded: bool) -> None:
         self._trainer = trainer
@@ -44,10 +44,10 @@ class LoopPositions:
                 recorder.taps.wrap(loop, "setup_data", self._note_loaders)
 
     def share(self, every: int, keep: Callable[[LoopPosition, bool], None]) -> None:
-        """Any rank's snapshot may be resumed from, and then each rank needs its loop position at that step.
+        """Take snapshots only at steps that all ranks know, and give `keep` the loop position at each of those.
 
-        So snapshots are taken only at steps that all ranks know. At those steps `keep` gets the loop position, and
-        whether a snapshot was taken.
+        Any rank's snapshot may be resumed from, and then each rank needs its loop position at that step. `keep` is
+        also told whether a snapshot was taken.
         """
 
         def hand_over() -> None:
@@ -66,12 +66,12 @@ class LoopPositions:
         self._recorder.taps.wrap(self._recorder, "begin_step", begin_step)
 
     def take(self) -> LoopPosition | None:
-        """For a snapshot."""
+        """Return the loop position for a snapshot."""
         self._was_taken = True
         return self._read(Changes.whole, self._room)
 
     def _read(self, read_changes: Callable[[Changes, float], Saved], room: float) -> LoopPosition | None:
-        """At the start of a training step, whose batch has been fetched."""
+        """Read the loop position at the start of a training step, whose batch has been fetched."""
         trainer = self._trainer
         indices = self._recorder.indices
         if self._changes is None or not trainer.training:
@@ -110,7 +110,10 @@ class LoopPositions:
 
     @passes_on
     def _note_loaders(self, setup_data: Callable[[], None]) -> None:
-        """A resumed run makes its loaders again, so only what happens to their parts from here on is a change."""
+        """Set up a loop's data, and note the new loaders' parts.
+
+        A resumed run makes its loaders again, so only what happens to their parts from here on is a change.
+        """
         before = loaders_parts(self._trainer)
         setup_data()
         remade = [name for name, part in loaders_parts(self._trainer).items() if before.get(name) is not part]
@@ -128,13 +131,13 @@ class LoopPositions:
 
 
 def has_state(callback: Any) -> bool:
-    """Whether it puts anything into a checkpoint."""
+    """Return whether the callback puts anything into a checkpoint."""
     methods = (getattr(type(callback), name, None) for name in ("state_dict", "on_save_checkpoint"))
     return any(not getattr(method, "__qualname__", "").startswith("Callback.") for method in methods)
 
 
 def _progress(fit: Any) -> dict[str, Any]:
-    """As `fit.state_dict()`, which would ask the loaders for theirs."""
+    """Return what `fit.state_dict()` would, without asking the loaders for their states."""
     state = fit.epoch_loop.state_dict(
         {"state_dict": {}, "epoch_progress": fit.epoch_progress.state_dict()}, "epoch_loop."
     )
@@ -150,7 +153,7 @@ def _sums(results: Any) -> dict[str, dict[str, Any]]:
 
 
 def _groups(trainer: Any) -> list[list[list[str | None]]]:
-    """The names of the weights in each group of each optimizer. A run may add groups as it unfreezes layers."""
+    """Return the names of the weights in each group of each optimizer. A run may add groups as it unfreezes layers."""
     names = {id(weight): name for name, weight in trainer.lightning_module.named_parameters()}
     return [
         [[names.get(id(weight)) for weight in group["params"]] for group in optimizer.param_groups]
@@ -159,5 +162,5 @@ def _groups(trainer: Any) -> list[list[list[str | None]]]:
 
 
 def _has_workers(loader: Any) -> bool:
-    """Persistent ones, whose seed has already been drawn."""
+    """Return whether the loader has persistent workers, whose seed has already been drawn."""
     return getattr(loader, "__dict__", {}).get("_iterator") is not None

@@ -39,18 +39,19 @@ def _is_machinery(kind: Any) -> bool:
 
 
 def training_callbacks(trainer: Any) -> dict[str, Any]:
-    """Those that may change the result, by the names of their classes. A second of one class has a number."""
+    """Return the callbacks that may change the result, by class name. A second of one class has a number."""
     found = {}
     counts = Counter[str]()
     for callback in trainer.callbacks:
         if not is_machinery(callback):
-            counts[name := type(callback).__name__] += 1
+            name = type(callback).__name__
+            counts[name] += 1
             found[name if counts[name] == 1 else f"{name} {counts[name]}"] = callback
     return found
 
 
 def owners_of_state(trainer: Any) -> Owners:
-    """Whatever a run may change as it trains. Lightning's own callbacks put all of theirs into a checkpoint."""
+    """Return all that a run may change as it trains. Lightning's own callbacks put all their state in a checkpoint."""
     module = trainer.lightning_module
     callbacks = training_callbacks(trainer)
     owners = {MODEL: module, "datamodule": trainer.datamodule}
@@ -62,9 +63,8 @@ def owners_of_state(trainer: Any) -> Owners:
     optimizers = _numbered("optimizer", trainer.optimizers)
     optimizers |= _numbered("Lightning's optimizer", trainer.strategy._lightning_optimizers)
     managed = {"trainer": trainer} | optimizers | _numbered("scheduler", schedulers)
-    frameworks_own = {"trainer": _trainers_own(trainer)} | {
-        key: _optimizers_own(each) for key, each in optimizers.items()
-    }
+    frameworks_own = {"trainer": _trainers_own(trainer)}
+    frameworks_own |= {key: _optimizers_own(each) for key, each in optimizers.items()}
     variables = variables_of(kinds)
     collating = set[str]()
     for name, loader in _loaders(trainer).items():
@@ -76,13 +76,13 @@ def owners_of_state(trainer: Any) -> Owners:
 
 
 def loaders_parts(trainer: Any) -> dict[str, Any]:
-    """The datasets and collate functions that are in use, by their names among the owners."""
+    """Return the datasets and collate functions that are in use, by their names among the owners."""
     found = [_parts_of(name, loader) for name, loader in _loaders(trainer).items()]
     return {key: names[name] for parts in found for key, (names, name) in parts.items()}
 
 
 def loaders_variables(trainer: Any) -> list[str]:
-    """Those that the code of their collate functions names."""
+    """Return the names of the variables that the loaders' collate functions use."""
     return [key for loader in _loaders(trainer).values() for key in _named_by(loader)]
 
 
@@ -101,7 +101,7 @@ def _loaders(trainer: Any) -> dict[str, Any]:
 
 
 def _is_torchs(loader: Any) -> bool:
-    """A subclass may be a mere wrapper, which has none of a DataLoader's attributes."""
+    """Return whether it is a real DataLoader. A subclass may be a mere wrapper, with none of the attributes."""
     return issubclass(type(loader), DataLoader) and vars(loader).keys() >= {"collate_fn", "dataset", "num_workers"}
 
 
@@ -109,9 +109,11 @@ def _parts_of(name: str, loader: Any) -> Variables:
     attributes = vars(loader)
     found: Variables = {f"{name}.collate_fn": (attributes, "collate_fn")}
     inner = {"collate_fn's object": collator_of(loader)}
-    if type(collate := attributes["collate_fn"]) is partial:
+    collate = attributes["collate_fn"]
+    dataset = attributes["dataset"]
+    if type(collate) is partial:
         inner |= {"collate_fn.args": collate.args, "collate_fn.keywords": collate.keywords}
-    if issubclass(type(dataset := attributes["dataset"]), Dataset):
+    if issubclass(type(dataset), Dataset):
         inner = {"dataset": dataset} | inner
     return found | {f"{name}.{key}": (inner, key) for key in inner}
 
@@ -121,7 +123,10 @@ def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
 
 
 def _trainers_own(trainer: Any) -> Collection[str]:
-    """Its settings are not among them, since a run may anneal one, as it may `gradient_clip_val`."""
+    """Return the attributes that Lightning manages on a Trainer.
+
+    Its settings are not among them, since a run may anneal one, such as `gradient_clip_val`.
+    """
     kinds = {name: type(part).__mro__ for name, part in vars(trainer).items()}
     return _OF_A_TRAINER | {
         name for name, bases in kinds.items() if any(str(base.__module__).startswith(LIGHTNINGS_OWN) for base in bases)
@@ -129,7 +134,10 @@ def _trainers_own(trainer: Any) -> Collection[str]:
 
 
 def _optimizers_own(optimizer: Any) -> Collection[str]:
-    """One that wraps another, and has a `state_dict` of its own, puts the other's state into that."""
+    """Return the attributes that the frameworks manage on an optimizer.
+
+    A wrapped optimizer is among them if its wrapper has a `state_dict` of its own, which holds the inner one's state.
+    """
     saves_inner = getattr(type(optimizer), "state_dict", None) is not Optimizer.state_dict
     return _OF_AN_OPTIMIZER | {
         name
@@ -139,7 +147,7 @@ def _optimizers_own(optimizer: Any) -> Collection[str]:
 
 
 def bookkeeping_of(owner: Any) -> frozenset[str]:
-    """The attributes that Lightning gives each module, datamodule and callback for its own use."""
+    """Return the attributes that Lightning gives each module, datamodule and callback for its own use."""
     kind: type = type(owner)
     return _bookkeeping(kind)
 

@@ -1,4 +1,4 @@
-"""A Trainer on one device that takes itself for one rank of several."""
+"""A Trainer on one device that acts as one rank of several."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..._util.patches import Patches
 
 def trainer_of_rank(pl: Any, setup: Setup, rank: int, device: torch.device, **arguments: Any) -> Any:
     class OneRank(pl.strategies.SingleDeviceStrategy):
-        """The other ranks hold what this one holds."""
+        """Acts as if the other ranks held what this one holds."""
 
         @property
         def is_global_zero(self) -> bool:
@@ -22,7 +22,7 @@ def trainer_of_rank(pl: Any, setup: Setup, rank: int, device: torch.device, **ar
                 return torch.stack([tensor] * setup.world_size)
 
     class Trainer(pl.Trainer):
-        """Its own count of devices would be 1."""
+        """Reports the run's number of devices, where its own would be 1."""
 
         num_devices = setup.ranks.get("num_devices", setup.world_size)
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._data.datasets import has_indices, mark_of
 from ..._data.skip_list import SkipList
@@ -36,8 +36,17 @@ _MODES = {"train": "max_size_cycle", "validate": "sequential"}  # in which Light
 _fits = itertools.count()
 
 
+class _Decision(NamedTuple):
+    """What rank 0 tells the others about the job."""
+
+    job_name: str
+    has_crashed: bool
+    skips: SkipList
+    checkpoint: str | None  # to load in place of the script's own
+
+
 class Recovery:
-    """Owns the job's part in one `fit`. Rank 0 decides and keeps the files, and tells the others."""
+    """Recovers the job in one call of `fit`. Rank 0 decides and keeps the files, and tells the others."""
 
     def __init__(
         self,
@@ -72,11 +81,11 @@ class Recovery:
             patches.wrap(loop, "setup_data", self._mark_datasets)
 
     def describe_job(self) -> dict[str, Any]:
-        """The fields of a bundle's Setup."""
+        """Return the fields that recovery sets in a bundle's Setup."""
         return {"experiment": self.job_name, "max_skipped": self._max_skipped}
 
     def after_crash(self, bundle: Path) -> None:
-        """On the rank that wrote the bundle."""
+        """Save readings of the accused records, on the rank that wrote the bundle."""
         with suppress(OSError):
             save_readings(bundle, self._loaders_in_use())
 
@@ -96,18 +105,20 @@ class Recovery:
             self._load(resume_start, instead)
 
     def _load(self, resume_start: Callable[..., None], path: str) -> None:
-        """It is this job's own file, and hyperparameters may be of any class."""
-        has_option = "weights_only" in inspect.signature(self._trainer.strategy.load_checkpoint).parameters
-        resume_start(path, **{"weights_only": False} if has_option else {})
+        """Load this job's own file, without `weights_only`, because hyperparameters may be of any class."""
+        if "weights_only" in inspect.signature(self._trainer.strategy.load_checkpoint).parameters:
+            resume_start(path, weights_only=False)
+        else:
+            resume_start(path)
 
     def _after_loading(self, resume_end: Callable[[], None]) -> None:
-        """ModelCheckpoint never deletes the file that `trainer.ckpt_path` names."""
+        """Name the script's checkpoint again, because ModelCheckpoint never deletes the file in `trainer.ckpt_path`."""
         resume_end()
         if self._given:
             self._trainer._checkpoint_connector._ckpt_path = self._given
 
     def _after_setup(self, setup: Callable[[Any], None], trainer: Any) -> None:
-        """Only now are the optimizers there, which are a part of the experiment."""
+        """Start recovery after the strategy's setup, which makes the optimizers. They are a part of the experiment."""
         self._describe()  # some strategies load after this
         setup(trainer)
         if not trainer.strategy.restore_checkpoint_after_setup and (instead := self._start()):
@@ -118,7 +129,7 @@ class Recovery:
             self._experiment = experiment_of(self._trainer)
 
     def _describe_data(self, make_loaders: Callable[[], Any]) -> Any:
-        """The first time that the script makes them. Those of later epochs may be others."""
+        """Describe the loaders the first time that the script makes them. Those of later epochs may be others."""
         loaders = make_loaders()
         if self._experiment and self._data is None:
             self._data = self._experiment.data(self._by_name("train", loaders))
@@ -128,18 +139,22 @@ class Recovery:
         return loaders
 
     def _start(self) -> str | None:
-        """Once the script's own checkpoint is known. Returns the one to load in its place."""
+        """Find the job, and return a checkpoint to load in place of the script's own, which must be known by now."""
         trainer = self._trainer
         loaders = self._make_loaders(self._agreed(self._find_candidates))
-        self.job_name, self.has_crashed, self._skips.proven, instead = self._agreed(lambda: self._decide(loaders))
+        decision: _Decision = self._agreed(lambda: self._decide(loaders))
+        self.job_name = decision.job_name
+        self.has_crashed = decision.has_crashed
+        self._skips.proven = decision.skips
         if trainer.world_size > 1:
             self._files = LoopPositionFiles(self._dirpath, str(self.job_name), trainer.global_rank)
-        if self._skips.proven.count and (fetcher := trainer.fit_loop._data_fetcher) is not None:
+        fetcher = trainer.fit_loop._data_fetcher
+        if self._skips.proven.count and fetcher is not None:
             iter(fetcher)  # `estimated_stepping_batches` has started the loaders before the list was known
-        return instead
+        return decision.checkpoint
 
     def _find_candidates(self) -> list[str]:
-        """Returns the stages whose loaders are needed to choose among them."""
+        """Find the jobs that this start may continue, and return the stages whose loaders are needed to choose."""
         assert self._experiment is not None
         checkpoint = self._given and os.path.realpath(self._given)
         global_step = self._trainer._checkpoint_connector._loaded_checkpoint.get("global_step", 0)
@@ -150,7 +165,7 @@ class Recovery:
         return sorted(self._matching.stages_needed())
 
     def _make_loaders(self, stages: list[str]) -> dict[str, Any]:
-        """Ahead of Lightning, and only after a crash. Every rank makes them, since the hook may hold a barrier."""
+        """Make the loaders ahead of Lightning, after a crash. Every rank does so, since the hook may hold a barrier."""
         connector = import_module(f"{lightning_package(self._trainer)}.trainer.connectors.data_connector")
         device = self._trainer.strategy.root_device
         loaders: dict[str, Any] = {}
@@ -170,6 +185,7 @@ class Recovery:
         return {name: loader for loaders in found for name, loader in loaders.items()}
 
     def _agreed(self, decide: Callable[[], Any]) -> Any:
+        """Call `decide` on rank 0, and return its result or raise its error on every rank."""
         decision: Any = None
         if self._trainer.is_global_zero:
             try:
@@ -181,18 +197,18 @@ class Recovery:
             raise decision
         return decision
 
-    def _decide(self, loaders: dict[str, Any]) -> tuple[str, bool, SkipList, str | None]:
-        """The job's name, whether it has crashed, its records to skip, and the checkpoint to load."""
+    def _decide(self, loaders: dict[str, Any]) -> _Decision:
         self._job = job = self._matching.choose(loaders, self._data)
         job.take_over(replace(self._identity, data=self._data), self._max_skipped)
         connector = self._trainer._checkpoint_connector
         loaded = connector._loaded_checkpoint
         given = restart.Checkpoint(str(connector._ckpt_path), loaded.get("global_step", 0)) if loaded else None
         checkpoint = restart.go_on(job, given, is_supervised=self._launch is not None)
-        for logger in self._trainer.loggers if job.told else ():
-            with suppress(Exception):  # the file has it all
-                log_text(logger, self._trainer, _TAG, "\n".join(job.told))
-        return job.name, job.has_crashed, job.skips, checkpoint
+        if job.told:
+            for logger in self._trainer.loggers:
+                with suppress(Exception):  # the file has it all
+                    log_text(logger, self._trainer, _TAG, "\n".join(job.told))
+        return _Decision(job.name, job.has_crashed, job.skips, checkpoint)
 
     def _run(self, run: Callable[[], None]) -> None:
         run()
@@ -202,16 +218,20 @@ class Recovery:
 
     def _save_checkpoint(self, save: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
         save(path, *args, **kwargs)
-        if self._job and not (kwargs.get("weights_only") or any(args[:1])) and "://" not in str(path):
+        is_weights_only = kwargs.get("weights_only") or any(args[:1])
+        if self._job and not is_weights_only and "://" not in str(path):
             restart.note_checkpoint(self._job, path, self._trainer.global_step)
 
     def _mark_datasets(self, setup_data: Callable[[], None]) -> None:
-        """So that a later start can tell whether the indices that it is to skip are still the same records."""
+        """Mark the datasets, so that a later start can tell whether its skipped indices are still the same records."""
         setup_data()
-        if (job := self._job) is None:
+        job = self._job
+        if job is None:
             return
         for name, loader in self._loaders_in_use().items():
-            is_open = has_indices(loader) and name not in job.state.by_loader
-            if is_open and job.state.datasets.get(name) != (mark := mark_of(loader.dataset)):
+            if not has_indices(loader) or name in job.state.by_loader:
+                continue
+            mark = mark_of(loader.dataset)
+            if job.state.datasets.get(name) != mark:
                 job.state.datasets[name] = mark
                 restart.save(job)

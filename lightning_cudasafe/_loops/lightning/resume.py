@@ -25,7 +25,7 @@ from .state import lightning_package
 
 
 class Resumption:
-    """Owns a checkpoint of ours from its loading to the first step. `is_skipped` says which indices were replaced."""
+    """Takes a run from loading our checkpoint to its first step. `is_skipped` says which indices were replaced."""
 
     def __init__(
         self, trainer: Any, recorder: Recorder, checkpoint: dict[str, Any], is_skipped: Callable[[int], bool]
@@ -40,7 +40,8 @@ class Resumption:
         self._loop_position = loop_positions.get(trainer.global_rank, self._crashed)
         if _holds_pickles(checkpoint[KEY]):
             raise ValueError(f"The checkpoint's {KEY!r} is damaged. Write it again with `cudasafe checkpoint`.")
-        self._until_step, self._until_end = (recorder.taps.enter_context(Patches()) for _ in range(2))
+        self._until_step = recorder.taps.enter_context(Patches())
+        self._until_end = recorder.taps.enter_context(Patches())
         fit = trainer.fit_loop
         wrap = self._until_step.wrap
         wrap(fit, "setup_data", self._without_loading)
@@ -49,7 +50,11 @@ class Resumption:
         wrap(fit.epoch_loop, "on_run_start", self._go_to_batch)
 
     def begin(self, restore_training_state: Callable[[], None]) -> None:
-        """A start hook may be what adds a group to an optimizer, so then its state waits until those have run."""
+        """Restore the training state.
+
+        A start hook may be what adds a group to an optimizer, and then the optimizers' state waits until those hooks
+        have run.
+        """
         trainer = self._trainer
         groups = self._loop_position.get("groups")
         with Patches() as patches:
@@ -58,14 +63,17 @@ class Resumption:
             restore_training_state()
 
     def _without_loading(self, setup_data: Callable[[], None]) -> None:
-        """It starts the loaders, whose workers would load the epoch's first batches."""
+        """Set up the data, but hold the loaders back: their workers would load the epoch's first batches."""
         with Patches() as patches:
             patches.set(self._recorder.indices, "is_holding", True)
             setup_data()
 
     def _start_epoch(self, on_advance_start: Callable[[], None]) -> None:
-        """The start hooks set up what no checkpoint holds, such as a dataset's epoch. What else they change, they
-        had changed before it was taken, so it is loaded once more."""
+        """Run the epoch's start hooks, and then load the checkpoint once more.
+
+        The hooks set up what no checkpoint holds, such as a dataset's epoch. Whatever else they change, they had
+        changed before it was taken.
+        """
         trainer = self._trainer
         checkpoint = self._checkpoint
         loop_position = self._loop_position
@@ -81,8 +89,9 @@ class Resumption:
         )
         call._call_callback_hooks(trainer, "on_train_epoch_start")
         call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+        connector = trainer._checkpoint_connector
         with Patches() as patches:
-            patches.set(connector := trainer._checkpoint_connector, "_loaded_checkpoint", checkpoint)
+            patches.set(connector, "_loaded_checkpoint", checkpoint)
             trainer.strategy.load_model_state_dict(checkpoint, strict=False)
             self._regroup()
             connector.restore_optimizers_and_schedulers()
@@ -93,7 +102,7 @@ class Resumption:
                 parameter.grad = checkpoint[KEY]["gradients"][name].to(parameter.device)
 
     def _apply_changes(self, only: Collection[str] | None = None) -> None:
-        """`only` are names of owners."""
+        """Apply what the run had changed, to all owners or `only` to those of these names."""
         trainer = self._trainer
         changes = self._loop_position["changes"]
         nodes = {path: node for path, node in changes["nodes"].items() if only is None or path[0] in only}
@@ -122,25 +131,26 @@ class Resumption:
         else:
             self._prepare_validation()
             self._seek(fetcher, loaders, done)
-            owner, name = (trainer.precision_plugin, "convert_input")  # the first thing that is done with a batch
             if hasattr(fetcher, "iterator_wrapper"):
-                owner = trainer.strategy
-                name = "training_step"
-            self._until_step.wrap(owner, name, self._first_step)
+                self._until_step.wrap(trainer.strategy, "training_step", self._first_step)
+            else:  # this is the first thing that is done with a batch
+                self._until_step.wrap(trainer.precision_plugin, "convert_input", self._first_step)
         on_run_start(fetcher)
         fit._last_train_dl_reload_epoch = loop_position["reloaded"][0]
         for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
-            getattr(loop, "on_iteration_done", bool)()  # Lightning 2.4 lacks it
+            if hasattr(loop, "on_iteration_done"):  # Lightning 2.4 lacks it
+                loop.on_iteration_done()
             loop._restarting = False
         if loop_position["sums"] and self._is_own:
             self._until_end.wrap(fit.epoch_loop._results, "update_metrics", self._add_to_sum)
             self._until_end.wrap(fit, "on_advance_end", self._end_epoch)
 
     def _prepare_validation(self) -> None:
-        """Whatever its loaders drew when they were first used must not be drawn again later."""
+        """Start the validation loaders, so that what they drew when they were first used is not drawn again later."""
         trainer = self._trainer
         loop = self._trainer.fit_loop.epoch_loop.val_loop
-        if not (saved := self._loop_position["validation"]):
+        saved = self._loop_position["validation"]
+        if not saved:
             return
         trainer.validating = True
         if loop._combined_loader is None:
@@ -162,7 +172,9 @@ class Resumption:
         for loader, place in zip(loaders, places, strict=True):
             if place and not self._is_own:  # its sampler is taken to depend on the epoch and the rank alone
                 place = {"moments": {}, "given": place["given"], "before_fetch": rng.StateReader(CPU).read()}
-            self._recorder.indices.seek(loader, place and (place if can_seek else place | {"given": 0}))
+            if place and not can_seek:
+                place = place | {"given": 0}
+            self._recorder.indices.seek(loader, place)
         if not self._is_own:
             say(f"The checkpoint has no random states of rank {self._trainer.global_rank}, so that draws anew.")
         iter(fetcher)
@@ -171,14 +183,19 @@ class Resumption:
             is_ahead = bool(getattr(fetcher, "batches", None))
             for _ in range(done):
                 next(fetcher if is_ahead else fetcher.iterator, None)
-            fetcher.fetched -= done * is_ahead
+            if is_ahead:
+                fetcher.fetched -= done
             self._apply_changes(loaders_parts(self._trainer))  # collating those has changed them again
         for loader, place in zip(loaders, places, strict=True):
             if place and self._is_own:  # the batch in hand is about to be collated once more
                 set_attributes(collator_of(loader), place.get("collator", {}))
 
     def _first_step(self, step: Callable[..., Any], *args: Any) -> Any:
-        """A loader that works in this process has just drawn as in the run, or as its new items need."""
+        """Set the random states for the first step, and check that its batch is the run's.
+
+        A loader that works in this process has just drawn as in the run, or as its new items need, so the host's states
+        then stay.
+        """
         self._until_step.close()
         loop_position = self._loop_position
         loaders = self._trainer.fit_loop._combined_loader.flattened
@@ -186,9 +203,9 @@ class Resumption:
             return step(*args)
         device = self._trainer.strategy.root_device
         states = loop_position["rng"]
-        if args and not hasattr(args[0], "data_fetcher") and all(map(has_indices, loaders)):
-            has_drawn = any(loader.num_workers == 0 for loader in loaders)
-            states = rng.StateReader(CPU).read() | {"device": states["device"]} if has_drawn else states
+        has_fetched = bool(args) and not hasattr(args[0], "data_fetcher")
+        if has_fetched and all(map(has_indices, loaders)) and any(loader.num_workers == 0 for loader in loaders):
+            states = rng.StateReader(CPU).read() | {"device": states["device"]}
         rng.set_states(states, device)
         for loader, samplers in zip(loaders, loop_position["samplers"], strict=True):
             set_samplers(loader, samplers)
@@ -204,16 +221,17 @@ class Resumption:
         on_advance_end()
 
     def _add_to_sum(self, update: Callable[..., None], key: str, value: Any, batch_size: int) -> None:
-        """Only now: Lightning clears the sums at the first batch that it sees."""
+        """Put a metric's saved sums back at its first update, because Lightning clears them at its first batch."""
         for name, total in self._loop_position["sums"].pop(key, {}).items():
             setattr(self._trainer.fit_loop.epoch_loop._results[key], name, total.to(value.device))
         update(key, value, batch_size)
 
 
 def keep_best_checkpoints(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    """ModelCheckpoint forgets its best scores if its folder is another, as it is with each new version of a logger.
+    """Make each ModelCheckpoint keep its best scores.
 
-    It deletes no file outside its present folder.
+    It forgets them if its folder is another, as it is with each new version of a logger. It deletes no file outside
+    its present folder.
     """
     states = checkpoint.get("callbacks", {})
     for callback in trainer.checkpoint_callbacks:
@@ -222,7 +240,7 @@ def keep_best_checkpoints(trainer: Any, checkpoint: dict[str, Any]) -> None:
 
 
 def keep_live_secrets(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    """A rescued state has placeholders for secrets, which must not replace those of the job that loads it."""
+    """Replace a rescued state's placeholders for secrets with the values of the job that loads it."""
 
     def with_live(saved: Any, live: Any) -> Any:
         if type(saved) is dict and isinstance(live, dict):
@@ -253,7 +271,7 @@ def _without_warning(reset: Callable[[], None]) -> None:
 
 
 def _holds_pickles(value: Any) -> bool:
-    """Random states may be pickles in a bundle. In a checkpoint those would get past `weights_only`."""
+    """Return whether any random state is a pickle, as it may be in a bundle. It would get past `weights_only`."""
     if isinstance(value, dict):
         is_pickled = any(isinstance(value.get(name), bytes) for name in ("python", "numpy"))
         return is_pickled or any(map(_holds_pickles, value.values()))

@@ -15,12 +15,13 @@ from . import taps
 
 
 def run_one_epoch(trainer: Any, patches: Patches, epoch: int | None) -> None:
-    """With no `epoch`, the one that the checkpoint had reached."""
+    """Make `fit` run only this epoch, or with None the one that the checkpoint had reached."""
     loop = trainer.fit_loop
     generators: dict[torch.Generator, torch.Tensor] = {}
 
     def note_generators(loader: Any, in_use: list[Any]) -> None:
-        owners = (loader, getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", 0), "sampler", 0))
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        owners = (loader, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))
         for generator in (torch.default_generator, *(getattr(owner, "generator", None) for owner in owners)):
             if isinstance(generator, torch.Generator):
                 generators.setdefault(generator, generator.get_state())
@@ -49,7 +50,8 @@ def run_one_epoch(trainer: Any, patches: Patches, epoch: int | None) -> None:
 
 def _next_epoch(loop: Any) -> int:
     done = loop.epoch_progress.current
-    return int(done.processed + (done.started > done.processed and loop.epoch_loop.batch_progress.is_last_batch))
+    is_at_its_end = done.started > done.processed and loop.epoch_loop.batch_progress.is_last_batch
+    return int(done.processed + 1 if is_at_its_end else done.processed)
 
 
 def _jump(loop: Any, epoch: int) -> None:

@@ -28,7 +28,7 @@ from .user_hooks import UserHooks
 
 
 class LightningRunner:
-    """The StepRunner for Lightning. It owns a Trainer."""
+    """The StepRunner for Lightning, which builds a Trainer from a snapshot."""
 
     def __init__(
         self,
@@ -50,8 +50,10 @@ class LightningRunner:
         # The accelerator is never set up; the strategy's device is what counts.
         arguments |= QUIET | {"accelerator": "cpu", "logger": setup.has_logger and self._logger()}
         self.trainer = trainer = trainer_of_rank(self._pl, setup, at.rank, device, **arguments)
-        self._hooks, self._loop_events = UserHooks(trainer, setup.lightning, hooks), LoopEvents(trainer, self._pl, at)
-        self.state, self.owners = TrainerState(trainer), [*self.module.modules(), snapshot.get("datamodule")]
+        self._loop_events = LoopEvents(trainer, self._pl, at)
+        UserHooks(trainer, setup.lightning, hooks)  # it attaches itself to the Trainer
+        self.state = TrainerState(trainer)
+        self.owners = [*self.module.modules(), snapshot.get("datamodule")]
         self._take_on_callbacks_and_plugins(snapshot, hooks)
         trainer.save_checkpoint = _do_nothing
         trainer.fit_loop.setup_data = _do_nothing  # estimated_stepping_batches would ask for the loader
@@ -60,9 +62,8 @@ class LightningRunner:
         trainer.strategy.connect(self.module)
         trainer._data_connector.attach_data(self.module, datamodule=snapshot.get("datamodule"))
         trainer._callback_connector._attach_model_logging_functions()
-        for loop, loaders in zip(
-            (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop), snapshot.get("loaders", ()), strict=False
-        ):
+        loops = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+        for loop, loaders in zip(loops, snapshot.get("loaders", ()), strict=False):
             loop._combined_loader = None if loaders is None else SimpleNamespace(iterables=loaders, flattened=[])
         for part in (*self.module.modules(), *trainer.callbacks):
             for name, value in vars(part).items():
@@ -115,12 +116,18 @@ class LightningRunner:
                 self.trainer.fit_loop.epoch_loop.advance(fetcher)
         else:
             with torch.no_grad():  # inference mode would hand us ops that are not yet decomposed
-                self._evaluate(info, batch) if info.fetches is None else self._evaluate_fetching(info, batch)
+                if info.fetches is None:
+                    self._evaluate(info, batch)
+                else:
+                    self._evaluate_fetching(info, batch)
         for loop_event in info.then:
             self._loop_events.take(loop_event, info.step)
 
     def _fetcher(self, info: StepInfo, batch: Any) -> Any:
-        """For a step that takes `dataloader_iter`. The loops know such a step by its fetcher's class."""
+        """Make the fetcher for a step that takes `dataloader_iter`.
+
+        The loops know such a step by its fetcher's class.
+        """
         step = info.step
         fetchers = self._pl.loops.fetchers
         batches = [batch] if info.fetches == 1 else batch
@@ -134,7 +141,7 @@ class LightningRunner:
     def _evaluate_fetching(self, info: StepInfo, batch: Any) -> None:
         step = info.step
         if step.stage != "predict":
-            self.trainer._logger_connector.on_batch_start(None, *[step.dataloader_idx] * (info.loaders > 1))
+            self.trainer._logger_connector.on_batch_start(None, step.dataloader_idx if info.loaders > 1 else None)
         with suppress(StopIteration):
             iterator = next(self._fetcher(info, batch))
             self._pl.trainer.call._call_strategy_hook(self.trainer, f"{HOOK_STEMS[step.stage]}_step", iterator)
@@ -161,7 +168,7 @@ class LightningRunner:
         call._call_lightning_module_hook(trainer, f"on_{stem}_batch_end", output, *arguments)
 
     def _take_on_callbacks_and_plugins(self, snapshot: dict[str, Any], hooks: HookLog) -> None:
-        """A plugin of the user's becomes the class of the replay's own, if it is of that kind."""
+        """Give the Trainer the saved callbacks. The replay's plugin and strategy take on the user's subclasses."""
         trainer = self.trainer
         saved = snapshot.get("callbacks", ())
         trainer.callbacks = [self._pl.Callback() if isinstance(each, Placeholder) else each for each in saved]
@@ -169,7 +176,8 @@ class LightningRunner:
         for kind, settings in snapshot.get("plugins", ()):
             for own in (trainer.precision_plugin, trainer.strategy):
                 if isinstance(kind, type) and issubclass(kind, type(own)) and _is_only_own_kind(kind, type(own)):
-                    own.__class__, own.__dict__ = kind, settings | vars(own)
+                    own.__class__ = kind
+                    own.__dict__ = settings | vars(own)
                     present.add(kind.__name__)
         hooks.altering_hooks = snapshot.get("guards", {})
         hooks.skipped |= {
@@ -177,7 +185,7 @@ class LightningRunner:
         }
 
     def _logger(self) -> Any:
-        """Its folders are the guard's temporary one, where even native code can save beside the logs."""
+        """Make a mute logger whose folders are the guard's temporary one, where even native code can save files."""
         folders = dict.fromkeys(("log_dir", "save_dir", "root_dir"), tempfile.gettempdir())
         return type("Logger", (self._pl.loggers.logger.DummyLogger,), folders)()
 
@@ -205,10 +213,8 @@ class LightningRunner:
                 parameter.grad = gradient.to(parameter.device)
         elif self.trainer.state.fn == "fit":
             strategy.setup_optimizers(self.trainer)
-        for optimizer in strategy.optimizers:
-            if (
-                snapshot.get("optimizers") is None
-            ):  # a sharded run's plugin clips for a fused optimizer; ours refuses to
+        if snapshot.get("optimizers") is None:  # a sharded run's plugin clips for a fused optimizer; ours refuses to
+            for optimizer in strategy.optimizers:
                 optimizer._step_supports_amp_scaling = False
         fit_optimizers(strategy.optimizers, device)
 
@@ -222,7 +228,10 @@ class LightningRunner:
 
 
 def _is_only_own_kind(kind: type, own: type) -> bool:
-    """A subclass of FSDP's plugin, say, needs what a replay lacks."""
+    """Return whether `kind` has no base in Lightning that `own` lacks.
+
+    A subclass of FSDP's plugin, say, needs what a replay does not have.
+    """
     return all(
         base in own.__mro__ or not base.__module__.startswith(("pytorch_lightning.", "lightning."))
         for base in kind.__mro__

@@ -24,17 +24,17 @@ from .loaders import named
 from .state import lightning_package
 
 _ENTRIES = {"fit": ("train", "validate"), "validate": ("validate",), "test": ("test",), "predict": ("predict",)}
-_MEMBERS = {
+_ENUM_MEMBERS = {
     "fit": "FITTING",
     "train": "TRAINING",
     "validate": "VALIDATING",
     "test": "TESTING",
     "predict": "PREDICTING",
-}  # of Lightning's enums
+}
 
 
 def attach(bundle: str, report: str) -> Any:
-    """Each new Trainer calls it. By the time of a callback's first hook, the ranks would have been started."""
+    """Take over the Trainer's methods as it is made. By a callback's first hook, the ranks would have been started."""
     _take_over(scanner(bundle, report))
     return RecordingCallback()
 
@@ -64,16 +64,16 @@ def _take_over(scanner: Scanner) -> None:
 
 def _loaders(trainer: Any, entry: str, given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     package = lightning_package(trainer)
-    states, utilities = (import_module(f"{package}.{name}") for name in ("trainer.states", "utilities"))
+    states = import_module(f"{package}.trainer.states")
+    utilities = import_module(f"{package}.utilities")
     model = given.get("model") or trainer.lightning_module
     data = given.get("datamodule")
     first = given.get("train_dataloaders", given.get("dataloaders"))
     if isinstance(first, sys.modules[package].LightningDataModule):
         first, data = None, first
-    model = trainer.lightning_module if model is None else model
     keyword = {"fit": "train", "validate": "val"}.get(entry, entry)
     loaders = {"val_dataloaders": given.get("val_dataloaders"), f"{keyword}_dataloaders": first}
-    trainer.state.fn = states.TrainerFn[_MEMBERS[entry]]
+    trainer.state.fn = states.TrainerFn[_ENUM_MEMBERS[entry]]
     trainer.strategy.connect(model)
     trainer._data_connector.attach_data(model, datamodule=data, **loaders)
     owners = [each for each in (trainer.datamodule, model) if each is not None]
@@ -84,7 +84,7 @@ def _loaders(trainer: Any, entry: str, given: dict[str, Any]) -> Iterator[tuple[
     within_fit = {"train": trainer.fit_loop, "validate": trainer.fit_loop.epoch_loop.val_loop}
     for stage in _ENTRIES[entry]:
         source = (within_fit[stage] if entry == "fit" else getattr(trainer, f"{stage}_loop"))._data_source
-        trainer.state.stage = states.RunningStage[_MEMBERS[stage]]
+        trainer.state.stage = states.RunningStage[_ENUM_MEMBERS[stage]]
         if source.is_defined() and (combined := source.dataloader()) is not None:
             if not isinstance(combined, utilities.CombinedLoader):
                 combined = utilities.CombinedLoader(combined, "max_size_cycle" if stage == "train" else "sequential")

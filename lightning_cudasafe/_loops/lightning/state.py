@@ -35,12 +35,12 @@ def lightning_package(instance: Any) -> str:
 
 
 def spawns_ranks(trainer: Any) -> bool:
-    """Whether the user's process only waits for the ranks, as under `ddp_spawn` and in a notebook."""
+    """Return whether the user's process only waits for the ranks, as under `ddp_spawn` and in a notebook."""
     return hasattr(trainer.strategy.launcher, "_start_method")
 
 
 class TrainerState:
-    """Owns nothing: it reads a Trainer, in training and in a replay alike."""
+    """Reads the state of a Trainer, in training and in a replay alike."""
 
     homes = ()
     loop_positions: LoopPositions | None = None  # in a run that could be resumed
@@ -108,7 +108,7 @@ class TrainerState:
         }
 
     def _callback(self, callback: Any, lighten: Lighten) -> Any:
-        """Ours and a progress bar keep their places in the list, and nothing more."""
+        """Return what a snapshot holds of a callback. Ours and a progress bar keep only their places in the list."""
         if isinstance(callback, (RecordingCallback, self._pl.callbacks.ProgressBar)):
             return self._pl.Callback()
         is_needed_whole = self.job is not None and has_state(callback)  # as an average of the weights is
@@ -120,7 +120,10 @@ class TrainerState:
         return Muted(type(value).__name__) if isinstance(value, (self._pl.loggers.Logger, RecordingCallback)) else None
 
     def close_progress_bar(self) -> None:
-        """Or it draws itself over our messages, and again at exit. Lightning closes it only when a stage ends well."""
+        """Close the bar, or it draws itself over our messages and again at exit.
+
+        Lightning closes it only when a stage ends well.
+        """
         bar = self.trainer.progress_bar_callback
         if hasattr(bar, "_stop_progress"):
             bar._stop_progress()
@@ -129,16 +132,21 @@ class TrainerState:
                 line.close()
 
     def pass_on_sigterm(self) -> None:
-        """Not through Lightning's handler, which makes a collective."""
-        if (launcher := self.trainer.strategy.launcher) is not None and not spawns_ranks(self.trainer):
+        """Pass SIGTERM on to the ranks and the user's handler, but not to Lightning's, which makes a collective."""
+        launcher = self.trainer.strategy.launcher
+        if launcher is not None and not spawns_ranks(self.trainer):
             launcher.kill(signal.SIGTERM)
-        if callable(users := self.trainer._signal_connector._original_handlers.get(signal.SIGTERM)):
+        users = self.trainer._signal_connector._original_handlers.get(signal.SIGTERM)
+        if callable(users):
             users(signal.SIGTERM, None)
         else:
             terminate_soon()
 
     def protect_teardown(self) -> None:
-        """On a dead device each of these may raise, which would replace the user's exception and skip the rest."""
+        """Silence errors in Lightning's teardown.
+
+        On a dead device each part may raise, which would replace the user's exception and skip the rest.
+        """
         trainer = self.trainer
         patches = Patches()
 
@@ -160,14 +168,14 @@ class TrainerState:
 
 
 def _loaders(given: Any) -> Any:
-    """Each is saved as a placeholder that knows its length. Anything else may be the corpus itself."""
+    """Return DataLoaders, which are saved as placeholders with a length, or None for what may be the corpus itself."""
     if type(given) in (list, tuple) and all(isinstance(each, DataLoader) for each in given):
         return given
     return given if isinstance(given, DataLoader) else None
 
 
 def _settings(plugin: Any) -> dict[str, Any]:
-    """Its plain values, and what the user's own methods name. A replay has its own scaler and devices."""
+    """Return a plugin's plain values and what the user's methods name. A replay has its own scaler and devices."""
     members = [member for base in users_bases(type(plugin)) for member in vars(base).values()]
     named = {name for member in members for each in functions_in(member) for name in each.__code__.co_names}
     return {

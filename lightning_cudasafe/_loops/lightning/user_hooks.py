@@ -18,7 +18,7 @@ _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_b
 
 
 class UserHooks:
-    """Owns the log of one Trainer's hooks. Lightning's own callbacks only log and save, so they stay silent."""
+    """Runs and logs one Trainer's hooks. Lightning's own callbacks only log and save, so they are not run."""
 
     def __init__(self, trainer: Any, lightning: str, log: HookLog) -> None:
         self.log = log
@@ -30,22 +30,24 @@ class UserHooks:
         self, trainer: Any, name: str, *args: Any, monitoring_callbacks: Any = None, **kwargs: Any
     ) -> None:
         module = trainer.lightning_module
-        before, module._current_fx_name = module._current_fx_name, name  # `self.log` asks where it is
-        for callback in trainer.callbacks if self.log.runs_callbacks and not monitoring_callbacks else ():
-            if is_users_hook(callback, name):
+        before = module._current_fx_name
+        module._current_fx_name = name  # `self.log` asks where it is
+        runs_callbacks = self.log.runs_callbacks and not monitoring_callbacks
+        for callback in trainer.callbacks:
+            if runs_callbacks and is_users_hook(callback, name):
                 hook = partial(getattr(callback, name), trainer, module, *args, **kwargs)
                 self.run_if_it_can(f"{type(callback).__name__}.{name}", hook)
         module._current_fx_name = before
 
     @passes_on
-    def call_module(self, module: Any, name: str, hook: Callable[[], Any]) -> Any:
+    def call_module(self, name: str, hook: Callable[[], Any]) -> Any:
         if _BETWEEN_STEPS.fullmatch(name):
             return self.run_if_it_can(name, hook)
         return self.named(name, hook) if name.startswith("on_") or name in _TRANSFER else hook()
 
     @passes_on
     def named(self, name: str, hook: Callable[[], Any]) -> Any:
-        """After an exception the name stays, for whoever explains that."""
+        """Run a hook with its name in the log. After an exception the name stays, so that the report can give it."""
         before = self.log.running
         self.log.running = name
         result = hook()
@@ -68,20 +70,21 @@ class UserHooks:
 
 @cache
 def _take_over(lightning: str) -> None:
-    """For the life of this process, which only replays."""
+    """Route Lightning's hook calls through UserHooks, for the life of this process, which only replays."""
     call = import_module(f"{lightning}.trainer.call")
     patches = Patches()
 
     @passes_on
     def callbacks(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         hooks = getattr(trainer, "_user_hooks", None)
-        (hooks.call_callbacks if hooks else original)(trainer, *args, **kwargs)
+        call_hooks = hooks.call_callbacks if hooks else original
+        call_hooks(trainer, *args, **kwargs)
 
     @passes_on
     def module(original: Any, trainer: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         hook = partial(original, trainer, name, *args, **kwargs)
         hooks = getattr(trainer, "_user_hooks", None)
-        return hooks.call_module(trainer.lightning_module, name, hook) if hooks else hook()
+        return hooks.call_module(name, hook) if hooks else hook()
 
     patches.wrap(call, "_call_callback_hooks", callbacks)
     patches.wrap(call, "_call_lightning_module_hook", module)

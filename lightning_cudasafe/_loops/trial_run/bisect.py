@@ -32,22 +32,22 @@ from ..._report.skip_limit import most_skipped
 from ..._util import secrets
 from ..._util.bugs import passes_on
 from ..._util.patches import Patches
-from .feed import Pass
+from .feed import FedPass
 from .start import NameOf, confine, end_script
 
 
 class BisectVisitor:
-    """Owns the search's state while this process lives, and saves it whenever that has grown."""
+    """Feeds trials to the script's loaders, and saves the search's state whenever that has grown."""
 
     def __init__(self) -> None:
         self._scratch = Path(_attach.option("scratch"))
         self._state: RecordSearch = pickle.loads((self._scratch / STATE).read_bytes())
-        self._passes = weakref.WeakKeyDictionary[Any, Pass]()
-        self._latest: Pass | None = None
+        self._passes = weakref.WeakKeyDictionary[Any, FedPass]()
+        self._latest: FedPass | None = None
         self._starts = Counter[str]()
         self._replacements = dict[str, list[int]]()
         self._proved: dict[str | None, set[int]] = {}
-        self._open = list(self._state.failures)  # those whose search may not have ended
+        self._open = list(self._state.failures)  # the failures whose search may not have ended
         self._is_fetching = False
         register_optimizer_step_pre_hook(self._hold_weights)
         atexit.register(self._save)
@@ -55,7 +55,8 @@ class BisectVisitor:
     def connect(self, patches: Patches, loop: str, name_of: NameOf, indices: LoaderIndices, skips: SkipList) -> None:
         @passes_on
         def start(method: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-            if not (tap.is_part_of_start(args, kwargs) or is_our_copy(loader)) and (name := name_of(loader)):
+            is_new_pass = not (tap.is_part_of_start(args, kwargs) or is_our_copy(loader))
+            if is_new_pass and (name := name_of(loader)):
                 self._passes[iterator] = self._begin_pass(name, loader)
             method(loader, *args, **kwargs)
 
@@ -63,18 +64,19 @@ class BisectVisitor:
         patches.enter_context(forgiving(self._see))
         tap.listen(patches, start=start, restart=start, fetch=self._fetch)
 
-    def _begin_pass(self, name: str, loader: Any) -> Pass:
+    def _begin_pass(self, name: str, loader: Any) -> FedPass:
         state = self._state
         self._settle()
         has_come_round = name in state.totals and stage_of(name) == "train" and self._starts[name]
         if state.failures and not self._open and has_come_round:
             self._end()
         self._starts[name] += 1
-        return Pass(name, loader, self._starts[name] - 1)
+        return FedPass(name, loader, self._starts[name] - 1)
 
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
-        if (this := self._passes.get(iterator)) is None or self._is_fetching:
+        this = self._passes.get(iterator)
+        if this is None or self._is_fetching:
             return fetch()
         if threading.current_thread() is not threading.main_thread():  # Which batch an op belongs to is then unknown.
             self._latest = None
@@ -87,7 +89,7 @@ class BisectVisitor:
         finally:
             self._is_fetching = False
 
-    def _next(self, this: Pass, fetch: Callable[[], Any]) -> Any:
+    def _next(self, this: FedPass, fetch: Callable[[], Any]) -> Any:
         state = self._state
         if this.has_outcome:
             self._end_trial(this)
@@ -104,7 +106,8 @@ class BisectVisitor:
             batch = fetch()
             this.give([index for feed in self._indices.of(batch) for index in feed.indices or ()])
             return batch
-        done = state.batches_swept[this.name] = max(state.batches_swept.get(this.name, 0), this.swept - this.ahead + 1)
+        done = max(state.batches_swept.get(this.name, 0), this.swept - this.ahead + 1)
+        state.batches_swept[this.name] = done
         try:
             return this.next_of_sweep(first=done)
         except StopIteration:
@@ -112,8 +115,8 @@ class BisectVisitor:
             self._save()
             raise
 
-    def _settle(self, this: Pass | None = None) -> Needs | None:
-        """Closes the searches that have all their outcomes. Returns what one of this loader's still needs."""
+    def _settle(self, this: FedPass | None = None) -> Needs | None:
+        """Close the searches that have all their outcomes, and return what a search in this loader still needs."""
         state = self._state
         for failing in list(self._open):
             try:
@@ -133,24 +136,25 @@ class BisectVisitor:
                 self._end()
         return None
 
-    def _end_trial(self, this: Pass) -> None:
+    def _end_trial(self, this: FedPass) -> None:
         assert this.feeding is not None
-        feeding = this.feeding
+        feeding = this.feeding  # `end_trial` clears it
         self._state.under_way = None
         self._failing.outcomes[feeding] = this.end_trial()
 
-    def _describe(self, this: Pass, guilty: list[int]) -> None:
+    def _describe(self, this: FedPass, guilty: list[int]) -> None:
         dataset = this.loader.dataset
         state = self._state
         if guilty and has_indices(this.loader):
-            state.marks[this.name] = mark_of(dataset, sorted(self._proved[this.name])[:64])
+            state.marks[this.name] = mark_of(dataset, sorted(self._proved[this.name]))
         for index in guilty:
             with suppress(Exception):  # the dataset may not work outside its workers
-                state.records[this.name, index] = secrets.known().scrub_fields(read_item(dataset, index, None)[1])
+                _, record, _ = read_item(dataset, index, None)
+                state.records[this.name, index] = secrets.known().scrub_fields(record)
         self._save()
 
     def _see(self, finding: Finding | None) -> bool:
-        """For each op that has a rule. Returns whether its operand may be changed."""
+        """Take the live check's finding for an op that has a rule, and return whether its operand may be changed."""
         if self._is_fetching:  # the dataset's own code, which may catch the error
             return False
         state = self._state
@@ -165,7 +169,8 @@ class BisectVisitor:
         is_searching = any(failing.loader == (this and this.name) for failing in self._open)
         is_swept = state.failures and this and this.name in state.totals and not this.swept  # by an earlier pass
         if seen and not (is_searching or is_swept):
-            name, batches = (this.name, this.in_hand) if this else (None, [])
+            name = this.name if this else None
+            batches = this.in_hand if this else []
             known = frozenset(self._proved.get(name, ()))
             state.failures.append(FailingBatches(name, batches, self._replacements.get(str(name), []), seen, known))
             self._open.append(state.failures[-1])
@@ -174,7 +179,10 @@ class BisectVisitor:
         return True
 
     def _hold_weights(self, optimizer: Optimizer, *arguments: Any) -> None:
-        """After the first failure the outputs are made up, and a NaN among them would spoil every later trial."""
+        """Drop the gradients after the first failure.
+
+        The outputs are then made up, and a NaN among them would spoil every later trial.
+        """
         if self._state.failures:
             optimizer.zero_grad()
 

@@ -21,14 +21,14 @@ _MOST_AHEAD = 256
 
 @dataclass
 class _Interval:
-    """From one fetch to the next."""
+    """What the live check saw from one fetch to the next."""
 
     has_ops: bool = False
     seen: Seen | None = None
 
 
-class Pass:
-    """Owns what the loop has been given, and what the live check has seen since."""
+class FedPass:
+    """Tracks the batches that the loop has been given, and what the live check has seen since."""
 
     def __init__(self, name: str, loader: Any, epoch: int) -> None:
         self.name = name
@@ -36,16 +36,19 @@ class Pass:
         self._epoch = epoch
         self.feeding: Feeding | None = None  # the trial under way
         self.has_ops = False
-        self.ahead = self._run = 1  # batches that the loop may hold at once
+        self.ahead = 1  # batches that the loop may hold at once
+        self._run = 1  # fetches in a row with no op between them
         self._interval: _Interval | None = None
         self._of_trial: list[_Interval] = []
         self._recent: deque[Fed] = deque(maxlen=_MOST_AHEAD)
-        self._count = self._clean = 0  # of the batches that were no trials, and of those since a rule was broken
+        self._count = 0  # batches that were not trials
+        self._clean = 0  # how many of those have come since a rule was broken
         self._sweep: Iterator[tuple[list[int], Any]] | None = None
-        self.total = self.swept = 0  # the records that a sweep covers, and the batches that it has given
+        self.total = 0  # records that a sweep covers
+        self.swept = 0  # batches that it has given
 
     def note(self, seen: Seen | None) -> None:
-        """For each op that has a rule."""
+        """Note an op that has a rule, with what it broke, if anything."""
         self.has_ops = True
         if self._interval is not None:
             self._interval.has_ops = True
@@ -80,7 +83,10 @@ class Pass:
         self._clean += 1
 
     def next_of_sweep(self, first: int) -> Any:
-        """Every record in turn, from the `first` batch on. A loop's own pass may leave some out, or end too soon."""
+        """Return the next batch of a sweep over every record, which begins at batch `first`.
+
+        A loop's own pass may leave some records out, or end too soon.
+        """
         if self._sweep is None:
             order, self.total = records_of(self.loader, left_out=())
             self._sweep = batches_of(self.loader, islice(in_groups(order, self.size), first, None))
@@ -98,7 +104,8 @@ class Pass:
         self._of_trial.append(self._interval)
         needs_worker = self.loader.num_workers and self.loader.worker_init_fn
         changes = {"num_workers": 1} if needs_worker else {"num_workers": 0, "prefetch_factor": None}
-        return next(batches_of(self.loader, [list(feeding.indices)], **changes))[1]
+        _, batch = next(batches_of(self.loader, [list(feeding.indices)], **changes))
+        return batch
 
     @property
     def has_outcome(self) -> bool:

@@ -20,7 +20,7 @@ _MOST_PASSES = 20  # in a row without a new loader, after which the script is en
 
 
 class ScanVisitor:
-    """Owns the count of passes. The loop must run on, since that is the only way to meet its other loaders."""
+    """Scans each loader as it starts. The loop must run on, since that is the only way to meet its other loaders."""
 
     def __init__(self) -> None:
         self._scanner = scanner(**_attach.option("scan"))
@@ -33,7 +33,8 @@ class ScanVisitor:
 
         @passes_on
         def start(method: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-            if not (tap.is_part_of_start(args, kwargs) or is_our_copy(loader)) and (name := name_of(loader)):
+            is_new_pass = not (tap.is_part_of_start(args, kwargs) or is_our_copy(loader))
+            if is_new_pass and (name := name_of(loader)):
                 self._begin_pass(name, loader, skips)
                 self._fetched[iterator] = 0
             method(loader, *args, **kwargs)

@@ -21,7 +21,7 @@ from ..._util.patches import Patches
 
 NameOf = Callable[[Any], str | None]
 
-_for_good = Patches()
+_permanent = Patches()
 _writable: list[str] = []
 
 
@@ -29,19 +29,19 @@ class Visitor(Protocol):
     """What a command does with a loop's loaders."""
 
     def connect(self, patches: Patches, loop: str, name_of: NameOf, indices: LoaderIndices, skips: SkipList) -> None:
-        """For as long as `patches` last. `loop` is as in a manifest."""
+        """Visit the loop's loaders for as long as `patches` last. `loop` is as in a manifest."""
 
 
 def begin() -> None:
     os.environ.setdefault("WANDB_MODE", "disabled")
-    _writable.extend(_for_good.enter_context(guard.guarded(Path(_attach.option("scratch")))))
+    _writable.extend(_permanent.enter_context(guard.guarded(Path(_attach.option("scratch")))))
     guard.network.is_open = True  # A script may download its model, and stream its data.
     register_optimizer_step_pre_hook(close_network)
-    tap.listen(_for_good, start=_loading, restart=_loading, fetch=_loading)
+    tap.listen(_permanent, start=_loading, restart=_loading, fetch=_loading)
 
 
 def close_network(*arguments: Any) -> None:
-    """Once set-up is over, it could only log or upload what a trial has made."""
+    """Close the network once set-up is over, when it could only log or upload what a trial has made."""
     guard.network.is_open = False
 
 
@@ -53,14 +53,14 @@ def _loading(load: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any)
 
 @cache
 def confine() -> None:
-    """Native code too, once it is known that Lightning will start no ranks. The driver opens its files first."""
+    """Confine native code too. Call this once it is known that Lightning will start no ranks."""
     if torch.cuda.is_available():
-        torch.cuda.init()
+        torch.cuda.init()  # the driver must open its files first
     guard.confine(_writable, files_only=True)  # It must still load its data, and end the workers that it has started.
 
 
 def end_script() -> NoReturn:
-    """At once: the rest of it would only train."""
+    """End the script at once, since the rest of it would only train."""
     for worker in multiprocessing.active_children():
         worker.kill()
     sys.stdout.flush()
