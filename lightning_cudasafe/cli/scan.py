@@ -58,7 +58,8 @@ def scan(
             output.write_text(json.dumps(vars(skips), indent=2), encoding="utf-8")
         except OSError as error:
             raise BundleError(f"Found {skips}, but {output} cannot be written ({error.strerror}).") from error
-    listing = f"Found {skips} in {', '.join(found.by_loader)}."
+    clean = [name for name in found.by_loader if name not in skips.names]
+    listing = f"Found {skips}." + (f" None was found in {', '.join(clean)}." if clean else "")
     option = f"skip={str(output)!r} or {command('cudasafe', 'run', '--skip', str(output), *script)}"
     if may_be_a_class(found.newly_found, found.length, report.rule, report.value):
         lines = [listing, disagreement(report.model_fix), f"Only if they are all wrong, skip them with {option}."]
