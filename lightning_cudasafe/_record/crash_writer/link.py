@@ -12,6 +12,7 @@ from pathlib import Path
 from ..._report import announce
 from ..._util import fault_handler
 
+_STDOUT = 1
 _STDERR = 2
 _TIME_TO_DIE = 5  # seconds
 
@@ -30,14 +31,14 @@ _active: list["CrashWriterLink"] = []  # several when a hook runs a Trainer of i
 
 
 class CrashWriterLink:
-    """Owns the crash writer's process, and borrows `faulthandler` for as long as that lives."""
+    """Starts the crash writer's process, and points `faulthandler` at its socket for as long as it lives."""
 
     def __init__(self, index_file: int, ring_buffer_files: list[int]) -> None:
         self._index_file = index_file
         self._ring_buffer_files = ring_buffer_files
         self._crash_writer: int | None = None
-        self._line = socket.socket(socket.AF_UNIX)  # This reserves the descriptor that each crash writer's line takes.
-        self._borrower = fault_handler.Borrower(self._line.fileno(), self._restart)
+        self._socket = socket.socket(socket.AF_UNIX)  # It reserves one descriptor, which a restart reuses.
+        self._borrower = fault_handler.Borrower(self._socket.fileno(), self._restart)
         fault_handler.borrow(self._borrower)
         _active.append(self)
         try:
@@ -47,26 +48,28 @@ class CrashWriterLink:
             raise
 
     def close(self, *, patience: float = 0) -> None:
-        """`patience` is for a crash writer that is saving."""
+        """Stop the crash writer. If it is saving a bundle, it has `patience` seconds to finish."""
         if self in _active:
             self._stop(patience)
-            self._let_go()
+            self._release()
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             ours.setblocking(True)  # After `socket.setdefaulttimeout`, a crashing thread would not be held.
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)  # the kernel's minimum: a few writes
-            os.dup2(ours.fileno(), self._line.fileno(), inheritable=False)
-            numbers = [os.getpid(), self._index_file, theirs.fileno(), _forwarding_descriptor()]
+            os.dup2(ours.fileno(), self._socket.fileno(), inheritable=False)
+            forward_to = _forwarding_descriptor()
+            files = [self._index_file, theirs.fileno(), forward_to]
+            arguments = [Path(__file__).parents[3], os.getpid(), *files]  # where the package is, and those of `main`
             subprocess.run(
-                [sys.executable, "-ISB", "-c", _PROGRAM, str(Path(__file__).parents[3]), *map(str, numbers)],
+                [sys.executable, "-ISB", "-c", _PROGRAM, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
-                stdout=None if numbers[-1] == 1 else subprocess.DEVNULL,
-                pass_fds=[file for file in (*numbers[1:], *self._ring_buffer_files) if file > _STDERR],
+                stdout=None if forward_to == _STDOUT else subprocess.DEVNULL,
+                pass_fds=[file for file in (*files, *self._ring_buffer_files) if file > _STDERR],
                 start_new_session=True,  # launchers and terminals signal whole process groups
             )
-        process_id = os.read(self._line.fileno(), 32)
+        process_id = os.read(self._socket.fileno(), 32)
         if not process_id:
             raise OSError("its process did not start")
         self._crash_writer = int(process_id)
@@ -82,27 +85,27 @@ class CrashWriterLink:
             os.waitpid(crash_writer, 0)  # The first process of a container adopts every orphan.
 
     def _restart(self) -> None:
-        """The user has changed the settings of `faulthandler`, and the old process cannot inherit the new file."""
+        """Start anew after the user has changed `faulthandler`'s settings: the old process cannot inherit a file."""
         self._stop()
         try:
             self._start()
         except OSError as error:
             announce.warn(f"The crash writer could not be set up ({error}), so an abort may leave no bundle.")
-            self._let_go()
+            self._release()
 
     def _has_hung_up(self, seconds: float) -> bool:
         poller = select.poll()
-        poller.register(self._line, select.POLLIN)
+        poller.register(self._socket, select.POLLIN)
         return bool(poller.poll(seconds * 1000))
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         _active.remove(self)
         fault_handler.give_back(self._borrower)
-        self._line.close()
+        self._socket.close()
 
 
 def _forwarding_descriptor() -> int:
-    """Where the user's own `faulthandler` writes, or -1 if that is off or its file has been closed."""
+    """Return where the user's own `faulthandler` writes, or -1 if that is off or its file has been closed."""
     descriptor = fault_handler.users_descriptor()
     with suppress(OSError):
         if descriptor is not None:
@@ -112,9 +115,9 @@ def _forwarding_descriptor() -> int:
 
 
 def _after_fork() -> None:
-    """A loader worker's crash is not the training's."""
+    """Detach a forked child from the crash writer, since a loader worker's crash is not the training's."""
     for link in reversed(_active[:]):
-        link._let_go()
+        link._release()
 
 
 fault_handler.follow_settings()

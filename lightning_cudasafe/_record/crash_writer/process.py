@@ -27,10 +27,10 @@ from ..._report.wording import command, printable
 from ..._util.bugs import PACKAGE
 from ..ring_buffer.index import Entry, RingBufferIndex, loop_events_in
 from ..ring_buffer.packing import unpack
-from ..ring_buffer.split_snapshots import SplitSnapshot, settled
+from ..ring_buffer.split_snapshots import SplitSnapshot, with_snapshots_joined
 
 _LONGEST_HOLD = 30  # seconds; then the process may die, and saving goes on
-_WAIT_FOR_WRITER = 1
+_WAIT_FOR_WRITES = 1  # seconds, for slots that another thread is still filling
 _PRINT_UNSAVED = f"""
 import pickle, sys
 from {PACKAGE}._live.finding import print_unsaved
@@ -46,29 +46,29 @@ _SIGNALS = {
 
 
 def main(training_process: int, index_file: int, socket_file: int, forward_to: int) -> None:
-    """`forward_to` is where the user's own faulthandler wrote, or -1."""
+    """Wait for a crash, and save a bundle. `forward_to` is where the user's own faulthandler wrote, or -1."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)  # a scheduler may signal every process of a job that then goes on
-    line = socket.socket(fileno=socket_file)
-    line.setblocking(True)
+    connection = socket.socket(fileno=socket_file)
+    connection.setblocking(True)
     poller = select.poll()  # `select.select` fails in a process that has more than 1024 files open.
-    poller.register(line, select.POLLIN)
+    poller.register(connection, select.POLLIN)
     while not poller.poll(1000):
         if not _exists(training_process):  # killed, while a process forked from C holds the socket open
             return
-    if not line.recv(1, socket.MSG_PEEK):
+    if not connection.recv(1, socket.MSG_PEEK):
         return
     index = RingBufferIndex(index_file)
     entries = index.begin_reading()
-    saving = threading.Thread(target=_save_bundle, args=(index, entries, _signal_name(line)))
+    saving = threading.Thread(target=_save_bundle, args=(index, entries, _signal_name(connection)))
     saving.start()
     saving.join(_LONGEST_HOLD)
-    line.settimeout(1)
+    connection.settimeout(1)
     with suppress(OSError):
-        while text := line.recv(2**16):
+        while text := connection.recv(2**16):
             if forward_to >= 0:
                 os.write(forward_to, text)
-    line.close()
+    connection.close()
 
 
 def _exists(process: int) -> bool:
@@ -79,16 +79,16 @@ def _exists(process: int) -> bool:
     return True
 
 
-def _signal_name(line: socket.socket) -> str:
+def _signal_name(connection: socket.socket) -> str:
     time.sleep(0.02)  # the name comes in the second write
-    text = line.recv(256, socket.MSG_PEEK)
+    text = connection.recv(256, socket.MSG_PEEK)
     return next((name for words, name in _SIGNALS.items() if words in text), "a fatal signal")
 
 
 def _save_bundle(index: RingBufferIndex, entries: list[Entry], name: str) -> None:
     try:
         pending: PendingBundle = index.notice()
-        deadline = time.monotonic() + _WAIT_FOR_WRITER
+        deadline = time.monotonic() + _WAIT_FOR_WRITES
         while not all(entry.is_whole for entry in entries) and time.monotonic() < deadline:
             time.sleep(0.01)
         parts = _parts(entries)
@@ -101,7 +101,7 @@ def _save_bundle(index: RingBufferIndex, entries: list[Entry], name: str) -> Non
         if leader or not (steps or (witness_log and witness_log.witnesses)):
             return
         who = f"Rank {pending.rank}" if pending.setup.world_size > 1 else "Training"
-        if pending.cause is None:  # else the process died while it was saving, and knew better
+        if pending.cause is None:  # otherwise the process died while it was saving, and has left the real cause
             message = "the process died without raising an exception"
             step = steps[-1].step if steps else NO_STEP
             cause = Cause("abort", name, message, index.phase, step, None, witness_log=witness_log)
@@ -119,7 +119,8 @@ def _save_in_stages(pending: PendingBundle, parts: BundleParts, news: str) -> No
     except TooManyBundles as refusal:
         if pending.cause and pending.cause.witness_log and pending.cause.witness_log.witnesses:
             _run_python("-c", _PRINT_UNSAVED, input=pickle.dumps((pending.cause, pending.setup)))
-        return _say(f"{news} {refusal}")
+        _say(f"{news} {refusal}")
+        return
     _say(f"{news} To find out why, run: {command('cudasafe', 'replay', str(folder))}")
     has_room = add_model(folder, parts, _say)
     _upload(folder, pending.url, stderr=subprocess.DEVNULL)
@@ -138,25 +139,29 @@ def _upload(folder: Path, url: str | None, stderr: int | None) -> None:
 
 
 def _run_python(*arguments: str, **options: Any) -> None:
-    """One that has its packages, and that `cudasafe run` does not record."""
+    """Run a Python that, unlike this one, has its site packages, and that `cudasafe run` does not record."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sys.path[-1]]))
     variables = {name: value for name, value in os.environ.items() if name != "CUDASAFE_ATTACH"}
     subprocess.run([sys.executable, "-B", *arguments], env=variables | {"PYTHONPATH": path}, **options)
 
 
 def _parts(entries: list[Entry]) -> BundleParts:
-    latest = {}  # a step that fetches its own batches is written again with each
+    """Return the steps and snapshots that were written in full."""
+    latest = {}  # by file name: a step that fetches its own batches is written again with each
     for entry in entries:
-        if entry.is_whole:
-            info = entry.info()
-            if isinstance(info, tuple):
-                then = loop_events_in(entry.then)
-                info = replace(unpack(info), suspect=not entry.confirmed, finite_loss=entry.finite_loss, then=then)
-            latest[info.info.file if isinstance(info, SplitSnapshot) else info.file] = (info, entry.data())
-    steps = [info for info, _ in latest.values() if isinstance(info, StepInfo)]
-    if steps and not steps[-1].suspect:  # it came between two steps, and a replay needs one to try
-        latest[steps[-1].file] = (replace(steps[-1], suspect=True), latest[steps[-1].file][1])
-    return settled(list(latest.values()))
+        if not entry.is_whole:
+            continue
+        info = entry.info()
+        if isinstance(info, tuple):  # a packed StepInfo
+            then = loop_events_in(entry.then)
+            info = replace(unpack(info), suspect=not entry.confirmed, finite_loss=entry.finite_loss, then=then)
+        file = info.info.file if isinstance(info, SplitSnapshot) else info.file
+        latest[file] = info, entry.data()
+    steps = [(info, data) for info, data in latest.values() if isinstance(info, StepInfo)]
+    if steps:  # if the crash came between two steps, a replay still needs one to try
+        last, data = steps[-1]
+        latest[last.file] = replace(last, suspect=True), data
+    return with_snapshots_joined(list(latest.values()))
 
 
 def _say(message: str) -> None:

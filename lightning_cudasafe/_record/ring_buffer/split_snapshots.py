@@ -13,18 +13,16 @@ from .index import Entry
 
 @dataclass(frozen=True)
 class SplitSnapshot:
-    """Stands in a ring buffer for its SnapshotInfo."""
+    """What a ring buffer lists in place of the SnapshotInfo, if local rank 0 holds the large tensors."""
 
     info: SnapshotInfo
-    names: list[str]
+    names: list[str]  # of those tensors
     entries: list[Entry]  # local rank 0's snapshot, and its frozen weights
-    files: tuple[
-        str, str
-    ]  # local rank 0's index and ring buffer, as the borrower has them open: they outlive local rank 0
+    files: tuple[str, str]  # its index and ring buffer, by this rank's descriptors, which outlive local rank 0
 
     def lenders(self) -> list[ByteRange]:
-        """Raises OSError, now or on being read, once local rank 0 has let go of one."""
-        index, ring_buffer = (open(path, "rb", 0) for path in self.files)  # noqa: SIM115 (the extents own them)
+        """Return the bytes of `entries`. This, or reading them, raises OSError once local rank 0 has dropped one."""
+        index, ring_buffer = (open(path, "rb", 0) for path in self.files)  # noqa: SIM115 (the ranges own them)
 
         def pread(size: int, offset: int) -> bytes:
             data = os.pread(ring_buffer.fileno(), size, offset)
@@ -36,10 +34,10 @@ class SplitSnapshot:
         return [ByteRange(pread, entry.offset, entry.length) for entry in self.entries]
 
 
-def settled(parts: Sequence[tuple[Any, ByteRange]]) -> list[tuple[Any, ByteRange]]:
-    """With a snapshot for each split snapshot. One whose weights are gone stays only if there is no other."""
+def with_snapshots_joined(parts: Sequence[tuple[Any, ByteRange]]) -> list[tuple[Any, ByteRange]]:
+    """Make each split snapshot whole. One whose weights are gone stays only if there is no other snapshot."""
     kept = []
-    lapsed = []
+    without_weights = []
     for info, data in parts:
         if not isinstance(info, SplitSnapshot):
             kept.append((info, data))
@@ -47,5 +45,5 @@ def settled(parts: Sequence[tuple[Any, ByteRange]]) -> list[tuple[Any, ByteRange
         try:
             kept.append((info.info, joined(data, info.lenders(), info.names)))
         except OSError:
-            lapsed.append((replace(info.info, contents="no_weights"), data))
-    return kept if any(isinstance(info, SnapshotInfo) for info, _ in kept) else kept + lapsed
+            without_weights.append((replace(info.info, contents="no_weights"), data))
+    return kept if any(isinstance(info, SnapshotInfo) for info, _ in kept) else kept + without_weights

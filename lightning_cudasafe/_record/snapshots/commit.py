@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from ..._util.memory import Buffer
 from ..ring_buffer.slots import RingBuffer, Slot
@@ -11,7 +10,7 @@ _LEAST_FOR_A_THREAD = 2**24  # bytes
 
 
 class Commit:
-    """Owns the slot until it is written. The buffers must stay as they are for that long."""
+    """The writing of one snapshot into a slot. The buffers must stay as they are until it is over."""
 
     def __init__(
         self,
@@ -22,7 +21,7 @@ class Commit:
         *,
         may_defer: bool,
     ) -> None:
-        """`check` gives the record with what it has found."""
+        """`check` examines the snapshot and returns the description that takes the place of `info`."""
         self.slot = ring_buffer.reserve(sum(map(len, buffers)), info)
         self.is_written = False
         self._error: Exception | None = None
@@ -52,9 +51,9 @@ class Commit:
         if self._thread is not None:
             self._thread.join()
 
-    def result(self) -> tuple[Any, Slot]:
-        """Waits, and raises what the work did."""
+    def result(self) -> Slot:
+        """Wait for the writing, and return the slot or raise the error that it met."""
         self.wait()
         if self._error is not None:
             raise self._error
-        return self.slot.info(), self.slot
+        return self.slot

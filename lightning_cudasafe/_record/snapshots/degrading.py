@@ -11,6 +11,7 @@ from ..loop import LoopState
 from ..memory_budget import Budget
 from .state import StatePickler
 
+_BULK_DIVISOR = 16  # an attribute is bulky if it takes more than this fraction of the snapshots' budget
 _DEGRADED = {
     "no_optimizer_state": "snapshots will hold no optimizer state",
     "no_weights": "snapshots will hold the model's structure but not its weights",
@@ -18,7 +19,7 @@ _DEGRADED = {
 
 
 class DegradingPickler:
-    """Owns how much a snapshot still holds."""
+    """Pickles snapshots, and remembers in `contents` how much of the state they still hold."""
 
     def __init__(self, loop: LoopState, budget: Budget) -> None:
         self._pickler = StatePickler(loop)
@@ -27,9 +28,11 @@ class DegradingPickler:
         self.contents = "full" if loop.sharded is None else "sharded"
 
     def pickle(self, fits: Callable[[Pickled], bool], *, must_fit: bool) -> Pickled:
+        """Leave out more and more until the snapshot fits: large attributes, optimizer state, and then weights."""
         before = self.contents
         pickled = self._pickle_or_lose_module()
-        if not fits(pickled) and (bulk := self._pickler.leave_out_bulk(self._budget.snapshots // 16)):
+        bulk = [] if fits(pickled) else self._pickler.leave_out_bulk(self._budget.snapshots // _BULK_DIVISOR)
+        if bulk:
             warn(f"To stay within its memory budget, snapshots will not hold the module's {listed(bulk)}.")
             pickled = self._pickle_or_lose_module()
         for fuller, lesser in (("full", "no_optimizer_state"), ("no_optimizer_state", "no_weights")):

@@ -9,7 +9,7 @@ _SETTLING = 2  # training steps, after which the ranks keep pace
 
 
 class ByClock:
-    """For one process, which can go by what its snapshots really cost."""
+    """The schedule of a single process, which can go by what its snapshots really cost."""
 
     def __init__(self) -> None:
         self._due = -math.inf
@@ -21,25 +21,29 @@ class ByClock:
         return time.monotonic() >= self._due
 
     def taken(self, serial: int, measured: float, estimated: float) -> None:
-        """The costs are in seconds. The estimate is the same on every rank."""
+        """Note that a snapshot was taken, and its cost in seconds. The estimate is the same on every rank."""
         self._due = time.monotonic() + measured * _TIME_PER_COST
 
     def charge(self, seconds: float) -> None:
+        """Add to the cost of the last snapshot."""
         self._due += seconds * _TIME_PER_COST
 
     def postpone(self, serial: int) -> None:
         self._due = time.monotonic() + _TIME_TO_NEXT_LOOK
 
     def missed(self) -> None:
-        """One was due while the last was still under way."""
+        """Note that a snapshot was due while the last was still under way."""
 
     def hurry(self) -> None:
-        """The last one did not stand."""
+        """Make a snapshot due at once, because the last one had to be dropped."""
         self._due = -math.inf
 
 
 class ByCount(ByClock):
-    """For `anchor_every`. Ranks keep to its multiples, or one late snapshot would put them out of step for good."""
+    """The schedule for `anchor_every`.
+
+    Several ranks keep to its multiples, or one late snapshot would put them out of step for good.
+    """
 
     def __init__(self, every: int, keeps_to_multiples: bool) -> None:
         self._every = every
@@ -56,11 +60,13 @@ class ByCount(ByClock):
         pass
 
     def postpone(self, serial: int) -> None:
-        self._due = serial + self._every - serial % self._every * self._keeps_to_multiples
+        self._due = serial + self._every
+        if self._keeps_to_multiples:
+            self._due -= serial % self._every
 
 
 class OnGrid(ByClock):
-    """For many ranks, which all wait for one that stalls. They must pick the same steps without a collective.
+    """The schedule of many ranks. All wait for one that stalls, so they must pick the same steps, with no collective.
 
     The interval is a power of two, from the mean time of a step and the estimated cost, which the ranks have in
     common. Should two round it differently, one's steps are still among the other's, and the next may agree again.
@@ -80,7 +86,7 @@ class OnGrid(ByClock):
             self._began = time.monotonic()
             return
         step_time = (time.monotonic() - self._began) / (self._steps - _SETTLING)
-        largest_interval = self._steps & -self._steps  # of those that have a snapshot here
+        largest_interval = self._steps & -self._steps  # the largest power of two that divides the count
         self._is_wanted |= largest_interval * step_time >= self._cost * _TIME_PER_COST
 
     def is_due(self, serial: int) -> bool:

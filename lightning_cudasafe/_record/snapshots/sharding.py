@@ -25,12 +25,12 @@ class _Omitted:
 
     def __reduce__(self) -> Any:
         like = self.like
-        kind = nn.Parameter if isinstance(self.like, nn.Parameter) else Tensor
+        kind = nn.Parameter if isinstance(like, nn.Parameter) else Tensor
         return revive.tensor, (None, like.dtype, tuple(self.shape), None, True, kind, like.requires_grad)
 
 
 class Unsharder:
-    """A reducer: it returns None for what it leaves to the pickler."""
+    """A pickler's reducer that strips the sharding. It returns None for a value that can be pickled as usual."""
 
     def __init__(self, wrapped: nn.Module) -> None:
         # FSDP joins parameters into flat ones, which remember where each came from.
@@ -48,26 +48,29 @@ class Unsharder:
     def __call__(self, value: Any) -> Any:
         if isinstance(value, nn.Module):
             return self._module(value)
-        if isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and _is_librarys(type(value))):
+        if isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and _is_from_sharding_library(type(value))):
             return _Omitted(value, getattr(value, "ds_shape", value.shape)).__reduce__()  # ZeRO 3 empties its tensors
-        return (revive.same, (None,)) if _is_librarys(type(value)) else None
+        return (revive.same, (None,)) if _is_from_sharding_library(type(value)) else None
 
     def _module(self, module: nn.Module) -> Any:
         if _FSDP_CHILD in module._modules:
             return reduce_wrapper(_FSDP_CHILD, module._modules[_FSDP_CHILD])
         # `fully_shard` swaps a module's class for a subclass of its own.
-        kind = type(module).__bases__[-1] if type(module).__bases__[0].__name__ == "FSDPModule" else type(module)
+        bases = type(module).__bases__
+        kind = bases[-1] if bases[0].__name__ == "FSDPModule" else type(module)
         restored = self._flattened.get(id(module), {})
-        has_own_way = (kind.__reduce__, kind.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__)
-        if has_own_way and kind is type(module) and not restored:
+        has_own_reduce = (kind.__reduce__, kind.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__)
+        if has_own_reduce and kind is type(module) and not restored:
             return None
         state = {name: value for name, value in module.__getstate__().items() if name not in restored}
         state["_parameters"] = {name: p for name, p in module._parameters.items() if name != "_flat_param"} | restored
         for name, hooks in state.items():
             if name.endswith("_hooks") and isinstance(hooks, dict):
-                state[name] = type(hooks)((key, hook) for key, hook in hooks.items() if not _is_librarys(hook))
+                kept = [(key, hook) for key, hook in hooks.items() if not _is_from_sharding_library(hook)]
+                state[name] = type(hooks)(kept)
         return revive.blank, (kind,), state
 
 
-def _is_librarys(code: Any) -> bool:
-    return str(getattr(getattr(code, "func", code), "__module__", "")).startswith(_LIBRARIES)
+def _is_from_sharding_library(code: Any) -> bool:
+    inner = getattr(code, "func", code)  # a hook may be a functools.partial
+    return str(getattr(inner, "__module__", "")).startswith(_LIBRARIES)

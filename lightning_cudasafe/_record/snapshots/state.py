@@ -22,12 +22,13 @@ from .sharding import Unsharder
 
 _LARGEST_ATTRIBUTE = 16 * 2**20  # of a datamodule or callback; anything larger is taken for the corpus
 _LONGEST_DESCRIPTION = 2048  # items in a dataset's list of class names, or the like
+_LARGEST_DESCRIBED = 2**16  # bytes of one string or number in such a description
 _TRACKERS = ("torch.utils.tensorboard.", "tensorboardX.", "wandb.", "mlflow.", "comet_ml.", "neptune.", "clearml.")
 _PLAIN = (bool, int, float, str, type(None))
 
 
 def named_state(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> Iterator[tuple[str, Tensor]]:
-    """The tensors through which one step can affect the next."""
+    """Yield, with their names, the tensors through which one step can affect the next."""
     yield from module.named_parameters()
     yield from module.named_buffers()
     for prefix, part in module.named_modules():
@@ -36,20 +37,27 @@ def named_state(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> Iter
                 yield (f"{prefix}.{name}" if prefix else name), value
     for index, optimizer in enumerate(optimizers):
         for position, state in enumerate(optimizer.state.values()):
-            for name, value in state.items() if isinstance(state, dict) else ():
+            if not isinstance(state, dict):
+                continue
+            for name, value in state.items():
                 if isinstance(value, Tensor):
                     yield f"optimizer {index} state {position} {name}", value
 
 
+def is_named(name: str) -> bool:
+    """Whether a tensor's name in a snapshot is its own. The pickler gives the other tensors a number."""
+    return not name.startswith("tensor ")
+
+
 def is_finite(data: Tensor, dtype: torch.dtype) -> bool:
-    """`data` is the bytes of some elements, on the host."""
+    """Whether all elements are finite. `data` is their bytes, on the host."""
     if not dtype.is_floating_point or dtype.itemsize == 1 or not len(data):
         return True
     return all(bool(extreme.isfinite()) for extreme in data.view(dtype).aminmax())
 
 
 class StatePickler:
-    """Owns what has been found too large to save. It pickles a loop's state without reading the device."""
+    """Pickles a loop's state without reading the device, and remembers what was too large to save."""
 
     def __init__(self, loop: LoopState) -> None:
         self.loop = loop
@@ -58,19 +66,21 @@ class StatePickler:
         self._of_model: set[int] = set()  # what is saved anyway, and so makes no callback large
 
     def pickle(self, contents: str) -> Pickled:
-        """`contents` is as in SnapshotInfo."""
+        """Pickle as much of the state as `contents` says, which is as in SnapshotInfo."""
         module = self.loop.module
         sharded = self.loop.sharded
         is_whole = sharded is None
         names = {id(tensor): name for name, tensor in named_state(module, self.loop.optimizers if is_whole else ())}
         if contents == "no_module":
             return take_apart({"module": None, "weights": dict(named_state(module)) if is_whole else {}}, names)
-        replacements = {id(module): {name: _large(vars(module)[name]) for name in self._bulky & vars(module).keys()}}
+        bulk = {name: _large(vars(module)[name]) for name in self._bulky & vars(module).keys()}
+        replacements = {id(module): bulk}
 
         def lighten(owner: Any, candidates: dict[str, Any] | None = None, omitted: Collection[str] = ()) -> Any:
             own = vars(owner) if candidates is None else candidates
             instead = {name: _large(own[name]) for name in omitted if own.get(name) is not None}
-            replacements[id(owner)] = self._corpus_in({name: own[name] for name in own.keys() - instead}) | instead
+            others = {name: own[name] for name in own.keys() - instead}
+            replacements[id(owner)] = self._corpus_in(others) | instead
             return owner
 
         self._of_model = {*names, *map(id, module.modules()), *map(id, self.loop.optimizers)}
@@ -92,7 +102,7 @@ class StatePickler:
         return replace(pickled, lost_modules=[name for name in pickled.lost_modules if name in own])
 
     def pickle_function(self, function: Any) -> Pickled:
-        """A method keeps its object, even a dataset, though not that object's large attributes."""
+        """Pickle a collate function. A method keeps its object, even a dataset, but not its large attributes."""
         bound = getattr(function, "func", function)
         owner = getattr(bound, "__self__", bound)
         has_attributes = hasattr(owner, "__dict__") and not isinstance(owner, (type, FunctionType, ModuleType))
@@ -104,7 +114,7 @@ class StatePickler:
         return take_apart(function, {}, leave_out=leave_out, replacements=replacements)
 
     def leave_out_bulk(self, limit: int) -> list[str]:
-        """From now on, omit the module's large collections, such as a corpus or every step's output. Names them."""
+        """Omit the module's large collections, such as a corpus, from later snapshots, and return their names."""
         found = [
             name
             for name, value in vars(self.loop.module).items()
@@ -116,6 +126,7 @@ class StatePickler:
         return found
 
     def _leave_out(self, value: Any) -> Placeholder | bool:
+        """Return the placeholder that a snapshot holds for this value, or False if it holds the value itself."""
         kind = type(value)
         if isinstance(value, (nn.Module, Tensor)):
             return False
@@ -124,17 +135,19 @@ class StatePickler:
         if (stand_in := self.loop.stand_in_for(value)) is not None:
             return stand_in
         is_output = isinstance(value, (io.TextIOWrapper, io.BufferedWriter)) and not value.closed and value.writable()
-        if is_output or kind.__module__.startswith(_TRACKERS):
-            return "config" not in kind.__name__.lower() and Muted(kind.__name__)  # wandb.config is for reading
-        return False
+        if not (is_output or kind.__module__.startswith(_TRACKERS)):
+            return False
+        is_for_reading = "config" in kind.__name__.lower()  # as wandb.config is
+        return False if is_for_reading else Muted(kind.__name__)
 
     def _leave_out_model(self, value: Any) -> Placeholder | bool:
         return id(value) in self._of_model or self._leave_out(value)
 
     def _corpus_in(self, attributes: dict[str, Any]) -> dict[str, Placeholder]:
-        """Placeholders for the large ones. A list is weighed each time, since steps pile their outputs up."""
+        """Return placeholders for the large attributes. A list is measured each time, since steps may append to it."""
         for name, value in attributes.items():
-            is_corpus = self._is_corpus.get(key := (name, id(value)))
+            key = name, id(value)
+            is_corpus = self._is_corpus.get(key)
             if is_corpus is None or (not is_corpus and type(value) is list):
                 is_kept = isinstance(value, _PLAIN)
                 self._is_corpus[key] = not is_kept and is_larger_than(_LARGEST_ATTRIBUTE, value, self._leave_out_model)
@@ -146,11 +159,11 @@ def _large(value: Any) -> Placeholder:
 
 
 def _description(data: Any) -> dict[str, Any]:
-    """What a step may read from a dataset or loader without touching its items, such as the number of classes."""
+    """Return what a step may read from a dataset or loader without touching its items, such as its classes."""
 
     def is_small(value: Any) -> bool:
         if type(value) in (list, tuple):
             return len(value) <= _LONGEST_DESCRIPTION and all(type(item) in _PLAIN for item in value)
-        return isinstance(value, Dataset) or (type(value) in _PLAIN and sys.getsizeof(value) < 2**16)
+        return isinstance(value, Dataset) or (type(value) in _PLAIN and sys.getsizeof(value) < _LARGEST_DESCRIBED)
 
     return {name: value for name, value in getattr(data, "__dict__", {}).items() if name[0] != "_" and is_small(value)}
