@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..._data.places import new_generator, set_generator
 from ..._util.secrets import is_withheld
-from .changes import FACTORIES, SEQUENCES, Kind, Node, Path, Step, can_be_rebuilt, parts_of
+from .changes import FACTORIES, SEQUENCES, Kind, Node, Path, PathStep, base_among, can_be_rebuilt, parts_of
 from .owners import Owners
 
 _ABSENT: Any = object()
@@ -24,17 +24,23 @@ _ABSENT: Any = object()
 def apply_changes(
     nodes: Mapping[Path, Node], tensors: Mapping[Path, Tensor], owners: Owners, device: torch.device
 ) -> None:
-    """What the script no longer has is passed over."""
+    """Put the saved changes into the owners. A change to something that the script has since lost is passed over."""
     applying = _Applying(tensors, owners, device)
     for path, node in nodes.items():
         old = applying.find(path)
         has_place = applying.find(path[:-1]) is not _ABSENT if len(path) > 1 else owners.variable(path[0])
-        if (old is not _ABSENT or has_place) and (new := applying.value(old, node, path)) is not old:
+        if old is _ABSENT and not has_place:
+            continue
+        new = applying.value(old, node, path)
+        if new is not old:
             applying.put(path, new)
 
 
 class _Applying:
-    """Owns the objects that it has made, by their paths, so that a link can lead to one that is not yet in place."""
+    """One pass over the saved nodes.
+
+    It keeps the objects that it has made by their paths, so that a link can lead to one that is not yet in place.
+    """
 
     def __init__(self, tensors: Mapping[Path, Tensor], owners: Owners, device: torch.device) -> None:
         self._tensors = tensors
@@ -62,7 +68,7 @@ class _Applying:
             names[name] = value
 
     def value(self, old: Any, node: Node, path: Path) -> Any:
-        """What takes the place of `old`, which may be that object itself."""
+        """Return what takes the place of `old`, which may be that object itself, changed in place."""
         kind, *details = node
         if kind == Kind.KEPT:
             return old
@@ -93,14 +99,10 @@ class _Applying:
         return new
 
     def _tensor(self, old: Any, saved: Tensor, on_device: bool, requires_grad: bool | None) -> Tensor:
-        fits = isinstance(old, Tensor) and (old.shape, old.dtype, old.is_cpu) == (
-            saved.shape,
-            saved.dtype,
-            not on_device,
-        )
-        if fits and old.is_contiguous() and old.is_leaf and not old.is_inference() and id(old) not in self._filled:
+        if _can_take(old, saved, on_device) and id(old) not in self._filled:
             self._filled.add(id(old))  # two attributes may begin with one tensor, and part later
-            return old.copy_(saved) if requires_grad is None else old.copy_(saved).requires_grad_(requires_grad)
+            filled = old.copy_(saved)
+            return filled if requires_grad is None else filled.requires_grad_(requires_grad)
         new = saved.detach().to(self._device if on_device else "cpu", copy=True)
         return new if requires_grad is None else nn.Parameter(new, requires_grad)
 
@@ -110,7 +112,7 @@ class _Applying:
         kind = type(old) if is_same_kind else _class(module, name)
         if kind is None or not (is_same_kind or gone is None):
             return old
-        base: Any = next((base for base in SEQUENCES if issubclass(kind, base)), None)
+        base = base_among(kind, SEQUENCES)
         before = parts_of(old) if is_same_kind else {}
         new = old if is_same_kind or base in (tuple, frozenset) else _blank(kind, option)
         self._objects[path] = new
@@ -118,33 +120,47 @@ class _Applying:
         if not is_same_kind and any(value is _ABSENT for value in values.values()):
             return old  # half an object would be worse than none
         after = values if gone is None else before | values
-        items = [value for step, value in after.items() if not step[0] and value is not _ABSENT]
+        items = [value for (is_attribute, _), value in after.items() if not is_attribute and value is not _ABSENT]
         if base in (tuple, frozenset):
             return base.__new__(kind, items)
         if base:
             base.clear(new)
-            (base.update if base is set else base.extend)(new, items)
-        elif gone is None:  # a whole dict has only the saved keys
-            gone = [step for step in before if not step[0] and step not in values]
-        for step in [] if base else gone:
-            _remove(new, self._step(step))
-        for step, value in values.items():
-            if step[0] or not base:
-                _set(new, step, value)
+            fill = base.update if base is set else base.extend
+            fill(new, items)
+        else:
+            if gone is None:  # a whole dict has only the saved keys
+                gone = [(is_attribute, key) for is_attribute, key in before if not is_attribute]
+                gone = [step for step in gone if step not in values]
+            for step in gone:
+                _remove(new, self._step(step))
+        for (is_attribute, key), value in values.items():
+            if is_attribute or not base:
+                _set(new, (is_attribute, key), value)
         return new
 
-    def _part(self, before: dict[Step, Any], step: Step, node: Node, path: Path) -> Any:
+    def _part(self, before: dict[PathStep, Any], step: PathStep, node: Node, path: Path) -> Any:
         return self.value(before.get(self._step(step), _ABSENT), node, (*path, step))
 
-    def _step(self, step: Step) -> Step:
-        """With the object that a key refers to."""
+    def _step(self, step: PathStep) -> PathStep:
+        """Return the step, with a key that is a link replaced by the object that it leads to."""
         is_attribute, key = step
         is_link = type(key) is tuple and key[:1] == (Kind.LINK,)
         return is_attribute, self.find(key[1]) if is_link else key
 
 
+def _can_take(old: Any, saved: Tensor, on_device: bool) -> bool:
+    """Whether the saved values can be copied into `old` in place."""
+    if not isinstance(old, Tensor):
+        return False
+    is_alike = old.shape == saved.shape and old.dtype == saved.dtype and old.is_cpu != on_device
+    return is_alike and old.is_contiguous() and old.is_leaf and not old.is_inference()
+
+
 def _class(module: str, name: str) -> Any:
-    """A checkpoint imports nothing, and makes nothing that would run code as it is freed."""
+    """Return the class of that name, or None if it is not imported or must not be made.
+
+    Loading a checkpoint imports nothing, and makes nothing that would run code as it is freed.
+    """
     try:
         kind = attrgetter(name)(sys.modules[module.replace("__mp_main__", "__main__")])
     except (KeyError, AttributeError):
@@ -154,6 +170,7 @@ def _class(module: str, name: str) -> Any:
 
 
 def _blank(kind: Any, option: Any) -> Any:
+    """Make an empty instance without running the user's `__new__` or `__init__`."""
     if kind is deque:
         return deque(maxlen=option)
     if kind is defaultdict:
@@ -173,8 +190,8 @@ def _array(old: Any, data: Tensor, dtype: str, shape: tuple[int, ...], is_scalar
     return saved[()] if is_scalar else saved.copy()
 
 
-def _set(owner: Any, step: Step, value: Any) -> None:
-    """Past `__setattr__` and `__setitem__`, as the value was read."""
+def _set(owner: Any, step: PathStep, value: Any) -> None:
+    """Set a part as it was read, which is without the owner's `__setattr__` or `__setitem__`."""
     is_attribute, key = step
     if value is _ABSENT or key is _ABSENT:
         return
@@ -188,7 +205,7 @@ def _set(owner: Any, step: Step, value: Any) -> None:
         object.__getattribute__(owner, "__dict__")[key] = value
 
 
-def _remove(owner: Any, step: Step) -> None:
+def _remove(owner: Any, step: PathStep) -> None:
     is_attribute, key = step
     if is_attribute:
         getattr(owner, "__dict__", {}).pop(key, None)

@@ -11,7 +11,7 @@ Attributes = dict[tuple[str, str], Any]
 
 
 class AttributeWatch:
-    """Owns their first values, and the set of those that have changed."""
+    """Finds the plain attributes of a module that have changed since the first reading."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -19,7 +19,7 @@ class AttributeWatch:
         self._changed: set[tuple[str, str]] = set()
 
     def read(self) -> Attributes:
-        """The present value of each setting that has ever changed."""
+        """Return the present value of each attribute that has ever changed."""
         now = {
             (prefix, name): value
             for prefix, part in self._module.named_modules()

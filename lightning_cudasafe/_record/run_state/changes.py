@@ -26,10 +26,10 @@ from ..._util.memory import is_dense
 from .contents import OF_ANY_MODULE, checksum_of, is_resource
 from .owners import Owners
 
-Step = tuple[bool, Any]  # whether it is an attribute, and its name, key or place
+PathStep = tuple[bool, Any]  # whether it is an attribute, and its name, key or place
 Path = tuple[Any, ...]  # an owner's name, and the steps from there
 Node = tuple[Any, ...]  # a Kind, and what that needs
-Saved = dict[str, Any]  # `nodes` and `tensors` by their paths, and the words for what is `lost`
+Saved = dict[str, Any]  # `nodes` and `tensors` by their paths, and a description of each thing that is `lost`
 
 MODEL = "model"
 SEQUENCES = (list, tuple, deque, set, frozenset)
@@ -40,15 +40,16 @@ _LONG = 512  # items. A longer collection is compared by a sample of them, and s
 _LONG_OF_TENSORS = 2**14  # as an average of the weights is, whose tensors change in place
 _MOST_PARTS = 200_000  # of long collections, in one reading
 _CHECKED_BYTES = 2**22  # of an array. A larger one is compared by a sample
-_DEEPEST = 48
-_MOST_TRANSFORMS = 64
-_MOST_NUMBERS = 4
-_IS_PYTHONS_CLASS = 1 << 9
+_DEEPEST = 48  # steps in a path
+_MOST_TRANSFORMS = 64  # in a dataset's list of them
+_MOST_NUMBERS = 4  # in a tuple that counts as a setting of a dataset
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE, which every class that is written in Python has
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MISSING: Any = object()
 
 
 class Kind:
-    """The first element of a node, with the others beside it. They are strings, for `torch.load`."""
+    """The first element of a node. The comments give the other elements. They are strings, for `torch.load`."""
 
     VALUE = "value"  # the value
     TENSOR = "tensor"  # whether it is on the device, and for a Parameter its requires_grad
@@ -62,18 +63,26 @@ class Kind:
     ANNOTATED = "annotated"  # the node of a tensor or a function, and an OBJECT for the attributes that were put on it
 
 
-def parts_of(value: Any) -> dict[Step, Any]:
-    """Its items and its attributes, as they are stored."""
-    kind = type(value)
+def parts_of(value: Any) -> dict[PathStep, Any]:
+    """Return an object's attributes and items, read as they are stored."""
     parts = {(True, name): part for name, part in stored_attributes(value).items()}
-    if issubclass(kind, dict):
-        return parts | {(False, key): part for key, part in dict.items(value)}
-    base: Any = next((base for base in SEQUENCES if issubclass(kind, base)), None)
-    return parts | ({(False, at): part for at, part in enumerate(base.__iter__(value))} if base else {})
+    base = base_among(type(value), (dict, *SEQUENCES))
+    if base is None:
+        return parts
+    items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
+    return parts | {(False, key): part for key, part in items}
+
+
+def base_among(kind: type, bases: Iterable[type]) -> Any:
+    """Return the first of `bases` that the class derives from, or None."""
+    return next((base for base in bases if issubclass(kind, base)), None)
 
 
 class Changes:
-    """Owns what each part of the owners was like at first. A part that has once differed always counts as changed."""
+    """Finds what has changed in the owners, by a fingerprint of each part from when it was first seen.
+
+    A part that has once differed always counts as changed.
+    """
 
     def __init__(
         self,
@@ -87,7 +96,7 @@ class Changes:
         self.is_ignored = is_ignored
         self.bookkeeping_of = bookkeeping_of
         self.first: dict[Path, Any] = {}
-        self.first_steps: dict[Path, list[Step]] = {}
+        self.first_steps: dict[Path, list[PathStep]] = {}
         self.remade: dict[Path, Any] | None = None  # what cannot be saved, as the start hooks left it
         self.logs: dict[Path, list[object] | None] = dict.fromkeys(resumed)  # None for a list that is no log
         owners = find_owners()
@@ -95,28 +104,35 @@ class Changes:
         _Reading(self, 0, new=self._known).read(owners)
 
     def note(self, remade: Collection[str], others: Collection[str]) -> None:
-        """Take some owners as they are now: those that were `remade`, and those of the `others` that are new."""
+        """Take new first fingerprints of some owners: those that were `remade`, and those of `others` that are new."""
         new = {*remade, *set(others) - self._known}
         self._known |= new
         _Reading(self, 0, new=new).read(self._find_owners())
 
     def whole(self, room: float) -> Saved:
-        """`room` is in bytes, for what a snapshot would not hold anyway. Whatever exceeds it is listed as lost."""
+        """Return all that has changed.
+
+        `room` is in bytes, for what a snapshot would not hold anyway. Whatever exceeds it is listed as lost.
+        """
         return self._read(_Reading(self, room))
 
     def of_this_rank(self, room: float) -> Saved:
-        """With the buffers, which differ between ranks. Tensors that exceed `room` are taken from another rank."""
+        """Return all that has changed, with the module's buffers too, which differ between ranks.
+
+        Tensors that exceed `room` are taken from another rank.
+        """
         return self._read(_Reading(self, room, is_of_a_rank=True))
 
     def _read(self, reading: "_Reading") -> Saved:
         try:
-            nodes = reading.read(owners := self._find_owners())
+            owners = self._find_owners()
+            nodes = reading.read(owners)
         except Exception as error:  # another thread may be changing something. The snapshot still serves a replay
             return {"nodes": {}, "tensors": {}, "lost": [f"something that could not be read ({headline(error)})"]}
         self._known.update(owners.variables)
         if self.remade is None:  # a resumed run's start hooks make these again
             self.remade = reading.unsaved
-        unsaved = [path for path, likeness in reading.unsaved.items() if self.remade.get(path) != likeness]
+        unsaved = [path for path, fingerprint in reading.unsaved.items() if self.remade.get(path) != fingerprint]
         lost = [f"{_in_words(path)}, which cannot be saved" for path in unsaved]
         lost += [f"{_in_words(path)}, which is too large" for path in reading.too_large]
         lost += [f"{_in_words(path)}, which may already hold the next batch" for path in reading.ahead]
@@ -124,7 +140,7 @@ class Changes:
 
 
 def leave_out(saved: Saved, attributes: Collection[str]) -> None:
-    """Those of the model that a snapshot has no room for."""
+    """Drop the tensors under these attributes of the model, which are too large, and list them as lost."""
     paths = [path for path in saved["tensors"] if path[0] == MODEL and path[1][1] in attributes]
     saved["lost"] += [f"{name}, which is too large" for name in {_in_words(path[:2]) for path in paths}]
     for path in paths:
@@ -132,7 +148,7 @@ def leave_out(saved: Saved, attributes: Collection[str]) -> None:
 
 
 class _Reading:
-    """One walk over the owners. Of those that are `new`, it only notes what each part is like."""
+    """One walk over the owners. Of those that are `new`, it only takes the first fingerprints."""
 
     def __init__(self, changes: Changes, room: float, *, new: Collection[str] = (), is_of_a_rank: bool = False) -> None:
         self.tensors: dict[Path, Tensor] = {}
@@ -156,7 +172,8 @@ class _Reading:
         for name, value in owners.values().items():
             self._is_first = name in self._new
             if name in owners.objects or not self._is_a_log(value, (name,)):
-                nodes[name,] = node = self._node(value, (name,), is_whole=False)
+                node = self._node(value, (name,), is_whole=False)
+                nodes[name,] = node
                 if node and name in owners.collating:
                     self._note_ahead(value, node, (name,))
         for name, omitted in owners.frameworks_own.items():
@@ -165,41 +182,55 @@ class _Reading:
         return {path: node for path, node in nodes.items() if node is not None}
 
     def _is_a_log(self, value: Any, path: Path) -> bool:
-        """Code appends its results to a global list, which belongs to this process. One of arrays may be an average."""
-        if type(value) is not list or (value and issubclass(type(value[0]), (Tensor, np.ndarray)) and value[0].ndim):
+        """Whether it is a list that has only been appended to. Such results belong to this process, and are not saved.
+
+        A list of arrays is never a log, since it may be an average of the weights.
+        """
+        if type(value) is not list:
+            return False
+        if value and issubclass(type(value[0]), (Tensor, np.ndarray)) and value[0].ndim:
             return False
         if self._new:  # the start hooks are yet to run
             return True
-        now = list(map(_likeness, value[:_LONG]))
+        now = list(map(_fingerprint, value[:_LONG]))
         earlier = self._changes.logs.get(path, [])
         is_log = earlier is not None and now[: len(earlier)] == earlier
         self._changes.logs[path] = now if is_log else None
         return is_log
 
     def _note_ahead(self, value: Any, node: Node, path: Path) -> None:
-        """A loader's place has a collate object's numbers and generators from before the batch, and nothing else."""
-        node = node[-1] if node[0] == Kind.ANNOTATED else node
-        if node[0] == Kind.OBJECT and callable(value):
+        """Note the changed state of a collate function that may already reflect the next batch.
+
+        A loader's place has a collate object's numbers and generators from before the batch, and nothing else.
+        """
+        if node[0] == Kind.ANNOTATED:
+            node = node[-1]
+        kind = node[0]
+        if kind == Kind.OBJECT and callable(value):
+            changed = node[3]
             parts = parts_of(value)
-            self.ahead += [(*path, step) for step in node[3] if _is_container(parts.get(step))]
-        elif node[0] != Kind.LINK and (_is_container(value) or node[0] != Kind.OBJECT):
+            self.ahead += [(*path, step) for step in changed if _is_container(parts.get(step))]
+        elif kind != Kind.LINK and (_is_container(value) or kind != Kind.OBJECT):
             self.ahead.append(path)
 
     def _note_weights(self, module: nn.Module, path: Path) -> None:
-        """Beforehand, so that an attribute which refers to a later layer's weight is saved as a link."""
+        """Give each weight its path before the walk, so that an attribute which refers to one is saved as a link."""
         own = vars(module)
-        for table in ("_parameters", "_buffers", "_modules"):
-            for name, part in own[table].items() if isinstance(own.get(table), dict) else ():
-                if part is not None and id(part) not in self._paths:
-                    self._paths[id(part)] = (*path, (True, table), (False, name))
-                    is_saved = name not in own["_non_persistent_buffers_set"] and not self._is_of_a_rank
-                    if table == "_modules":
-                        self._note_weights(part, self._paths[id(part)])
-                    elif table == "_parameters" or is_saved:
-                        self._weights.add(id(part))
+        for table in _MODULE_TABLES:
+            if not isinstance(own.get(table), dict):
+                continue
+            for name, part in own[table].items():
+                if part is None or id(part) in self._paths:
+                    continue
+                self._paths[id(part)] = (*path, (True, table), (False, name))
+                is_saved = name not in own["_non_persistent_buffers_set"] and not self._is_of_a_rank
+                if table == "_modules":
+                    self._note_weights(part, self._paths[id(part)])
+                elif table == "_parameters" or is_saved:
+                    self._weights.add(id(part))
 
     def _node(self, value: Any, path: Path, is_whole: bool) -> Node | None:
-        """None if it is as it was. If `is_whole`, it is saved in any case."""
+        """Return the node that saves this value, or None if it has not changed. With `is_whole`, save it anyway."""
         kind = type(value)
         if kind in _VALUES:
             return self._if_changed(path, (kind, repr(value)), (Kind.VALUE, value), is_whole)
@@ -208,8 +239,9 @@ class _Reading:
             return self._if_changed(path, node, node, is_whole)
         if issubclass(kind, np.generic):
             return self._array(value, path, is_whole)
-        if kind is not tuple and (home := self._paths.setdefault(id(value), path)) != path:
-            return self._if_changed(path, home, (Kind.LINK, home), is_whole)
+        first_path = path if kind is tuple else self._paths.setdefault(id(value), path)
+        if first_path != path:
+            return self._if_changed(path, first_path, (Kind.LINK, first_path), is_whole)
         if id(value) in self._weights:
             weight = self._if_changed(path, value.requires_grad, (Kind.WEIGHT, value.requires_grad), is_whole)
             return self._annotated(value, path, weight)
@@ -232,48 +264,53 @@ class _Reading:
         return self._note_unsaved(value, path, is_whole)
 
     def _annotated(self, value: Any, path: Path, node: Node | None) -> Node | None:
-        """A library's subclass of Tensor keeps its own workings in its attributes."""
+        """Add to the node of a tensor or a function the attributes that were put on it.
+
+        A library's subclass of Tensor is left alone, since it keeps its own workings in its attributes.
+        """
         is_plain = type(value) in (Tensor, nn.Parameter, FunctionType) or users_bases(type(value))
         attributes = self._attributes(value, path) if is_plain else None
         return (Kind.ANNOTATED, node or (Kind.KEPT,), attributes) if attributes else node
 
     def _attributes(self, value: Any, path: Path, omitted: Collection[str] = ()) -> Node | None:
-        """Of an object that each start makes for itself."""
+        """Return the changed attributes of an object that each start of the script makes for itself."""
         parts = {(True, name): part for name, part in vars(value).items() if name not in omitted}
         return self._parts(value, parts, path, is_whole=False)
 
-    def _if_changed(self, path: Path, likeness: object, node: Node, is_whole: bool) -> Node | None:
-        return node if self._has_changed(path, likeness) or is_whole else None
+    def _if_changed(self, path: Path, fingerprint: object, node: Node, is_whole: bool) -> Node | None:
+        return node if self._has_changed(path, fingerprint) or is_whole else None
 
-    def _has_changed(self, path: Path, likeness: object) -> bool:
+    def _has_changed(self, path: Path, fingerprint: object) -> bool:
         first = self._changes.first
         if self._is_first:
-            first[path] = likeness
-        elif first.get(path, _MISSING) != likeness:
+            first[path] = fingerprint
+        elif first.get(path, _MISSING) != fingerprint:
             first.pop(path, None)
             return True
         return False
 
     def _note_unsaved(self, value: Any, path: Path, is_whole: bool) -> Node | None:
+        """Note a value that cannot be saved, if it has changed. It gets no node."""
         function = value.__func__ if type(value) is MethodType else value
-        likeness: object = function.__code__ if type(function) is FunctionType else id(value)
+        fingerprint: object = function.__code__ if type(function) is FunctionType else id(value)
         if type(value) is count:
-            likeness = repr(value)
-        if self._has_changed(path, likeness) or is_whole:
-            self.unsaved[path] = likeness
+            fingerprint = repr(value)
+        if self._has_changed(path, fingerprint) or is_whole:
+            self.unsaved[path] = fingerprint
         return None
 
     def _tensor(self, tensor: Tensor, path: Path, is_whole: bool) -> Node | None:
         version = 0 if tensor.is_inference() else tensor._version
         if tensor.is_cpu:
             is_sampled = tensor.nbytes > _CHECKED_BYTES
-            likeness: object = tensor.dtype, tensor.shape, is_sampled and version, checksum_of(tensor, _CHECKED_BYTES)
+            checksum = checksum_of(tensor, _CHECKED_BYTES)
+            fingerprint: object = tensor.dtype, tensor.shape, is_sampled and version, checksum
         else:
-            likeness = id(tensor), version
+            fingerprint = id(tensor), version
         is_in_snapshot = path[0] == MODEL and not (self._in_long or self._is_of_a_rank)
         # A write through `.data` leaves no trace on the host, so one on the device is saved wherever there is room.
         is_cheap = not tensor.is_cpu and (is_in_snapshot or tensor.nbytes <= self._room)
-        if not (self._has_changed(path, likeness) or is_whole or is_cheap) or self._is_first:
+        if not (self._has_changed(path, fingerprint) or is_whole or is_cheap) or self._is_first:
             return None
         if is_in_snapshot or self._has_room(tensor.nbytes, path):
             self.tensors[path] = tensor.detach()
@@ -297,9 +334,12 @@ class _Reading:
         return False
 
     def _dataset(self, dataset: Any, path: Path) -> Node | None:
-        """Only its numbers. Once its data has changed, an integer may describe a shard, which is not carried."""
+        """Save only the numbers in a dataset.
+
+        Once its data has changed, an integer may describe a shard, which is not carried over.
+        """
         attributes = stored_attributes(dataset)
-        data = [_likeness(part) for part in attributes.values() if not _is_numbers(part, (float, int))]
+        data = [_fingerprint(part) for part in attributes.values() if not _is_numbers(part, (float, int))]
         kinds = (float,) if self._has_changed(path, data) else (float, int)
         numbers = {(True, name): part for name, part in attributes.items() if _is_numbers(part, kinds)}
         nodes = self._nodes(numbers, path, is_whole=False)
@@ -309,7 +349,7 @@ class _Reading:
         return _object_node(dataset, nodes, []) if nodes else None
 
     def _transforms(self, part: Any, path: Path) -> Node | None:
-        """The numbers in an inner dataset, a transform, or a short list of transforms."""
+        """Save the numbers in an inner dataset, a transform, or a short list of transforms."""
         kind = type(part)
         if kind is list and len(part) <= _MOST_TRANSFORMS:
             found = {
@@ -320,11 +360,14 @@ class _Reading:
             nodes = {step: node for step, node in found.items() if node}
             return _object_node(part, nodes, []) if nodes else None
         is_holder = issubclass(kind, Dataset) or (callable(part) and can_be_rebuilt(kind) and not is_proxy(kind))
-        return self._dataset(part, path) if is_holder and self._paths.setdefault(id(part), path) == path else None
+        if not is_holder:
+            return None
+        first_path = self._paths.setdefault(id(part), path)
+        return self._dataset(part, path) if first_path == path else None
 
     def _object(self, value: Any, path: Path, is_whole: bool) -> Node | None:
         kind = type(value)
-        base: Any = next((base for base in (dict, *SEQUENCES) if issubclass(kind, base)), None)
+        base = base_among(kind, (dict, *SEQUENCES))
         if base and _is_long(value, base) and path[-1] != (True, "_modules"):
             return self._long(value, base, path, is_whole)
         parts = self._state_of(value, path)
@@ -336,17 +379,21 @@ class _Reading:
         is_whole |= self._has_changed(path, (kind, len(parts) if base in SEQUENCES else None))
         return self._parts(value, parts, path, is_whole)
 
-    def _parts(self, value: Any, parts: dict[Step, Any], path: Path, is_whole: bool) -> Node | None:
+    def _parts(self, value: Any, parts: dict[PathStep, Any], path: Path, is_whole: bool) -> Node | None:
         if self._is_first:
             self._changes.first_steps[path] = list(parts)
         gone = [step for step in self._changes.first_steps.get(path, ()) if step not in parts]
         nodes = self._nodes(parts, path, is_whole)
-        return _object_node(value, nodes, None if is_whole else gone) if is_whole or nodes or gone else None
+        if is_whole:
+            return _object_node(value, nodes, None)
+        return _object_node(value, nodes, gone) if nodes or gone else None
 
     def _long(self, value: Any, base: Any, path: Path, is_whole: bool) -> Node | None:
+        """Compare a long collection by a sample of its items, and save all of it if that has changed."""
         length = base.__len__(value)
         sample = islice(_items(value, base), 0, None, length // _MOST_PARTS + 1)
-        if not (self._has_changed(path, (length, hash(tuple(map(_likeness, sample))))) or is_whole):
+        fingerprint = length, hash(tuple(map(_fingerprint, sample)))
+        if not (self._has_changed(path, fingerprint) or is_whole):
             return None
         self._parts_left -= length
         if self._parts_left < 0:
@@ -357,21 +404,22 @@ class _Reading:
         self._in_long -= 1
         return _object_node(value, nodes, None)
 
-    def _nodes(self, parts: dict[Step, Any], path: Path, is_whole: bool) -> dict[Step, Node]:
+    def _nodes(self, parts: dict[PathStep, Any], path: Path, is_whole: bool) -> dict[PathStep, Node]:
         nodes = {step: self._node(part, (*path, step), is_whole) for step, part in parts.items()}
         return {step: node or (Kind.KEPT,) for step, node in nodes.items() if node or is_whole}
 
-    def _state_of(self, value: Any, path: Path) -> dict[Step, Any]:
-        """Without the framework's own attributes. A key that is an object, as in an optimizer, becomes its path."""
+    def _state_of(self, value: Any, path: Path) -> dict[PathStep, Any]:
+        """Return an object's parts, without the framework's own attributes."""
         omitted = {*OF_ANY_MODULE} if issubclass(type(value), nn.Module) else set()
         omitted.update(self._changes.bookkeeping_of(value))
-        found: dict[Step, Any] = {}
+        found: dict[PathStep, Any] = {}
         for (is_attribute, key), part in parts_of(value).items():
             if not (is_attribute and (key in omitted or _is_own_method(value, key, part))):
                 found[is_attribute, self._key(key, path)] = part
         return found
 
     def _key(self, key: Any, owner: Path) -> Any:
+        """Return a dict's key as plain data. A key that is an object, as in an optimizer, becomes a link."""
         if _is_plain_key(key):
             return key
         if isinstance(key, np.generic):  # it is equal to Python's number, and has the same hash
@@ -386,17 +434,21 @@ def can_be_rebuilt(kind: type) -> bool:
     """Whether an instance is no more than its attributes and its items."""
     if issubclass(kind, (type, ModuleType, FunctionType)):
         return False
-    natives = [base for base in kind.__mro__[:-1] if not (base.__flags__ & _IS_PYTHONS_CLASS and _has_storage(base))]
+    natives = [base for base in kind.__mro__[:-1] if not _is_written_in_python(base)]
     return all(issubclass(base, (dict, *SEQUENCES)) or base.__name__ == "SimpleNamespace" for base in natives)
 
 
-def _has_storage(base: type) -> bool:
-    """A class that an extension makes has neither."""
-    return bool(base.__dictoffset__) or "__slots__" in vars(base)
+def _is_written_in_python(kind: type) -> bool:
+    """An extension can make a heap type too, but that has neither `__dict__` nor `__slots__`."""
+    has_storage = bool(kind.__dictoffset__) or "__slots__" in vars(kind)
+    return bool(kind.__flags__ & _HEAP_TYPE) and has_storage
 
 
 def _is_own_method(owner: Any, name: str, part: Any) -> bool:
-    """A wrapper leaves one behind when it puts the original back, as DDP's does for `forward`."""
+    """Whether an attribute is just the owner's method of that name.
+
+    A wrapper leaves one behind when it puts the original back, as DDP's does for `forward`.
+    """
     return type(part) is MethodType and part.__self__ is owner and part.__func__ is getattr(type(owner), name, None)
 
 
@@ -416,13 +468,13 @@ def _items(collection: Any, base: Any) -> Iterator[Any]:
 
 
 def _is_numbers(value: Any, kinds: tuple[type, ...]) -> bool:
-    """One, or a few such as an image's size."""
+    """Whether it is one number of these kinds, or a few, such as an image's size."""
     numbers = value if type(value) is tuple and len(value) <= _MOST_NUMBERS else [value]
     return all(issubclass(type(each), kinds) for each in numbers)
 
 
 def _is_container(value: Any) -> bool:
-    """Of the user's data. A library's object, such as a tokenizer, has only caches that change."""
+    """Whether it can hold the user's data. In a library's object, such as a tokenizer, only caches change."""
     kind = type(value)
     return issubclass(kind, (list, dict, set, deque, Tensor, np.ndarray)) or bool(users_bases(kind))
 
@@ -434,23 +486,27 @@ def _is_long(collection: Any, base: Any) -> bool:
     return bool(base.__len__(collection) > (_LONG_OF_TENSORS if is_of_tensors else _LONG))
 
 
-def _object_node(value: Any, parts: dict[Step, Node], gone: list[Step] | None) -> Node:
-    """It ends with what the constructor of a deque or a defaultdict needs."""
+def _object_node(value: Any, parts: dict[PathStep, Node], gone: list[PathStep] | None) -> Node:
     kind = type(value)
-    option = getattr(value.default_factory, "__name__", None) if kind is defaultdict else None
-    return Kind.OBJECT, kind.__module__, kind.__qualname__, parts, gone, value.maxlen if kind is deque else option
+    option = None  # what the constructor needs
+    if kind is deque:
+        option = value.maxlen
+    elif kind is defaultdict:
+        option = getattr(value.default_factory, "__name__", None)
+    return Kind.OBJECT, kind.__module__, kind.__qualname__, parts, gone, option
 
 
 def _is_plain_key(key: Any) -> bool:
     return all(map(_is_plain_key, key)) if type(key) is tuple else type(key) in _VALUES
 
 
-def _likeness(item: Any) -> object:
+def _fingerprint(item: Any) -> object:
     if type(item) in _VALUES:
         return repr(item)
     return id(item), len(item) if type(item) in (list, dict, set, deque) else None
 
 
 def _in_words(path: Path) -> str:
-    steps = [step for step in path[1:] if step not in ((True, "_modules"), (True, "_buffers"), (True, "_parameters"))]
-    return path[0] + "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for _, key in steps)
+    owner, *steps = path
+    keys = [key for is_attribute, key in steps if not (is_attribute and key in _MODULE_TABLES)]
+    return owner + "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in keys)

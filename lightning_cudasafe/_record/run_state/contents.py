@@ -34,7 +34,10 @@ def is_resource(value: Any) -> bool:
 
 
 def checksum_of(array: Any, most_bytes: int) -> int:
-    """Of a dense tensor or a NumPy array of numbers. A larger one counts by evenly spaced rows or elements."""
+    """Return a checksum of a dense tensor or a numeric NumPy array.
+
+    One of more than `most_bytes` is sampled at evenly spaced rows or elements.
+    """
     if array.nbytes > most_bytes:
         step = math.ceil(array.nbytes / most_bytes)
         array = array[::step] if len(array) >= step else array.reshape(-1)[::step]

@@ -20,21 +20,26 @@ class Owners:
     objects: dict[str, Any]  # by name, the model first
     variables: Variables
     managed: dict[str, Any]  # what the framework restores by itself, and the others may refer to
-    frameworks_own: dict[str, Collection[str]] = field(default_factory=dict)  # of those whose other attributes count
+    frameworks_own: dict[str, Collection[str]] = field(default_factory=dict)  # attributes to skip, by managed object
     collating: Collection[str] = ()  # the variables with which this process makes its training batches
 
     def values(self) -> dict[str, Any]:
         return self.objects | {key: names[name] for key, (names, name) in self.variables.items()}
 
     def variable(self, key: str) -> tuple[Any, str] | None:
-        """It need not exist yet."""
+        """Return the namespace of a variable and its name there. The variable need not exist yet."""
+        if key in self.variables:
+            return self.variables[key]
         prefix, _, name = key.rpartition(".")
-        beside = self.variables.get(f"{prefix}.{_IN_ANY_NAMESPACE}")
-        return self.variables.get(key) or (beside and (beside[0], name))
+        neighbour = self.variables.get(f"{prefix}.{_IN_ANY_NAMESPACE}")
+        if neighbour is None:
+            return None
+        namespace, _ = neighbour
+        return namespace, name
 
 
 def variables_of(code: Iterable[Any]) -> Variables:
-    """The attributes and methods of these classes, and the globals and environment variables that they name.
+    """Return the attributes and methods of these classes, and the globals and environment variables that they name.
 
     It goes on through the user's functions, and `code` may hold such functions too.
     """
@@ -42,7 +47,7 @@ def variables_of(code: Iterable[Any]) -> Variables:
     classes = list(dict.fromkeys(base for kind in members if isinstance(kind, type) for base in users_bases(kind)))
     members += [member for base in classes for member in vars(base).values()]
     found: Variables = {}
-    for member in members:  # it grows
+    for member in members:  # the list grows during the loop
         for function in filter(is_users_function, functions_in(member)):
             for key, (namespace, name) in _named_by(function):
                 if key not in found:
@@ -82,7 +87,7 @@ def _key(*names: str) -> str:
 
 @dataclass(frozen=True)
 class _ClassAttributes:
-    """They are read and set as globals are."""
+    """A class's attributes as a namespace, so that they are read and set as globals are."""
 
     kind: type
 
@@ -94,7 +99,7 @@ class _ClassAttributes:
 
 
 class _Environment:
-    """A variable that is not set is None."""
+    """The environment as a namespace, in which a variable that is not set is None."""
 
     def __getitem__(self, name: str) -> str | None:
         return os.environ.get(name)
