@@ -28,7 +28,7 @@ def nonfinite_loss(step: Step) -> NonfiniteLoss:
 
 
 def is_unrelated(error: BaseException) -> bool:
-    """An interrupt, or a failure of memory, a loader or communication."""
+    """Whether no bad value can have caused it: an interrupt, or a failure of memory, a loader or communication."""
     communication = getattr(torch.distributed, "DistError", ())
     if not isinstance(error, Exception) or isinstance(error, (NotImplementedError, RecursionError, communication)):
         return True
@@ -47,12 +47,25 @@ def is_in_loader(error: BaseException) -> bool:
 def cause_of(
     error: Exception, sticky: RuntimeError | None, phase: str, step: Step, witness_log: WitnessLog | None = None
 ) -> Cause:
-    """`sticky` is the device's own error, if it has died."""
-    kind = "device_fault" if sticky else "nonfinite_loss" if isinstance(error, NonfiniteLoss) else "exception"
+    """Describe a crash. `sticky` is the device's own error, if it has died."""
+    if sticky:
+        kind = "device_fault"
+    elif isinstance(error, NonfiniteLoss):
+        kind = "nonfinite_loss"
+    else:
+        kind = "exception"
     frames = errors.frames_of(error)
-    compiled = any(frame.f_globals.get("__name__", "").startswith(_COMPILERS) for frame, _ in frames)
-    device = errors.gist(sticky) if sticky else None, errors.error_code(sticky), is_in_loader(error)
-    source = errors.users_line(frames)
-    assertion = printed_assertion() if sticky else None
-    message = Secrets().scrub(str(error))  # it is printed before the bundle shows what else is secret
-    return Cause(kind, type(error).__name__, message, phase, step, source, compiled, *device, assertion, witness_log)
+    return Cause(
+        kind=kind,
+        type=type(error).__name__,
+        message=Secrets().scrub(str(error)),  # it is printed before the bundle shows what else is secret
+        phase=phase,
+        step=step,
+        source=errors.users_line(frames),
+        compiled=any(frame.f_globals.get("__name__", "").startswith(_COMPILERS) for frame, _ in frames),
+        device_error=errors.gist(sticky) if sticky else None,
+        error_code=errors.error_code(sticky),
+        in_loader=is_in_loader(error),
+        assertion=printed_assertion() if sticky else None,
+        witness_log=witness_log,
+    )

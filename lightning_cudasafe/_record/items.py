@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
@@ -28,13 +28,21 @@ _READ_AGAIN = 4  # steps; further readings show what is random in an item
 _ROOM_FOR_READINGS = 32 * 2**20  # of one step
 _TIME_FOR_READINGS = 1  # seconds, for one step
 _WAIT_FOR_THE_DATASET_SAMPLE = 2.5  # times the seconds for which it reads, since it must be written too
-_STOCK_STEPS = 64  # their rows are their items, so reading them adds only the records' names
-_BEFORE_NONFINITE = 8
+_MOST_DEFAULT_COLLATED = 64  # steps; their rows are their items, so reading them adds only the records' names
+_BEFORE_NONFINITE = 8  # steps
+
+
+class _File(NamedTuple):
+    """A file that is to be added to the bundle."""
+
+    name: str
+    number: int  # the serial of its step, or the number of its loader
+    pickled: Pickled
 
 
 @dataclass(frozen=True)
 class Saved:
-    """What was written."""
+    """The steps whose items were written, and the loaders whose collate functions and dataset samples were."""
 
     serials: list[int]
     loaders: list[int]
@@ -57,32 +65,37 @@ class ItemSaver:
     room: int = 256 * 2**20
 
     def save(self, folder: Path, steps: list[StepInfo], keep: Callable[[Saved], None]) -> None:
-        """`steps` has the likeliest first. `keep` is called early too, in case reading more records kills us."""
+        """Add the items, collate functions and dataset samples to the bundle, and tell `keep` what was written.
+
+        `steps` has the likeliest first. `keep` is called early too, in case reading more records kills the process.
+        """
         saved = Saved([], [], [], {})
         lock = threading.Lock()
         deadline = time.monotonic() + self.seconds
         given_up = threading.Event()
         limit = _limit_for(folder)
-        travels: dict[int, bool] = {}  # whether a loader's collate function will surely work in a replay
+        portable: dict[int, bool] = {}  # whether a loader's collate function will surely work in a replay
 
-        def write(name: str, number: int, pickled: Pickled, listed: list[int]) -> None:
+        def write(file: _File, listed: list[int]) -> None:
             with lock:
                 if not given_up.is_set():
-                    saved.files[name] = put_file(folder, name, map(bytes, pickled.buffers()))
-                    listed.append(number)
+                    saved.files[file.name] = put_file(folder, file.name, map(bytes, file.pickled.buffers()))
+                    listed.append(file.number)
 
         def write_all() -> None:
             with suppress(OSError):
-                for name, number, pickled in self._files(steps, travels):
-                    write(name, number, pickled, saved.serials if name == items_file(number) else saved.loaders)
-                    if time.monotonic() > deadline or sum(size for size, _ in saved.files.values()) > self.room:
+                for file in self._files(steps, portable):
+                    write(file, saved.serials if file.name == items_file(file.number) else saved.loaders)
+                    written = sum(size for size, _ in saved.files.values())
+                    if time.monotonic() > deadline or written > self.room:
                         break
                 with lock:
                     if given_up.is_set():
                         return
                     keep(saved)
-                for file in self._dataset_samples(steps, travels, limit) if self.takes_dataset_sample else ():
-                    write(*file, saved.dataset_samples)
+                if self.takes_dataset_sample:
+                    for file in self._dataset_samples(steps, portable, limit):
+                        write(file, saved.dataset_samples)
 
         states = rng.StateReader(revive.CPU).read()
         thread = threading.Thread(target=write_all, daemon=True)  # a dataset may hang
@@ -93,39 +106,38 @@ class ItemSaver:
             given_up.set()
             keep(saved)
 
-    def _files(self, steps: list[StepInfo], travels: dict[int, bool]) -> Iterator[tuple[str, int, Pickled]]:
-        for rank, step in enumerate(steps):
+    def _files(self, steps: list[StepInfo], portable: dict[int, bool]) -> Iterator[_File]:
+        """Yield each step's items, and each loader's collate function when it is first met. Fills in `portable`."""
+        for place, step in enumerate(steps):
             found = {}
             for feed in step.feeds:
-                if (
-                    not feed.indices
-                    or feed.loader not in self.loaders
-                    or (feed.default_collate and rank >= _STOCK_STEPS)
-                ):
+                if not feed.indices or feed.loader not in self.loaders:
+                    continue
+                if feed.default_collate and place >= _MOST_DEFAULT_COLLATED:
                     continue
                 with suppress(Exception):  # the user's dataset may not work outside its workers
-                    if feed.loader not in travels:
-                        travels[feed.loader] = False
-                        if (loader := self.loaders[feed.loader]).batch_sampler is not None:
+                    if feed.loader not in portable:
+                        portable[feed.loader] = False
+                        loader = self.loaders[feed.loader]
+                        if loader.batch_sampler is not None:
                             collate = self.pickler.pickle_function(loader.collate_fn)
-                            travels[feed.loader] = not set(collate.placeholders) - {"Trainer"}
-                            yield collate_file(feed.loader), feed.loader, collate
-                    found[feed.loader] = self._read(feed, travels[feed.loader], again=rank < _READ_AGAIN)
+                            portable[feed.loader] = set(collate.placeholders) <= {"Trainer"}
+                            yield _File(collate_file(feed.loader), feed.loader, collate)
+                    found[feed.loader] = self._read(feed, portable[feed.loader], again=place < _READ_AGAIN)
             if found:
                 with suppress(Exception):
-                    yield items_file(step.serial), step.serial, take_apart(found, {})
+                    yield _File(items_file(step.serial), step.serial, take_apart(found, {}))
 
-    def _dataset_samples(
-        self, steps: list[StepInfo], travels: dict[int, bool], limit: ReadLimit
-    ) -> Iterator[tuple[str, int, Pickled]]:
+    def _dataset_samples(self, steps: list[StepInfo], portable: dict[int, bool], limit: ReadLimit) -> Iterator[_File]:
         passed = [step for step in steps if not step.suspect]
-        for number in {feed.loader for step in steps if step.suspect for feed in step.feeds} & travels.keys():
+        suspect_loaders = {feed.loader for step in steps if step.suspect for feed in step.feeds}
+        for number in suspect_loaders & portable.keys():
             with suppress(Exception):
                 order, total = records_of(self.loaders[number], left_out=_drawn(passed, number))
-                dataset_sample = read_items(self.loaders[number], order, travels[number], limit) | {"total": total}
-                yield dataset_sample_file(number), number, take_apart(dataset_sample, {})
+                dataset_sample = read_items(self.loaders[number], order, portable[number], limit) | {"total": total}
+                yield _File(dataset_sample_file(number), number, take_apart(dataset_sample, {}))
 
-    def _read(self, feed: Feed, collate_travels: bool, again: bool) -> dict[str, Any]:
+    def _read(self, feed: Feed, is_collate_portable: bool, again: bool) -> dict[str, Any]:
         loader = self.loaders[feed.loader]
         indices = feed.indices or []
         dataset: Any = loader.dataset
@@ -139,30 +151,30 @@ class ItemSaver:
                 _TIME_FOR_READINGS / max(time.monotonic() - began, 1e-9),
                 _ROOM_FOR_READINGS / take_apart(items, {}).nbytes,
             )
+            most = min(int(affordable), READINGS - 1)
             # Items that are collated again take the place of the run's, which only a second reading can justify.
-            most = max(min(int(affordable), READINGS - 1), not feed.default_collate)
+            if not feed.default_collate:
+                most = max(most, 1)
             with suppress(Exception):
                 found |= _further_readings(dataset, indices, found["items"], most)
-        if not collate_travels:
+        if not is_collate_portable:
             with suppress(Exception):
                 found["alone"] = [loader.collate_fn([copied(item)]) for item in items]
         return found
 
 
 def _further_readings(dataset: Any, indices: list[int], first: list[Any], most: int) -> dict[str, Any]:
-    """One is enough for a dataset that gives the same items each time."""
+    """Read the items up to `most` more times. Once is enough for a dataset that gives the same items each time."""
     if not most:
         return {}
     second = [dataset[index] for index in indices]
     is_steady = all(map(is_same_batch, first, second))
-    return {
-        "again": second,
-        "more": [[dataset[index] for index in indices] for _ in range(0 if is_steady else most - 1)],
-    }
+    remaining = 0 if is_steady else most - 1
+    return {"again": second, "more": [[dataset[index] for index in indices] for _ in range(remaining)]}
 
 
 def _limit_for(folder: Path) -> ReadLimit:
-    """Only a job that would skip records by itself gets more than a sample of the user's data in its bundle."""
+    """Return how much of the dataset to read. Only a job that would skip records by itself gets more than a sample."""
     return SAMPLE if read_manifest(folder).setup.experiment is None else WHOLE
 
 
@@ -171,9 +183,13 @@ def _drawn(steps: list[StepInfo], loader: int) -> set[int]:
 
 
 def likeliest_first(steps: list[StepInfo]) -> list[StepInfo]:
-    """The oldest suspect, the steps before the first non-finite loss, and then backwards."""
-    spoiled = next((step.serial for step in steps if step.finite_loss is False), -1)
+    """Order the steps by how likely a diagnosis is to need their items.
+
+    Suspects go from the oldest. Healthy steps go backwards, but those just before the first non-finite loss come first.
+    Two of each kind precede the rest.
+    """
+    first_nonfinite = next((step.serial for step in steps if step.finite_loss is False), -1)
     suspects = [s for s in steps if s.suspect]
     healthy = [s for s in reversed(steps) if not s.suspect]
-    healthy.sort(key=lambda step: not 0 <= spoiled - step.serial <= _BEFORE_NONFINITE)
+    healthy.sort(key=lambda step: not 0 <= first_nonfinite - step.serial <= _BEFORE_NONFINITE)
     return [*suspects[:2], *healthy[:2], *suspects[2:], *healthy[2:]]

@@ -1,4 +1,4 @@
-"""All that capture knows of a training loop."""
+"""What the recorder needs to know of a training loop."""
 
 import math
 from collections.abc import Collection
@@ -16,7 +16,7 @@ class Lighten(Protocol):
     """Marks an object or function whose large attributes stay out of a snapshot, and returns it."""
 
     def __call__(self, owner: Any, candidates: dict[str, Any] | None = None, omitted: Collection[str] = ()) -> Any:
-        """Only `candidates` are weighed, if those are given. The `omitted` stay out at any size."""
+        """If `candidates` are given, only they are measured. The `omitted` attributes stay out at any size."""
 
 
 class LoopState(Protocol):
@@ -41,24 +41,25 @@ class LoopState(Protocol):
         """The Python modules that a step's code is in, besides the model's."""
 
     def describe(self) -> dict[str, Any]:
-        """The loop's fields of Setup."""
+        """Return the fields of Setup that depend on the loop."""
 
     def snapshot_contents(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
-        """What its StepRunner needs beside the module."""
+        """Return what the loop's StepRunner needs in a snapshot, beside the module."""
 
     def stand_in_for(self, value: Any) -> Placeholder | None:
-        """For an object of the framework's that must not be saved."""
+        """Return a placeholder if the value is an object of the framework's that must not be saved."""
 
     def protect_teardown(self) -> None:
-        """The device has died: see that the user still gets the first exception."""
+        """Make sure that the user still gets the first exception, although the device has died."""
 
     def pass_on_sigterm(self) -> None:
-        """It came while the crash was being handled. The job must end, even if the script catches the exception."""
+        """End the job for a SIGTERM that came during the crash's handling, even if the script catches the exception."""
 
     def close_progress_bar(self) -> None: ...
 
 
 def learning_rate(loop: LoopState) -> float:
-    """Of the first group. NaN if it cannot be read without waiting for the device."""
-    rate = next((group.get("lr") for optimizer in loop.optimizers for group in optimizer.param_groups), None)
-    return float(rate) if isinstance(rate, (int, float)) or getattr(rate, "is_cpu", False) else math.nan  # type: ignore[arg-type]
+    """Return the first parameter group's rate, or NaN if it cannot be read without waiting for the device."""
+    rate: Any = next((group.get("lr") for optimizer in loop.optimizers for group in optimizer.param_groups), None)
+    is_on_host = isinstance(rate, (int, float)) or getattr(rate, "is_cpu", False)
+    return float(rate) if is_on_host else math.nan

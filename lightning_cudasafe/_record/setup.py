@@ -21,8 +21,14 @@ from .loop import LoopState
 
 _KEEP_EAGER_KERNELS = ("eager", "aot_eager", "cudagraphs")  # backends
 NAN_CHECK = "TORCH_NCCL_NAN_CHECK"
-_VARIABLES = [*RANK_VARIABLES, "SLURM_PROCID", "SLURM_LOCALID", NAN_CHECK, "CUBLAS_WORKSPACE_CONFIG"]
-_VARIABLES += ["NVIDIA_TF32_OVERRIDE"]
+_VARIABLES = [
+    *RANK_VARIABLES,
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+    NAN_CHECK,
+    "CUBLAS_WORKSPACE_CONFIG",
+    "NVIDIA_TF32_OVERRIDE",
+]
 _SHORTEST_RANDOM = 16
 _NOT_THE_SCRIPTS = re.compile(
     r"^(SLURM|TORCH|PYTORCH|TRITON|OMP|KMP|MKL|PMI|LSB|JSM|MASTER|NCCL|GLOO|CUDA|HIP|ROCR|PL_|LD_|PYTHON|HF_|WANDB|XDG|AWS)"
@@ -31,9 +37,10 @@ _NOT_THE_SCRIPTS = re.compile(
 
 
 def compiled_functions() -> list[str] | None:
-    """Their qualified names. What they call is compiled with them. None if any code may have been compiled.
+    """Return the qualified names of the compiled functions, or None if any code may have been compiled.
 
-    Torch has no public way to ask, so this reads Dynamo's list of the functions that it has been given.
+    What they call is compiled with them. Torch has no public way to ask, so this reads Dynamo's list of the functions
+    that it has been given.
     """
     dynamo = sys.modules.get("torch._dynamo.convert_frame")
     if dynamo is None:
@@ -48,7 +55,7 @@ def compiled_functions() -> list[str] | None:
 
 
 def _has_generated_kernels(code: CodeType) -> bool:
-    """A function that Dynamo has only looked at has no compiled version."""
+    """Whether a backend has generated kernels for it. A function that Dynamo has only looked at has none."""
     versions = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)
     backends = [getattr(getattr(version, "backend", None), "compiler_name", None) for version in versions]
     return any(backend not in _KEEP_EAGER_KERNELS for backend in backends)
@@ -58,8 +65,10 @@ def describe_setup(loop: LoopState, stop_on_nonfinite: bool) -> Setup:
     device = Device(loop.device)
     own = loop.describe()
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions |= own["versions"] | {"lightning_cudasafe": __version__}
+    fields: dict[str, Any] = own | changeable_setup() | {"versions": versions}
     return Setup(
-        **own | changeable_setup() | {"versions": versions | own["versions"] | {"lightning_cudasafe": __version__}},
+        **fields,
         device=str(device.place),
         device_module=device.module.__name__,
         working_directory=os.getcwd(),
@@ -74,13 +83,16 @@ def describe_setup(loop: LoopState, stop_on_nonfinite: bool) -> Setup:
 
 
 def changeable_setup() -> dict[str, Any]:
-    """The fields of Setup that a run may change as it goes. Makes no device call."""
+    """Return the fields of Setup that a run may change as it goes. Makes no device call."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})  # only Dynamo knows of every function
     return {"flags": read_flags(), "compiled": bool(counters.get("stats", {}).get("unique_graphs"))}
 
 
 def _set_by_the_script() -> dict[str, str]:
-    """Not those of launchers and libraries, which a replay on another machine must not have."""
+    """Return the environment variables that were set after the process began.
+
+    Those of launchers and libraries are left out, since a replay on another machine must not have them.
+    """
     try:
         at_start = set(Path("/proc/self/environ").read_bytes().split(b"\0"))
     except OSError:
@@ -90,22 +102,26 @@ def _set_by_the_script() -> dict[str, str]:
 
 
 def _unless_private(name: str, value: str) -> str:
-    """A script sets variables above all to load its credentials, so a random value is withheld under any name."""
+    """Return the value, or a placeholder if it may be a secret.
+
+    A script sets variables above all to load its credentials, so a random value is withheld under any name.
+    """
     is_random = len(value) >= _SHORTEST_RANDOM and "/" not in value and looks_random(value)
     return placeholder(name) if is_random or is_secret(name, value) else value
 
 
 def _job() -> str:
-    """The ranks' meeting point is something that they share without a collective.
+    """Return an id that all ranks of a job agree on without a collective: a hash of their meeting point.
 
-    Torchrun's count of restarts is not: each machine has its own.
+    Torchrun's count of restarts is no part of it, because each machine has its own.
     """
     names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
     is_local = os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1")
-    return f"{zlib.crc32(ascii([*map(os.environ.get, names), is_local and platform.node()]).encode()):08x}"
+    meeting_point = ascii([*map(os.environ.get, names), is_local and platform.node()])
+    return f"{zlib.crc32(meeting_point.encode()):08x}"
 
 
 def is_writable(folder: Path) -> bool:
-    """Without creating it: a healthy run leaves nothing behind."""
+    """Whether the folder could be written. It is not created, since a healthy run leaves nothing behind."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

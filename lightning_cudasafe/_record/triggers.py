@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .._bundle.containers import copied, walk
-from .._bundle.manifest import read_manifest
+from .._bundle.manifest import Feed, read_manifest
 from .._bundle.revive import CPU, load_step
 from .._bundle.saving import add_file
 from .._data.indices import Loaders
@@ -44,6 +44,7 @@ class Triggers:
 
 
 def save_triggers(folder: Path, loaders: Loaders, describe: Describe | None) -> None:
+    """Add to the bundle which records of the witnessed batch hold the bad value, and the labels of its rows."""
     manifest = read_manifest(folder)
     finding = find_fault(manifest.cause, manifest.setup)
     match = finding and find_in_batch(finding, folder, manifest)
@@ -58,19 +59,20 @@ def save_triggers(folder: Path, loaders: Loaders, describe: Describe | None) -> 
 
     if feed.indices:
         states = rng.StateReader(CPU).read()
-        thread = threading.Thread(target=read, daemon=True)  # or it may hang
+        thread = threading.Thread(target=read, daemon=True)  # the dataset may hang
         thread.start()
         thread.join(_SECONDS)
         rng.set_states(states, CPU)
     records = found[0] if found else None
     batch = load_step(folder / match.info.file)["batch"]
     layout = find_layout(Collated(batch, feed.path, feed.size, feed.default_collate), [])
-    labels = {row: layout.labels(row, match.inputs, not records) for row in match.rows or () if layout}
-    add_file(folder, _FILE, json.dumps(asdict(secrets.known().scrub_fields(Triggers(records, labels)))))
+    labels = {row: layout.labels(row, match.inputs, not records) for row in match.rows or ()} if layout else {}
+    triggers = secrets.known().scrub_fields(Triggers(records, labels))
+    add_file(folder, _FILE, json.dumps(asdict(triggers)))
 
 
 def saved_triggers(folder: Path) -> Triggers | None:
-    """None after an abort."""
+    """Read what `save_triggers` wrote. Returns None if it wrote nothing, as after an abort."""
     with suppress(OSError, ValueError, TypeError, KeyError):
         saved = json.loads((folder / _FILE).read_bytes())
         records = saved["records"] and {int(at): from_plain(Record, each) for at, each in saved["records"].items()}
@@ -79,6 +81,7 @@ def saved_triggers(folder: Path) -> Triggers | None:
 
 
 def _records(loader: DataLoader[Any], match: Match, describe: Describe | None) -> dict[int, Record]:
+    """Return, by dataset index, the records of the batch that give the bad value when they are read again."""
     assert match.feed and match.feed.indices
     indices = match.feed.indices
     rows = match.rows
@@ -115,7 +118,10 @@ def _fields_with_the_value(alone: Any, match: Match) -> list[Tensor]:
 
 
 def _is_in_item(item: Any, match: Match) -> bool:
-    """If not, the collate function has made the value: from the record, as a tokenizer does, or by itself."""
+    """Whether the item itself holds the bad value.
+
+    If not, the collate function has made the value: from the record, as a tokenizer does, or by itself.
+    """
     parts = [part for _, part in walk(item)]
     numbers = [part for part in parts if isinstance(part, (int, float, np.number))]
     arrays = [part for part in parts if isinstance(part, np.ndarray) and part.dtype.kind in "iuf"]
@@ -129,8 +135,11 @@ def _may_be_padding(field: Tensor, match: Match) -> bool:
     return len(values) > 1 and holds(values[[0, -1]], match.values)
 
 
-def _field(path: str, feed: Any) -> str:
-    """Its name. A graph stores its fields one level down, and a detector's targets have a place for each sample."""
+def _field(path: str, feed: Feed) -> str:
+    """Return the name of the field at this path, which is the last name in it.
+
+    A graph stores its fields one level down, and a detector's targets have a place for each sample.
+    """
     within = path.removeprefix(feed.path)
     names = re.findall(r"[A-Za-z_]\w*", within)
     return names[-1] if names else within.partition("]")[0]
