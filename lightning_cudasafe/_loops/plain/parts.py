@@ -18,7 +18,7 @@ _INNER = {"_FabricOptimizer": "_optimizer", "AcceleratedOptimizer": "optimizer",
 
 @dataclass
 class Parts:
-    """Each without its wrappers, so that names are those of the user's own classes."""
+    """The objects of a plain loop, each without its wrappers, so that names are those of the user's own classes."""
 
     models: dict[str, nn.Module] = field(default_factory=dict)
     optimizers: list[Optimizer] = field(default_factory=list)
@@ -26,14 +26,15 @@ class Parts:
     scalers: list[GradScaler] = field(default_factory=list)
 
     def adopt(self, value: Any) -> None:
-        """If it is an optimizer, a scheduler or a scaler."""
+        """Add the value if it is an optimizer, a scheduler or a scaler that is not yet known."""
         value = unwrapped(value)
-        homes: Any = (Optimizer, self.optimizers), (LRScheduler, self.schedulers), (GradScaler, self.scalers)
-        for kind, known in homes:
+        lists: Any = (Optimizer, self.optimizers), (LRScheduler, self.schedulers), (GradScaler, self.scalers)
+        for kind, known in lists:
             if issubclass(type(value), kind) and not any(value is each for each in known):
                 known.append(value)
 
     def root(self) -> nn.Module:
+        """Return the one model, or a new module that has all the models as its children."""
         if len(self.models) == 1:
             return next(iter(self.models.values()))
         root = nn.Module()
@@ -42,7 +43,7 @@ class Parts:
 
 
 def parts_of(given: Sequence[Any], read_variables: Callable[[], Mapping[str, Any]]) -> Parts:
-    """Several models are named by their keys, or else by the caller's variables."""
+    """Sort the arguments of `watch`. Several models are named by their keys, or else by the caller's variables."""
     parts = Parts()
     variables = {}
     if sum(isinstance(value, nn.Module) for _, value in _flattened(given)) > 1:
@@ -53,7 +54,9 @@ def parts_of(given: Sequence[Any], read_variables: Callable[[], Mapping[str, Any
             name = name.replace(".", "_")
             model = unwrapped(value)
             if not any(model is known for known in parts.models.values()):
-                parts.models[f"{name}_{len(parts.models)}" if name in parts.models else name] = model
+                if name in parts.models:
+                    name = f"{name}_{len(parts.models)}"
+                parts.models[name] = model
         elif hasattr(value, "state_dict") and hasattr(value, "step") and not is_part(value):
             parts.schedulers.append(value)  # timm's, for one, have no base in torch
         elif is_part(value):
@@ -77,7 +80,8 @@ def unwrapped(value: Any) -> Any:
         names = ("module",) if isinstance(value, _PARALLEL) else _INNER_MODULES
         inner = next((value._modules[name] for name in names if name in value._modules), None)
     else:
-        inner = next((vars(value)[_INNER[k.__name__]] for k in type(value).__mro__ if k.__name__ in _INNER), None)
+        wrappers = [kind.__name__ for kind in type(value).__mro__ if kind.__name__ in _INNER]
+        inner = vars(value)[_INNER[wrappers[0]]] if wrappers else None
     return value if inner is None else unwrapped(inner)
 
 

@@ -15,7 +15,7 @@ _SPECIAL = ("__len__", "__length_hint__", "__getitem__", "__setitem__", "__rever
 
 
 class _Proxy:
-    """Attributes are the target's, and so is a pickle: a run does not travel to another process."""
+    """Forwards attributes to its target, and pickles as the target, since a run cannot go to another process."""
 
     _cudasafe_target: Any
     _cudasafe_call: Callable[..., Any]
@@ -53,18 +53,18 @@ class _Proxy:
         return type(self)(copy.deepcopy(self._cudasafe_target, memo), self._cudasafe_call)
 
 
-class Batches(_Proxy):
-    """For a loader. It can be iterated as often as that can."""
+class LoaderProxy(_Proxy):
+    """Stands for a loader, and can be iterated as often as that can."""
 
     @passes_on
     def __iter__(self) -> Iterator[Any]:
         return self._cudasafe_call(self._cudasafe_target)
 
 
-class Pass(_Proxy):
-    """For an iterator."""
+class IteratorProxy(_Proxy):
+    """Stands for the iterator of one pass over a loader."""
 
-    def __iter__(self) -> "Pass":
+    def __iter__(self) -> "IteratorProxy":
         return self
 
     @passes_on
@@ -72,12 +72,13 @@ class Pass(_Proxy):
         return self._cudasafe_call(self._cudasafe_target)
 
     def close(self) -> None:
-        """As a generator has."""
-        getattr(self._cudasafe_target, "close", bool)()
+        """Close the iterator if it can be closed, as a generator can."""
+        if hasattr(self._cudasafe_target, "close"):
+            self._cudasafe_target.close()
 
 
-class ResettingPass(Pass):
-    """For a loader that is its own iterator. Its `__iter__` may start it again, so each call of that is a new pass."""
+class ResettingProxy(IteratorProxy):
+    """Stands for a loader that is its own iterator. Its `__iter__` may reset it, so each call begins a new pass."""
 
     def __init__(self, target: Any, call: Callable[[Any], Any]) -> None:
         super().__init__(target, call)
@@ -96,14 +97,14 @@ class ResettingPass(Pass):
 
 
 def loader_proxy(loader: Any, iterate: Callable[..., Iterator[Any]]) -> Any:
-    """`iterate(loader)` begins a pass. With `is_started`, it does not call `iter`."""
-    base = ResettingPass if hasattr(type(loader), "__next__") else Batches
+    """Return a proxy for a loader. `iterate(loader)` begins a pass, and with `is_started` does not call `iter`."""
+    base = ResettingProxy if hasattr(type(loader), "__next__") else LoaderProxy
     return _class_for(base, loader)(loader, iterate)
 
 
 def pass_proxy(iterator: Iterator[Any], fetch: Callable[[Any], Any], end: Callable[[], None]) -> Any:
-    """`end` is called once the loop has let go of it."""
-    proxy = _class_for(Pass, iterator)(iterator, fetch)
+    """Return a proxy that gets each batch from `fetch(iterator)`. `end` is called when the proxy is freed."""
+    proxy = _class_for(IteratorProxy, iterator)(iterator, fetch)
     weakref.finalize(proxy, end).atexit = False
     return proxy
 

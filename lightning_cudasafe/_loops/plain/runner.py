@@ -48,6 +48,8 @@ class PlainRunner:
         self._is_fresh = model is not None
         self._call: Call = {}
         self._attributes: Any = None
+        self._is_at_snapshot = False  # the step is the one that the snapshot precedes
+        self._is_next = False  # no step was left out before it
         self._count = snapshot["count"]
         self._own_functions = set(snapshot["functions"])
         self._called: set[int] = set()  # since the latest gap
@@ -82,7 +84,8 @@ class PlainRunner:
         self._is_next = self._is_at_snapshot or self._call["count"] == last.get("count", -1) + 1
         self._previous = info.step
         self._attributes = own
-        if self._call.get("function") not in (None, *self.state.functions):
+        function = self._call.get("function")
+        if function is not None and function not in self.state.functions:
             self._borrow_functions()
 
     @passes_on
@@ -90,7 +93,8 @@ class PlainRunner:
         if CAUGHT in info.then:
             return
         if self._call["is_moved"]:
-            batch = replace_parts(batch, {path: each.to(self.state.device) for path, each in tensors_of(batch).items()})
+            moved = {path: each.to(self.state.device) for path, each in tensors_of(batch).items()}
+            batch = replace_parts(batch, moved)
         with Patches() as patches:
             LossTap(patches, self._see_loss, self._see_gradients)
             if not self._autocast:
@@ -108,34 +112,47 @@ class PlainRunner:
             function(batch)
 
     def _redo_the_loop(self, variables: Variables, batch: Any) -> None:
-        """What the step itself changes is left to it, since a trial may have given an earlier step other samples."""
+        """Do what the loop did before this step: set its variables and learning rates, and clear gradients.
+
+        What the step itself changes is left to it, since a trial may have given an earlier step other samples.
+        """
         call = self._call
         leaves = tensors_of(batch)
         is_next = self._is_next and (self._is_at_snapshot or call["function"] in self._called)
-        self._called = {call["function"], *(self._called if self._is_next else ())}
+        if not self._is_next:
+            self._called.clear()
+        self._called.add(call["function"])
         scalars = {path: call["scalars"][path] for path in call["set_by_loop" if is_next else "scalars"]}
         if self._is_fresh:  # a fix may be to one of a module's constants
             constant = {path for path, (holder, _) in variables.slots.items() if is_importable(holder)}
-            scalars = {path: scalars[path] for path in scalars.keys() - (constant - {*call["set_by_loop"]})}
+            constant -= set(call["set_by_loop"])
+            scalars = {path: value for path, value in scalars.items() if path not in constant}
         variables.write(scalars)
         variables.write({path: leaves[part] for path, part in call["in_batch"].items() if part in leaves})
         self.owners[:] = [*self.state.module.modules(), *variables.objects.values(), Scope(variables.read())]
         for number, (optimizer, rates) in enumerate(zip(self.state.optimizers, call["rates"], strict=False)):
             for group, rate in zip(optimizer.param_groups, rates, strict=False):
-                group.update({} if rate is None else {"lr": rate})
+                if rate is not None:
+                    group["lr"] = rate
             if number in call["cleared"]:
                 optimizer.zero_grad()
         if call["stepped_at"] > self._count:
-            self._lacks("The loop's update of the weights", "gradients")
+            self._note_not_replayed("The loop's update of the weights", "gradients")
         for path, (count, is_floating) in call["rebound"].items():
             if count > self._count or call["function"] not in self._own_functions:
-                self._lacks(f"The loop's change to `{path.lstrip('.')}`", "values" if is_floating else "batch")
+                self._note_not_replayed(
+                    f"The loop's change to `{path.lstrip('.')}`", "values" if is_floating else "batch"
+                )
 
-    def _lacks(self, name: str, kind: str) -> None:
-        self._hooks.skipped[name], self._hooks.altering_hooks[name] = "it is outside the step", kind
+    def _note_not_replayed(self, name: str, kind: str) -> None:
+        self._hooks.skipped[name] = "it is outside the step"
+        self._hooks.altering_hooks[name] = kind
 
     def _borrow_functions(self) -> None:
-        """From a later snapshot. Its models and optimizers become duplicates of ours, with the very same attributes."""
+        """Take the step functions that this snapshot lacks from a later one.
+
+        They refer to that snapshot's models and optimizers, which are made to share the attributes of ours.
+        """
         later = self._load_later() if self._load_later else {"functions": {}}
         if self._call["function"] not in later.get("functions", ()):
             raise BundleError("this step's function was not saved")
@@ -157,7 +174,7 @@ class PlainRunner:
             see()
 
     def _put_in_place(self, model: nn.Module) -> None:
-        """The step function refers to the saved objects, so those become the new ones."""
+        """Replay with the user's fresh model. The step function refers to the saved objects, so those turn into it."""
         saved = self.state.parts.models
         module = self.state.module
         given = dict.fromkeys(saved, model) if len(saved) == 1 else dict(model.named_children())
@@ -172,24 +189,27 @@ class PlainRunner:
             for path, part in old.named_modules():
                 part.training = modes.get(path, modes[""])
         new = dict(module.named_parameters())
-        for group, own in zip(groups, wanted, strict=True):
-            group["params"] = [new[e] if isinstance(e, str) else e for e in own if not isinstance(e, str) or e in new]
+        for group, own in zip(groups, wanted, strict=True):  # the model's weights by name, and any others as they are
+            found = [new.get(each) if isinstance(each, str) else each for each in own]
+            group["params"] = [weight for weight in found if weight is not None]
         for optimizer in self.state.optimizers:
             optimizer.state.clear()
 
 
 def _make_duplicate(duplicate: Any, of: Any) -> None:
+    """Give `duplicate` the class and the very same `__dict__` as `of`."""
     object.__setattr__(duplicate, "__class__", type(of))
     object.__setattr__(duplicate, "__dict__", vars(of))
 
 
 def _bind_imported(snapshot: dict[str, Any]) -> None:
+    """Put the saved models and tensors into the globals of the imported modules that the step functions use."""
     for number, imported in snapshot["imported"].items():
         Variables(snapshot["functions"][number]).write(imported)
 
 
 class Scope:
-    """A step's variables as attributes, where a tokenizer is looked for."""
+    """Holds a step's variables as attributes, since a tokenizer is looked for among the attributes of `owners`."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         vars(self).update(values)

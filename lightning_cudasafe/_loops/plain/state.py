@@ -20,17 +20,23 @@ from .parts import Parts, is_part
 from .variables import Variables, variables_of
 
 _SHARDED = {"FullyShardedDataParallel", "FSDPModule"}
-_OUTLETS = ("tqdm.", "rich.", "accelerate.tracking", "lightning.fabric.loggers.", "lightning_fabric.loggers.")
+_PROGRESS_AND_LOGGING = (
+    "tqdm.",
+    "rich.",
+    "accelerate.tracking",
+    "lightning.fabric.loggers.",
+    "lightning_fabric.loggers.",
+)
 _FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "transformers", "peft")
 
 
 class PlainState:
-    """Owns the module that joins the models, if there are several."""
+    """The LoopState of a loop that uses `watch`. If there are several models, `module` has them as its children."""
 
     loop = "plain"
     count = 0  # of the step that is about to run
     is_mid_update = False
-    has_pending_gradients: Callable[[], bool] = bool
+    has_pending_gradients: Callable[[], bool] = bool  # it gives False, until the run puts its own function here
 
     def __init__(self, parts: Parts, functions: dict[int, Any], device: torch.device) -> None:
         self.parts = parts
@@ -68,7 +74,7 @@ class PlainState:
 
     def snapshot_contents(self, lighten: Lighten, *, is_full: bool) -> dict[str, Any]:
         keeps_gradients = is_full and self.has_pending_gradients()
-        weights = [each for each in self.module.parameters() if keeps_gradients and each.grad is not None]
+        weights = [each for each in self.module.parameters() if each.grad is not None] if keeps_gradients else []
         return vars(self.parts) | {
             "count": self.count,
             "gradients": [(each, each.grad) for each in weights],
@@ -83,17 +89,18 @@ class PlainState:
             return Unwatched(kind.__name__)
         if homes[0].startswith("datasets.") and kind.__name__.endswith(("Dataset", "DatasetDict")):
             return DataPlaceholder(kind.__name__, known_length(value), {})
-        return Muted(kind.__name__) if any(home.startswith(_OUTLETS) for home in homes) else None
+        return Muted(kind.__name__) if any(home.startswith(_PROGRESS_AND_LOGGING) for home in homes) else None
 
     def protect_teardown(self) -> None:
-        """The loop has none of ours."""
+        """Do nothing, since no framework tears a plain loop down."""
 
     def pass_on_sigterm(self) -> None:
         terminate_soon()
 
     def close_progress_bar(self) -> None:
-        """Or it draws itself over our messages, and again at exit."""
-        for bar in list(getattr(getattr(sys.modules.get("tqdm.std"), "tqdm", None), "_instances", ())):
+        """Close tqdm's bars, which would draw themselves over our messages, and again at exit."""
+        tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+        for bar in list(getattr(tqdm, "_instances", ())):  # it has no public list of the open bars
             bar.close()
 
 
@@ -103,8 +110,11 @@ def device_of(module: nn.Module, leaves: Collection[Tensor] = ()) -> torch.devic
 
 
 def _lightened(variables: Variables, lighten: Lighten) -> dict[str, Any]:
-    """Keeps out the corpus that a step may have within reach. Returns those of its models and tensors that are
-    globals of an importable module, which a replay's import would make anew or not at all."""
+    """Keep out of the snapshot any corpus that a step has within reach.
+
+    Returns those of the step's models and tensors that are globals of an importable module, since a replay's import
+    would make them anew or not at all.
+    """
     values = variables.read()
     needed = {id(each) for each in values.values() if issubclass(type(each), Tensor) or is_part(each)}
     walked = needed | variables.objects.keys()
@@ -116,4 +126,5 @@ def _lightened(variables: Variables, lighten: Lighten) -> dict[str, Any]:
 
 
 def is_importable(scope: Any) -> bool:
+    """Whether it is the globals of a module that a replay imports, as opposed to those of a script."""
     return type(scope) is dict and "__spec__" in scope and scope.get("__name__") not in SCRIPTS
