@@ -1,4 +1,4 @@
-"""A trial of many steps that says how far it is, and leaves snapshots from which a later one can resume."""
+"""A trial of many steps that reports its progress, and leaves snapshots from which a later one can resume."""
 
 import pickle
 import time
@@ -15,22 +15,26 @@ from ..trials import Trials
 
 _TIME_PER_SNAPSHOT = 10  # times what taking it cost
 _TELL_EVERY = 0.1  # seconds
-_WAYPOINT = "waypoint.pickle"
+_LATEST = "latest-snapshot.pickle"  # in the scratch folder: the SnapshotInfo of the last that a trial took
 _PURPOSE = "running the steps"
 
 
 def run_with_snapshots(trials: Trials, trial: Trial, takes_snapshots: bool) -> tuple[Outcome, SnapshotInfo | None]:
-    """Also returns the last snapshot that was taken on the way."""
-    note = trials.folder / _WAYPOINT
-    earlier = pickle.loads(note.read_bytes()) if note.exists() else None
-    outcome = trials.run(
-        replace(trial, before_step=_BeforeStep(trial, trials.folder, takes_snapshots and not trial.shape_only)),
-        _PURPOSE,
-    )
-    latest = pickle.loads(note.read_bytes()) if note.exists() else None
-    if earlier not in (None, latest):
+    """Run the trial, and return its outcome and the last snapshot that was taken on the way."""
+    earlier = _latest_in(trials.folder)
+    before_step = _BeforeStep(trial, trials.folder, takes_snapshots and not trial.shape_only)
+    outcome = trials.run(replace(trial, before_step=before_step), _PURPOSE)
+    latest = _latest_in(trials.folder)
+    if latest == earlier:
+        return outcome, None
+    if earlier is not None:
         (trials.folder / earlier.file).unlink(missing_ok=True)
-    return outcome, None if latest == earlier else latest
+    return outcome, latest
+
+
+def _latest_in(folder: Path) -> SnapshotInfo | None:
+    file = folder / _LATEST
+    return pickle.loads(file.read_bytes()) if file.exists() else None
 
 
 class _BeforeStep:
@@ -47,7 +51,8 @@ class _BeforeStep:
         self._taken: SnapshotInfo | None = None
 
     def __call__(self, info: StepInfo, loop: LoopState) -> None:
-        if (began := time.monotonic()) >= self._line_due:
+        began = time.monotonic()
+        if began >= self._line_due:
             tell(f"{_PURPOSE} ({len(self._trial.steps) - self._done} left)")
             self._line_due = began + _TELL_EVERY
         has_stepped = info.step.global_step != self._trial.steps[self._done - 1].step.global_step
@@ -62,7 +67,7 @@ class _BeforeStep:
         snapshot = replace(self._trial.snapshot, serial=info.serial, step=info.step, frozen=False)
         (self._folder / snapshot.file).unlink(missing_ok=True)  # it may be a link into the user's bundle
         StatePickler(loop).pickle("full").write(self._folder / snapshot.file)
-        (self._folder / _WAYPOINT).write_bytes(pickle.dumps(snapshot))
+        (self._folder / _LATEST).write_bytes(pickle.dumps(snapshot))
         if self._taken is not None:
             (self._folder / self._taken.file).unlink()
         self._taken = snapshot

@@ -19,7 +19,7 @@ _UNFINISHED = failed(None, "The search was stopped before it had tried the recor
 
 
 class _Proved(NamedTuple):
-    """One record."""
+    """A record that was shown to fail, with its failure and the check that showed it."""
 
     sample: Sample
     seen: Seen
@@ -27,13 +27,18 @@ class _Proved(NamedTuple):
 
 
 def result_of(state: RecordSearch, stopped: str | None, of_the_crash: Report | None = None) -> Bisection:
-    """`stopped` says why the search did not end by itself. `of_the_crash` is the report to add the finding to."""
+    """Turn the search's state into its result.
+
+    `stopped` says why the search did not end by itself. `of_the_crash` is the report to add the finding to.
+    """
     if not state.failures:
         if stopped:
             return Bisection("replay_failed", f"No step had failed when {stopped}.", minimal=False)
         return Bisection("not_reproduced", "No step failed.")
     answers = [_answer(each) for each in state.failures]
-    proved = [each for pair in zip(state.failures, answers, strict=True) for each in _proved(state, *pair)]
+    proved = []
+    for failing, answer in zip(state.failures, answers, strict=True):
+        proved += _proved(state, failing, answer)
     samples = [each.sample for each in proved]
     by_loader = {name: sorted(_indices(samples, name)) for name in sorted({sample.loader for sample in samples})}
     steps = [sample.step for sample in samples] or [batch.step for batch in state.failures[0].batches]
@@ -69,11 +74,13 @@ def _proved(state: RecordSearch, failing: FailingBatches, answer: Answer) -> lis
 
 
 def _labels(index: int, record: Record | None) -> dict[str, str]:
-    """Behind a split, the dataset index is not the record's own number."""
+    """Return the record's fields, and its own index where a split makes that differ from the dataset index."""
     if record is None:
         return {}
     fields = {name: str(value) for name, value in record.fields.items()}
-    return fields | ({} if record.index == index else {f"index in {record.dataset}": str(record.index)})
+    if record.index != index:
+        fields[f"index in {record.dataset}"] = str(record.index)
+    return fields
 
 
 def _indices(samples: list[Sample], loader: str) -> set[int]:
@@ -88,19 +95,8 @@ def _faults(proved: list[_Proved]) -> list[Fault]:
         proved = [each for each in proved if not each.seen.failure.is_same(like)]
         steps = list(dict.fromkeys(sample.step for sample in samples))
         indices = sorted({sample.dataset_index for sample in samples if sample.dataset_index is not None})
-        faults.append(
-            Fault(
-                like.site.module,
-                like.site.op,
-                like.rule,
-                like.problem,
-                like.site.source,
-                steps,
-                samples,
-                indices,
-                False,
-            )
-        )
+        at = like.site
+        faults.append(Fault(at.module, at.op, like.rule, like.problem, at.source, steps, samples, indices, flaky=False))
     return faults
 
 
@@ -112,10 +108,11 @@ def _report(state: RecordSearch, proved: list[_Proved], otherwise: CheckResult, 
     alike = [each for each in proved if each.sample.loader == sample.loader and each.seen.failure.is_same(seen.failure)]
     first = [each.sample for each in alike if each.sample.step == sample.step]
     indices = [each.dataset_index for each in first if each.dataset_index is not None]
-    records = [state.records[key] for index in indices if (key := (sample.loader, index)) in state.records]
+    keys = [(sample.loader, index) for index in indices]
+    records = [state.records[key] for key in keys] if all(key in state.records for key in keys) else []
     places = [each.position for each in first]
     inputs = base.culprit.inputs if base and base.culprit else []
-    candidate = Culprit(sample.step, inputs, places, indices, None, [], records if len(records) == len(indices) else [])
+    candidate = Culprit(sample.step, inputs, places, indices, records=records)
     report = replace(base or seen.report, step=sample.step, element=None)
     count = _count(state, alike) if state.find_all else earlier_count(base, report)
     judged = with_finding(report, seen.failure, Finding([result], candidate, count=count))
@@ -132,9 +129,10 @@ def _count(state: RecordSearch, alike: list[_Proved]) -> Count:
     length = state.marks.get(loader, {}).get("length")
     triggers = [Trigger(each.sample.dataset_index or 0, each.seen.failure.value) for each in alike]
     values = [trigger.value for trigger in triggers]
+    in_whole_dataset = len(alike) * max((length or 0) / checked, 1)  # an estimate, unless the sweep has ended
     return Count(
         Prevalence(len(alike), checked, loader in state.totals),
         sorted(triggers, key=lambda trigger: trigger.dataset_index),
         needed_size(failure, [value for each in alike for value in bad_values(each.seen.failure)]),
-        is_common(failure.rule, values, len(alike) * max((length or 0) / checked, 1), length),
+        is_common(failure.rule, values, in_whole_dataset, length),
     )

@@ -4,6 +4,7 @@ The loop asks for a batch, and cannot be called. So the search raises `Needs` fo
 run again from the start once that is known. Its state is plain data, and outlives a script that ends too soon.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from ..search import all_causes
 STATE = "search.pickle"  # in the scratch folder
 
 _REPEATS = 3  # of a record's failure, before it is believed
+_MODEL_AT_FAULT = "The model is at fault, not a record: a batch that passed fails now."
 
 
 class Feeding(NamedTuple):
@@ -63,7 +65,7 @@ class FailingBatches:
 
 @dataclass
 class RecordSearch:
-    """All that the script's processes hand on."""
+    """The state of the whole search, which each run of the script hands on to the next."""
 
     find_all: bool
     enough: int | None = None  # with `find_all`, it ends once it has proved more records than a job may skip
@@ -88,45 +90,53 @@ class RecordSearch:
 
 
 class Answer(NamedTuple):
-    """Of the search in one FailingBatches."""
+    """What the search in one FailingBatches has found."""
 
     result: CheckResult
     guilty: dict[int, Seen]  # by dataset index
 
 
 def search(failing: FailingBatches) -> Answer:
-    """Raises Needs."""
+    """Return the records that make these batches fail. Raises Needs for the first trial whose outcome is not known."""
     size = max((len(batch.indices) for batch in failing.batches), default=0)
     replacements = [
         index for index in failing.replacements if all(index not in batch.indices for batch in failing.batches)
     ]
 
     def outcome(indices: list[int], repeat: int = 0) -> Seen | None:
-        if (feeding := Feeding(tuple(indices), repeat)) not in failing.outcomes:
+        feeding = Feeding(tuple(indices), repeat)
+        if feeding not in failing.outcomes:
             raise Needs(feeding)
         return failing.outcomes[feeding]
 
     def among_replacements(records: list[int], repeat: int = 0) -> Seen | None:
-        """They go last, where an index into the batch's own nodes or tokens has nothing behind it."""
-        return outcome([*islice(cycle(replacements or records), size - len(records)), *records], repeat)
+        """Try the records in a batch that is filled up with sound ones.
+
+        They go last, where an index into the batch's own nodes or tokens has nothing behind it.
+        """
+        filling = islice(cycle(replacements or records), size - len(records))
+        return outcome([*filling, *records], repeat)
 
     def fails_alone(index: int) -> Seen | None:
-        """Or beside one other, since batch norm refuses a batch of one."""
+        """Try the record in a batch of its own, or beside one other if that is fatal, as it is under batch norm."""
         alone = outcome([index])
-        return outcome([*(replacements[:1] or [index]), index]) if Feeding((index,)) in failing.fatal else alone
+        if Feeding((index,)) not in failing.fatal:
+            return alone
+        companion = replacements[0] if replacements else index
+        return outcome([companion, index])
 
     if not size:
         lack = "has no dataset indices" if failing.loader else "is not from a DataLoader in the main thread"
         return Answer(failed(None, f"The batch {lack}, so no record can be tried."), {})
     if replacements and among_replacements([]):
-        return Answer(failed("model", "The model is at fault, not a record: a batch that passed fails now."), {})
+        return Answer(failed("model", _MODEL_AT_FAULT), {})
     groups = [[i for i in dict.fromkeys(batch.indices) if i not in failing.known] for batch in failing.batches]
     causes = [cause for group in groups for cause in _causes(group, among_replacements)]
     singles = list(dict.fromkeys(cause[0] for cause in causes if len(cause) == 1))
     steady = [index for index in singles if all(among_replacements([index], repeat) for repeat in range(_REPEATS))]
     guilty = list(filter(fails_alone, steady))  # one that only added to a total does not
     if replacements and among_replacements([], repeat=1):
-        return Answer(failed("model", "The model is at fault, not a record: a batch that passed fails now."), {})
+        return Answer(failed("model", _MODEL_AT_FAULT), {})
     if not causes or len(steady) < len(singles):
         return Answer(failed(None, "The same records both fail and pass, so nobody is accused."), {})
     if not guilty:
@@ -138,7 +148,7 @@ def search(failing: FailingBatches) -> Answer:
     return Answer(passed(reason), {index: seen for index in guilty if (seen := among_replacements([index]))})
 
 
-def _causes(group: list[int], fails: Any) -> list[list[int]]:
-    """By their places, so that the records keep the order in which they failed."""
+def _causes(group: list[int], fails: Callable[[list[int]], Seen | None]) -> list[list[int]]:
+    """Return the minimal failing subsets. It searches by place, so that records keep the order in which they failed."""
     causes = all_causes(range(len(group)), lambda places: bool(fails([group[at] for at in places])))
     return [[group[at] for at in cause] for cause in causes]

@@ -12,16 +12,22 @@ from ..._bundle.pending import keep_out_of_git
 from ..._bundle.saving import add_file, save_bundle
 from ..._replay.trial import Trial
 
-_REPLACEMENTS = 2
-_CHUNK = 16 * 2**20
+_REPLACEMENTS = 2  # healthy steps of each loop
+_CHUNK = 16 * 2**20  # bytes
 
 
 def save_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[StepInfo], dirpath: Path) -> Path:
-    """A few `healthy` steps are numbered before the snapshot, so that a replay borrows their samples but skips them."""
+    """Save the trial's steps and snapshot as a new bundle in `dirpath`, and return its folder.
+
+    A few `healthy` steps are numbered before the snapshot, so that a replay can use their samples but does not run
+    them.
+    """
     loops = dict.fromkeys(info.loop for info in trial.steps)
     needed = {info.serial for info in trial.steps}
     spare = [info for info in healthy if info.serial not in needed]
-    replacements = [r for loop in loops for r in [r for r in spare if r.loop == loop][-_REPLACEMENTS:]]
+    replacements = []
+    for loop in loops:
+        replacements += [info for info in spare if info.loop == loop][-_REPLACEMENTS:]
     kept = [*replacements, *trial.steps]
     steps = [replace(info, serial=serial, suspect=info is kept[-1]) for serial, info in enumerate(kept)]
     serials = {info.serial: serial for serial, info in enumerate(kept)}
@@ -44,10 +50,8 @@ def save_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[S
         history=[],
     )
     optional = {items_file(new): items_file(old) for old, new in items.items()}
-    optional |= {
-        name: name
-        for name in [*map(collate_file, manifest.collates), *map(dataset_sample_file, manifest.dataset_samples)]
-    }
+    of_loaders = [*map(collate_file, manifest.collates), *map(dataset_sample_file, manifest.dataset_samples)]
+    optional |= {name: name for name in of_loaders}
     lost = lost_files(source, manifest)
     files |= {new: _chunks(source / old) for new, old in optional.items() if old not in lost}
     # What is lost stays listed, so that a replay of the new bundle knows of it too.
@@ -58,7 +62,8 @@ def save_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[S
     folder = save_bundle(dirpath, reduced, files)
     keep_out_of_git(folder)
     probes = read_collation(source)
-    if own := [probe | {"serial": serials[probe["serial"]]} for probe in probes if probe["serial"] in serials]:
+    own = [probe | {"serial": serials[probe["serial"]]} for probe in probes if probe["serial"] in serials]
+    if own:
         add_file(folder, COLLATION, json.dumps(own))
     return folder
 

@@ -81,7 +81,7 @@ def _report(reduced: Trials, case: FailingSteps, options: BisectOptions, was_sto
     if not (case.flaky or was_stopped):
         report = diagnose(reduced, options.device or "cpu")
         if not reduced.stop:
-            named = report.culprit.samples or [] if report.culprit else []
+            named = (report.culprit.samples or []) if report.culprit else []
             if report.verdict != "replay_failed" and not any(sample.position in named for _, sample in case.samples):
                 case.samples = []  # on another device, or among other replacements, the judge does not name them
             guard.unguarded(add_file, reduced.folder, REPORT, report.to_json())
@@ -89,13 +89,16 @@ def _report(reduced: Trials, case: FailingSteps, options: BisectOptions, was_sto
     why = "The failure comes and goes" if case.flaky else "The search was stopped"
     verdict: Verdict = "reproduced" if case.trial.device == "cpu" else "device_only"
     failure = replace(case.failure, serial=reduced.manifest.steps[-1].serial)
-    return report_of(reduced, verdict, f"{why}, so there was no diagnosis.", failure)  # not saved: a replay's can be
+    # It is not saved in the bundle, so that a later replay's report can be.
+    return report_of(reduced, verdict, f"{why}, so there was no diagnosis.", failure)
 
 
 def _faults(cases: list[FailingSteps]) -> list[Fault]:
+    """Group the cases' steps and samples by the way in which they fail."""
     faults: list[tuple[Failure, Fault]] = []
     for case in cases:
-        for failure, samples in [(failure, [sample]) for failure, sample in case.samples] or [(case.failure, [])]:
+        found = [(failure, [sample]) for failure, sample in case.samples]
+        for failure, samples in found or [(case.failure, [])]:
             fault = next((fault for like, fault in faults if like.is_same(failure) and fault.flaky == case.flaky), None)
             if fault is None:
                 at = failure.site
@@ -107,11 +110,12 @@ def _faults(cases: list[FailingSteps]) -> list[Fault]:
 
 
 def _marks(manifest: Manifest, samples: list[Sample]) -> dict[str, dict[str, Any]]:
-    """Each dataset's length and columns, and where the accused indices lead in the innermost ones."""
+    """Return each dataset's length and columns, and where the accused indices lead in the innermost datasets."""
     marks: dict[str, dict[str, Any]] = {}
     feeds = {info.step: info.feeds for info in manifest.steps}
     for sample in samples:
-        for feed in feeds[step := sample.step]:
+        step = sample.step
+        for feed in feeds[step]:
             if feed.indices and sample.loader == loader_name(step.stage, step.dataloader_idx, feed.path):
                 mark = marks.setdefault(sample.loader, {"length": feed.length, "within": {}})
                 if feed.columns:
@@ -122,6 +126,7 @@ def _marks(manifest: Manifest, samples: list[Sample]) -> dict[str, dict[str, Any
 
 
 def _indices(samples: list[Sample]) -> list[int] | None:
+    """Return the samples' dataset indices, or None if there are samples and none has an index."""
     known = {sample.dataset_index for sample in samples if sample.dataset_index is not None}
     return sorted(known) if known or not samples else None
 

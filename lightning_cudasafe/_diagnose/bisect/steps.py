@@ -21,7 +21,7 @@ from .long_trial import run_with_snapshots
 
 REPEATS = 3  # of a result, before it is believed
 
-_MOST_UNEXPLAINED = 8
+_MOST_UNEXPLAINED = 8  # failing steps with no sample to blame, after which `find_all` gives up
 
 
 @dataclass
@@ -35,7 +35,7 @@ class FailingSteps:
 
 
 class StepSearch:
-    """Owns the steps that are still to be run, and `cases`: the best result so far, also after Stopped."""
+    """Searches a bundle's steps. `cases` is the best result so far, also after `run` has raised Stopped."""
 
     def __init__(self, trials: Trials, options: BisectOptions) -> None:
         self._trials = trials
@@ -49,36 +49,43 @@ class StepSearch:
         self.gave_up: str | None = None  # why, if it did with budget to spare
 
     def run(self) -> None:
-        outcome, waypoint, has_passed = self._first_pass()
+        outcome, resume_from, has_passed = self._first_pass()
         if outcome.failure is not None and not matches(self._trials.manifest.cause, outcome.failure):
             self.other_failure = outcome.failure
             return
         while (failure := outcome.failure) is not None:
             self.whole = replace(self.whole, halt_at_silent=self.whole.halt_at_silent or outcome.is_silent)
-            trial = replace(
-                self.whole.through(failure.serial), must_reach=failure.site if self.whole.shape_only else None
-            )
-            self.cases.append(case := FailingSteps(failure, trial, has_passed))
+            must_reach = failure.site if self.whole.shape_only else None
+            trial = replace(self.whole.through(failure.serial), must_reach=must_reach)
+            case = FailingSteps(failure, trial, flaky=has_passed)
+            self.cases.append(case)
             self._reduce(case, outcome)
-            if not self._options.find_all or not (rest := self._without(case, waypoint)).steps:
+            if not self._options.find_all:
+                return
+            rest = self._without(case, resume_from)
+            if not rest.steps:
                 return
             if sum(not each.samples for each in self.cases) >= _MOST_UNEXPLAINED:
                 self.gave_up = f"{_MOST_UNEXPLAINED} steps failed with no sample to blame"
                 return
             outcome, further = self._run(rest)
-            waypoint = further or rest.snapshot
+            resume_from = further or rest.snapshot
             has_passed = False
             trial_error = outcome.trial_error or outcome.missing_values
             self.gave_up = f"a trial could not run: {trial_error}" if trial_error else None
 
     def _run(self, trial: Trial) -> tuple[Outcome, SnapshotInfo | None]:
-        result = run_with_snapshots(self._trials, trial, self._options.find_all)
-        if result[0].trial_error and self._trials.stop:
+        outcome, snapshot = run_with_snapshots(self._trials, trial, self._options.find_all)
+        if outcome.trial_error and self._trials.stop:
             raise Stopped
-        return result
+        return outcome, snapshot
 
     def _first_pass(self) -> tuple[Outcome, SnapshotInfo | None, bool]:
-        """The last result says whether the steps also passed."""
+        """Run all the steps, in the first mode that can.
+
+        Returns the outcome, the last snapshot on the way, and whether the steps passed at first, which makes a later
+        failure flaky.
+        """
         trials = self._trials
         options = self._options
         modes = modes_for_many_steps(
@@ -86,7 +93,7 @@ class StepSearch:
         )
         for mode in modes:
             whole = replace(mode.of(self.whole), passes_missing_kernels=mode.shape_only)
-            outcome, waypoint = self._run(whole)
+            outcome, resume_from = self._run(whole)
             if not mode.shape_only and not (outcome.trial_error and outcome.trial_error.is_the_devices):
                 break
             failing = whole.through(outcome.failure.serial) if outcome.failure else None
@@ -94,20 +101,20 @@ class StepSearch:
                 self.whole = whole
                 return outcome, None, False
         if whole.shape_only:
-            reason = outcome.trial_error or TrialError(
-                TrialErrorKind.UNKNOWN, outcome.unknown or "the run's failure does not recur"
-            )
+            unknown = outcome.unknown or "the run's failure does not recur"
+            reason = outcome.trial_error or TrialError(TrialErrorKind.UNKNOWN, unknown)
             raise BisectError(f"The steps were run again, but {reason}.")
         self.whole = whole
         has_passed = outcome.passed
         for _ in range(REPEATS - 1):
             if outcome.passed:
-                outcome, waypoint = self._run(whole)
+                outcome, resume_from = self._run(whole)
         if outcome.trial_error:
             raise BisectError(f"The steps could not be run again: {outcome.trial_error}.")
-        return outcome, waypoint, has_passed
+        return outcome, resume_from, has_passed
 
     def _reduce(self, case: FailingSteps, outcome: Outcome) -> None:
+        """Shrink the case to the steps that its failure needs, check that it recurs, and look for its samples."""
         *earlier, last = case.trial.steps
         by_serial = {info.serial: info for info in earlier}
         whole = case.trial
@@ -128,9 +135,10 @@ class StepSearch:
             case.flaky = not earlier or not fails(list(by_serial), "checking that it recurs")
             needed = [] if case.flaky else minimise(list(by_serial), fails)
         case.flaky = case.flaky or not all(fails(needed, "checking that it recurs") for _ in range(REPEATS))
-        case.trial = replace(whole, steps=[*(by_serial[serial] for serial in needed if not case.flaky), last])
         if case.flaky:
+            case.trial = replace(whole, steps=[last])
             return
+        case.trial = replace(whole, steps=[*(by_serial[serial] for serial in needed), last])
         if not last.suspect and len(self.cases) == 1 and not whole.halt_at_silent:
             healthy = position(last.step)
             raise BisectError(f"A step that was healthy in the run ({healthy}) fails in trials: {case.failure.problem}")
@@ -139,43 +147,50 @@ class StepSearch:
             self._ask_judge(case, case.trial, outcome)
 
     def _find_replacement(self, trial: Trial) -> None:
-        """If no step before it has passed, a later one can show that the model does fit the data."""
+        """If the loop's very first step fails, look for a later one that passes and so shows that the model fits."""
         failing = trial.steps[-1]
         alike = [info for info in self.whole.steps if info.step.in_loop_of(failing.step)]
-        for later in alike[1 : 1 + REPEATS] if alike[0].serial == failing.serial else ():
+        if alike[0].serial != failing.serial:
+            return
+        for later in alike[1 : 1 + REPEATS]:
             if self._trials.run(replace(trial, steps=[later]), "looking for a healthy step").passed:
-                return self._trials.batches.cleared.add(later.serial)
+                self._trials.batches.cleared.add(later.serial)
+                return
 
     def _ask_judge(self, case: FailingSteps, trial: Trial, outcome: Outcome) -> None:
         assert outcome.failure is not None
         finding = judge(trace_failure(self._trials, Attempt(Result.REPRODUCED, trial, outcome), needs_every_step=True))
         named = [each for each in (finding, *finding.accomplices) if each.suspect and finding.names_samples]
         guilty = sorted(named, key=lambda each: each.suspect.batch.info.serial if each.suspect else 0)
-        for each in guilty[:1] if self._options.find_all else guilty:  # without the earliest, the failure is gone
+        if self._options.find_all:  # without the earliest, the failure is gone
+            guilty = guilty[:1]
+        for each in guilty:
             case.samples += [(outcome.failure, sample) for sample in _samples(each)]
         proof = guilty[0].suspect.proof if guilty and guilty[0].suspect else None
         if self._options.find_all and proof and proof.then:
             self._ask_judge(case, *proof.then)
 
-    def _without(self, case: FailingSteps, waypoint: SnapshotInfo | None) -> Trial:
+    def _without(self, case: FailingSteps, resume_from: SnapshotInfo | None) -> Trial:
         """Leave out the step that began this failure. Returns what must be run to go on from there."""
         steps = case.trial.steps
         dropped = next((info for info in steps if any(s.step == info.step for _, s in case.samples)), steps[0])
         self.whole = replace(self.whole, steps=_left_out(self.whole.steps, dropped))
         self._trials.batches.unhealthy.add(dropped.serial)
         self._trials.batches.cleared.discard(dropped.serial)
-        if waypoint is None or waypoint.serial > dropped.serial:  # it holds what that step did
+        if resume_from is None or resume_from.serial > dropped.serial:  # it holds what that step did
             return self.whole
-        return replace(
-            self.whole, snapshot=waypoint, steps=[r for r in self.whole.steps if r.serial >= waypoint.serial]
-        )
+        later = [info for info in self.whole.steps if info.serial >= resume_from.serial]
+        return replace(self.whole, snapshot=resume_from, steps=later)
 
 
 def _left_out(steps: list[StepInfo], dropped: StepInfo) -> list[StepInfo]:
-    """If it applied accumulated gradients, the step before it must, as an epoch's last does."""
+    """Return the steps without `dropped`.
+
+    If it applied accumulated gradients, the step before it must do that instead, as an epoch's last step does.
+    """
     group = [r for r in steps if r.step.stage == "train" and r.step.global_step == dropped.step.global_step]
-    heir = group[-2] if dropped.accumulate > 1 and len(group) > 1 and group[-1] is dropped else None
-    return [replace(r, epoch_length=r.step.batch_idx + 1) if r is heir else r for r in steps if r is not dropped]
+    new_last = group[-2] if dropped.accumulate > 1 and len(group) > 1 and group[-1] is dropped else None
+    return [replace(r, epoch_length=r.step.batch_idx + 1) if r is new_last else r for r in steps if r is not dropped]
 
 
 def _samples(finding: Finding) -> list[Sample]:
