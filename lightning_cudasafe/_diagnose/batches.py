@@ -1,4 +1,4 @@
-"""A bundle's batches, split by loader, each with healthy ones beside it that can lend their samples."""
+"""A bundle's batches, split by loader, each with the healthy ones whose samples can replace its own."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,7 +50,10 @@ class LoaderBatch:
 
     @cached_property
     def rows(self) -> Rows | None:
-        """Their indices only keep a record from being its own replacement. `item_in` has those that are shown."""
+        """The batch as rows, if its layout is known.
+
+        Their indices serve only to keep a record from replacing itself. `item_in` gives the ones that are proved.
+        """
         return Rows(self.layout, self.feed.indices, self.root == "batch") if self.layout else None
 
     @cached_property
@@ -66,7 +69,7 @@ class LoaderBatch:
         return Matcher(self.layout, self.items) if self.layout and self.items else None
 
     def item_in(self, row: int) -> int | None:
-        """The place in the sampler's list of the item that this row is shown to be."""
+        """Return the place in the sampler's list of the item that this row is shown to be, or None."""
         indices = self.feed.indices
         layout = self.layout
         if not (indices and layout):
@@ -82,20 +85,24 @@ class LoaderBatch:
         return indices.index(order[row]) if order and len(order) == layout.size else None
 
     def source_of(self, item: int) -> str:
-        return str(sources[item]) if (sources := (self._saved or {}).get("sources")) else OWN
+        sources = self._saved.get("sources")
+        return str(sources[item]) if sources else OWN
 
     def record_of(self, item: int) -> Record:
-        if records := (self._saved or {}).get("records"):
+        if records := self._saved.get("records"):
             return Record(**records[item])
         datasets = self.feed.datasets or [OUTERMOST]
-        return Record((self.feed.within or self.feed.indices or [])[item], datasets[item % len(datasets)], {})
+        indices = self.feed.within or self.feed.indices or []
+        return Record(indices[item], datasets[item % len(datasets)], {})
 
     @cached_property
-    def _saved(self) -> dict[str, Any] | None:
-        return self._batches.items(self.info).get(self.feed.loader)
+    def _saved(self) -> dict[str, Any]:
+        """What was read from the dataset for this batch after the crash. It is empty if nothing was."""
+        return self._batches.items(self.info).get(self.feed.loader, {})
 
     @cached_property
     def _alike(self) -> list["LoaderBatch"]:
+        """The same loader's batches in the other steps, nearest first."""
         nearest = sorted(self._batches.steps, key=lambda other: abs(other.serial - self.info.serial))
         return [
             LoaderBatch(self._batches, other, feed, self._healthy_before, None)
@@ -110,8 +117,9 @@ class LoaderBatch:
         known = self._batches.axes
         if feed.changed:
             return Collated(self.batch, feed.path, feed.size, False, self._axes_shown_by_contents())
-        if feed.loader not in known and not feed.default_collate and (items := self.items) and items.size > 1:
-            known.update({feed.loader: axes_of(self.batch, self._alone, self.root)} if self._alone else {})
+        needs_axes = feed.loader not in known and not feed.default_collate
+        if needs_axes and self.items and self.items.size > 1 and self._alone:
+            known[feed.loader] = axes_of(self.batch, self._alone, self.root)
         return Collated(self.batch, feed.path, feed.size, feed.default_collate, known.get(feed.loader))
 
     @cached_property
@@ -119,7 +127,10 @@ class LoaderBatch:
         return [batch for batch in self.items.alone if batch is not None] if self.items else []
 
     def _axes_shown_by_contents(self) -> dict[str, int] | None:
-        """The loop may have transposed the batch, or added to it. None unless every tensor has the items' rows."""
+        """Return each tensor's batch axis, or None unless every tensor has the items' rows.
+
+        The contents must show it, since the loop may have transposed the batch or added to it.
+        """
         axes = axes_of(self.batch, self._alone, self.root) if self._alone else {}
         items = list(map(leaves_of, self._alone))
         for path, leaf in leaves_of(self.batch, self.root).items():
@@ -132,7 +143,7 @@ class LoaderBatch:
 
 
 class Batches:
-    """Owns the few steps that are loaded, and the knowledge of which steps may not lend their samples."""
+    """Loads a bundle's batches and items, keeps a few in memory, and knows which steps can supply replacements."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder
@@ -149,7 +160,7 @@ class Batches:
         self.collate = lru_cache(self._load_collate)
 
     def of(self, trial: Trial, info: StepInfo, healthy_before: int) -> list[LoaderBatch]:
-        """As `trial` has them. Steps before `healthy_before` may lend their samples."""
+        """Return a step's batches as `trial` has them. Steps before `healthy_before` can supply replacements."""
         altered = trial.batches.get(info.serial)
         return [LoaderBatch(self, info, feed, healthy_before, altered) for feed in feeds_of(info)]
 
@@ -171,19 +182,19 @@ class Batches:
         return None
 
     def probed_order(self, info: StepInfo, feed: Feed) -> list[int] | None:
-        """Bundles from before items were saved have the order that a probe found."""
+        """Return the rows' dataset indices as a probe found them, in a bundle from before items were saved."""
         probes = (probe for probe in self._probes if (probe["serial"], probe["loader"]) == (info.serial, feed.loader))
         return next((probe["indices"] for probe in probes), None)
 
     def _load_collate(self, loader: int) -> Callable[[Any], Any] | None:
-        def guarded(items: Any) -> Any:
+        def collate_in_replay(items: Any) -> Any:
             with kept_alive():
                 return collate(items)
 
         with suppress(Exception):
             if loader in self.manifest.collates:
                 collate = self._load_optional(collate_file(loader))
-                return guarded
+                return collate_in_replay
         is_torchs = any(feed.loader == loader and feed.default_collate for step in self.steps for feed in step.feeds)
         return default_collate if is_torchs and collate_file(loader) in self.lost else None
 
@@ -194,9 +205,10 @@ class Batches:
 
 
 def feeds_of(info: StepInfo) -> list[Feed]:
-    """A batch that came from something other than a DataLoader counts as one loader's, of which nothing is known."""
-    return info.feeds or [Feed("batch", -1, False, None, None)]
+    """Return a step's feeds. A batch that came from no DataLoader counts as one feed, of which nothing is known."""
+    return info.feeds or [Feed("batch", loader=-1, default_collate=False, size=None, indices=None)]
 
 
 def source(info: StepInfo, feed: Feed) -> tuple[str, int, int, str]:
+    """Return a key that is equal for the batches of one loader in one loop."""
     return *info.loop, feed.path

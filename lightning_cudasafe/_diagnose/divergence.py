@@ -15,30 +15,42 @@ DIVERGED = (
 _GROWTH = {"loss": 50, "weights": 10}  # times their usual size
 _RAISED = 2  # times the usual size: from here on it counts as growing
 _FEWEST_STEPS = 2  # raised and still finite; a single jump is one batch's doing
-_WINDOW = 5
-_POINTS = 40
+_WINDOW = 5  # steps, of which a median is taken
+_POINTS = 40  # the most that a report shows
 
 
 def find_divergence(manifest: Manifest, outcome: Outcome | None = None) -> Divergence | None:
-    """From the run's own losses, continued by a replay's, or else from the size of the replay's weights."""
+    """Look for runaway growth in the run's losses, continued by a replay's, and then in the replay's weights."""
     rates = {step: rate for step, _, rate in manifest.history}
     losses = {step: float(loss) for step, loss, _ in manifest.history}
     if outcome is not None:
         losses = outcome.losses | losses
         rates = outcome.rates | rates
-    for what, sizes in (("loss", losses), ("weights", outcome.weights if outcome else {})):
-        steps = sorted(sizes)
-        if (start := _start_of_growth([sizes[step] for step in steps], _GROWTH[what])) is not None:
-            broken = next((at for at in range(start, len(steps)) if not math.isfinite(sizes[steps[at]])), len(steps))
-            shown = steps[max(start - max(broken - start, _WINDOW) // 2, 0) : broken + 1]
-            shown = shown[:: -math.ceil(len(shown) / _POINTS)][::-1]
-            values = [as_value(sizes[step]) for step in shown]
+    for what, by_step in (("loss", losses), ("weights", outcome.weights if outcome else {})):
+        steps = sorted(by_step)
+        sizes = [by_step[step] for step in steps]
+        start = _start_of_growth(sizes, _GROWTH[what])
+        if start is not None:
+            shown = [steps[at] for at in _places_to_show(sizes, start)]
+            values = [as_value(by_step[step]) for step in shown]
             return Divergence(what, steps[start], shown, values, [rates.get(step) for step in shown])
     return None
 
 
+def _places_to_show(sizes: list[float], start: int) -> range:
+    """Return evenly spaced places, from a little before the growth began to the first size that is not finite."""
+    end = next((at for at in range(start, len(sizes)) if not math.isfinite(sizes[at])), len(sizes))
+    lead_in = max(end - start, _WINDOW) // 2
+    places = range(len(sizes))[max(start - lead_in, 0) : end + 1]
+    stride = math.ceil(len(places) / _POINTS)
+    return places[::-stride][::-1]  # counted from the end, so that the last is always shown
+
+
 def _start_of_growth(sizes: list[float], growth: float) -> int | None:
-    """A loss that has fallen far and comes back to where it began is not running away, and nor is one below 0."""
+    """Return the place at which the sizes began to run away, or None if they did not.
+
+    A loss that has fallen far and comes back to where it began is not running away, and nor is one below 0.
+    """
     while sizes and not math.isfinite(sizes[-1]):
         sizes = sizes[:-1]
     finite = [size for size in sizes if math.isfinite(size)]
@@ -46,7 +58,8 @@ def _start_of_growth(sizes: list[float], growth: float) -> int | None:
         return None
     usual = min(finite[0], *(median(finite[at : at + _WINDOW]) for at in range(len(finite))))
     level = max(usual, abs(finite[0]) / _RAISED)
-    if not level or median(finite[-_FEWEST_STEPS:]) < growth * level or min(finite[-_FEWEST_STEPS:]) < _RAISED * level:
+    last = finite[-_FEWEST_STEPS:]
+    if not level or median(last) < growth * level or min(last) < _RAISED * level:
         return None
     return 1 + max(at for at, size in enumerate(sizes) if size <= _RAISED * level)
 
@@ -54,5 +67,5 @@ def _start_of_growth(sizes: list[float], growth: float) -> int | None:
 def in_words(divergence: Divergence) -> str:
     finite = [value for value in divergence.values if not isinstance(value, str)]
     what = "loss" if divergence.growing == "loss" else "largest weight"
-    span = f"from {number(float(f'{finite[0]:.3g}'))} to {number(float(f'{finite[-1]:.3g}'))}"
-    return f"Training diverged: the {what} had been growing since step {divergence.since}, {span}."
+    first, last = (number(float(f"{value:.3g}")) for value in (finite[0], finite[-1]))
+    return f"Training diverged: the {what} had been growing since step {divergence.since}, from {first} to {last}."

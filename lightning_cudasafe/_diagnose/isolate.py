@@ -12,22 +12,29 @@ _COLLATE_SEEDS = (0, 1, 2)
 
 
 def isolate(suspect: Suspect, hint: int | None = None) -> Suspect:
-    """Returns it with the accused, if there are any. `hint` is a row to try first."""
+    """Return the suspect with its `accused` samples filled in, if there are any. `hint` is a row to try first."""
     if suspect.is_certain and suspect.has_only_bad_rows:
         return suspect
     rows = suspect.traced_rows if hint is None else [hint]
     with suppress(Stopped):
         items = _items_if_they_fail(suspect)
-        found = (items and _among_items(suspect, items, rows)) or _among_rows(suspect, rows)
+        found = _among_items(suspect, items, rows) if items else None
+        if found is None:
+            found = _among_rows(suspect, rows)
         if found.accused:
             return found
     return _by_trace_alone(suspect)
 
 
 def _items_if_they_fail(suspect: Suspect) -> Items | None:
-    """Torch's own rows are the items as the run had them, which is better than a second reading."""
+    """Return the batch's items if, collated again, they give the recorded batch or the same failure.
+
+    Under torch's own collate function the rows are the items as the run had them, which is better than a second
+    reading.
+    """
     recorded = suspect.batch
-    if recorded.feed.default_collate or (items := recorded.items) is None:
+    items = None if recorded.feed.default_collate else recorded.items
+    if items is None:
         return None
     for seed in _COLLATE_SEEDS:
         before = items.with_seats({})
@@ -45,7 +52,7 @@ def _items_if_they_fail(suspect: Suspect) -> Items | None:
 
 
 def _among_items(suspect: Suspect, items: Items, rows: list[int] | None) -> Suspect | None:
-    """None if the rows should be searched instead."""
+    """Search the items. Returns None if the rows should be searched instead."""
     prover = suspect.prover_for(items)
     matcher = suspect.batch.matcher
     likely = [item for item in range(items.size) if suspect.holds_the_value(items, item)]
@@ -73,7 +80,10 @@ def _among_rows(suspect: Suspect, rows: list[int] | None) -> Suspect:
 
 
 def _by_trace_alone(suspect: Suspect) -> Suspect:
-    """Another collate function than torch's may have put one item's value into another's row, or made it up."""
+    """Accuse the rows that the trace has led to, if they are surely dataset items.
+
+    A collate function other than torch's may have put one item's value into another's row, or made it up.
+    """
     feed = suspect.batch.feed
     items = suspect.batch.items
     is_the_items = feed.default_collate or (items is not None and items.size == 1 and suspect.holds_the_value(items, 0))

@@ -16,16 +16,19 @@ from .._report.wording import position
 from .modes import Mode, latest_snapshot, snapshots_before
 from .trials import Stop, Stopped, Trials
 
-_SHORT_ROLL = 32  # steps; so few are worth running for the exact weights
+_FEW_STEPS = 32  # steps; so few are worth running for the exact weights
 _CHEAP_SECONDS = 20  # the estimate is high, as it charges a trial's start to each step
-_SLOW_SECONDS = 5
-_AROUND_NONFINITE = 8
+_SLOW_SECONDS = 5  # a trial that takes longer is worth shortening
+_AROUND_NONFINITE = 8  # steps before the first non-finite loss
 _CPUS_SHARE = 0.7  # of the time that is left, where the device comes next
+_LONG_TRIALS_SHARE = 0.5
+_EXACT_TRIALS_SHARE = 0.4
+_DEVICE_CHECKS_SHARE = 0.3
 _OTHER_SEEDS = (1, 2, 3, 4)
 
 
 class Result(Enum):
-    """Of an attempt. The most telling comes first."""
+    """How an attempt ended. The most telling comes first."""
 
     REPRODUCED = auto()
     BY_A_DRAW = auto()  # the CPU fails, by a draw that the device made differently
@@ -45,24 +48,21 @@ class Attempt:
     is_branch_unchecked: bool = False  # the step asked whether it was on a GPU, and no GPU could say what that changes
 
 
-def _after_error(trial: Trial, outcome: Outcome, reason: str) -> Attempt:
-    return Attempt(Result.TRIAL_ERROR, trial, replace(outcome, trial_error=TrialError(TrialErrorKind.OTHER, reason)))
+def _after_error(trial: Trial, outcome: Outcome, reason: str, kind: TrialErrorKind = TrialErrorKind.OTHER) -> Attempt:
+    return Attempt(Result.TRIAL_ERROR, trial, replace(outcome, trial_error=TrialError(kind, reason)))
 
 
 def reproduce(trials: Trials, modes: list[Mode], keep: Callable[[list[Attempt]], object]) -> list[Attempt]:
-    """The last attempt is the reproduction, if there is one. `keep` gets the attempts so far."""
+    """Return the attempts, of which the last is the reproduction if there is one. `keep` gets the attempts so far."""
     attempts: list[Attempt] = []
+    is_only_cpu_mode = sum(each.device == "cpu" for each in modes) == 1
     for mode in modes:
-        with_weights = [each for each in attempts if not each.trial.shape_only]
-        if not mode.autocast and any(
-            each.result not in (Result.DIFFERENT, Result.TRIAL_ERROR) for each in with_weights
-        ):
+        if _is_needless(mode, attempts):
             continue
-        if mode.shape_only and any(each.result is not Result.TRIAL_ERROR for each in with_weights):
-            continue
-        share = 1 if (mode.device, mode.shape_only) == (modes[-1].device, modes[-1].shape_only) else _CPUS_SHARE
-        is_only_cpu_mode = sum(each.device == "cpu" for each in modes) == 1
-        for plan in islice(plans(trials.manifest), 1 if mode.shape_only and not is_only_cpu_mode else None):
+        is_last_place = (mode.device, mode.shape_only) == (modes[-1].device, modes[-1].shape_only)
+        share = 1 if is_last_place else _CPUS_SHARE
+        most_plans = 1 if mode.shape_only and not is_only_cpu_mode else None
+        for plan in islice(plans(trials.manifest), most_plans):
             trial = replace(mode.of(plan), passes_missing_kernels=True)
             try:
                 last = attempt(trials, trial, share)
@@ -72,35 +72,46 @@ def reproduce(trials: Trials, modes: list[Mode], keep: Callable[[list[Attempt]],
             except Stopped:
                 return [*attempts, _after_error(trial, Outcome(), (trials.stop or Stop.TIME).value)]
             keep([*attempts, last])
-            attempts.append(last := _made_exact(trials, last))
+            last = _made_exact(trials, last)
+            attempts.append(last)
             if last.result is Result.REPRODUCED:
                 return attempts
-            trial_error = last.outcome.trial_error
-            would_recur = trial_error and (
-                trial_error.is_the_devices or (share < 1 and trial_error.error_kind is TrialErrorKind.LATE)
-            )
+            error = last.outcome.trial_error
+            would_recur = error and (error.is_the_devices or (share < 1 and error.error_kind is TrialErrorKind.LATE))
             if would_recur or last.result in (Result.BY_A_DRAW, Result.BY_A_BRANCH):
                 break
     return attempts
 
 
+def _is_needless(mode: Mode, attempts: list[Attempt]) -> bool:
+    """Whether the mode is a fallback, in float32 or on shapes only, for a replay that has worked."""
+    results = {each.result for each in attempts if not each.trial.shape_only} - {Result.TRIAL_ERROR}
+    if not mode.autocast and results - {Result.DIFFERENT}:
+        return True
+    return mode.shape_only and bool(results)
+
+
 def _made_exact(trials: Trials, found: Attempt) -> Attempt:
-    """With the steps that were skipped, the weights are the run's own, and so are the values in the report."""
+    """Repeat a reproduction with the steps that it skipped, if that is cheap or the failure may depend on them.
+
+    The weights are then the run's own, and so are the values in the report.
+    """
     if found.result is not Result.REPRODUCED or (failure := found.outcome.failure) is None:
         return found
     trial = found.trial
     whole = roll_from(trials.manifest, trial.snapshot).through(trial.steps[-1].serial)
     skipped = len(whole.steps) - len(trial.steps)
-    is_cheap = skipped <= _SHORT_ROLL and found.outcome.seconds / len(trial.steps) * skipped < _CHEAP_SECONDS
+    is_cheap = skipped <= _FEW_STEPS and found.outcome.seconds / len(trial.steps) * skipped < _CHEAP_SECONDS
     rests_on_state = failure.is_nonfinite or failure.site.hook or found.outcome.poisoned_at is not None
     if not (skipped and (is_cheap or rests_on_state)):
         return found
     with suppress(Stopped):
-        exact = attempt(trials, replace(trial, steps=whole.steps), share=0.4)
+        exact = attempt(trials, replace(trial, steps=whole.steps), share=_EXACT_TRIALS_SHARE)
         other = exact.outcome.failure
-        stopped_short = (
-            other.serial < failure.serial and not other.is_same(failure) if other else exact.outcome.trial_error
-        )
+        if other:
+            stopped_short = other.serial < failure.serial and not other.is_same(failure)
+        else:
+            stopped_short = bool(exact.outcome.trial_error)
         if exact.result is Result.REPRODUCED or not stopped_short or (exact.outcome.missing_kernel and not other):
             return exact
     return found
@@ -111,6 +122,7 @@ def skipped_steps(trial: Trial) -> int:
 
 
 def plans(manifest: Manifest) -> Iterator[Trial]:
+    """Yield the trials for one mode, cheapest first: the suspects alone, and then with more of the earlier steps."""
     suspects = manifest.suspects
     snapshots = snapshots_before(manifest, suspects[0])
     snapshot = latest_snapshot(manifest)
@@ -118,23 +130,26 @@ def plans(manifest: Manifest) -> Iterator[Trial]:
     if len(since.steps) > len(suspects):
         yield Trial(snapshot, suspects)
         first_bad = next((info.serial for info in since.steps if info.finite_loss is False), None)
-        if first_bad is not None and len(since.steps) - len(suspects) > _SHORT_ROLL:
-            yield Trial(
-                snapshot, [r for r in since.steps if r.suspect or 0 <= first_bad - r.serial <= _AROUND_NONFINITE]
-            )
+        if first_bad is not None and len(since.steps) - len(suspects) > _FEW_STEPS:
+            steps = [r for r in since.steps if r.suspect or 0 <= first_bad - r.serial <= _AROUND_NONFINITE]
+            yield Trial(snapshot, steps)
     yield since
     if snapshot is not snapshots[-1]:
         yield roll_from(manifest, snapshots[-1])
 
 
 def roll_from(manifest: Manifest, snapshot: SnapshotInfo) -> Trial:
+    """Return a trial of all the steps since this snapshot."""
     return Trial(snapshot, [r for r in manifest.steps if r.serial >= snapshot.serial or r.suspect])
 
 
 def attempt(trials: Trials, trial: Trial, share: float = 1) -> Attempt:
-    where = "without weights" if trial.shape_only else "on CPU" if trial.device == "cpu" else f"on {trial.device}"
-    is_long = len(trial.steps) - len(trials.manifest.suspects) > _SHORT_ROLL
-    outcome = trials.run(trial, f"replaying {where}", share_of_time=min(share, 0.5 if is_long else 1))
+    """Run a trial in at most `share` of the time that is left, and decide whether it reproduces the run's failure."""
+    device = "CPU" if trial.device == "cpu" else trial.device
+    purpose = "replaying without weights" if trial.shape_only else f"replaying on {device}"
+    if len(trial.steps) - len(trials.manifest.suspects) > _FEW_STEPS:
+        share = min(share, _LONG_TRIALS_SHARE)
+    outcome = trials.run(trial, purpose, share_of_time=share)
     if outcome.failure is None:
         outcome = replace(outcome, trial_error=outcome.trial_error or outcome.missing_kernel or outcome.missing_values)
         return Attempt(Result.PASSED if outcome.passed else Result.TRIAL_ERROR, trial, outcome)
@@ -144,18 +159,16 @@ def attempt(trials: Trials, trial: Trial, share: float = 1) -> Attempt:
     try:
         return _checked(trials, trial, outcome, failure)
     except Stopped:  # no trial can follow either, so nobody will be accused
-        return Attempt(
-            Result.REPRODUCED if matches(trials.manifest.cause, failure) else Result.DIFFERENT, trial, outcome
-        )
+        result = Result.REPRODUCED if matches(trials.manifest.cause, failure) else Result.DIFFERENT
+        return Attempt(result, trial, outcome)
 
 
 def _checked(trials: Trials, trial: Trial, outcome: Outcome, failure: Failure) -> Attempt:
+    """Decide whether a trial's failure is the run's, or comes from the way in which it was replayed."""
     info = trials.step_infos[failure.serial]
     if trial.shape_only and not is_reliable_without_weights(trials, trial, outcome):
         reason = outcome.unknown or f"what fails is not what the run died of ({failure.problem})"
-        return Attempt(
-            Result.TRIAL_ERROR, trial, replace(outcome, trial_error=TrialError(TrialErrorKind.UNKNOWN, reason))
-        )
+        return _after_error(trial, outcome, reason, TrialErrorKind.UNKNOWN)
     healthy = _failing_control(trials, trial, failure) if info.suspect else info
     if healthy is not None and not trials.has_fresh_model:
         reason = f"a step that was healthy in the run ({position(healthy.step)}) fails in it too: {failure.problem}"
@@ -169,8 +182,13 @@ def _checked(trials: Trials, trial: Trial, outcome: Outcome, failure: Failure) -
 
 
 def is_reliable_without_weights(trials: Trials, trial: Trial, outcome: Outcome) -> bool:
-    """A step that was cut short may have left the module in a state that the run never had."""
-    if (failure := outcome.failure) is None or not matches(trials.manifest.cause, failure):
+    """Whether the failure of a shape-only trial can be believed.
+
+    A step that was cut short may have left the module in a state that the run never had, so the failure must then recur
+    alone.
+    """
+    failure = outcome.failure
+    if failure is None or not matches(trials.manifest.cause, failure):
         return False
     if not outcome.is_cut_short or len(trial.steps) == 1:
         return True
@@ -178,20 +196,18 @@ def is_reliable_without_weights(trials: Trials, trial: Trial, outcome: Outcome) 
 
 
 def checked_on_device(trials: Trials, trial: Trial, outcome: Outcome) -> Attempt:
-    """A step that asks where it runs may have a branch for the CPU that the run never took."""
-    if not outcome.asked_for_cuda or (failure := outcome.failure) is None:
+    """Repeat the trial on the device if the step asked where it runs, since the CPU may take another branch."""
+    failure = outcome.failure
+    if not outcome.asked_for_cuda or failure is None:
         return Attempt(Result.REPRODUCED, trial, outcome)
     there = Outcome(trial_error=TrialError(TrialErrorKind.LATE))
     with suppress(Stopped):
         on_device = replace(trial, device=trials.manifest.setup.device, autocast=True, shape_only=False)
-        there = trials.run(on_device, "checking on the device", share_of_time=0.3)
+        there = trials.run(on_device, "checking on the device", share_of_time=_DEVICE_CHECKS_SHARE)
+    if there.trial_error:
+        return Attempt(Result.REPRODUCED, trial, outcome, is_branch_unchecked=True)
     agrees = there.repeats(failure) and there.failure is not None and there.failure.problem == failure.problem
-    return Attempt(
-        Result.REPRODUCED if agrees or there.trial_error else Result.BY_A_BRANCH,
-        trial,
-        outcome,
-        bool(there.trial_error),
-    )
+    return Attempt(Result.REPRODUCED if agrees else Result.BY_A_BRANCH, trial, outcome)
 
 
 def _alone_if_slow(trials: Trials, trial: Trial, outcome: Outcome) -> Trial:
@@ -203,7 +219,7 @@ def _alone_if_slow(trials: Trials, trial: Trial, outcome: Outcome) -> Trial:
 
 
 def _failing_control(trials: Trials, trial: Trial, failure: Failure) -> StepInfo | None:
-    """The last healthy step, if it fails in the same way."""
+    """Run the last healthy step, and return it if it fails in the same way."""
     failing = trials.step_infos[failure.serial]
     if not trial.snapshot.finite or any(r.step.stage == failing.step.stage for r in trial.steps[:-1]):
         return None  # it would fail with good reason, or it has just passed
@@ -211,35 +227,35 @@ def _failing_control(trials: Trials, trial: Trial, failure: Failure) -> StepInfo
     control = next((r for r in reversed(earlier) if r.step.stage == failing.step.stage), None)
     if control is None:
         return None
-    snapshot = next(a for a in (*reversed(snapshots_before(trials.manifest, control)), trial.snapshot) if a.finite)
-    result = trials.run(
-        replace(trial, snapshot=snapshot, steps=[replace(control, then=[])]), "running the control"
-    ).failure
+    snapshots = snapshots_before(trials.manifest, control)
+    snapshot = next((each for each in reversed(snapshots) if each.finite), trial.snapshot)
+    alone = replace(trial, snapshot=snapshot, steps=[replace(control, then=[])])
+    result = trials.run(alone, "running the control").failure
     return control if result is not None and result.is_same(failure) else None
 
 
 def matches(cause: Cause, failure: Failure) -> bool:
+    """Whether a trial's failure can be what ended the run."""
     if cause.kind == NONFINITE_LOSS:
         return failure.rule == NONFINITE_LOSS
     if cause.device_died:  # an ordinary exception would have been one on the device too
-        return (
-            bool(failure.device_error_kinds)
-            if cause.device_error_kind is DeviceErrorKind.UNKNOWN
-            else cause.device_error_kind in failure.device_error_kinds
-        )
+        if cause.device_error_kind is DeviceErrorKind.UNKNOWN:
+            return bool(failure.device_error_kinds)
+        return cause.device_error_kind in failure.device_error_kinds
+    broke_a_rule = failure.rule not in (EXCEPTION, KERNEL_CHECK)
     if cause.type == "OperandError":  # strict mode has raised in the kernel's place
-        return failure.rule not in (EXCEPTION, KERNEL_CHECK)
-    if cause.compiled and ABOUT_VALUES.search(cause.message) and failure.rule not in (EXCEPTION, KERNEL_CHECK):
+        return broke_a_rule
+    if cause.compiled and ABOUT_VALUES.search(cause.message) and broke_a_rule:
         return True  # the compiler's kernels make the same check in other words
     if failure.error is None or not failure.error.startswith(f"{cause.type}:"):
         return False
     same_line = cause.source is not None and cause.source == failure.site.source
     same_words = re.sub(r"\d+", "", cause.headline).startswith(re.sub(r"\d+", "", failure.error))
-    return same_words or (same_line and failure.rule not in (EXCEPTION, KERNEL_CHECK))
+    return same_words or (same_line and broke_a_rule)
 
 
 def needs_draw(trials: Trials, trial: Trial) -> bool:
-    """One other seed that cures the step is enough: a sample that fails only by luck is not accused."""
+    """Whether the step passes under another seed. One is enough: a sample that fails only by luck is not accused."""
     return any(trials.run(replace(trial, seed=seed), "trying other random draws").passed for seed in _OTHER_SEEDS)
 
 

@@ -17,6 +17,8 @@ from .._util import rng
 
 Fields = dict[str, Tensor]
 
+_HUGE = 1e300  # takes the place of NaN, which lies outside any range
+
 
 class Rows:
     """Slices of the recorded batch. Exchanging them keeps every shape."""
@@ -30,15 +32,15 @@ class Rows:
     def accepts(self, replacement: "Samples") -> bool:
         return isinstance(replacement, Rows) and (self._stands_alone or fits(self.layout, replacement.layout))
 
-    def with_seats(self, seats: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
-        """The batch, with each of these places taken by that sample of that batch, in every field or `only` one."""
-        if misfit := next(
-            (replacement for replacement, _ in seats.values() if not fits(self.layout, replacement.layout)), None
-        ):
-            return misfit.layout.batch
-        return substitute(
-            self.layout, {seat: (replacement.layout, at) for seat, (replacement, at) in seats.items()}, only
-        )
+    def with_seats(self, swaps: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
+        """Return the batch with some rows replaced, in every field or `only` one.
+
+        `swaps` gives, for each row to replace, the Rows of another batch and the row to take from there.
+        """
+        for other, _ in swaps.values():
+            if not fits(self.layout, other.layout):  # only a batch of one accepts that, and it is replaced whole
+                return other.layout.batch
+        return substitute(self.layout, {row: (other.layout, at) for row, (other, at) in swaps.items()}, only)
 
     def by_itself(self, sample: int) -> Any:
         return by_itself(self.layout, sample)
@@ -69,10 +71,12 @@ class Items:
     def accepts(self, replacement: "Samples") -> bool:
         return isinstance(replacement, Items) and replacement.items is not None
 
-    def with_seats(self, seats: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
-        """None if they cannot be collated."""
-        chosen = [seats.get(seat, (self, seat)) for seat in range(self.size)]
-        return None if self.items is None else self.collated([replacement.items[at] for replacement, at in chosen])
+    def with_seats(self, swaps: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
+        """Return the batch with some items replaced, as `Rows` does for rows, or None if they cannot be collated."""
+        if self.items is None:
+            return None
+        chosen = [swaps.get(place, (self, place)) for place in range(self.size)]
+        return self.collated([other.items[at] for other, at in chosen])
 
     def collated(self, items: Sequence[Any]) -> Any:
         rng.reseed(self.seed, revive.CPU)
@@ -96,7 +100,7 @@ class Items:
 
     @cached_property
     def readings(self) -> list["Items"]:
-        """These, and each further time that the same indices were read."""
+        """These items, followed by those of each further time that the same indices were read."""
         if not self.collate_travels:
             return [self]
         return [self, *map(self.with_items, self._further)]
@@ -105,7 +109,7 @@ class Items:
         return Items({"items": items}, self._collate, self.indices, self._whole, self.root)
 
     def _in_place(self, batch: Any) -> Any:
-        """Beside what the step's other loaders gave."""
+        """Return the step's whole batch, with this loader's part beside what the step's other loaders gave."""
         return batch if self.root == "batch" else replace_parts(copied(self._whole), {self.root: batch})
 
 
@@ -113,14 +117,19 @@ Samples = Rows | Items
 
 
 def oddness(samples: Samples, accused: Sequence[int], healthy: Sequence[Samples] = ()) -> dict[str, float]:
-    """By field, how far their values or their count lie outside the range of the others', in widths of that range."""
+    """Return, by field, how far the accused samples lie outside the range of the others, in widths of that range.
+
+    Both their values and their number of elements count.
+    """
     rest = [samples.fields(sample) for sample in range(samples.size) if sample not in accused]
     rest += [peer.fields(sample) for peer in healthy for sample in range(peer.size)]
     found: dict[str, float] = {}
-    for name, own in (pair for sample in accused for pair in samples.fields(sample).items()):
-        others = [fields[name] for fields in rest if name in fields]
-        counts = _outside(torch.tensor([own.numel()]), [torch.tensor([each.numel() for each in others])])
-        found[name] = max(found.get(name, 0), _outside(own, others), counts)
+    for sample in accused:
+        for name, own in samples.fields(sample).items():
+            others = [fields[name] for fields in rest if name in fields]
+            counts = torch.tensor([each.numel() for each in others])
+            by_count = _outside(torch.tensor([own.numel()]), [counts])
+            found[name] = max(found.get(name, 0), _outside(own, others), by_count)
     return found
 
 
@@ -133,5 +142,7 @@ def _outside(own: Tensor, others: list[Tensor]) -> float:
     values = own.double()
     if any(not each.isfinite().all() for each in others):  # then that is how the field marks its gaps
         values = values.nan_to_num(low, low, low)
-    values = values.nan_to_num(1e300)
-    return max(float(values.max()) - high, low - float(values.min()), 0) / (high - low or max(abs(high), 1))
+    values = values.nan_to_num(_HUGE)
+    distance = max(float(values.max()) - high, low - float(values.min()), 0)
+    width = high - low or max(abs(high), 1)
+    return distance / width

@@ -7,7 +7,7 @@ Fails = Callable[[Sequence[int]], bool]
 
 
 def minimise(items: Sequence[int], fails: Fails) -> list[int]:
-    """A subset that fails, from which no item can be dropped. `items` must fail, and the empty set must not.
+    """Return a failing subset from which no item can be dropped. `items` must fail, and the empty set must not.
 
     No subset is tested twice. The result holds even if adding an item can cure a failure.
     """
@@ -18,15 +18,15 @@ def minimise(items: Sequence[int], fails: Fails) -> list[int]:
 
     lone = _lone_cause(list(items), test)
     kept = lone if len(items) == 1 or test(lone) else _needed([], list(items), test)
-    while (
-        spare := next((item for item in kept if test([other for other in kept if other != item])), None)
-    ) is not None:
+    while True:
+        spare = next((item for item in kept if test([other for other in kept if other != item])), None)
+        if spare is None:
+            return sorted(kept)
         kept.remove(spare)
-    return sorted(kept)
 
 
 def _lone_cause(candidates: list[int], fails: Fails) -> list[int]:
-    """Most failures have one cause, and then a half that passes convicts the other without a test."""
+    """Search by halves as if one item were the cause, as it mostly is. If a half passes, the other is not tested."""
     while len(candidates) > 1:
         left, right = _halves(candidates)
         candidates = left if fails(left) else right
@@ -34,7 +34,7 @@ def _lone_cause(candidates: list[int], fails: Fails) -> list[int]:
 
 
 def _needed(kept: list[int], candidates: list[int], fails: Fails) -> list[int]:
-    """Which of the candidates must join `kept` for a failure, given that all of them are enough."""
+    """Return the candidates that must join `kept` for a failure, given that all of them are enough."""
     if len(candidates) == 1:
         return candidates
     left, right = _halves(candidates)
@@ -50,7 +50,7 @@ def _halves(items: list[int]) -> tuple[list[int], list[int]]:
 
 
 def all_causes(items: Sequence[int], fails: Fails, likely: Sequence[int] = ()) -> list[list[int]]:
-    """Disjoint minimal failing subsets, such that the other items pass. The `likely` ones are searched first."""
+    """Return disjoint minimal failing subsets, such that the other items pass. `likely` items are searched first."""
     causes = []
     left = list(items)
     while left and fails(left):

@@ -28,14 +28,15 @@ _WHEN_TO_RETRY = {
 
 
 def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, str]:
-    """The most telling attempt, the verdict and its explanation."""
+    """Return the most telling attempt, the verdict and its explanation."""
     ran = [each for each in attempts if each.outcome.trial_error != TrialError(TrialErrorKind.NO_DEVICE)] or attempts
     with_weights = [each for each in ran if not each.trial.shape_only]
     if any(each.result is not Result.TRIAL_ERROR or each.trial.device == "cpu" for each in with_weights):
         ran = with_weights
     on_device = _on_device(ran)
     best = on_device[-1] if on_device else min(ran, key=lambda each: each.result.value)
-    if (trial_error := best.outcome.trial_error) and trial_error.error_kind is TrialErrorKind.UNKNOWN:
+    trial_error = best.outcome.trial_error
+    if trial_error and trial_error.error_kind is TrialErrorKind.UNKNOWN:
         return best, "replay_failed", f"Nobody is accused: the step was replayed, but {trial_error}."
     if best.result is Result.BY_A_DRAW and best.trial.shape_only:
         return best, "replay_failed", "Nobody is accused: without weights, the random draws are not those of the run."
@@ -43,22 +44,19 @@ def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, 
         blind = "which says nothing of faults in the weights or inside kernels"
         return best, "replay_failed", f"Nobody is accused: the suspects pass without weights, {blind}."
     if best.result is Result.TRIAL_ERROR:
-        return best, "replay_failed", f"The replay failed for its own reasons: {best.outcome.trial_error}."
+        return best, "replay_failed", f"The replay failed for its own reasons: {trial_error}."
     if best.result is Result.DIFFERENT:
         cause = trials.manifest.cause
-        is_ruled_out = cause.device_died and cause.device_error_kind not in (
-            DeviceErrorKind.ASSERT,
-            DeviceErrorKind.UNKNOWN,
-        )
-        why = (
-            "cannot have given the error that the device died of" if is_ruled_out else "is not the one that the run had"
-        )
+        if cause.device_died and cause.device_error_kind not in (DeviceErrorKind.ASSERT, DeviceErrorKind.UNKNOWN):
+            why = "cannot have given the error that the device died of"
+        else:
+            why = "is not the one that the run had"
         return best, "different_failure", f"This failure {why}, so nobody is accused."
     best = next(each for each in reversed(ran) if each.result is best.result)
     is_on_both = on_device and ran[0].trial.device == "cpu"
     places = "CPU and on the device" if is_on_both else best.trial.device.replace("cpu", "CPU")
     explanation = _CPU_ONLY.get(best.result, f"The suspects pass on {places}, so nobody is accused.")
-    if best.result is Result.PASSED and _is_loaders(trials):
+    if best.result is Result.PASSED and _points_to_the_loader(trials):
         source = trials.manifest.cause.source if trials.manifest.cause.in_loader else None
         line = f" It surfaced at {PurePath(source.file).name}:{source.line}." if source else ""
         explanation += (
@@ -78,11 +76,10 @@ def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Ad
     advice = []
     if cause.device_died and cause.device_error_kind is DeviceErrorKind.HARDWARE and not trials.has_fresh_model:
         return [Advice("No input causes this error. Look for Xid errors in dmesg, and at `nvidia-smi -q -d ECC`.")]
-    if last.trial.device != "cpu" and (trial_error := last.outcome.trial_error):
-        text = (
-            _WHEN_TO_RETRY.get(trial_error.error_kind)
-            or f"The replay on the device failed ({trial_error}). To try again:"
-        )
+    trial_error = last.outcome.trial_error
+    if last.trial.device != "cpu" and trial_error:
+        otherwise = f"The replay on the device failed ({trial_error}). To try again:"
+        text = _WHEN_TO_RETRY.get(trial_error.error_kind, otherwise)
         device = last.trial.device.partition(":")[0]
         advice.append(Advice(text, command("cudasafe", "replay", str(trials.folder), "--device", device)))
     if verdict == "not_reproduced" and not trials.has_fresh_model and not trials.stop:
@@ -90,7 +87,8 @@ def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Ad
     return advice
 
 
-def _is_loaders(trials: Trials) -> bool:
+def _points_to_the_loader(trials: Trials) -> bool:
+    """Whether the device died, and the loader does work of its own on the device."""
     cause = trials.manifest.cause
     is_moved_later = trials.manifest.setup.loop != "plain"  # a plain loop may have moved the batch itself
     uses_device = cause.in_loader or (is_moved_later and any(info.on_device for info in trials.manifest.suspects))
@@ -104,7 +102,7 @@ def _on_device(attempts: list[Attempt]) -> list[Attempt]:
 def _what_else(trials: Trials, tried_device: bool) -> list[str]:
     cause = trials.manifest.cause
     where = f"{_NOT_REPLAYED[trials.manifest.setup.loop]} are not replayed, so look at what they compute"
-    if _is_loaders(trials):
+    if _points_to_the_loader(trials):
         return ["Run the loader alone with CUDA_LAUNCH_BLOCKING=1, or keep its work on the CPU, to get the line."]
     if trials.manifest.setup.compiled and cause.device_died and tried_device:
         generated = "The fault may be in a kernel that torch.compile generated: rerun with TORCHDYNAMO_DISABLE=1 to see"
