@@ -1,5 +1,6 @@
 """What a replay on the CPU cannot see for itself: which tensors were on the device, and which code asked."""
 
+import dis
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -79,14 +80,37 @@ def is_on_host(tensor: Tensor) -> bool:
 
 @cache
 def _could_ask(code: CodeType) -> bool:
-    """Nothing shows that a device's type is compared but the code itself. A false alarm costs one trial."""
+    """Whether the function may depend on the kind of device that it runs on.
+
+    A comparison of devices cannot be observed: `torch.device` can be neither subclassed nor patched, and most reads of
+    `x.device` only pass it on. So this reads the code, and errs towards yes. A false alarm costs one trial.
+    """
+    names = set(code.co_names)
+    if names & {"is_cpu", "on_gpu", "get_device"} or _compares_a_device(code):
+        return True
     values = (
         each for value in code.co_consts for each in (value if isinstance(value, (tuple, frozenset)) else [value])
     )
-    names = set(code.co_names)
     words = {value.partition(":")[0] for value in values if isinstance(value, str)}
-    compares = words & {"cuda", "cpu"} and names & {"type", "str", "startswith"}
-    return bool(compares or names & {"is_cpu", "on_gpu", "get_device"} or ("cpu" in words and "autocast" in names))
+    compares_a_name = words & {"cuda", "cpu"} and names & {"type", "str", "startswith"}
+    return bool(compares_a_name or ("cpu" in words and "autocast" in names))
+
+
+def _compares_a_device(code: CodeType) -> bool:
+    """Whether the name `device` occurs on either side of an `==`, a `!=` or an `in`."""
+    mentions: list[tuple[int, int]] = []
+    for instruction in dis.get_instructions(code):
+        if (at := instruction.positions) is None:
+            continue
+        start = (at.lineno or 0, at.col_offset or 0)
+        is_equality = instruction.opname == "COMPARE_OP" and instruction.argval in ("==", "!=")
+        if is_equality or instruction.opname == "CONTAINS_OP":
+            end = (at.end_lineno or 0, at.end_col_offset or 0)
+            if any(start <= mention <= end for mention in mentions):
+                return True
+        elif instruction.opname.startswith("LOAD_") and "device" in instruction.argrepr.replace(",", "").split():
+            mentions.append(start)
+    return False
 
 
 def _moved(result: Any, source: set[StorageWeakRef], target: set[StorageWeakRef]) -> Any:

@@ -106,6 +106,7 @@ def test_a_fault_of_the_hardware_that_recurs_in_trials_accuses_nobody(standin, t
     assert (report.verdict, report.culprit) == ("different_failure", None)
 
 
+CPU = torch.device("cpu")
 ASKS = {
     "is_cuda": lambda self, x: x.is_cuda,
     "is_cpu": lambda self, x: not x.is_cpu,
@@ -114,6 +115,8 @@ ASKS = {
     "on_gpu": lambda self, x: self.on_gpu,
     "the name": lambda self, x: "cuda" in str(x.device),
     "the number": lambda self, x: x.get_device() >= 0,
+    "a device": lambda self, x: x.device != torch.device("cpu"),
+    "a constant": lambda self, x: x.device != CPU,
 }
 
 
