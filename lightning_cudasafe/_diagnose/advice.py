@@ -157,7 +157,7 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
     larger = f" If the value is right, what it indexes needs {rows}." if value >= size else ""
     if finding.conclusion.blame == "mismatch" and larger:
         return f"{computed}. If that is right, what it indexes needs {rows}, and has {size}."
-    if value == size and ops & _ROUNDING and lead:
+    if value == size and ops & _ROUNDING and lead and not lead.candidates:
         first = number(lead.chain[0].value)
         return f"{first} gives an index one past the end, as rounding up or an inclusive bound would.{larger}"
     return f"{computed}, and must lie in {failure.valid or f'0..{size - 1}'}. Check how it is computed.{larger}"

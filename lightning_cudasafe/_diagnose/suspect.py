@@ -185,11 +185,34 @@ class Suspect:
     def lead_in(self, inputs: list[str]) -> Hit | None:
         """The hit to show. The element that its chain begins with must not be a bystander's."""
         for hit in self.hits:
-            start = torch.zeros_like(hit.mask)
-            start[hit.element] = True
-            if self.proof is None or (inputs[:1] == [hit.path] and self._is_the_accuseds(hit.path, start)):
-                return hit
+            starts = list(hit.candidates or [hit])
+            if self.proof is not None:
+                starts = [each for each in starts if inputs[:1] == [hit.path] and self._starts_in_the_accused(each)]
+            if len(starts) > 1:
+                unusual = [each for each in starts if self._starts_at_an_unusual_value(each)]
+                return unusual[0] if len(unusual) == 1 else hit
+            if starts:
+                return starts[0]
         return None
+
+    def _starts_in_the_accused(self, hit: Hit) -> bool:
+        start = torch.zeros_like(hit.mask)
+        start[hit.element] = True
+        return self._is_the_accuseds(hit.path, start)
+
+    def _starts_at_an_unusual_value(self, hit: Hit) -> bool:
+        """Whether it lies outside the healthy values of its column, since x and y may have different ranges."""
+        leaf = leaves_of(self.batch.batch)[hit.path]
+        if leaf.is_complex():
+            return False
+        column = (..., hit.element[-1]) if leaf.dim() > 1 else (...,)
+        healthy = [leaf[column][~hit.mask[column]]]
+        for peer in self.batch.healthy[:PEERS]:
+            if (other := leaves_of(peer.batch).get(hit.path)) is not None:
+                healthy.append(other[column] if other.shape[-1:] == leaf.shape[-1:] else other)
+        values = torch.cat([each.double().flatten() for each in healthy])
+        values = values[values.isfinite()]
+        return len(values) > 0 and not values.min() <= leaf[hit.element].double() <= values.max()
 
     def as_culprit(self, inputs: list[str]) -> Culprit:
         batch = self.batch

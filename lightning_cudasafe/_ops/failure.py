@@ -41,7 +41,18 @@ class Failure:
 
     @classmethod
     def of(cls, violation: Violation, serial: int, site: Site) -> "Failure":
-        shared = ("rule", "problem", "value", "fix", "excess", "device_error_kinds", "size", "ignored", "also_holds", "valid")
+        shared = (
+            "rule",
+            "problem",
+            "value",
+            "fix",
+            "excess",
+            "device_error_kinds",
+            "size",
+            "ignored",
+            "also_holds",
+            "valid",
+        )
         return cls(serial, site, **{name: getattr(violation, name) for name in shared})
 
     @property

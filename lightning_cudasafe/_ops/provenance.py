@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,8 @@ class Hit:
     nonfinite: bool
     chain: list[Link]
     element: tuple[int, ...]  # where the chain begins
+    # If several elements went into the bad value, this hit as it would be for each. Its own chain then names none.
+    candidates: tuple["Hit", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class _Path:
         return _Path(links, self.exact and other.exact, self.copied and other.copied, self.nonfinite or other.nonfinite)
 
 
+_MOST_ROUTES = 8
+_MOST_CANDIDATES = 16  # a value that more elements went into is a total, and its largest term is shown
 _COPYING = {"to", "clone", "copy", "cat", "stack", "index", "index_select", "gather", "masked_select", "repeat"}
 _COPYING |= {"flip", "roll", "constant_pad_nd", "sort", "where", "masked_fill", "index_put", "pack_padded_sequence"}
 
@@ -79,22 +83,25 @@ def trace(
     named = [(name, tensor, tape.known_key(tensor)) for name, tensor in state]
     weights = {known for _, tensor, known in named if known and isinstance(tensor, nn.Parameter)}
     from_batch = _derived_from_batches(tape.steps, weights)
-    # The second follows one element, so that the values along a chain belong together.
     everything = _Slice(seeds, weights, from_batch, are_bad_values)
+    # These follow one element, each by one route, so that the values along a chain belong together.
+    routes: list[_Slice] = []
     one = _first_element(seeds) if are_bad_values else seeds
-    first = _Slice(one, weights, from_batch, are_bad_values, follows_one_route=True)
+    routes.append(_Slice(one, weights, from_batch, are_bad_values, routes))
     last = tape.steps[-1]
     for entry in reversed(last.entries[length:]):
         entry.undo()
     hits = []
     for step in reversed(tape.steps):
         for entry in reversed(step.entries[:length] if step is last else step.entries):
-            taken = [(walk, walk.take(entry)) for walk in (everything, first)]
+            taken = [(walk, walk.take(entry)) for walk in (everything, *routes)]
             entry.undo()
             for walk, outputs in taken:
                 for output in outputs:
                     walk.pass_through(entry, output, step.serial)
-        hits += [hit for path, leaf in step.leaves.items() if (hit := _hit(step.serial, path, leaf, everything, first))]
+        for path, leaf in step.leaves.items():
+            if hit := _hit(step.serial, path, leaf, everything, routes):
+                hits.append(hit)
     ends = [(name, known) for name, _, known in named if known and everything.reaches(known)]
     poisoned = any(known in everything.poisoned for _, known in ends)
     came_in_batch = any(hit.nonfinite for hit in hits)
@@ -116,7 +123,7 @@ def _first_element(seeds: list[Part]) -> list[Part]:
     return [(operand, mask & (mask.flatten().cumsum(0).view(mask.shape) == 1))]
 
 
-def _hit(serial: int, path: str, leaf: Tensor, everything: "_Slice", first: "_Slice") -> Hit | None:
+def _hit(serial: int, path: str, leaf: Tensor, everything: "_Slice", routes: list["_Slice"]) -> Hit | None:
     mask = everything.wanted_in(leaf)
     if mask is None:
         return None
@@ -124,13 +131,47 @@ def _hit(serial: int, path: str, leaf: Tensor, everything: "_Slice", first: "_Sl
     mask = mask & ~leaf.isfinite() if route.nonfinite else mask
     if not mask.any():
         return None
-    shown, walk = (mask, everything) if (one := first.wanted_in(leaf)) is None else (one, first)
+
+    def starting_at(element: tuple[int, ...], way: _Path) -> Hit:
+        value = None if leaf.is_complex() else as_value(leaf[element].item())
+        chain = [Link(f"{path}{list(element) or ''}", value), *way.links]
+        return Hit(serial, path, mask, route.exact, route.copied, route.nonfinite, chain, element)
+
+    reached = [(wanted, walk.paths[key(leaf)]) for walk in routes if (wanted := walk.wanted_in(leaf)) is not None]
+    shown, way = reached[0] if reached else (mask, route)
+    hit = starting_at(_largest(leaf, shown), way)
+    terms = _terms(reached) if everything.are_bad_values and not (route.copied or route.nonfinite) else {}
+    if len(terms) < 2:
+        return hit
+    candidates = tuple(starting_at(element, way) for element, way in terms.items())
+    return replace(hit, chain=[Link(path, None), *_common_end(list(terms.values()))], candidates=candidates)
+
+
+def _largest(leaf: Tensor, mask: Tensor) -> tuple[int, ...]:
+    """The place of the masked element that has the largest magnitude."""
     magnitude = leaf.abs() if leaf.is_complex() else leaf.double().abs()
-    position = torch.unravel_index(magnitude.nan_to_num(math.inf).masked_fill(~shown, -1).argmax(), leaf.shape or (1,))
-    where = [int(index) for index in position][: leaf.dim()]
-    value = None if leaf.is_complex() else as_value(leaf[tuple(where)].item())
-    chain = [Link(f"{path}{where or ''}", value), *walk.paths[key(leaf)].links]
-    return Hit(serial, path, mask, route.exact, route.copied, route.nonfinite, chain, tuple(where))
+    flat_index = magnitude.nan_to_num(math.inf).masked_fill(~mask, -1).argmax()
+    position = torch.unravel_index(flat_index, leaf.shape or (1,))
+    return tuple(map(int, position))[: leaf.dim()]
+
+
+def _terms(reached: list[tuple[Tensor, _Path]]) -> dict[tuple[int, ...], _Path]:
+    """The few elements that are known to have gone into the bad value, each with its way there."""
+    terms: dict[tuple[int, ...], _Path] = {}
+    for mask, way in reached:
+        if way.exact and mask.sum() <= _MOST_CANDIDATES:
+            for element in mask.nonzero().tolist():
+                terms.setdefault(tuple(element), way)
+    return terms
+
+
+def _common_end(ways: list[_Path]) -> list[Link]:
+    shared: list[Link] = []
+    for links in zip(*(reversed(way.links) for way in ways), strict=False):
+        if any(link != links[0] for link in links):
+            break
+        shared.insert(0, links[0])
+    return shared
 
 
 @dataclass(frozen=True)
@@ -151,7 +192,8 @@ class _Slice:
     weights: set[Key]
     from_batch: set[Key]
     are_bad_values: bool
-    follows_one_route: bool = False  # into each storage, so that its wanted elements are those of the links shown
+    # If given, it is one of these walks. Each takes one route into a storage, so that its links fit its elements.
+    routes: list["_Slice"] | None = None
     wanted: dict[Key, Tensor] = field(default_factory=dict)  # a mask over each whole storage
     paths: dict[Key, _Path] = field(default_factory=dict)
     poisoned: set[Key] = field(default_factory=set)
@@ -212,7 +254,12 @@ class _Slice:
         storage = key(tensor)
         size = tensor.untyped_storage().nbytes() // tensor.element_size()
         known = self.paths.get(storage)
-        if self.follows_one_route and known and known.links != path.links and not path.nonfinite:
+        if self.routes is not None and known and known.links != path.links and not path.nonfinite:
+            is_in_batch = storage in self.from_batch
+            if self.are_bad_values and is_in_batch and path.exact and len(self.routes) < _MOST_ROUTES:
+                other = _Slice([], self.weights, self.from_batch, self.are_bad_values, self.routes)
+                other._want(tensor, mask, path)
+                self.routes.append(other)
             return
         wanted = self.wanted.setdefault(storage, torch.zeros(size, dtype=torch.bool))
         if tensor.is_contiguous():

@@ -493,6 +493,36 @@ def test_a_chain_begins_with_an_element_that_takes_its_route(tmp_path):
     assert [link.name for link in chain if link.name != "int64"] == ["batch[5, 49]", "ne", "mul"]
 
 
+class LooksUpACell(Embeds):
+    def training_step(self, cells, batch_idx):
+        return self.table(cells[:, 0] * 10 + cells[:, 1]).mean()
+
+
+def chain_for_cell(cell, tmp_path, healthy=((0, 9), (4, 0), (2, 5))):
+    cells = torch.tensor(healthy).repeat(16, 1)
+    cells[21] = torch.tensor(cell)
+    report = replay(crash(tmp_path, "cpu", LooksUpACell(), DataLoader(cells, 8)))
+    assert accused(report) == [21]
+    return [(link.name, link.value) for link in report.chain]
+
+
+@pytest.mark.parametrize(
+    ("cell", "chain"),
+    [
+        ((12, 3), [("batch[5, 0]", 12), ("mul", 120), ("add", 123)]),
+        ((5, 8), [("batch[5, 0]", 5), ("mul", 50), ("add", 58)]),
+        ((4, -70), [("batch[5, 1]", -70), ("add", -30)]),
+    ],
+    ids=["unlike the field", "unlike its column", "the other side"],
+)
+def test_a_chain_begins_with_the_side_of_a_sum_that_is_unlike_the_healthy_values(cell, chain, tmp_path):
+    assert chain_for_cell(cell, tmp_path) == chain
+
+
+def test_a_chain_names_no_element_if_both_sides_of_a_sum_are_ordinary(tmp_path):
+    assert chain_for_cell((4, 15), tmp_path, healthy=((0, 19), (4, 0), (2, 5))) == [("batch", None), ("add", 55)]
+
+
 class FillsABuffer(Embeds):
     def training_step(self, lengths, batch_idx):
         return self.table(lengths.cumsum(0)).mean()
