@@ -1,1 +1,1 @@
-"""Rules, tracing and provenance: what a failing step can be made to tell."""
+"""The rules of single ops, the tracer that checks them in a replay, and the provenance of a bad value."""

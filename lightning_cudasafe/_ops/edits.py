@@ -16,28 +16,33 @@ def fits(layout: Layout, replacement: Layout) -> bool:
     return row_shapes(layout) == row_shapes(replacement) and layout.lists == replacement.lists
 
 
-def substitute(layout: Layout, seats: Mapping[int, tuple[Layout, int]], only: str | None = None) -> Any:
-    """The batch with each sample in `seats` replaced by that sample of that batch, in every field or `only` one."""
+def substitute(layout: Layout, swaps: Mapping[int, tuple[Layout, int]], only: str | None = None) -> Any:
+    """Copy the batch with some samples replaced, in every field or `only` in one.
+
+    `swaps` gives, for each sample to replace, another batch and the sample of it to put there.
+    """
     batch = copied(layout.batch)
     parts = {}
     leaves = leaves_of(batch)
-    offers = {id(replacement): replacement for replacement, _ in seats.values()}
-    offered = {key: dict(walk(replacement.batch)) for key, replacement in offers.items() if layout.lists}
-    for sample, (replacement, other) in seats.items():
+    replacements = {id(replacement): replacement for replacement, _ in swaps.values()}
+    their_parts = {key: dict(walk(each.batch)) for key, each in replacements.items() if layout.lists}
+    for sample, (replacement, other) in swaps.items():
         for path, axis in layout.rows.items():
             if only in (None, path):
                 leaves[path].select(axis, sample).copy_(replacement.leaves[path].select(replacement.rows[path], other))
         for name in layout.lists:
+            if only is not None and layout.item_holding(only) != (name, sample):
+                continue
             item = f"{name}[{sample}]"
-            others = f"{name}[{other}]"
-            path = item if only is None else only if layout.item_holding(only) == (name, sample) else ""
-            if (source := path.replace(item, others, 1)) in offered[id(replacement)]:
-                parts[path] = copied(offered[id(replacement)][source])
+            path = only or item
+            source = path.replace(item, f"{name}[{other}]", 1)
+            if source in their_parts[id(replacement)]:
+                parts[path] = copied(their_parts[id(replacement)][source])
     return replace_parts(batch, parts)
 
 
 def by_itself(layout: Layout, sample: int) -> Any:
-    """A batch of this one sample."""
+    """Return a batch that holds only this sample."""
     batch = copied(layout.batch)
     everything = dict(walk(batch))
     parts = {path: layout.leaves[path].narrow(axis, sample, 1).clone() for path, axis in layout.rows.items()}
@@ -45,6 +50,7 @@ def by_itself(layout: Layout, sample: int) -> Any:
 
 
 def cropped(layout: Layout, axes: Mapping[str, int], width: int) -> Any:
+    """Return a copy of the batch in which each tensor in `axes` is cut to `width` along its axis."""
     parts = {path: layout.leaves[path].narrow(axis, 0, width).clone() for path, axis in axes.items()}
     return replace_parts(copied(layout.batch), parts)
 

@@ -41,26 +41,28 @@ class Failure:
 
     @classmethod
     def of(cls, violation: Violation, serial: int, site: Site) -> "Failure":
-        shared = (
-            "rule",
-            "problem",
-            "value",
-            "fix",
-            "excess",
-            "device_error_kinds",
-            "size",
-            "ignored",
-            "also_holds",
-            "valid",
+        return cls(
+            serial,
+            site,
+            rule=violation.rule,
+            problem=violation.problem,
+            value=violation.value,
+            fix=violation.fix,
+            excess=violation.excess,
+            device_error_kinds=violation.device_error_kinds,
+            size=violation.size,
+            ignored=violation.ignored,
+            also_holds=violation.also_holds,
+            valid=violation.valid,
         )
-        return cls(serial, site, **{name: getattr(violation, name) for name in shared})
 
     @property
     def is_nonfinite(self) -> bool:
-        """Or an integer that was cast from such a value."""
+        """Whether the value is a NaN or an infinity, or an integer that was cast from one."""
         return isinstance(self.value, str) or self.value in _CAST_NAN
 
     def is_same(self, other: "Failure") -> bool:
+        """Whether both break the same rule at the same op and module, in whichever step."""
         if self.rule == EXCEPTION and self.site.source != other.site.source:
             return False
         return (self.site.op, self.site.module, self.rule) == (other.site.op, other.site.module, other.rule)

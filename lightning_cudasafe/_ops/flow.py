@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops import is_higher_order, map_tensors, tensors_in
+from .ops import is_higher_order, map_tensors, tensors_in, uses_only_shape
 from .tape import Entry
 
 Part = tuple[Tensor, Tensor]  # an operand, and a mask over it
@@ -16,7 +16,7 @@ Part = tuple[Tensor, Tensor]  # an operand, and a mask over it
 
 @dataclass(frozen=True)
 class Flow:
-    """The operands' elements behind some of an output's."""
+    """The elements of an op's operands that some elements of its output came from."""
 
     values: list[Part]
     choices: list[Part] = field(default_factory=list)  # indices and masks that chose those values
@@ -24,13 +24,13 @@ class Flow:
 
 
 def flow(entry: Entry, output: int, mask: Tensor) -> Flow:
-    """`mask` is over `entry.outputs[output]`."""
+    """Find where the elements of `entry.outputs[output]` that `mask` marks came from."""
     if entry.name.startswith("foreach_"):
         return _foreach(entry, output, mask)
     if is_higher_order(entry.op):
         return _by_shape(entry, mask)
     rule = _FLOWS.get(entry.name) if entry.op.namespace == "aten" else None
-    if rule is None and (entry.name.endswith("_like") or entry.name.startswith("new_")):
+    if rule is None and uses_only_shape(entry.name):
         rule = _from_nothing
     if rule is None and torch.Tag.pointwise in entry.op.tags:
         rule = _pointwise
@@ -89,7 +89,7 @@ def _masked_fill(entry: Entry, mask: Tensor) -> Flow:
 
 
 def _moved(*names: str, choices: Callable[..., list[Part]] | None = None) -> Callable[[Entry, Tensor], Flow]:
-    """For an op that only moves elements: run it again on their serial numbers."""
+    """Make the rule for an op that only moves elements. It runs the op again on their serial numbers."""
 
     def rule(entry: Entry, mask: Tensor) -> Flow:
         numbered: list[tuple[Tensor, int]] = []
@@ -102,7 +102,8 @@ def _moved(*names: str, choices: Callable[..., list[Part]] | None = None) -> Cal
             return torch.arange(total - operand.numel(), total, dtype=torch.float64).view(operand.shape)
 
         arguments = entry.arguments | {name: map_tensors(number, entry.arguments[name]) for name in names}
-        arguments |= {"value": 0} if "value" in arguments else {}
+        if "value" in arguments:
+            arguments["value"] = 0
         reached = torch.zeros(total, dtype=torch.bool)
         reached[tensors_in(entry.op(**arguments))[0][mask].long()] = True
         values = [
@@ -114,11 +115,15 @@ def _moved(*names: str, choices: Callable[..., list[Part]] | None = None) -> Cal
 
 
 def _only_along(mask: Tensor, dim: int) -> Tensor:
+    """Return which positions along `dim` have a masked element."""
     return mask.movedim(dim, 0).reshape(mask.shape[dim], -1).any(1)
 
 
 def _index_choices(arguments: dict[str, Any], mask: Tensor) -> list[Part]:
-    """`mask` is over the result of `self[indices]`, where the indices' common shape takes one run of dims."""
+    """Find the indices that chose the masked elements of `self[indices]`.
+
+    The indices' common shape takes up one run of the result's dims.
+    """
     indices = arguments["indices"]
     used = [position for position, index in enumerate(indices) if index is not None]
     shapes = [(int(index.sum()),) if index.dtype == torch.bool else index.shape for index in tensors_in(indices)]
@@ -135,7 +140,7 @@ def _index_choices(arguments: dict[str, Any], mask: Tensor) -> list[Part]:
 
 
 def _index_select(entry: Entry, mask: Tensor) -> Flow:
-    """In compiled code its index may be negative."""
+    """The index is wrapped first, because in compiled code it may be negative."""
     a = entry.arguments
     index = a["index"] % a["self"].shape[a["dim"]]
     values = _moved("self")(replace(entry, arguments=a | {"index": index}), mask).values
@@ -176,7 +181,7 @@ def _bincount(entry: Entry, mask: Tensor) -> Flow:
 
 
 def _searchsorted(entry: Entry, mask: Tensor) -> Flow:
-    """With a sequence for each row, that decides as much as the value does."""
+    """The result comes from the value, and also from the sequence if each row has its own or it holds NaN."""
     found = _pointwise_in("self")(entry, mask)
     sequence = entry.arguments["sorted_sequence"]
     if sequence.dim() == 1 and not sequence.isnan().any():
@@ -186,7 +191,7 @@ def _searchsorted(entry: Entry, mask: Tensor) -> Flow:
 
 
 def _picked(entry: Entry, mask: Tensor) -> Flow:
-    """Ops that return values with the indices that they came from."""
+    """Follow an op that returns values together with the indices that they came from."""
     operand = entry.arguments["self"]
     dim = entry.arguments["dim"]
     indices = entry.outputs[1]
@@ -216,9 +221,9 @@ def _product(entry: Entry, mask: Tensor) -> Flow:
 
 
 def _by_shape(entry: Entry, mask: Tensor) -> Flow:
-    """An op with a `dim` mixes elements along it. Any other is taken to keep the rows of dim 0 apart."""
+    """Guess by shape: an op with a `dim` mixes elements along it, and any other keeps the rows of dim 0 apart."""
     dim = entry.arguments.get("dim")
-    dims = [dim] if isinstance(dim, int) else dim if isinstance(dim, list) else []
+    dims = [each for each in (dim if isinstance(dim, list) else [dim]) if isinstance(each, int)]
     return Flow([_guess(operand, mask, dims) for operand in _operands(entry)], exact=False)
 
 

@@ -36,7 +36,7 @@ def is_same_batch(first: Any, second: Any) -> bool:
 
 
 def is_equal(first: Any, second: Any) -> bool:
-    """NaN equals NaN."""
+    """Compare two tensors or plain values, with NaN equal to NaN."""
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return type(first) is type(second) and bool(first == second or (first != first and second != second))
     if (first.shape, first.dtype) != (second.shape, second.dtype):
@@ -46,7 +46,7 @@ def is_equal(first: Any, second: Any) -> bool:
 
 @dataclass(frozen=True)
 class Collated:
-    """One loader's share of a recorded batch, with what is known of how it was put together."""
+    """One loader's part of a recorded batch, with what is known of how it was collated."""
 
     batch: Any
     root: str
@@ -61,7 +61,7 @@ class Collated:
 
 @dataclass(frozen=True)
 class Layout:
-    """Which parts of one loader's batch are whose."""
+    """Which parts of one loader's batch belong to which sample."""
 
     batch: Any
     size: int
@@ -71,37 +71,39 @@ class Layout:
     lists: list[str] = field(default_factory=list)  # with one item per sample
 
     def item_holding(self, path: str) -> tuple[str, int] | None:
+        """Return the list of samples that `path` lies in, and the sample's position there."""
         name = next((name for name in self.lists if path.startswith(f"{name}[")), None)
         return None if name is None else (name, int(path[len(name) + 1 :].partition("]")[0]))
 
     def samples_in(self, path: str, mask: Tensor) -> set[int] | None:
+        """Return the samples that the masked elements belong to, or None if the tensor has no rows."""
         if (item := self.item_holding(path)) is not None:
             return {item[1]}
         return set(mask.nonzero()[:, self.rows[path]].tolist()) if path in self.rows else None
 
     def field_of(self, path: str) -> str:
-        """The same for every sample."""
+        """Return the path with `*` for the sample's position, so that it is the same for every sample."""
         item = self.item_holding(path)
         return path if item is None else path.replace(f"{item[0]}[{item[1]}]", f"{item[0]}[*]", 1)
 
     def parts(self, sample: int) -> dict[str, Any]:
-        """Its tensors, numbers and strings, by their paths."""
-        found: dict[str, Any] = {
-            path: leaf.narrow(axis, sample, 1)
-            for path, axis in self.rows.items()
-            if (leaf := self.leaves.get(path)) is not None and leaf.dim() > axis and leaf.shape[axis] > sample
-        }
+        """Return the sample's tensors, numbers and strings, by their paths."""
+        found: dict[str, Any] = {}
+        for path, axis in self.rows.items():
+            leaf = self.leaves.get(path)
+            if leaf is not None and leaf.dim() > axis and leaf.shape[axis] > sample:
+                found[path] = leaf.narrow(axis, sample, 1)
         everything = dict(walk(self.batch)) if self.lists else {}
         for name in self.lists:
-            for path, part in (
-                walk(everything[name][sample], f"{name}[{sample}]") if len(everything.get(name, ())) > sample else ()
-            ):
+            if len(everything.get(name, ())) <= sample:
+                continue
+            for path, part in walk(everything[name][sample], f"{name}[{sample}]"):
                 if path in self.leaves or isinstance(part, (str, PurePath, int, float, np.number)):
                     found[path] = self.leaves.get(path, part)
         return found
 
     def labels(self, sample: int, at_fault: Collection[str] = (), with_integers: bool = False) -> dict[str, str]:
-        """The sample's own strings, such as a path. Where it has no dataset index, an id or an offset helps too."""
+        """Return the sample's strings, such as a file name. Without a dataset index, integers help to find it too."""
         found = {}
         for path, part in self.parts(sample).items():
             part = part.item() if isinstance(part, (Tensor, np.number)) and np.prod(part.shape) == 1 else part
@@ -110,7 +112,7 @@ class Layout:
         return dict(sorted(found.items(), key=lambda field: with_integers and not _LOCATES.search(field[0])))
 
     def of_one(self, batch: Any) -> "Layout":
-        """For a batch that the same collate function made of a single item."""
+        """Return the layout of a batch that the same collate function made of a single item."""
         return replace(self, batch=batch, size=1, leaves=leaves_of(batch))
 
 
@@ -119,7 +121,10 @@ def _field_name(path: str) -> str:
 
 
 def axes_of(whole: Any, alone: Sequence[Any], root: str) -> dict[str, int]:
-    """Where a batch has a row for each item: there every item, collated alone, has exactly one."""
+    """Find the axis of each tensor and list that has a row for each item.
+
+    An item collated `alone` has one row there.
+    """
 
     def shapes(batch: Any) -> dict[str, Sequence[int]]:
         lists = {path: [len(part)] for path, part in walk(batch) if _is_sequence(part) and is_within(path, root)}
@@ -135,13 +140,17 @@ def axes_of(whole: Any, alone: Sequence[Any], root: str) -> dict[str, int]:
 
 
 def find_layout(collated: Collated, peers: Sequence[Collated]) -> Layout | None:
-    """`peers` are other batches of the same loader. A pattern must hold in them too, or it is chance."""
+    """Work out which parts of the batch belong to which sample.
+
+    `peers` are other batches of the same loader. A pattern must hold in them too, or it is chance.
+    """
     if (size := _size(collated)) is None:
         return None
     others = [(peer.leaves, peer_size) for peer in peers if (peer_size := _size(peer))]
     leaves = collated.leaves
     is_known = collated.default_collate or collated.axes is not None
-    layout = Layout(collated.batch, size, size != collated.size and not is_known, leaves, {}, _lists(collated, size))
+    is_assumed = size != collated.size and not is_known
+    layout = Layout(collated.batch, size, is_assumed, leaves, lists=_lists(collated, size))
     for path, leaf in leaves.items():
         if collated.axes is not None:
             possible = [collated.axes[path]] if path in collated.axes else []
@@ -155,6 +164,7 @@ def find_layout(collated: Collated, peers: Sequence[Collated]) -> Layout | None:
 
 
 def _size(collated: Collated) -> int | None:
+    """Return the number of samples in the batch, if that can be told."""
     tensors = {path: leaf for path, leaf in collated.leaves.items() if leaf.dim()}
     if collated.default_collate and tensors:
         return len(next(iter(tensors.values())))
@@ -163,7 +173,9 @@ def _size(collated: Collated) -> int | None:
         sizes = {
             tensors[path].shape[axis] if path in tensors else lengths.get(path) for path, axis in collated.axes.items()
         }
-        return collated.size if collated.size in sizes else sizes.pop() if len(sizes) == 1 else None
+        if collated.size in sizes:
+            return collated.size
+        return sizes.pop() if len(sizes) == 1 else None
     if collated.size in (*lengths.values(), *(size for leaf in tensors.values() for size in leaf.shape[:2])):
         return collated.size
     common = {len(leaf) for leaf in tensors.values()}  # more rows than items are tokens or nodes, not samples
@@ -176,6 +188,7 @@ def _is_sequence(part: Any) -> bool:
 
 
 def _lists(collated: Collated, size: int) -> list[str]:
+    """Return the paths of the lists that have one item for each sample."""
     lists: list[str] = []
     leaves = collated.leaves
     for path, part in walk(collated.batch):

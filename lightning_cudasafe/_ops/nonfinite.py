@@ -16,7 +16,7 @@ _OPERANDS = ("self", "tensor1", "tensor2", "other", "exponent")
 
 
 def sources(entry: Entry, found: Flow, values: Tensor) -> list[Part]:
-    """The NaNs that explain these output values, or failing that the infinities."""
+    """Return the operands' NaNs that explain these output values, or failing that their infinities."""
     floats = [(operand, mask) for operand, mask in found.values if operand.is_floating_point()]
     if values.is_floating_point() or values.is_complex():
         tests = [] if values.isfinite().all() else [Tensor.isnan, Tensor.isinf]
@@ -26,12 +26,14 @@ def sources(entry: Entry, found: Flow, values: Tensor) -> list[Part]:
         parts = [(operand, mask & test(operand)) for operand, mask in floats]
         if not found.exact and values.is_floating_point() and not any(mask.any() for _, mask in parts):
             parts = [(operand, test(operand)) for operand, _ in floats]  # batch norm mixes rows, for one
-        if parts := [(operand, mask) for operand, mask in parts if mask.any()]:
+        parts = [(operand, mask) for operand, mask in parts if mask.any()]
+        if parts:
             return parts
     return []
 
 
 def starts_at(entry: Entry, values: Tensor, inherited: list[Part]) -> bool:
+    """Whether the op made the NaN or infinity in `values`, and did not inherit it."""
     if not values.is_floating_point() or values.isfinite().all():
         return False
     if values.isnan().any():
@@ -40,7 +42,7 @@ def starts_at(entry: Entry, values: Tensor, inherited: list[Part]) -> bool:
 
 
 def is_overflow(entry: Entry, found: Flow, values: Tensor) -> bool:
-    """As against a singularity, such as a division by zero."""
+    """Whether the result grew too large, as opposed to meeting a singularity such as a division by zero."""
     singular = entry.name in ("div", "reciprocal", "rsqrt", "pow") and any(
         (t[mask] == 0).any() for t, mask in found.values
     )
@@ -48,9 +50,10 @@ def is_overflow(entry: Entry, found: Flow, values: Tensor) -> bool:
 
 
 def given(entry: Entry, found: Flow, mask: Tensor, values: Tensor) -> str | None:
-    """What the op was given for the first of these output values that is not finite. `mask` says where they lie."""
+    """Describe the op's operands at the first of `values` that is not finite. `mask` says where those lie."""
     if entry.op.namespace == "aten" and torch.Tag.pointwise in entry.op.tags:
-        place = tuple(mask.nonzero()[int((~values.isfinite()).nonzero()[0])].tolist())
+        first = int((~values.isfinite()).nonzero()[0])
+        place = tuple(mask.nonzero()[first].tolist())
         operands = [entry.arguments[name] for name in _OPERANDS if name in entry.arguments]
         there = [each.expand(mask.shape)[place].item() if isinstance(each, Tensor) else each for each in operands]
         return _pointwise(entry.name, there)
@@ -77,7 +80,7 @@ def _pointwise(name: str, operands: list[float]) -> str | None:
 
 
 def _is_deliberate(entry: Entry) -> bool:
-    """An infinity that the code spells out, or the logarithm of a mask."""
+    """Whether the infinity is one that the code spells out, or the logarithm of a mask."""
     if entry.name == "log":
         operand = entry.arguments["self"]
         return bool(((operand == 0) | (operand == 1)).all() and operand.any())

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Arguments = dict[str, Any]  # of one call, by name
+
+MASK_DTYPES = (torch.bool, torch.uint8)  # an index of these dtypes is a mask
+
 # Kernels that differ by device, rank or need for gradients, but are one op to the user.
 _ALIASES = {
     "nll_loss_forward": "nll_loss",
@@ -26,7 +30,7 @@ _ALIASES = {
 
 
 def is_higher_order(op: Any) -> bool:
-    """It takes functions, as flex_attention and cond do, and has no schema."""
+    """Whether the op takes functions, as flex_attention and cond do. Such an op has no schema."""
     return isinstance(op, torch._ops.HigherOrderOperator)
 
 
@@ -36,10 +40,16 @@ def is_view(op: Any) -> bool:
 
 @cache
 def short_name(op: Any) -> str:
+    """Return the name that the rule table and the report use for the op."""
     if is_higher_order(op):
         return str(op.name())
     name = op._schema.name.rpartition("::")[2]
     return rule_name(name) if op.namespace == "aten" else name.strip("_")
+
+
+def uses_only_shape(name: str) -> bool:
+    """Whether the op uses only its operand's shape, as `zeros_like` and `new_ones` do."""
+    return name.endswith("_like") or name.startswith("new_")
 
 
 def rule_name(aten_name: str) -> str:
@@ -52,12 +62,14 @@ def _defaults(op: Any) -> dict[str, Any]:
 
 
 def bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a call by name, with their defaults."""
     if is_higher_order(op):
         return {f"argument {at}": value for at, value in enumerate(args)} | kwargs
     return _defaults(op) | dict(zip(_defaults(op), args, strict=False)) | kwargs
 
 
 def written_names(op: Any, arguments: dict[str, Any]) -> list[str]:
+    """Return the names of the arguments that the op changes in place."""
     if short_name(op) == "batch_norm" and arguments.get("training"):  # its schema does not admit to this
         return ["running_mean", "running_var"]
     if is_higher_order(op):
@@ -66,7 +78,7 @@ def written_names(op: Any, arguments: dict[str, Any]) -> list[str]:
 
 
 def draws(op: Any, arguments: dict[str, Any]) -> bool:
-    """Attention and RNN kernels are tagged as random even with no dropout."""
+    """Whether the call draws random numbers. Attention and RNN kernels are tagged as random even with no dropout."""
     is_random = not is_higher_order(op) and torch.Tag.nondeterministic_seeded in op.tags
     return is_random and 0 not in (arguments.get("dropout_p"), arguments.get("dropout"))
 
@@ -78,7 +90,10 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """It runs several times for every op, so it makes no call for a number or a flag."""
+    """List the tensors in nested lists and tuples.
+
+    It runs several times for every op, so it makes no call for a number or a flag.
+    """
     if not isinstance(value, (list, tuple)):
         return [value] if isinstance(value, Tensor) else []
     found = []

@@ -1,4 +1,4 @@
-"""What a replay on the CPU cannot see for itself: which tensors were on the device, and which code asked."""
+"""Work out, in a replay on the CPU, which tensors were on the device and whether the step asked about that."""
 
 import dis
 import sys
@@ -23,47 +23,54 @@ _on_host: set[StorageWeakRef] = set()
 
 
 class Placement:
-    """Owns the set of storages that were on the device: the weights, what was sent there, and what came of those.
+    """Tracks the storages that were on the device: the weights, what was sent there, and what was computed from them.
 
-    One that it misses is on neither side. An error on that still counts, unless the step catches it.
+    A storage that it misses counts as on neither side. An error on that one still counts, unless the step catches it.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._on_device: set[StorageWeakRef] = set()
-        self.has_asked = False  # where it runs, so the step may have taken another branch than in the run
+        self.has_asked = False  # If the step asked where it runs, it may have taken another branch than in the run.
 
     @contextmanager
     def following(self) -> Iterator[None]:
         for side in (self._on_device, _on_host):
             side -= {storage for storage in side if storage.expired()}
         self._on_device |= _storages([*self._module.parameters(), *self._module.buffers()])
-        tracer = sys.gettrace()
+        trace_function = sys.gettrace()
         sys.settrace(self._see_call)
         try:
             yield
         finally:
-            sys.settrace(tracer)
+            sys.settrace(trace_function)
 
     def _see_call(self, frame: FrameType, event: str, argument: object) -> None:
-        """Only the user's code: libraries ask a great deal, mostly to choose between kernels that agree."""
+        """Note whether the function may ask for its device.
+
+        Only the user's code counts: libraries ask a great deal, mostly to choose between kernels that agree.
+        """
         if owner_of(frame) == "user" and _could_ask(frame.f_code):
             self.has_asked = True
 
     def are_on_device(self, tensors: list[Tensor]) -> bool:
-        """Scalars mix with any device."""
+        """Whether all were on the device. Scalars are left out, since they mix with any device."""
         return _storages([tensor for tensor in tensors if tensor.dim()]) <= self._on_device
 
     def follow_op(self, given: list[Tensor], result: Any) -> None:
+        """Put the op's result on the side where its operands are."""
         storages = _storages(given)
-        side = self._on_device if storages & self._on_device else _on_host if storages & _on_host else set()
-        side |= _storages(result)
+        if storages & self._on_device:
+            self._on_device.update(_storages(result))
+        elif storages & _on_host:
+            _on_host.update(_storages(result))
 
     def follow_call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Above the dispatcher, where moves to and from the device still show."""
+        """Make the call, and note a move to or from the device. Such a move shows only above the dispatcher."""
         if getattr(getattr(function, "__self__", None), "__name__", None) == "is_cuda":
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
-            self.has_asked |= owner_of(next(f for f in frames if f.f_code.co_name != "_is_cuda")) != "framework"
+            asker = next(frame for frame in frames if frame.f_code.co_name != "_is_cuda")  # of a shape-only replay
+            self.has_asked |= owner_of(asker) != "framework"
         result = call_for_user(function, *args, **kwargs)
         target = kwargs.get("device", args[1] if function is Tensor.to and len(args) > 1 else None)
         if function is Tensor.cpu or (isinstance(target, str) and target == "cpu"):
@@ -100,7 +107,8 @@ def _compares_a_device(code: CodeType) -> bool:
     """Whether the name `device` occurs on either side of an `==`, a `!=` or an `in`."""
     mentions: list[tuple[int, int]] = []
     for instruction in dis.get_instructions(code):
-        if (at := instruction.positions) is None:
+        at = instruction.positions
+        if at is None:
             continue
         start = (at.lineno or 0, at.col_offset or 0)
         is_equality = instruction.opname == "COMPARE_OP" and instruction.argval in ("==", "!=")

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from .._report.model import Link, as_value
 from . import nonfinite
 from .flow import Part, flow
-from .ops import draws, tensors_in
+from .ops import draws, tensors_in, uses_only_shape
 from .sites import Site
-from .tape import Entry, Key, Tape, TapedStep, key
+from .tape import Entry, StorageKey, Tape, TapedStep, key
 
 
 @dataclass(frozen=True)
@@ -83,11 +83,11 @@ def trace(
     named = [(name, tensor, tape.known_key(tensor)) for name, tensor in state]
     weights = {known for _, tensor, known in named if known and isinstance(tensor, nn.Parameter)}
     from_batch = _derived_from_batches(tape.steps, weights)
-    everything = _Slice(seeds, weights, from_batch, are_bad_values)
+    everything = _Walk(seeds, weights, from_batch, are_bad_values)
     # These follow one element, each by one route, so that the values along a chain belong together.
-    routes: list[_Slice] = []
+    routes: list[_Walk] = []
     one = _first_element(seeds) if are_bad_values else seeds
-    routes.append(_Slice(one, weights, from_batch, are_bad_values, routes))
+    routes.append(_Walk(one, weights, from_batch, are_bad_values, routes))
     last = tape.steps[-1]
     for entry in reversed(last.entries[length:]):
         entry.undo()
@@ -109,11 +109,11 @@ def trace(
     return Trace(hits, origin, [name for name, _ in ends], poisoned, everything.random)
 
 
-def _derived_from_batches(steps: list[TapedStep], weights: set[Key]) -> set[Key]:
+def _derived_from_batches(steps: list[TapedStep], weights: set[StorageKey]) -> set[StorageKey]:
     derived = {key(leaf) for step in steps for leaf in step.leaves.values()}
     for entry in (entry for step in steps for entry in step.entries):
-        only_shape = entry.name.endswith("_like") or entry.name.startswith("new_")
-        if not only_shape and any(key(operand) in derived for operand in tensors_in(list(entry.arguments.values()))):
+        operands = tensors_in(list(entry.arguments.values()))
+        if not uses_only_shape(entry.name) and any(key(operand) in derived for operand in operands):
             derived |= {key(output) for output in entry.outputs} - weights
     return derived
 
@@ -123,7 +123,8 @@ def _first_element(seeds: list[Part]) -> list[Part]:
     return [(operand, mask & (mask.flatten().cumsum(0).view(mask.shape) == 1))]
 
 
-def _hit(serial: int, path: str, leaf: Tensor, everything: "_Slice", routes: list["_Slice"]) -> Hit | None:
+def _hit(serial: int, path: str, leaf: Tensor, everything: "_Walk", routes: list["_Walk"]) -> Hit | None:
+    """Describe the elements of this batch tensor that the walks have reached, if there are any."""
     mask = everything.wanted_in(leaf)
     if mask is None:
         return None
@@ -137,7 +138,8 @@ def _hit(serial: int, path: str, leaf: Tensor, everything: "_Slice", routes: lis
         chain = [Link(f"{path}{list(element) or ''}", value), *way.links]
         return Hit(serial, path, mask, route.exact, route.copied, route.nonfinite, chain, element)
 
-    reached = [(wanted, walk.paths[key(leaf)]) for walk in routes if (wanted := walk.wanted_in(leaf)) is not None]
+    masks = ((walk.wanted_in(leaf), walk) for walk in routes)
+    reached = [(wanted, walk.paths[key(leaf)]) for wanted, walk in masks if wanted is not None]
     shown, way = reached[0] if reached else (mask, route)
     hit = starting_at(_largest(leaf, shown), way)
     terms = _terms(reached) if everything.are_bad_values and not (route.copied or route.nonfinite) else {}
@@ -175,7 +177,7 @@ def _common_end(ways: list[_Path]) -> list[Link]:
 
 
 @dataclass(frozen=True)
-class _Output:
+class _WantedOutput:
     """The wanted elements of one of an op's outputs."""
 
     index: int
@@ -185,27 +187,27 @@ class _Output:
 
 
 @dataclass
-class _Slice:
-    """Owns the elements that are wanted so far, in one walk back along the tape."""
+class _Walk:
+    """One walk back along the tape. The elements that it has yet to explain are called wanted."""
 
     seeds: list[Part]
-    weights: set[Key]
-    from_batch: set[Key]
+    weights: set[StorageKey]
+    from_batch: set[StorageKey]
     are_bad_values: bool
     # If given, it is one of these walks. Each takes one route into a storage, so that its links fit its elements.
-    routes: list["_Slice"] | None = None
-    wanted: dict[Key, Tensor] = field(default_factory=dict)  # a mask over each whole storage
-    paths: dict[Key, _Path] = field(default_factory=dict)
-    poisoned: set[Key] = field(default_factory=set)
+    routes: list["_Walk"] | None = None
+    wanted: dict[StorageKey, Tensor] = field(default_factory=dict)  # a mask over each whole storage
+    paths: dict[StorageKey, _Path] = field(default_factory=dict)
+    poisoned: set[StorageKey] = field(default_factory=set)
     origin: Start | None = None
     random: bool = False
 
     def __post_init__(self) -> None:
         for operand, mask in self.seeds:
-            chasing = self.are_bad_values and not operand[mask].isfinite().all()
-            self._want(operand, mask, _Path(copied=self.are_bad_values, nonfinite=chasing))
+            is_nonfinite = self.are_bad_values and not operand[mask].isfinite().all()
+            self._want(operand, mask, _Path(copied=self.are_bad_values, nonfinite=is_nonfinite))
 
-    def reaches(self, storage: Key) -> bool:
+    def reaches(self, storage: StorageKey) -> bool:
         return storage in self.wanted and bool(self.wanted[storage].any())
 
     def wanted_in(self, tensor: Tensor) -> Tensor | None:
@@ -214,24 +216,25 @@ class _Slice:
         mask = _laid_out_like(tensor, self.wanted[key(tensor)])
         return mask.clone() if mask.any() else None
 
-    def take(self, entry: Entry) -> list[_Output]:
-        """The wanted elements that this entry wrote. Call before undoing it."""
+    def take(self, entry: Entry) -> list[_WantedOutput]:
+        """Remove and return the wanted elements that this entry wrote. Call it before undoing the entry."""
         outputs = []
         for index, tensor in enumerate(entry.outputs):
             if (mask := self.wanted_in(tensor)) is not None:
-                outputs.append(_Output(index, mask, tensor[mask], self.paths[key(tensor)]))
+                outputs.append(_WantedOutput(index, mask, tensor[mask], self.paths[key(tensor)]))
                 _laid_out_like(tensor, self.wanted[key(tensor)]).fill_(False)
                 if not self.reaches(key(tensor)):
                     del self.wanted[key(tensor)], self.paths[key(tensor)]
                     self.poisoned.discard(key(tensor))
         return outputs
 
-    def pass_through(self, entry: Entry, output: _Output, serial: int) -> None:
+    def pass_through(self, entry: Entry, output: _WantedOutput, serial: int) -> None:
+        """Want the elements of the entry's operands that this output came from."""
         found = flow(entry, output.index, output.mask)
         self.random |= draws(entry.op, entry.arguments)
         makes_integers = not (output.values.is_floating_point() or output.values.dtype == torch.bool)
         values = nonfinite.sources(entry, found, output.values) if output.path.nonfinite or makes_integers else []
-        chasing = bool(values)
+        is_nonfinite = bool(values)
         if output.path.nonfinite and nonfinite.starts_at(entry, output.values, values):
             # The walk goes backwards, so the earliest one stays.
             is_overflow = nonfinite.is_overflow(entry, found, output.values)
@@ -242,8 +245,9 @@ class _Slice:
         unchanged = entry.name in _COPYING and not _rounds(entry, values, output.values)
         links = output.path.links if unchanged else (_link(entry, output.values), *output.path.links)
         exact = output.path.exact and found.exact
+        copied = exact and unchanged and output.path.copied
         for operand, mask in values:
-            self._want(operand, mask, _Path(links, exact, exact and unchanged and output.path.copied, chasing))
+            self._want(operand, mask, _Path(links, exact, copied, is_nonfinite))
         if not any(key(operand) in self.from_batch for operand, _ in values):  # a constant, which the batch chose
             for operand, mask in found.choices:
                 self._want(operand, mask, _Path((_link(entry, output.values), *output.path.links), exact, False))
@@ -257,7 +261,7 @@ class _Slice:
         if self.routes is not None and known and known.links != path.links and not path.nonfinite:
             is_in_batch = storage in self.from_batch
             if self.are_bad_values and is_in_batch and path.exact and len(self.routes) < _MOST_ROUTES:
-                other = _Slice([], self.weights, self.from_batch, self.are_bad_values, self.routes)
+                other = _Walk([], self.weights, self.from_batch, self.are_bad_values, self.routes)
                 other._want(tensor, mask, path)
                 self.routes.append(other)
             return
@@ -272,6 +276,7 @@ class _Slice:
 
 
 def _laid_out_like(tensor: Tensor, flat: Tensor) -> Tensor:
+    """View `flat`, which has an element for each of the storage's, as `tensor` views that storage."""
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
@@ -284,6 +289,7 @@ def _link(entry: Entry, values: Tensor) -> Link:
 
 
 def _rounds(entry: Entry, sources: list[Part], values: Tensor) -> bool:
+    """Whether the op is a cast that changed the value."""
     if entry.name not in ("to", "copy") or not sources or values.is_complex():
         return False
     operand, mask = sources[0]

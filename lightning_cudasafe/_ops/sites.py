@@ -45,7 +45,7 @@ class Site:
 
     @property
     def forward_calls(self) -> list[Source]:
-        """Outermost first: from the step down, without the frameworks' own frames."""
+        """The calls that led to the forward op, from the step inwards, without the frameworks' own frames."""
         frames = [
             Source(file, int(line), code.strip()) for file, line, code in _FRAME.findall("".join(self.forward_stack))
         ]
@@ -55,7 +55,7 @@ class Site:
 
 
 class Sites:
-    """Owns the names of the modules, and the forward site of each of this step's autograd nodes."""
+    """Finds the site of each op. It remembers the forward site of each of this step's autograd nodes."""
 
     def __init__(self, module: nn.Module, hook: Callable[[], str | None]) -> None:
         self._root = module
@@ -68,6 +68,7 @@ class Sites:
         self._by_node.clear()
 
     def here(self, op: str | None) -> Site:
+        """Return the site of the op that is being dispatched."""
         # Autograd numbers its nodes as it makes them, which is just before their op is dispatched.
         node = torch._C._current_autograd_node()
         if node is not None and not torch.is_grad_enabled():  # with it on, a checkpoint is being recomputed
@@ -79,7 +80,7 @@ class Sites:
         return site
 
     def of_loss(self, loss: torch.Tensor) -> Site:
-        """The last op of the user's that made it, before Lightning scaled it for accumulation."""
+        """Return the site of the user's last op that made the loss, before Lightning scaled it for accumulation."""
         node = loss.grad_fn
         while node is not None:
             site = self._by_node.get(node._sequence_nr())
@@ -89,7 +90,10 @@ class Sites:
         return Site(None, "", None)
 
     def of(self, frames: Iterable[tuple[FrameType, int]], op: str | None) -> Site:
-        """Frames show a module running through any method, where hooks show only `forward`."""
+        """Find the site from a stack.
+
+        Frames show a module running through any method, where hooks show only `forward`.
+        """
         stack = _in_step(frames)
         return Site(op, self._innermost_module(stack), users_line(stack), hook=self._hook())
 
@@ -99,14 +103,14 @@ class Sites:
                 continue
             owner = frame.f_locals.get("self")
             if issubclass(type(owner), nn.Module):
-                name = self._names.get(id(vars(owner)))  # duplicates share their attributes
+                name = self._names.get(id(vars(owner)))  # A duplicate of a module shares its `__dict__`.
                 if name is not None:
                     return name
         return None
 
 
 def format_step_stack() -> list[str]:
-    """For anomaly detection, whose own function checks and reads every frame's file again for each autograd node."""
+    """Format the stack for anomaly detection, whose own function reads every file again for each autograd node."""
     stack = _in_step(traceback.walk_stack(sys._getframe()))
     return [_format_frame(frame.f_code, line) for frame, line in reversed(stack)]
 
@@ -117,9 +121,10 @@ def _format_frame(code: CodeType, line: int) -> str:
 
 
 def _in_step(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
-    """Lightning's own methods only pass through: to a datamodule's hook, say, which runs in no module.
+    """Keep the frames of the step itself.
 
-    This runs for every op. It goes by module names, because each read of a frame's code calls the audit hooks.
+    Lightning's own methods only pass a call on: to a datamodule's hook, say, which runs in no module. This runs for
+    every op. It goes by module names, because each read of a frame's code calls the audit hooks.
     """
     kept = []
     for frame, line in frames:

@@ -12,6 +12,7 @@ from .._report.model import Picture, TensorSummary
 
 _HEIGHT = 8
 _WIDTH = 48
+_BY_ID = ("convert_ids_to_tokens", "id_to_token", "id_to_piece")  # the methods of tokenizers that decode one id
 
 
 def summarise(name: str, tensor: Tensor) -> TensorSummary:
@@ -29,22 +30,26 @@ def merged(first: TensorSummary, second: TensorSummary) -> TensorSummary:
     ends = [float(end) for end in (first.low, first.high, second.low, second.high) if end is not None]
     low = min(ends, default=None)
     high = max(ends, default=None)
-    counts = (first.nans + second.nans, first.infinities + second.infinities)
-    return TensorSummary(first.name, first.shape, first.dtype, low, high, *counts)
+    nans = first.nans + second.nans
+    infinities = first.infinities + second.infinities
+    return TensorSummary(first.name, first.shape, first.dtype, low, high, nans, infinities)
 
 
 @torch.no_grad()
 def summarise_step(file: Path) -> list[TensorSummary]:
-    """Runs none of the bundle's code, so it works when a replay does not."""
+    """Summarise a step's tensors. This runs none of the bundle's code, so it works when a replay does not."""
     return [summarise(name, tensor) for name, tensor in tensorfile.read(file)[0].items()]
 
 
 def draw(name: str, bad: Tensor) -> Picture | None:
-    """None where a picture would say nothing: a single element, or all of them."""
+    """Draw where the bad elements lie. Returns None if all or none are bad, since a picture would say nothing."""
     if bad.all() or not bad.any():
         return None
     chosen = []
-    while bad.dim() > 2 and len(rows := bad.flatten(1).any(1).nonzero()) == 1:
+    while bad.dim() > 2:
+        rows = bad.flatten(1).any(1).nonzero()
+        if len(rows) != 1:
+            break
         chosen.append(int(rows))
         bad = bad[chosen[-1]]
     grid = bad.flatten(1) if bad.dim() > 1 else bad[None]
@@ -57,7 +62,7 @@ def draw(name: str, bad: Tensor) -> Picture | None:
 
 
 def is_vocabulary(module: nn.Module, size: int) -> bool:
-    """Whether a Hugging Face model in it has so many tokens. Its other tables cannot be resized in that way."""
+    """Whether the module holds a Hugging Face model with `size` tokens. Only that table can be resized by a call."""
     for part in module.modules():
         with suppress(Exception):
             if hasattr(type(part), "resize_token_embeddings") and len(part.get_input_embeddings().weight) == size:  # type: ignore[operator]
@@ -66,16 +71,13 @@ def is_vocabulary(module: nn.Module, size: int) -> bool:
 
 
 def decode(owners: list[Any], value: int, size: int) -> str | None:
-    """By a tokenizer that one of `owners` holds, if the table is about as large as its vocabulary."""
+    """Decode the id with a tokenizer that one of `owners` holds, if the table is about as large as its vocabulary."""
     for name, tokenizer in (pair for owner in owners for pair in getattr(owner, "__dict__", {}).items()):
         with suppress(Exception):
             if "tok" in name.lower() and value >= 0 and size >= _length(tokenizer) // 2 and value < _length(tokenizer):
                 method = next(filter(None, (getattr(tokenizer, each, None) for each in _BY_ID)), None)
                 return str(method(value) if method else tokenizer.decode([value]))
     return None
-
-
-_BY_ID = ("convert_ids_to_tokens", "id_to_token", "id_to_piece")
 
 
 def _length(tokenizer: Any) -> int:

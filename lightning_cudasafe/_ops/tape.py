@@ -17,13 +17,13 @@ from .._util.memory import is_dense
 from .ops import is_view, map_tensors, short_name, tensors_in, written_names
 from .sites import Site
 
-Key = tuple[int, int]
+StorageKey = tuple[int, int]
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
-def key(tensor: Tensor) -> Key:
-    """By address, so that an array and the tensor made from it are one."""
+def key(tensor: Tensor) -> StorageKey:
+    """Identify the tensor's storage by its address, so that an array and the tensor made from it have the same key."""
     return tensor.untyped_storage().data_ptr(), tensor.element_size()
 
 
@@ -57,7 +57,7 @@ class TapedStep:
 
 
 class Tape:
-    """Owns the taped steps, and a host mirror of each device storage that they touch."""
+    """Holds the taped steps, and a copy on the host (a mirror) of each device storage that they touch."""
 
     def __init__(self, limit: int, essential: Collection[int], weights: Iterable[Tensor]) -> None:
         """Past a quarter of `limit` bytes, old steps that are not `essential` are forgotten. Past all, it gives up."""
@@ -66,18 +66,23 @@ class Tape:
         large = [each.shape for each in weights if is_dense(each) and not is_small(each.nbytes, is_floating=True)]
         self._weight_shapes = {*large, *(shape[::-1] for shape in large)}
         self._mirrors: dict[StorageWeakRef, torch.UntypedStorage] = {}
+        self._earlier_bytes = 0  # of the steps before the present one
         self.steps: list[TapedStep] = []
 
     def begin_step(self, serial: int, leaves: dict[str, Tensor]) -> None:
-        self._earlier = sum(step.nbytes for step in self.steps)
+        self._earlier_bytes = sum(step.nbytes for step in self.steps)
         for old in [step for step in self.steps if step.serial not in self._essential]:
-            if self._earlier > self._limit // 4:
-                self.steps, self._earlier = [step for step in self.steps if step is not old], self._earlier - old.nbytes
+            if self._earlier_bytes > self._limit // 4:
+                self.steps = [step for step in self.steps if step is not old]
+                self._earlier_bytes -= old.nbytes
         self._mirrors = {storage: mirror for storage, mirror in self._mirrors.items() if not storage.expired()}
         self.steps.append(TapedStep(serial, {path: self.host(leaf) for path, leaf in leaves.items()}))
 
     def host(self, tensor: Tensor) -> Tensor:
-        """An alias that keeps today's shape. A device tensor's is in a mirror, which outlives the device."""
+        """Return an alias on the host that keeps the tensor's present shape.
+
+        A device tensor's alias lies in its mirror, which outlives the device.
+        """
         if tensor.is_cpu:
             return tensor.detach()
         storage = StorageWeakRef(tensor.untyped_storage())
@@ -86,8 +91,8 @@ class Tape:
         alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return alias.set_(self._mirrors[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def known_key(self, tensor: Tensor) -> Key | None:
-        """Makes no device call."""
+    def known_key(self, tensor: Tensor) -> StorageKey | None:
+        """Return the tensor's key, or None if it has no mirror yet. This makes no device call."""
         if not is_dense(tensor):
             return None
         if tensor.is_cpu:
@@ -96,6 +101,7 @@ class Tape:
         return None if mirror is None else (mirror.data_ptr(), tensor.element_size())
 
     def before(self, op: Any, arguments: dict[str, Any], site: Site) -> Entry | None:
+        """Begin an entry for an op that is about to run. Returns None for an op that is not taped."""
         name = short_name(op)
         if is_view(op) or name in _UNINITIALISED:
             return None
@@ -106,6 +112,7 @@ class Tape:
         return Entry(op, name, aliases, site, written, [tensor.clone() for tensor in written])
 
     def after(self, entry: Entry, arguments: dict[str, Any], result: Any) -> None:
+        """Complete the entry with the op's outputs, and add it to the step."""
         written = tensors_in([arguments[parameter] for parameter in written_names(entry.op, arguments)])
         for tensor in written:
             if not tensor.is_cpu:
@@ -118,11 +125,14 @@ class Tape:
         if entry.outputs and not self._is_healthy_update(entry):
             self.steps[-1].entries.append(entry)
             self.steps[-1].nbytes += sum(tensor.nbytes for tensor in entry.outputs + entry.overwritten)
-            if self._earlier + self.steps[-1].nbytes > self._limit:  # the system would kill the job instead
+            if self._earlier_bytes + self.steps[-1].nbytes > self._limit:  # the system would kill the job instead
                 raise MemoryError
 
     def _is_healthy_update(self, entry: Entry) -> bool:
-        """An update's temporaries are a dozen times the weights, and only NaN is followed into them."""
+        """Whether the op is part of a finite update of large weights, which can be left off the tape.
+
+        An update's temporaries are a dozen times the weights, and only NaN is followed into them.
+        """
         step = self.steps[-1]
         tensors = entry.outputs + entry.overwritten
         if step.serial in self._essential or not step.has_gone_backward or torch.is_grad_enabled():

@@ -39,6 +39,7 @@ _WANTS_A_GPU = re.compile(
     re.IGNORECASE,
 )
 
+_ASSERT_OR_STRAY = (DeviceErrorKind.ASSERT, DeviceErrorKind.STRAY_KERNEL)
 _TRACING_CAN_PAUSE = sys.version_info < (3, 12)  # later releases rewrite all running code at each change of tracer
 
 
@@ -48,7 +49,7 @@ class Halt(BaseException):
 
 @dataclass(frozen=True)
 class Caught:
-    """A failure, with where tracing must start."""
+    """A failure, with the elements and the place on the tape from which provenance starts."""
 
     failure: Failure
     seeds: list[Part]  # the offending elements, on the host
@@ -56,9 +57,10 @@ class Caught:
 
 
 class Tracer:
-    """With `fatal`, the run's device died, so a broken rule ends the replay whatever the step would do about it.
+    """Runs each op of a replayed step, and catches the step's failure.
 
-    Otherwise the run raised an ordinary exception, and only an exception that escapes the step counts.
+    With `fatal`, the run's device died, so a broken rule ends the replay whatever the step would do about it. Otherwise
+    the run raised an ordinary exception, and only an exception that escapes the step counts.
     """
 
     def __init__(
@@ -91,7 +93,7 @@ class Tracer:
 
     @contextmanager
     def watching(self, serial: int, tape: Tape | None) -> Iterator[None]:
-        """Sets `caught` if the step fails. Raises what is the replay's own trouble."""
+        """Watch one step, and set `caught` if it fails. An error that is the replay's own fault is raised."""
         self._serial = serial
         self._tape = tape
         self._sites.begin_step()
@@ -157,11 +159,9 @@ class Tracer:
                 if self._device.sticky_error(patience=1):
                     self._halt(self._kernel_fault(error, site, operands, seeds))
                 caught = self._from_violation(violation, site) if violation else self._rejected(error, op, site, seeds)
-                device_error_kinds = () if any(map(is_on_host, tensors)) else caught.failure.device_error_kinds
-                self._raised = (
-                    error,
-                    replace(caught, failure=replace(caught.failure, device_error_kinds=device_error_kinds)),
-                )
+                if any(map(is_on_host, tensors)):
+                    caught = replace(caught, failure=replace(caught.failure, device_error_kinds=()))
+                self._raised = (error, caught)
             raise
         self._note_healthy(site, operands)
         if self.placement:
@@ -171,17 +171,14 @@ class Tracer:
         return result
 
     def run_one_hot(self, function: Any, tensor: Tensor, num_classes: int = -1) -> Any:
-        """On the CPU it checks its labels itself, and on a device it leaves that to scatter."""
+        """Check `one_hot` as one op. On the CPU it checks its labels itself, and on a device scatter does."""
         site = self._sites.here("one_hot")
         if is_shape_only(tensor) and num_classes >= 0:
             self._note_unchecked(site)
             return tensor.new_empty((*tensor.shape, num_classes))
         with _disable_current_modes():
-            violation = (
-                None
-                if is_shape_only(tensor)
-                else self._check("one_hot", {"self": tensor, "num_classes": num_classes}, site)
-            )
+            arguments = {"self": tensor, "num_classes": num_classes}
+            violation = None if is_shape_only(tensor) else self._check("one_hot", arguments, site)
             if violation is not None:
                 caught = self._from_violation(violation, site)
                 if self._is_fatal(violation, [tensor]):
@@ -189,10 +186,12 @@ class Tracer:
         try:
             return call_for_user(function, tensor, num_classes)
         except RuntimeError as error:
-            self._raised = self._raised if violation is None else (error, caught)
+            if violation is not None:
+                self._raised = (error, caught)
             raise
 
     def read(self, loss: Tensor) -> float | None:
+        """Return the loss as a number, if it has a single value."""
         with _disable_current_modes():
             return float(loss.detach()) if is_dense(loss) and loss.numel() == 1 else None
 
@@ -207,16 +206,20 @@ class Tracer:
                 self._halt(self._from_violation(violation, self._sites.of_loss(loss)))
 
     def check_gradients(self) -> None:
-        """As NCCL's NaN check does, before the ranks share them."""
+        """Halt at a NaN in a gradient, as NCCL's NaN check does before the ranks share them."""
         with _disable_current_modes():
             for name, weight in self._module.named_parameters():
-                if (grad := weight.grad) is not None and is_dense(grad) and (nans := grad.isnan()).any():
+                grad = weight.grad
+                if grad is not None and is_dense(grad) and grad.isnan().any():
                     problem = f"the gradient of {name} holds NaN"
-                    violation = Violation(NAN_IN_COLLECTIVE, grad, nans, "nan", problem)
+                    violation = Violation(NAN_IN_COLLECTIVE, grad, grad.isnan(), "nan", problem)
                     self._halt(self._from_violation(violation, Site("all_reduce", name.rpartition(".")[0], None)))
 
     def check_device(self) -> None:
-        """Every dispatched op has been waited for, so an error now is from a kernel that the dispatcher never saw."""
+        """Halt if the device has died.
+
+        Every dispatched op has been waited for, so such an error is from a kernel that the dispatcher never saw.
+        """
         try:
             self._device.wait()
         except RuntimeError as error:
@@ -238,14 +241,17 @@ class Tracer:
         self.unchecked = self.unchecked or f"{site.op}{place} depends on the weights"
 
     def _is_replays_fault(self, error: Exception) -> bool:
-        """A kernel that this device lacks, something that was not saved, or too little memory."""
+        """Whether the error comes from a missing kernel, something that was not saved, or too little memory."""
         is_missing = lacks_kernel(error, self._kernels.imitates_device)
         return (
             is_missing or isinstance(error, (PlaceholderUsed, ImportError, OSError)) or errors.is_out_of_memory(error)
         )
 
     def _is_fatal(self, violation: Violation, operands: list[Tensor]) -> bool:
-        """On the host's tensors a broken rule is an ordinary exception, which the step may catch."""
+        """Whether the broken rule would kill the device.
+
+        On host tensors it only raises, and the step may catch that.
+        """
         if not (self._fatal and violation.device_error_kinds):
             return False
         if self.placement and violation.asserts:
@@ -261,23 +267,18 @@ class Tracer:
         return violation.operand.masked_fill(violation.offending, 0)
 
     def _rejected(self, error: Exception, op: Any, site: Site, seeds: list[Part]) -> Caught:
-        """A kernel with no rule has raised. What an extension's CPU kernel checks, its CUDA kernel may well not."""
-        device_error_kinds = (
-            (DeviceErrorKind.ASSERT,)
-            if op.namespace == "aten"
-            else (DeviceErrorKind.ASSERT, DeviceErrorKind.STRAY_KERNEL)
-        )
-        could_kill = self._device.is_host and not is_view(op) and ABOUT_VALUES.search(errors.gist(error))
-        failure = Failure(
-            self._serial,
-            site,
-            KERNEL_CHECK,
-            errors.gist(error),
-            device_error_kinds=device_error_kinds if could_kill else (),
-        )
+        """Describe the error of a kernel that has no rule.
+
+        What an extension's CPU kernel checks, its CUDA kernel may well not.
+        """
+        failure = Failure(self._serial, site, KERNEL_CHECK, errors.gist(error))
+        if self._device.is_host and not is_view(op) and ABOUT_VALUES.search(failure.problem):
+            kinds = (DeviceErrorKind.ASSERT,) if op.namespace == "aten" else _ASSERT_OR_STRAY
+            failure = replace(failure, device_error_kinds=kinds)
         return self._catch(failure, seeds)
 
     def _explain(self, error: Exception) -> Caught:
+        """Turn an exception that escaped the step into a failure, or raise it if the replay is at fault."""
         site = self._sites.of(errors.frames_of(error), _triton_kernel(error))
         if self._device.sticky_error(patience=1):
             return self._kernel_fault(error, site, self._inputs[-1], [])
@@ -293,24 +294,17 @@ class Tracer:
     def _kernel_fault(self, error: Exception, site: Site, operands: list[TensorSummary], seeds: list[Part]) -> Caught:
         sticky = self._device.sticky_error(patience=1) or error
         kind = device_error_kind(errors.gist(sticky), errors.error_code(sticky))
-        device_error_kinds = {
-            DeviceErrorKind.UNKNOWN: (DeviceErrorKind.ASSERT, DeviceErrorKind.STRAY_KERNEL),
-            DeviceErrorKind.HARDWARE: (),
-        }.get(kind, (kind,))
+        kinds = {DeviceErrorKind.UNKNOWN: _ASSERT_OR_STRAY, DeviceErrorKind.HARDWARE: ()}.get(kind, (kind,))
         failure = Failure(self._serial, site, KERNEL_FAULT, errors.gist(error), fix=fixes.KERNEL, operands=operands)
-        return self._catch(replace(failure, device_error_kinds=device_error_kinds), seeds)
+        return self._catch(replace(failure, device_error_kinds=kinds), seeds)
 
     def _from_violation(self, violation: Violation, site: Site) -> Caught:
         offending = violation.offending.cpu()
         picture = draw(f"the operand of {site.op}", offending)
-        device_error_kinds = (
-            (*violation.device_error_kinds, DeviceErrorKind.STRAY_KERNEL)
-            if in_fused_kernel.get()
-            else violation.device_error_kinds
-        )
-        failure = replace(
-            Failure.of(violation, self._serial, site), picture=picture, device_error_kinds=device_error_kinds
-        )
+        kinds = violation.device_error_kinds
+        if in_fused_kernel.get():
+            kinds += (DeviceErrorKind.STRAY_KERNEL,)
+        failure = replace(Failure.of(violation, self._serial, site), picture=picture, device_error_kinds=kinds)
         return self._catch(failure, [(self._tape.host(violation.operand), offending)] if self._tape else [])
 
     def _catch(self, failure: Failure, seeds: list[Part]) -> Caught:
@@ -323,11 +317,12 @@ class Tracer:
 
     def _note_healthy(self, site: Site, operands: list[TensorSummary]) -> None:
         for operand in operands:
-            known = self.healthy_operands.get(place := (site.op, site.module, operand.name))
+            place = (site.op, site.module, operand.name)
+            known = self.healthy_operands.get(place)
             self.healthy_operands[place] = operand if known is None else merged(known, operand)
 
     def _hook_modules(self, stack: ExitStack) -> None:
-        """A module's inputs stand in for those of the unseen kernels that it launches."""
+        """Summarise each module's inputs, which stand in for the operands of unseen kernels that it launches."""
 
         def before(module: nn.Module, args: tuple[Any, ...]) -> None:
             with _disable_current_modes():
@@ -354,7 +349,7 @@ class _EveryOp(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # Placement traces calls to see the user's code. None runs under an ATen op on plain tensors.
-        tracer = sys.gettrace()
+        trace_function = sys.gettrace()
         pauses = _TRACING_CAN_PAUSE and self._tracer.placement and op.namespace == "aten" and not types
         if pauses:
             sys.settrace(None)
@@ -363,11 +358,11 @@ class _EveryOp(TorchDispatchMode):
                 return self._tracer.run_op(op, args, kwargs or {})
         finally:
             if pauses:
-                sys.settrace(tracer)
+                sys.settrace(trace_function)
 
 
 class _AboveDispatcher(TorchFunctionMode):
-    """Hands it the calls that leave no op of their own."""
+    """Hands the tracer the calls that dispatch no op of their own."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -384,7 +379,10 @@ class _AboveDispatcher(TorchFunctionMode):
 
 
 def _raise_as_with_weights(op: Any, arguments: dict[str, Any]) -> None:
-    """A shape function checks no index, and the step may be counting on the CPU's own exception."""
+    """Run the op on zeros, so that it raises.
+
+    A shape function checks no index, and the step may be counting on the CPU's own exception.
+    """
     with _disable_current_modes():
         call_for_user(op, **{name: map_tensors(with_zeros, value) for name, value in arguments.items()})
 
@@ -394,6 +392,7 @@ def _summaries(arguments: dict[str, Any]) -> list[TensorSummary]:
 
 
 def lacks_kernel(error: Exception, imitates_device: bool) -> bool:
+    """Whether the error says only that the op cannot run on this device."""
     if isinstance(error, NotImplementedError) or "not implemented for" in str(error):
         return True
     line = errors.users_line(errors.frames_of(error)) if isinstance(error, AssertionError) else None
@@ -401,5 +400,10 @@ def lacks_kernel(error: Exception, imitates_device: bool) -> bool:
 
 
 def _triton_kernel(error: Exception) -> str | None:
-    launchers = (f for f, _ in errors.frames_of(error) if f.f_globals.get("__name__") == "triton.runtime.jit")
-    return next((name for frame in launchers if (name := getattr(frame.f_locals.get("self"), "__name__", None))), None)
+    """Return the name of the Triton kernel whose launch raised, if one did."""
+    for frame, _ in errors.frames_of(error):
+        if frame.f_globals.get("__name__") == "triton.runtime.jit":
+            name: str | None = getattr(frame.f_locals.get("self"), "__name__", None)
+            if name:
+                return name
+    return None

@@ -1,1 +1,1 @@
-"""Knowledge of single ops, in tables."""
+"""Tables of what each op requires of its operands, and of how its kernels differ."""

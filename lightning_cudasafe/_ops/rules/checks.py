@@ -12,10 +12,12 @@ from ..._bundle.device_errors import DeviceErrorKind
 from ..._report.model import ValidRange, Value, as_value
 from ..._report.wording import number
 from ..._util.shape_only_tensors import is_shape_only
+from ..ops import MASK_DTYPES, Arguments
 from . import fixes
 
-Arguments = dict[str, Any]
 Fix = str | Callable[[Any], str] | None
+
+_GROUP_ALIGNMENT = 16  # bytes
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,13 @@ class Violation:
     statement: str = ""  # the problem without its count of elements
 
 
-Found = Iterator[Violation]
+Violations = Iterator[Violation]
 
 
 def first_violation(
-    op: str, arguments: Arguments, rule: Callable[[Arguments], Found] | None = None
+    op: str, arguments: Arguments, rule: Callable[[Arguments], Violations] | None = None
 ) -> Violation | None:
-    """`rule` takes the place of the op's usual one."""
+    """Check a call against the op's rule, or against `rule` if one is given."""
     try:
         return next((rule or RULES[op])(arguments), None)
     except torch.OutOfMemoryError:
@@ -55,7 +57,8 @@ def first_violation(
 
 def _broken(
     rule: str, operand: Tensor, offending: Tensor, noun: str, valid: ValidRange | str, fix: Fix = None, where: str = ""
-) -> Found:
+) -> Violations:
+    """Yield a violation if any element is offending."""
     if count := int(offending.sum()):
         value = operand[offending][0].item()
         statement = f"{noun} {number(value)}, valid {valid}{where}"
@@ -65,21 +68,22 @@ def _broken(
         yield Violation(rule, operand, offending, as_value(value), problem, words, valid=as_range, statement=statement)
 
 
-def _unchecked(found: Found) -> Found:
-    """What it reads or overwrites out of bounds may also trip a later kernel's assert."""
+def _unchecked(found: Violations) -> Violations:
+    """Mark violations that the kernel does not assert. Going out of bounds may still trip a later kernel's assert."""
     return (
         replace(each, asserts=False, device_error_kinds=(DeviceErrorKind.STRAY_KERNEL, DeviceErrorKind.ASSERT))
         for each in found
     )
 
 
-def _on_host(found: Found) -> Found:
+def _on_host(found: Violations) -> Violations:
+    """Mark violations that the host refuses, so that they cannot kill the device."""
     return (replace(each, device_error_kinds=()) for each in found)
 
 
 def _indices(
     index: Tensor, size: int, noun: str = "index", *, wraps: bool = False, fix: Fix = None, where: str = ""
-) -> Found:
+) -> Violations:
     if index.is_floating_point():
         return
     low = -size if wraps else 0
@@ -88,20 +92,20 @@ def _indices(
         yield replace(violation, excess=max(int(index.max()) - size + 1, 0) or None, size=None if fix else size)
 
 
-def along_dim(*, wraps: bool = False) -> Callable[[Arguments], Found]:
-    def rule(a: Arguments) -> Found:
+def along_dim(*, wraps: bool = False) -> Callable[[Arguments], Violations]:
+    def rule(a: Arguments) -> Violations:
         size = a["self"].shape[a["dim"]] if a["self"].dim() else 1
         return _indices(a["index"], size, wraps=wraps, where=f" along dim {a['dim']}")
 
     return rule
 
 
-def _advanced_indexing(a: Arguments) -> Found:
+def _advanced_indexing(a: Arguments) -> Violations:
     dim = 0
     shape = a["self"].shape
     by_dim = {}
     for index in a["indices"]:
-        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        is_mask = index is not None and index.dtype in MASK_DTYPES
         if index is not None and not (index.any() if is_mask else index.numel()):
             return  # it selects nothing, so no kernel runs
         if index is not None and not is_mask:
@@ -115,49 +119,59 @@ def _advanced_indexing(a: Arguments) -> Found:
             yield from found
 
 
-def _flat_indexing(a: Arguments) -> Found:
+def _flat_indexing(a: Arguments) -> Violations:
     return _indices(a["index"], a["self"].numel(), wraps=True)
 
 
-def _embedding(a: Arguments) -> Found:
+def _embedding(a: Arguments) -> Violations:
     return _indices(a["indices"], len(a["weight"]), "id")
 
 
-def _embedding_bag(a: Arguments) -> Found:
+def _embedding_bag(a: Arguments) -> Violations:
     for found in _indices(a["indices"], len(a["weight"]), "id"):
-        is_negative = isinstance(found.value, int) and found.value < 0  # older kernels check only the upper end
-        yield (
-            replace(found, device_error_kinds=(DeviceErrorKind.ASSERT, DeviceErrorKind.STRAY_KERNEL))
-            if is_negative
-            else found
-        )
+        if isinstance(found.value, int) and found.value < 0:  # older kernels check only the upper end
+            found = replace(found, device_error_kinds=(DeviceErrorKind.ASSERT, DeviceErrorKind.STRAY_KERNEL))
+        yield found
     yield from _offsets(a["offsets"], len(a["indices"]))
 
 
-def _offsets(offsets: Tensor, total: int) -> Found:
+def _offsets(offsets: Tensor, total: int) -> Violations:
     offending = (offsets.diff(prepend=offsets.new_zeros(1)) < 0) | (offsets > total)
     return _broken("bad_offsets", offsets, offending, "offset", f"0..{total}, never decreasing", fixes.OFFSETS)
 
 
-def _grouped_mm(a: Arguments) -> Found:
+def _grouped_mm(a: Arguments) -> Violations:
     left = a["self"]
     right = a["mat2"]
     if (offsets := a["offs"]) is None:
         return
     # The groups split one dim of each 2-D operand. With a 3-D left one they split the result's columns too.
-    split = [(right, 1)] if left.dim() == 3 else [(left, 0)] if right.dim() == 3 else [(left, 1), (right, 0)]
-    yield from _offsets(offsets, split[0][0].shape[split[0][1]])
-    needs_alignment = (9,) if left.itemsize == 1 else (9, 10) if left.dtype == torch.bfloat16 else ()  # by capability
-    widths = [operand.itemsize for operand, dim in split if operand.stride(dim) == 1] + [2] * (left.dim() == 3)
-    if widths and a.get("capability") in needs_alignment:
+    if left.dim() == 3:
+        split = [(right, 1)]
+    elif right.dim() == 3:
+        split = [(left, 0)]
+    else:
+        split = [(left, 1), (right, 0)]
+    operand, dim = split[0]
+    yield from _offsets(offsets, operand.shape[dim])
+    widths = [operand.itemsize for operand, dim in split if operand.stride(dim) == 1]
+    if left.dim() == 3:
+        widths.append(torch.bfloat16.itemsize)  # of the result
+    if widths and _asserts_alignment(left.dtype, a.get("capability")):
         sizes = offsets.diff(prepend=offsets.new_zeros(1))
-        multiple = 16 // min(widths)
+        multiple = _GROUP_ALIGNMENT // min(widths)
         uneven = (sizes % multiple != 0) & (torch.arange(len(sizes), device=sizes.device) < len(sizes) - 1)
         valid = f"multiples of {multiple}, but for the last"
         yield from _broken("bad_offsets", offsets, uneven, "offset", valid, fixes.GROUP_SIZES)
 
 
-def _labels(target: Tensor, classes: int, *, ignored: int | None = None, is_settable: bool = False) -> Found:
+def _asserts_alignment(dtype: torch.dtype, capability: int | None) -> bool:
+    if dtype.itemsize == 1:
+        return capability == 9
+    return dtype == torch.bfloat16 and capability in (9, 10)
+
+
+def _labels(target: Tensor, classes: int, *, ignored: int | None = None, is_settable: bool = False) -> Violations:
     offending = (target.long() < 0) | (target.long() >= classes)
     if ignored is not None:
         offending = offending & (target.long() != ignored)
@@ -166,21 +180,21 @@ def _labels(target: Tensor, classes: int, *, ignored: int | None = None, is_sett
         yield replace(found, size=classes, ignored=ignored if is_settable else None, also_holds=also_holds)
 
 
-def _nll_loss(a: Arguments) -> Found:
+def _nll_loss(a: Arguments) -> Violations:
     classes = a["self"].shape[min(a["self"].dim() - 1, 1)]
     return _labels(a["target"], classes, ignored=a["ignore_index"], is_settable=True)
 
 
-def _multilabel_margin_loss(a: Arguments) -> Found:
+def _multilabel_margin_loss(a: Arguments) -> Violations:
     return _unchecked(_labels(a["target"], a["self"].shape[-1], ignored=-1))
 
 
-def _one_hot(a: Arguments) -> Found:
+def _one_hot(a: Arguments) -> Violations:
     classes = a["num_classes"] if a["num_classes"] >= 0 else max(int(a["self"].max()) + 1, 1)
     return _labels(a["self"], classes)
 
 
-def _ctc_loss(a: Arguments) -> Found:
+def _ctc_loss(a: Arguments) -> Violations:
     targets = a["targets"]
     classes = a["log_probs"].shape[-1]
     lengths = torch.as_tensor(a["target_lengths"]).to(targets.device)
@@ -191,11 +205,11 @@ def _ctc_loss(a: Arguments) -> Found:
     return _unchecked(_broken("label_out_of_range", targets, offending, "label", valid, fixes.CTC))
 
 
-def _probabilities(values: Tensor, noun: str, fix: Fix) -> Found:
+def _probabilities(values: Tensor, noun: str, fix: Fix) -> Violations:
     return _broken("not_a_probability", values, ~((values >= 0) & (values <= 1)), noun, ValidRange(0, 1), fix)
 
 
-def _binary_cross_entropy(a: Arguments) -> Found:
+def _binary_cross_entropy(a: Arguments) -> Violations:
     checks = [
         _probabilities(a["self"], "input", fixes.BCE_INPUT),
         _probabilities(a["target"], "target", fixes.bce_target),
@@ -204,12 +218,13 @@ def _binary_cross_entropy(a: Arguments) -> Found:
         yield from found
 
 
-def _bernoulli(a: Arguments) -> Found:
-    if isinstance(p := a.get("p", a["self"]), Tensor):
+def _bernoulli(a: Arguments) -> Violations:
+    p = a.get("p", a["self"])
+    if isinstance(p, Tensor):
         yield from _probabilities(p, "probability", fixes.PROBABILITY)
 
 
-def _multinomial(a: Arguments) -> Found:
+def _multinomial(a: Arguments) -> Violations:
     weights = a["self"]
     offending = ~weights.isfinite() | (weights < 0)
     yield from _broken("bad_sampling_weights", weights, offending, "weight", "finite and >= 0", fixes.WEIGHT)
@@ -217,7 +232,7 @@ def _multinomial(a: Arguments) -> Found:
     yield from _broken("bad_sampling_weights", weights, empty, "every weight is", "row sum > 0", fixes.NO_MASS)
 
 
-def _not_negative(rule: str, values: Tensor, noun: str, fix: str) -> Found:
+def _not_negative(rule: str, values: Tensor, noun: str, fix: str) -> Violations:
     return _broken(rule, values, ~(values >= 0), noun, ">= 0", fix)
 
 
@@ -225,7 +240,7 @@ def _count(operand: Tensor, involved: Tensor, problem: str, fix: str) -> Violati
     return Violation("count_mismatch", operand, involved, None, problem, fix)
 
 
-def _masked_scatter(a: Arguments) -> Found:
+def _masked_scatter(a: Arguments) -> Violations:
     mask = a["mask"]
     available = a["source"].numel()
     needed = int(torch.broadcast_tensors(mask, a["self"])[0].sum())
@@ -234,21 +249,22 @@ def _masked_scatter(a: Arguments) -> Found:
         yield _count(mask, mask.bool(), problem, fixes.MASKED_SCATTER)
 
 
-def _repeat_interleave(a: Arguments) -> Found:
+def _repeat_interleave(a: Arguments) -> Violations:
     repeats = a["repeats"]
     if not isinstance(repeats, Tensor) or "self" in a:
         return
     yield from _not_negative("negative_count", repeats, "repeat count", fixes.REPEATS)
-    if a["output_size"] not in (None, total := int(repeats.sum())):
+    total = int(repeats.sum())
+    if a["output_size"] not in (None, total):
         problem = f"the repeats add up to {total}, but output_size is {a['output_size']}"
         yield _count(repeats, torch.ones_like(repeats, dtype=torch.bool), problem, fixes.OUTPUT_SIZE)
 
 
-def max_unpool(*, wraps: bool = False) -> Callable[[Arguments], Found]:
+def max_unpool(*, wraps: bool = False) -> Callable[[Arguments], Violations]:
     return lambda a: _indices(a["indices"], math.prod(a["output_size"]), wraps=wraps, fix=fixes.UNPOOL)
 
 
-def _segment_reduce(a: Arguments) -> Found:
+def _segment_reduce(a: Arguments) -> Violations:
     """The host checks lengths unless it is told `unsafe`. Nothing checks offsets."""
     if a["lengths"] is not None:
         found = _not_negative("negative_count", a["lengths"], "length", fixes.REPEATS)
@@ -257,13 +273,13 @@ def _segment_reduce(a: Arguments) -> Found:
         yield from _unchecked(_offsets(a["offsets"], a["data"].shape[a["axis"]]))
 
 
-def _assert_async(a: Arguments) -> Found:
+def _assert_async(a: Arguments) -> Violations:
     if not a["self"]:
         problem = a.get("assert_msg", "the condition is false")
         yield Violation("failed_assertion", a["self"], a["self"] == 0, None, problem, fixes.ASSERTION)
 
 
-RULES: dict[str, Callable[[Arguments], Found]] = {
+RULES: dict[str, Callable[[Arguments], Violations]] = {
     "index": _advanced_indexing,
     "index_put": _advanced_indexing,
     "take": _flat_indexing,

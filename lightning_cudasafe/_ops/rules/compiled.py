@@ -1,6 +1,6 @@
 """The ops whose compiled code accepts operands that their eager kernels reject. One entry per op.
 
-A replay runs eagerly, so it would otherwise stop at a value that the run took in its stride, and accuse its record.
+A replay runs eagerly, so it would otherwise stop at a value that the run accepted, and accuse its record.
 Inductor turns some index ops into plain indexing, where -1 is the last row, and others into arithmetic with no check.
 """
 
@@ -12,41 +12,42 @@ from typing import Any
 from torch import Tensor
 from torch._decomp import decomposition_table  # It holds the arithmetic that the compiler puts in an op's place.
 
-from .checks import Arguments, Found, along_dim, max_unpool
+from ..ops import Arguments
+from .checks import Violations, along_dim, max_unpool
 
 
 @dataclass(frozen=True)
 class Compiled:
     """How an op behaves in compiled code."""
 
-    rule: Callable[[Arguments], Found]  # what it still checks
+    rule: Callable[[Arguments], Violations]  # what it still checks
     run: Callable[[Any, Arguments], Any]  # gives its result for operands that the eager kernel rejects
 
 
-def wrapped(index: Tensor, size: int) -> Tensor:
+def _wrapped(index: Tensor, size: int) -> Tensor:
     return index.where(index >= 0, index + size)
 
 
-def _checks_nothing(arguments: Arguments) -> Found:
+def _checks_nothing(arguments: Arguments) -> Violations:
     return iter(())
 
 
-def _index_reduce(arguments: Arguments) -> Found:
-    """Only a mean is made of `index_add`."""
+def _index_reduce(arguments: Arguments) -> Violations:
+    """Only a mean wraps its index, because the compiler makes it of `index_add`."""
     return along_dim(wraps=arguments["reduce"] == "mean")(arguments)
 
 
 def _run_wrapping(op: Any, arguments: Arguments) -> Any:
     size = arguments["self"].shape[arguments["dim"]] if arguments["self"].dim() else 1
-    return op(**arguments | {"index": wrapped(arguments["index"], size)})
+    return op(**arguments | {"index": _wrapped(arguments["index"], size)})
 
 
 def _run_unpool(op: Any, arguments: Arguments) -> Any:
-    return op(**arguments | {"indices": wrapped(arguments["indices"], math.prod(arguments["output_size"]))})
+    return op(**arguments | {"indices": _wrapped(arguments["indices"], math.prod(arguments["output_size"]))})
 
 
 def _run_bernoulli(op: Any, arguments: Arguments) -> Any:
-    """It compares a uniform draw with the probability."""
+    """Compiled code compares a uniform draw with the probability, so any value acts as if it were clamped."""
     name = "p" if "p" in arguments else "self"
     return op(**arguments | {name: arguments[name].nan_to_num(0).clamp(0, 1)})
 

@@ -1,6 +1,7 @@
-"""The usual fix for each broken rule that is not about an index or a label, whose advice needs the evidence."""
+"""The usual fix for each broken rule. The advice for an index or a label depends on the evidence."""
 
-MARKERS = (255, -1, -100)
+DEFAULT_IGNORE_INDEX = -100
+MARKERS = (255, -1, DEFAULT_IGNORE_INDEX)  # labels that usually mean "unlabelled"
 
 OFFSETS = "Offsets must be running totals of the group lengths, in order. Check how they are built."
 GROUP_SIZES = "On this GPU each group must start on a 16-byte boundary. Pad the groups to that multiple."
@@ -41,7 +42,7 @@ UNDEFINED = {
 
 
 def out_of_range(value: int, size: int, needed: int, *, is_label: bool, can_ignore: bool) -> str:
-    """For an index or a label of which only this batch is known. That would fit into the size `needed`."""
+    """Advise on a bad index or label when only this batch is known. Its values would fit the size `needed`."""
     if is_label and value in MARKERS and can_ignore:
         return f"{value} usually means 'unlabelled'. If so, pass ignore_index={value} to the loss. If not, correct it."
     if value < 0:
@@ -52,7 +53,7 @@ def out_of_range(value: int, size: int, needed: int, *, is_label: bool, can_igno
 
 
 def bce_target(value: float) -> str:
-    if value in MARKERS[1:]:
+    if value in (-1, DEFAULT_IGNORE_INDEX):
         return f"Targets must lie in 0..1. If {value:g} means 'ignore', drop those elements before the loss, not after."
     if value == 255:
         return "Targets must lie in 0..1. If this is a mask of 0 and 255, divide it; if 255 means 'ignore', drop those."

@@ -12,10 +12,8 @@ from ..._bundle.manifest import Setup
 from ..._util.bugs import call_for_user
 from ..._util.memory import is_dense
 from ..._util.shape_only_tensors import is_shape_only
-from ..ops import map_tensors, tensors_in
+from ..ops import Arguments, map_tensors, tensors_in
 from .compiled import COMPILED, Compiled
-
-Arguments = dict[str, Any]
 
 in_fused_kernel = ContextVar("in_fused_kernel", default=False)  # whose generated code may check no index
 
@@ -26,7 +24,7 @@ _THROUGH_INDEX_PUT = {"index_add", "index_copy", "scatter", "scatter_add", "scat
 
 
 class Kernels:
-    """The differences for one trial. If the run was on the CPU, it has only those of compiled code."""
+    """Runs the ops of one trial as the run did. If the run was on the CPU, only compiled code makes a difference."""
 
     def __init__(self, setup: Setup, *, is_on_cpu: bool) -> None:
         self.imitates_device = is_on_cpu and setup.device_type != "cpu"
@@ -36,7 +34,7 @@ class Kernels:
         self._compiled_functions = setup.compiled_functions if setup.compiled else []
 
     def if_compiled(self, name: str, is_backward: bool) -> Compiled | None:
-        """How the op that is now being called behaves, if the run may have had it in compiled code."""
+        """Return how the op that is being called behaves in compiled code, if the run may have compiled it."""
         functions = self._compiled_functions
         if functions == [] or name not in COMPILED:
             return None
@@ -46,17 +44,17 @@ class Kernels:
         return None if callers.isdisjoint(functions) else COMPILED[name]
 
     def as_read(self, name: str, arguments: Arguments) -> Arguments:
-        """Operands that the rules and the CPU accept, for those that CUDA accepts. Mostly `arguments` itself."""
-        if not self._was_cuda or any(
-            is_shape_only(each) for each in tensors_in([arguments.get("target"), arguments.get("index")])
-        ):
+        """Apply `as_cuda_reads` if the run was on CUDA and the operands have values."""
+        operands = [arguments.get("target"), arguments.get("index")]
+        if not self._was_cuda or any(map(is_shape_only, tensors_in(operands))):
             return arguments
         return as_cuda_reads(name, arguments, is_deterministic=torch.are_deterministic_algorithms_enabled())
 
     def call(self, op: Any, name: str, args: Any, kwargs: Arguments, arguments: Arguments) -> Any:
         if not self.imitates_device or op.namespace != "aten":
             return call_for_user(op, *args, **kwargs)
-        if name in _PRODUCTS and (half := _only_half(op, arguments)) and not any(map(is_shape_only, tensors_in(args))):
+        half = _only_half(op, arguments) if name in _PRODUCTS else None
+        if half and not any(map(is_shape_only, tensors_in(args))):
             return _in_float32(op, arguments, half)
         try:
             result = call_for_user(op, *args, **kwargs)
@@ -66,7 +64,8 @@ class Kernels:
                 divisor = arguments["other"]
                 safe = divisor.masked_fill(divisor == 0, 1) if isinstance(divisor, Tensor) else 1
                 return op(**arguments | {"other": safe})
-            if "not implemented for" in str(error) and (half := _only_half(op, arguments)):
+            half = _only_half(op, arguments) if "not implemented for" in str(error) else None
+            if half:
                 return _in_float32(op, arguments, half)
             raise
         if self._was_cuda and name in ("to", "copy"):
@@ -75,6 +74,10 @@ class Kernels:
 
 
 def as_cuda_reads(name: str, arguments: Arguments, *, is_deterministic: bool) -> Arguments:
+    """Rewrite operands that only CUDA accepts into ones that the rules and the CPU accept.
+
+    If nothing changes, the result is `arguments` itself.
+    """
     if name.startswith("multilabel_margin_loss"):  # any negative label ends its row
         labels = arguments["target"]
         return _with(arguments, "target", labels.masked_fill((labels < 0).long().cumsum(-1) > 0, -1))
@@ -95,7 +98,7 @@ def _is_sum_or_copy(arguments: Arguments) -> bool:
 
 
 def _only_half(op: Any, arguments: Arguments) -> torch.dtype | None:
-    """The dtype of all its floating operands, if that is a narrow one and it writes to none."""
+    """Return the half-precision dtype that all the op's floating operands share, unless it writes to one."""
     dtypes = {tensor.dtype for tensor in tensors_in(list(arguments.values())) if tensor.is_floating_point()}
     is_plain = len(dtypes) == 1 and not op._schema.is_mutable and arguments.get("out_dtype") is None
     return next((dtype for dtype in _HALVES if is_plain and dtype in dtypes), None)
@@ -111,9 +114,10 @@ def _in_float32(op: Any, arguments: Arguments, half: torch.dtype) -> Any:
 
 
 def _saturate(result: Any, source: Any) -> None:
-    """On the CPU a float that does not fit becomes the most negative integer. CUDA takes the nearest, and 0 for NaN.
+    """Correct, in place, a cast of floats to integers.
 
-    For 64 bits on either side, NaN does become the most negative integer.
+    On the CPU a float that does not fit becomes the most negative integer. CUDA takes the nearest, and 0 for NaN. For
+    64 bits on either side, NaN does become the most negative integer.
     """
     is_cast = isinstance(source, Tensor) and is_dense(source) and source.is_floating_point() and source.itemsize > 1
     if is_cast and result.dtype in (torch.int32, torch.int64):
