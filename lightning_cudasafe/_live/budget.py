@@ -5,8 +5,8 @@ from time import perf_counter
 _RESERVE = 2.0  # seconds that may be spent at once, so that a short run or a busy stretch loses nothing
 
 
-class Budget:
-    """Owns the time that may still be spent. It grows by `share` of the time that passes."""
+class TimeBudget:
+    """The time that may still be spent. It grows by `share` of the time that passes."""
 
     def __init__(self, share: float) -> None:
         self._share = share

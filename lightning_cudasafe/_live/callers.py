@@ -26,22 +26,22 @@ class Caller(NamedTuple):
 class _Code:
     """What all frames of one function have in common."""
 
-    code: CodeType  # so that its id stays its own
+    code: CodeType  # kept alive, so that its id is not reused
     owner: str
     is_ours: bool
-    may_be_a_modules: bool
+    may_be_module_method: bool
     variables: tuple[str, ...]
 
 
 class Callers:
-    """Owns what is known of each function, so that a walk up the stack is quick."""
+    """Finds the caller of an op. It remembers what it learns of each function, so that a walk up the stack is quick."""
 
     def __init__(self) -> None:
         self.names = Names()
         self._codes: dict[int, _Code] = {}
 
     def find(self, frame: FrameType | None) -> Caller:
-        """From `frame` outwards, up to the start of the step if one of our loops is running it."""
+        """Search from `frame` outwards, up to the start of the step if one of our loops is running it."""
         codes = self._codes
         found = module = None
         is_users = False
@@ -51,8 +51,9 @@ class Callers:
                 break
             if not is_users and code.owner != "framework":
                 is_users = code.owner == "user"
-                found = frame if is_users or found is None else found
-            if module is None and code.may_be_a_modules:
+                if is_users or found is None:
+                    found = frame
+            if module is None and code.may_be_module_method:
                 module = self._module_in(frame, code)
             frame = frame.f_back
         return Caller(found, module)
@@ -65,7 +66,7 @@ class Callers:
             for name in code.variables:  # any others were put there by the user, as `exec` does
                 variables.pop(name, None)
         if not issubclass(type(owner), nn.Module):
-            code.may_be_a_modules = False
+            code.may_be_module_method = False
             return None
         return self.names.of(owner, type(owner))  # type: ignore[arg-type]
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from .._bundle import tensorfile
 from .._bundle.containers import ROOT, is_within
 from .._bundle.manifest import BARE, Feed, Manifest, StepInfo
-from .finding import Finding
+from .._ops.layout import is_equal
+from .finding import Finding, unexpanded
 from .reduction import reduced
 
 _MOST_DIMS = 4  # that are tried in every order
@@ -48,7 +49,10 @@ class Match:
 
 
 def find_in_batch(finding: Finding, folder: Path, manifest: Manifest) -> Match | None:
-    """Where only fetches are seen, the loop may have fetched ahead, so earlier batches are tried too."""
+    """Find the field of a recorded batch that the operand came from.
+
+    If only the loop's fetches are seen, it may have fetched ahead, so earlier batches are tried too.
+    """
     if finding.serial is None or finding.violation.value is None:
         return None
     is_bare = manifest.setup.loop == BARE
@@ -65,13 +69,16 @@ def find_in_batch(finding: Finding, folder: Path, manifest: Manifest) -> Match |
 
 
 def _may_be_chance(finding: Finding) -> bool:
-    """A loss's label comes from the batch, however few its values. Any other operand may come from anywhere."""
+    """Whether the operand is one repeated number that need not come from the batch. A loss's labels always do."""
     is_label = finding.violation.rule == "label_out_of_range" and finding.op != "one_hot"
     return not is_label and finding.reduction is None and len(finding.violation.operand.unique()) == 1
 
 
 def offending_in(field: Tensor, finding: Finding) -> Tensor | None:
-    """A mask of the bad elements, if the operand is this field up to a cast, reshape, transpose, slice or shift."""
+    """Mask the bad elements in the field, if the operand is that field up to a cast, reshape, transpose or slice.
+
+    Labels that were shifted for a causal loss match too.
+    """
     violation = finding.violation
     if field.dtype == torch.bool or field.is_complex():
         return None
@@ -86,34 +93,36 @@ def offending_in(field: Tensor, finding: Finding) -> Tensor | None:
 
 
 def holds(field: Tensor, bad_values: Tensor) -> bool:
+    """Whether the field has any of the bad values."""
     values = field.double()
     wanted = bad_values.double()
     return bool(torch.isin(values, wanted).any() or (wanted.isnan().any() and values.isnan().any()))
 
 
 def _whole(values: Tensor, places: Tensor, finding: Finding) -> Tensor | None:
-    """The places in the field of the operand's bad elements."""
-    operand = finding.violation.operand
-    offending = finding.violation.offending
-    once = tuple(slice(1 if stride == 0 else None) for stride in operand.stride())
-    operand = operand[once].flatten()
-    offending = offending[once].flatten()
+    """Return the places in the field of the operand's bad elements, if the whole operand matches."""
+    operand, offending = map(Tensor.flatten, unexpanded(finding.violation))
     is_telling = len(operand) >= min(_FEWEST_ELEMENTS, len(places) if places.dim() else 1) and len(operand.unique()) > 1
     if places.numel() == len(operand) and places.dim() and places.shape[-1] > 1:
         # A causal loss drops each row's first label, and pads its end.
         shifted = operand.view(places.shape)[..., :-1].flatten()
         bad = offending.view(places.shape)[..., :-1].flatten()
-        if is_telling and bad.any() and _equal(values[moved := places[..., 1:].flatten()], shifted):
+        moved = places[..., 1:].flatten()
+        if is_telling and bad.any() and is_equal(values[moved], shifted):
             return moved[bad]
-    for part in _parts(places, len(operand)) if is_telling else [places] * (places.numel() == len(operand)):
-        for order in permutations(range(part.dim())) if part.dim() <= _MOST_DIMS else [range(part.dim())]:
-            if _equal(values[flat := part.permute(tuple(order)).flatten()], operand):
+    if not is_telling and places.numel() != len(operand):
+        return None
+    for part in _parts(places, len(operand)):
+        dims = range(part.dim())
+        for order in permutations(dims) if len(dims) <= _MOST_DIMS else [dims]:
+            flat = part.permute(tuple(order)).flatten()
+            if is_equal(values[flat], operand):
                 return flat[offending]
     return None
 
 
 def _by_reduction(values: Tensor, places: Tensor, finding: Finding) -> Tensor | None:
-    """Integers only: their extremes and their sum are exact."""
+    """As `_whole`, for an operand that was reduced. Only integers can match: their extremes and sum are exact."""
     if values.is_floating_point() or finding.reduction is None:
         return None
     shifted = [places[..., 1:]] if places.numel() == finding.size and finding.ignored is not None else []
@@ -126,9 +135,10 @@ def _by_reduction(values: Tensor, places: Tensor, finding: Finding) -> Tensor | 
 
 
 def _parts(places: Tensor, size: int, may_pick: bool = True) -> Iterator[Tensor]:
-    """Those with `size` elements: the whole, a slice along one dim, or such a part of one column."""
+    """Yield the parts with `size` elements: the whole, a slice along one dim, or such a part of one column."""
+    if places.numel() == size:
+        yield places
     if places.numel() <= size:
-        yield from [places] * (places.numel() == size)
         return
     for dim, length in enumerate(places.shape):
         width = size * length / places.numel()
@@ -138,7 +148,3 @@ def _parts(places: Tensor, size: int, may_pick: bool = True) -> Iterator[Tensor]
         elif may_pick and dim and length <= _MOST_COLUMNS:
             for column in places.unbind(dim):
                 yield from _parts(column, size, may_pick=False)
-
-
-def _equal(one: Tensor, other: Tensor) -> bool:
-    return bool(((one == other) | (one.isnan() & other.isnan())).all())

@@ -57,15 +57,16 @@ class Finding:
 
 
 def find_fault(cause: Cause, setup: Setup) -> Finding | None:
-    """None unless a witness breaks a rule in a way that explains how the run ended."""
+    """Return the first witness's broken rule that explains how the run ended, if there is one."""
     for witness in cause.witness_log.witnesses if cause.witness_log else ():
-        if (finding := _finding(witness, setup)) is not None and _explains(finding.violation, witness, cause):
+        finding = _finding(witness, setup)
+        if finding is not None and _explains(finding.violation, witness, cause):
             return finding
     return None
 
 
 def report_of(finding: Finding, bundle: str, error: str) -> Report:
-    """The facts that need no batch."""
+    """Make a report of the facts that need no batch."""
     violation = finding.violation
     is_whole = finding.reduction is None
     return Report(
@@ -86,8 +87,14 @@ def report_of(finding: Finding, bundle: str, error: str) -> Report:
     )
 
 
+def unexpanded(violation: Violation) -> tuple[Tensor, Tensor]:
+    """Return views of the operand and of its mask, without the repeats that `expand` made."""
+    once = tuple(slice(1 if stride == 0 else None) for stride in violation.operand.stride())
+    return violation.operand[once], violation.offending[once]
+
+
 def print_unsaved(cause: Cause, setup: Setup) -> None:
-    """For a crash that gets no bundle, and so no other report."""
+    """Print the finding of a crash that gets no bundle, and so no other report."""
     if finding := find_fault(cause, setup):
         with suppress(OSError, ValueError):
             print(report_of(finding, "", cause.headline), file=sys.stderr, flush=True)
@@ -102,7 +109,8 @@ def _fix(violation: Violation) -> str | None:
     is_label = violation.rule == "label_out_of_range"
     others = violation.operand[violation.offending].unique().tolist()
     needed = 1 + int(max([value, *(each for each in others if each not in fixes.MARKERS)]))
-    return fixes.out_of_range(value, violation.size, needed, is_label=is_label, can_ignore=violation.ignored == -100)
+    can_ignore = violation.ignored == fixes.DEFAULT_IGNORE_INDEX
+    return fixes.out_of_range(value, violation.size, needed, is_label=is_label, can_ignore=can_ignore)
 
 
 def _explains(violation: Violation, witness: Witness, cause: Cause) -> bool:
@@ -148,6 +156,7 @@ def _finding(witness: Witness, setup: Setup) -> Finding | None:
 
 
 def _tensor(described: WitnessedTensor) -> Tensor:
+    """Rebuild a witnessed tensor. One whose values were not copied has only its shape."""
     dtype = getattr(torch, described.dtype)
     if described.data is None or described.stored_shape is None:
         place = "meta" if torch.Size(described.shape).numel() else "cpu"

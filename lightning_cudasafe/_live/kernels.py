@@ -38,13 +38,13 @@ _MakeCalls = Callable[[Iterable[Callable[[], object]]], bool]
 
 
 class _Thread(threading.local):
-    """One op often calls another, and so does our own work. Only the outermost counts."""
+    """Says whether this thread is in a checked op. One op often calls another, and only the outermost is checked."""
 
     is_inside = False
 
 
 class _Kernels:
-    """Owns the registration of those of the rare ops, or of all others."""
+    """Registers and removes one group of kernels: those of the rare ops, or those of all the others."""
 
     def __init__(self, *, is_rare: bool) -> None:
         self.are_registered = False
@@ -60,12 +60,16 @@ class _Kernels:
             _retired.append([torch.library.get_kernel(op, _KEY) for op in ops])
 
     def unregister(self, make_calls: _MakeCalls) -> None:
-        """There is no public way to take kernels back at a known time."""
+        """Reset the library through a private name: there is no public way to remove kernels at a known time."""
         if self.are_registered:
             self.are_registered = not make_calls([self._library.m.reset])
 
     def _registrations(self, ops: list[Any]) -> Iterator[Callable[[], object]]:
-        """`Library.impl` would refuse the script a kernel of its own later. One that it has put there already stays."""
+        """Yield a call that registers each kernel, and add its op to `ops`.
+
+        `Library.impl` would refuse the script a kernel of its own later. One that the script has already put there
+        stays.
+        """
         for name, (op, kernel) in _kernels(self._is_rare).items():
             if not torch._C._dispatch_has_kernel_for_dispatch_key(name, _KEY):
                 ops.append(op)
@@ -91,6 +95,7 @@ _retired: deque[list[Any]] = deque(maxlen=8)
 
 @contextmanager
 def witnessing() -> Iterator[Witnessing]:
+    """Run the witness for as long as the block lasts."""
     with _state.lock:
         _state.witnessing = witness = _state.witnessing or Witnessing(_pace)
     with _in_use("witnesses"):
@@ -118,9 +123,9 @@ def strict(*, pdb: bool = False) -> Iterator[None]:
 
 @contextmanager
 def forgiving(forgiver: Forgiver) -> Iterator[None]:
-    """As strict mode, but a bad value is overwritten and the loop goes on. Only for a run whose results are dropped."""
+    """Check as strict mode does, but overwrite a bad value and go on. Use it only where the results are dropped."""
     state = _state
-    before = _state.forgiver
+    before = state.forgiver
     state.forgiver = forgiver
     try:
         with _in_use("strict"):
@@ -131,6 +136,7 @@ def forgiving(forgiver: Forgiver) -> Iterator[None]:
 
 @contextmanager
 def _in_use(counter: str, count: int = 1) -> Iterator[None]:
+    """Keep the kernels registered during the block, and add `count` to the field of `_State` that `counter` names."""
     state = _state  # a fork has another
     with state.lock:
         setattr(state, counter, getattr(state, counter) + count)
@@ -159,7 +165,10 @@ def _call_now(calls: Iterable[Callable[[], object]]) -> bool:
 
 
 def _pace() -> None:
-    """At each step and each rare op while the witness is thinned. Those still come by when the others have gone."""
+    """Remove the kernels of general indexing while its time is spent, and bring them back afterwards.
+
+    While the witness is thinned, this is called at each step and each rare op, whose kernels always stay.
+    """
     state = _state
     with state.lock:
         witness = state.witnessing
@@ -176,7 +185,7 @@ def _pace() -> None:
 
 
 def _after_fork() -> None:
-    """A loader's worker has no device, and must not write to the ring or pay for the kernels."""
+    """Remove the kernels: a loader's worker has no device, and must not write to the ring or pay for them."""
     global _state
     _unregister(_state)
     _state = _State()
@@ -184,11 +193,12 @@ def _after_fork() -> None:
 
 @cache
 def _kernels(is_rare: bool) -> dict[str, tuple[Any, Callable[..., Any]]]:
-    """A composite op is left out, since the ops that it is made of come by in their turn."""
+    """Make a kernel for each op of the group. A composite op gets none, since its parts are dispatched too."""
     found = {}
     for name in torch._C._dispatch_get_all_op_names():
         packet, _, overload = name.removeprefix("aten::").partition(".")
-        if name.startswith("aten::") and (rule := rule_name(packet)) in OPERANDS and OPERANDS[rule].is_rare == is_rare:
+        rule = rule_name(packet)
+        if name.startswith("aten::") and rule in OPERANDS and OPERANDS[rule].is_rare == is_rare:
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
             has_no_operand = any(each.name == "p" and str(each.type) == "float" for each in op._schema.arguments)
@@ -230,6 +240,7 @@ def _kernel(op: Any, rule: str) -> Callable[..., Any]:
 
 
 def _before(rule: str, arguments: dict[str, Any], frame: FrameType | None) -> int | None:
+    """Check or copy the operands. Returns the ring's entry, if the call got one."""
     state = _state
     first = _first_of(arguments)
     if first is None or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -242,6 +253,7 @@ def _before(rule: str, arguments: dict[str, Any], frame: FrameType | None) -> in
 
 
 def _after(error: Exception, entry: int | None, rule: str, arguments: dict[str, Any], frame: FrameType | None) -> None:
+    """Tell the witness that the op raised, unless the error is the device's."""
     witness = _state.witnessing
     first = _first_of(arguments)
     if witness is None or first is None or _OF_THE_DEVICE.search(str(error)):
@@ -253,7 +265,7 @@ def _after(error: Exception, entry: int | None, rule: str, arguments: dict[str, 
 
 
 def _first_of(arguments: dict[str, Any]) -> Tensor | None:
-    """The op runs where its first argument is. None unless that holds plain values."""
+    """Return the first argument, which says where the op runs, or None if it is no plain tensor with values."""
     first: Tensor = next(iter(arguments.values()))
     if type(first).__torch_dispatch__ is not Tensor.__torch_dispatch__ or first.layout is not torch.strided:
         return None

@@ -24,7 +24,7 @@ PENDING, WITHDRAWN = range(2)
 _SEGMENTS = 8
 _SEGMENT = 2**20
 _MOST_QUEUES = 32
-_HEADER = struct.Struct("qq")  # of a segment: its turn, and where its entries end
+_HEADER = struct.Struct("qq")  # of a segment: its serial number, and where its entries end
 _ENTRY = struct.Struct("6i8x")  # its size, its state, its note's start and end, and its last operand's start and end
 _STATE = struct.Struct("i")
 _COUNT = struct.Struct("q")
@@ -33,14 +33,12 @@ _SIZE = _PASSED_OVER + mmap.PAGESIZE
 _MARK = bytes.fromhex("f3d9b7e5c1ab9d87")  # no valid operand of two bytes or more begins or ends so
 _MARK_SIZE = len(_MARK)
 
-# A tensor in a note: its shape, strides and dtype, and for an operand its stored shape, is_reduced, start and size.
-Described = tuple[Any, ...]
-
 
 class Note(NamedTuple):
     """What is known of a call besides its operands' values. It is pickled as a plain tuple, which is quicker."""
 
     op: str
+    # A tensor is a tuple of its shape, strides and dtype. An operand adds its stored shape, is_reduced, start and size.
     arguments: dict[str, Any]
     file: str | None
     line: int
@@ -53,7 +51,7 @@ class Note(NamedTuple):
 
 
 class Ring:
-    """Owns the memory, in segments that are used in turn. It lasts as long as the process, as a copy may land late."""
+    """The shared memory, in segments that are used in turn. It is never freed, because a copy may land late."""
 
     def __init__(self) -> None:
         self.file = memory_file("cudasafe-witness")
@@ -62,13 +60,16 @@ class Ring:
         self.memory = mmap.mmap(-1 if self.file is None else self.file, _SIZE)
         self.passed_over = 0
         self._lock = threading.Lock()
-        self._turn = 0
+        self._serial = 0
         self._start = 0  # of the segment in use
         self._end = _HEADER.size
         self._entries: list[list[int]] = [[] for _ in range(_SEGMENTS)]
 
     def reserve(self, note: bytes, data_size: int, last_start: int, last_size: int) -> tuple[int, int] | None:
-        """Where the entry and its data begin, or None if the device is too far behind to free a segment."""
+        """Add an entry and mark the place of its last operand.
+
+        Returns where the entry and its data begin, or None if the device is too far behind to free a segment.
+        """
         size = _ENTRY.size + data_size + len(note)
         size += -size % ALIGNMENT
         memory = self.memory
@@ -86,41 +87,48 @@ class Ring:
             note_start = data + data_size
             memory[note_start : note_start + len(note)] = note
             _ENTRY.pack_into(memory, entry, size, PENDING, note_start, note_start + len(note), first, last)
-            self._entries[self._turn % _SEGMENTS].append(entry)
+            self._entries[self._serial % _SEGMENTS].append(entry)
             self._end += size
-            _HEADER.pack_into(memory, self._start, self._turn, self._end)
+            _HEADER.pack_into(memory, self._start, self._serial, self._end)
         return entry, data
 
     def withdraw(self, entry: int) -> None:
-        """For a call whose kernel was never launched."""
+        """Cancel the entry of a call whose kernel was never launched."""
         _STATE.pack_into(self.memory, entry + _STATE.size, WITHDRAWN)
 
     def pass_over(self) -> None:
+        """Count a call that got no entry."""
         self.passed_over += 1
         _COUNT.pack_into(self.memory, _PASSED_OVER, self.passed_over)
 
     def _take_next_segment(self) -> bool:
-        """Its copies must have landed, and so must a later one. Else one of them could be the fault's."""
-        number = (self._turn + 1) % _SEGMENTS
+        """Move on to the next segment, and return whether it was free.
+
+        Its copies must have landed, and so must a later one. Otherwise one of them could be the fault's.
+        """
+        number = (self._serial + 1) % _SEGMENTS
         if own := self._entries[number]:
             later = self._entries[(number + 1) % _SEGMENTS]
             if not all(_is_over(self.memory, entry) for entry in (*later[-1:], *reversed(own))):
                 return False
         self._entries[number] = []
-        self._turn += 1
+        self._serial += 1
         self._start = number * _SEGMENT
         self._end = self._start + _HEADER.size
-        _HEADER.pack_into(self.memory, self._start, self._turn, self._end)
+        _HEADER.pack_into(self.memory, self._start, self._serial, self._end)
         return True
 
 
 def read_file(file: int, run_id: str) -> WitnessLog:
-    """From another process."""
+    """Read the ring of another process."""
     return read(os.pread(file, _SIZE, 0), run_id)
 
 
 def read(memory: Any, run_id: str) -> WitnessLog:
-    """The last copy that landed from each device, stream and thread. The device survived the ops before those."""
+    """Return the last copy that landed from each device, stream and thread.
+
+    The device survived the ops before those.
+    """
     latest: dict[object, tuple[int, Note]] = {}
     seen_up_to = 0
     for entry in _entries_in(memory):
@@ -132,11 +140,12 @@ def read(memory: Any, run_id: str) -> WitnessLog:
             latest[key] = entry, note
             seen_up_to = note.passed_over
     witnesses = [_witness(memory, entry, note, run_id) for entry, note in latest.values()]
-    return WitnessLog(witnesses[-_MOST_QUEUES:], _COUNT.unpack_from(memory, _PASSED_OVER)[0] - seen_up_to)
+    (passed_over,) = _COUNT.unpack_from(memory, _PASSED_OVER)
+    return WitnessLog(witnesses[-_MOST_QUEUES:], passed_over - seen_up_to)
 
 
 def _entries_in(memory: Any) -> Iterator[int]:
-    """Oldest first."""
+    """Yield where each entry begins, oldest first."""
     starts = range(0, _PASSED_OVER, _SEGMENT)
     for start in sorted(starts, key=lambda start: _HEADER.unpack_from(memory, start)):
         entry = start + _HEADER.size
@@ -151,7 +160,7 @@ def _is_over(memory: Any, entry: int) -> bool:
 
 
 def _has_landed(memory: Any, first: int, last: int) -> bool:
-    """Both ends, since a copy on another stream than the fault's can be cut part way."""
+    """Whether the copy has overwritten the marks. Both ends count: a copy on another stream can be cut part way."""
     if _MARK.startswith(memory[first : min(first + _MARK_SIZE, last)]):
         return False
     return last - first < 2 * _MARK_SIZE or memory[last - _MARK_SIZE : last] != _MARK

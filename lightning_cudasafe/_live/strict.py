@@ -18,7 +18,7 @@ from .._report.report import Report
 from .._report.terminal import place
 from .._util.device import waits_allowed
 from .callers import Callers
-from .finding import Finding, report_of
+from .finding import Finding, report_of, unexpanded
 
 # It is told of each check, with what was found or None, and says whether the operand may be overwritten.
 Forgiver = Callable[[Finding | None], bool]
@@ -47,7 +47,7 @@ def check(
     stops: bool,
     forgiver: Forgiver | None,
 ) -> None:
-    """If it `stops`, the debugger comes first."""
+    """Raise `OperandError` if the call breaks its op's rule. With `stops`, enter the debugger first."""
     with waits_allowed():
         if device.type == "cuda":
             arguments = as_cuda_reads(op, arguments, is_deterministic=torch.are_deterministic_algorithms_enabled())
@@ -76,20 +76,21 @@ def check(
 
 
 def _made_harmless(op: str, arguments: dict[str, Any], violation: Violation | None) -> bool:
-    """In place, since the backward pass has saved that very tensor."""
+    """Overwrite the bad elements, and return whether the rule then holds.
+
+    It works in place, since the backward pass has saved that very tensor.
+    """
     for _ in range(_MOST_OPERANDS):
         if violation is not None:
-            once = tuple(slice(1 if stride == 0 else None) for stride in violation.operand.stride())
-            operand = violation.operand[once]
-            offending = violation.offending[once]
+            operand, offending = unexpanded(violation)
             _overwritten.append((operand, offending, operand[offending]))
-            operand.masked_fill_(offending, violation.rule == "bad_sampling_weights")
+            operand.masked_fill_(offending, 1 if violation.rule == "bad_sampling_weights" else 0)
             violation = first_violation(op, arguments)
     return violation is None
 
 
 def restore_operands() -> None:
-    """Between steps. An operand may be a buffer of the model, or a view of the dataset."""
+    """Put back what was overwritten, between steps. An operand may be a model's buffer or a view of the dataset."""
     while _overwritten:
         operand, offending, values = _overwritten.pop()
         with torch.inference_mode(operand.is_inference()):

@@ -22,10 +22,13 @@ _WAITS = {
 
 
 def call_while_others_wait(calls: Iterable[Callable[[], object]]) -> bool:
-    """Makes all of the calls or none, and says which. They must be built-in functions that keep the GIL."""
+    """Make the calls only if all other threads are waiting, and return whether they were made.
+
+    They must be built-in functions that keep the GIL.
+    """
     if torch._C._current_autograd_node() is not None:  # autograd's other threads have no frames to show
         return False
-    collects = gc.isenabled()
+    was_collecting = gc.isenabled()
     gc.disable()  # a finaliser could let go of the GIL, and before Python 3.11.9 hang `_current_frames`
     frames = sys._current_frames()
     try:
@@ -39,5 +42,5 @@ def call_while_others_wait(calls: Iterable[Callable[[], object]]) -> bool:
         return len(made) == len(wanted)
     finally:
         frames.clear()  # it holds this frame, which would keep the step's frames alive
-        if collects:
+        if was_collecting:
             gc.enable()

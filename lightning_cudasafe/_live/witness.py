@@ -13,22 +13,22 @@ import torch
 from torch import Tensor, nn
 
 from .._bundle.witnesses import WitnessLog
+from .._ops.ops import MASK_DTYPES, Arguments
 from .._ops.rules.operands import OPERANDS, Operands
 from . import ring
-from .budget import Budget
+from .budget import TimeBudget
 from .callers import Callers
 from .reduction import reduced
-
-Arguments = dict[str, Any]
 
 _LARGEST_OPERAND = 2**18  # bytes. A larger one is reduced
 _BYTES_IN_A_STEP = 3 * 2**20  # after which all but the smallest are reduced
 _SMALLEST_REDUCED = 2**9
 _LONGEST_CALL = 1e-3  # seconds. Any more was a wait for a full queue, which the op would have had too
+_RARE_SHARE = 0.1  # of the run's time, for the rare ops
+_GENERAL_SHARE = 0.01  # and for general indexing
 _BURST = 0.25  # seconds that general indexing must have saved up before its kernels come back
 _LONGEST_STEP = 30  # seconds. After that the script may have left its loop, and the step's bytes no longer count
 _PORTABLE = 1  # the flag that pins memory for every device
-_MASKS = (torch.bool, torch.uint8)
 _DTYPES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _PLAIN = {int, bool, str, type(None)}
 
@@ -38,7 +38,7 @@ class _TooLarge(Exception):
 
 
 class Witnessing:
-    """Owns the process's ring, its budgets, and the step that each thread is in."""
+    """The witness of one process, with its ring, its time budgets, and the step that each thread is in."""
 
     def __init__(self, pace: Callable[[], None]) -> None:
         """`pace` is called at each step while it `is_thinned`."""
@@ -49,12 +49,12 @@ class Witnessing:
         self._recorders: set[str] = set()
         self.has_saved_a_crash = False
         self.has_refusal_in_step = False
-        self.on_unrecorded: Callable[[torch.device], None] | None = None  # called once, if an op runs with none
+        self.on_unrecorded: Callable[[torch.device], None] | None = None  # called once, at an op with no recorder
         self._steps: dict[int, tuple[str, int]] = {}
         self._latest_step: tuple[str, int] | None = None  # for autograd's threads
         self._copied = 0  # bytes in this step
         self._step_began = -math.inf
-        self._budgets = {True: Budget(0.1), False: Budget(0.01)}  # by whether the op is rare
+        self._budgets = {True: TimeBudget(_RARE_SHARE), False: TimeBudget(_GENERAL_SHARE)}  # by whether the op is rare
         self._views: dict[torch.dtype, Tensor] = {}
         self._is_pinned: bool | None = None
 
@@ -68,7 +68,7 @@ class Witnessing:
 
     @contextmanager
     def recording(self, run_id: str, model: nn.Module) -> Iterator[None]:
-        """For as long as a recorder follows the steps."""
+        """Note that a recorder follows the steps during the block, and name modules as parts of its model."""
         self._recorders.add(run_id)
         self.callers.names.use(model)
         try:
@@ -79,11 +79,11 @@ class Witnessing:
             self._latest_step = next(iter(self._steps.values()), None)
 
     def witness_log(self, run_id: str) -> WitnessLog:
-        """Makes no device call."""
+        """Read the copies that have landed. This makes no device call."""
         return ring.read(self.ring.memory, run_id)
 
     def has_time(self, is_rare: bool) -> bool:
-        """For one call, which is otherwise noted as passed over."""
+        """Whether one more call may be witnessed. If not, it is counted as passed over."""
         if self._budgets[is_rare].has_time(perf_counter()):
             return True
         self.is_thinned |= not is_rare
@@ -94,7 +94,7 @@ class Witnessing:
         return self._budgets[False].has_time(perf_counter(), _BURST)
 
     def before_kernel(self, op: str, arguments: Arguments, device: torch.device, frame: FrameType | None) -> int | None:
-        """Returns the ring's entry, if the call got one."""
+        """Queue a copy of the call's operands. Returns the ring's entry, if the call got one."""
         if not (self._is_pinned or self._pin(device)):
             self.ring.pass_over()
             return None
@@ -112,7 +112,7 @@ class Witnessing:
             self._budgets[OPERANDS[op].is_rare].spend(min(perf_counter() - began, _LONGEST_CALL))
 
     def after_error(self, op: str, arguments: Arguments, frame: FrameType | None, message: str) -> None:
-        """For a call that the CPU or strict mode has refused. Its operands are on the host."""
+        """Copy the operands of a call that the CPU or strict mode has refused. They are on the host."""
         self.has_refusal_in_step = True
         try:
             self._write(op, arguments, torch.device("cpu"), frame, message)
@@ -155,6 +155,7 @@ class Witnessing:
         return entry
 
     def _largest(self) -> int:
+        """Return the size in bytes above which an operand is reduced."""
         is_spent = self._copied > _BYTES_IN_A_STEP and perf_counter() - self._step_began < _LONGEST_STEP
         return _SMALLEST_REDUCED if is_spent else _LARGEST_OPERAND
 
@@ -164,20 +165,22 @@ class Witnessing:
         return self._views[dtype]
 
     def _pin(self, device: torch.device) -> bool:
-        """A copy into memory that is not pinned would wait. Torch's own pinned memory would abort when freed."""
+        """Pin the ring on first use, and return whether that worked.
+
+        A copy into memory that is not pinned would wait. Torch's own pinned memory would abort when freed.
+        """
         if self._is_pinned is None:
             memory = self._view(torch.uint8)
             with torch.cuda.device(device):  # or this would make a context on another GPU
-                self._is_pinned = not int(
-                    torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), _PORTABLE)
-                )
+                status = torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), _PORTABLE)
+                self._is_pinned = int(status) == 0
                 if not self._is_pinned:
                     _clear_last_error(device)
         return self._is_pinned
 
 
 class _Copies:
-    """Owns the dense tensors to copy for one call, each with its start, and the description of all its arguments."""
+    """The dense tensors to copy for one call, each with its start, and a description of all the call's arguments."""
 
     __slots__ = ("_device", "_ignored", "_largest", "_operands", "described", "size", "tensors")
 
@@ -200,7 +203,7 @@ class _Copies:
             return layout + self._add(value, operand) if operand and value.numel() else layout
         if type(value) is not list:
             return value if type(value) in _PLAIN else None
-        if operand and all(each is None or getattr(each, "dtype", None) in _MASKS for each in value):
+        if operand and all(each is None or getattr(each, "dtype", None) in MASK_DTYPES for each in value):
             operand = None  # masks alone cannot be out of range
         return [self._describe(each, operand) for each in value]
 
@@ -217,11 +220,11 @@ class _Copies:
         return tuple(tensor.shape), is_reduced, start, size
 
     def _fit_to_copy(self, tensor: Tensor, name: str) -> tuple[Tensor, bool]:
-        """With whether it has been reduced."""
+        """Return a small, contiguous form of the operand on the op's device, and whether it was reduced."""
         if not tensor.is_contiguous():
             tensor = _without_repeats(tensor)
         is_reduced = tensor.nbytes > self._largest
-        if is_reduced and (tensor.dtype in _MASKS if name == "indices" else not self._operands.by_element):
+        if is_reduced and (tensor.dtype in MASK_DTYPES if name == "indices" else not self._operands.by_element):
             raise _TooLarge
         if is_reduced:
             tensor = reduced(tensor, self._ignored, by_row=self._operands.by_row)
@@ -233,13 +236,16 @@ class _Copies:
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
-    """An index is often expanded over the features that it picks."""
+    """Undo `expand`, since an index is often expanded over the features that it picks."""
     shape = [min(size, 1) if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(shape, tensor.stride())
 
 
 def _clear_last_error(device: torch.device) -> None:
-    """Or the user's next kernel would report our failure to pin. Torch reads and clears it after each launch."""
+    """Launch a kernel, since torch reads and clears the last error after each launch.
+
+    Otherwise the user's next kernel would report our failure to pin.
+    """
     try:
         torch.zeros(1, device=device).add_(1)
     except RuntimeError:
