@@ -55,12 +55,12 @@ def _register() -> torch.library.Library:
 
 @cache
 def _register_for_good() -> torch.library.Library:
-    """A process of ours that cannot see the GPUs runs only CPU trials, so its forks can inherit the kernels."""
+    """Register the kernels once, for this process and its forks. With the GPUs hidden, all trials are on the CPU."""
     return _register()
 
 
 def _follow_blocks(device_type: str, patches: Patches) -> None:
-    """A block may name the run's device, or ask a tensor for its own. So the two share one state."""
+    """Give the CPU and the run's device one autocast state, since a block may name either of them."""
     try:
         torch.is_autocast_enabled(device_type)
     except RuntimeError:  # its backend is not installed
@@ -83,7 +83,7 @@ def _follow_blocks(device_type: str, patches: Patches) -> None:
 
 @cache
 def _kernels() -> dict[str, Any]:
-    """Only the dispatcher knows which overloads this release of torch casts."""
+    """Make a kernel for each op that either autocast casts. Only the dispatcher knows this release's overloads."""
 
     def registered(key: str) -> list[str]:
         return [op for op in torch._C._dispatch_get_registrations_for_dispatch_key(key) if op.startswith("aten::")]
@@ -91,8 +91,10 @@ def _kernels() -> dict[str, Any]:
     kernels: dict[str, Any] = dict.fromkeys(registered(_KEY), torch.library.fallthrough_kernel)
     for name in [*registered("AutocastCUDA"), f"aten::{_LSTM}"]:
         packet, _, overload = name.removeprefix("aten::").partition(".")
-        if names := FLOAT32 if packet == _LSTM else _LISTS.get(packet):
-            kernels[name] = partial(_cast, getattr(getattr(torch.ops.aten, packet), overload or "default"), names)
+        names = FLOAT32 if packet == _LSTM else _LISTS.get(packet)
+        if names:
+            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            kernels[name] = partial(_cast, op, names)
     return kernels
 
 
@@ -101,6 +103,7 @@ def _is_cast(tensor: Tensor) -> bool:
 
 
 def _dtype_for(names: str, given: list[Any]) -> torch.dtype | None:
+    """Return the dtype to cast the operands to, for an op in the list `names`, or None to leave them."""
     tensors = tensors_in(given)
     lower = torch.get_autocast_dtype("cpu")
     if any(map(is_on_host, tensors)) or (names is FLOAT32_UNLESS_TOLD and torch.dtype in map(type, given)):

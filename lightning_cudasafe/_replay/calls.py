@@ -14,21 +14,24 @@ _ANSWER = "answer.pickle"
 
 
 def call(module: str, scratch: Path, request: object, seconds: float, **options: Any) -> tuple[Any, spawn.Ending]:
-    """The latest answer of `python -m module`, or None, and how that ended. `options` are those of `run_child`."""
+    """Run `python -m module`, and return its latest answer, or None, and how it ended. `options` go to `run_child`."""
     (scratch / _REQUEST).write_bytes(pickle.dumps(request))
     ending = spawn.run_child(module, scratch, seconds, **options)
-    return pickle.loads((scratch / _ANSWER).read_bytes()) if (scratch / _ANSWER).exists() else None, ending
+    file = scratch / _ANSWER
+    answer = pickle.loads(file.read_bytes()) if file.exists() else None
+    return answer, ending
 
 
 def serve(function: Callable[[Any, Path], object]) -> NoReturn:
-    """In that module. `function` gets the request and the scratch folder, and returns the answer."""
+    """Answer the request, in the child. `function` gets the request and the scratch folder, and returns the answer."""
     spawn.take_output_for_progress()
     spawn.end_with_parent()
     scratch = Path.cwd()  # the user's code may leave it
-    leave(scratch, function(pickle.loads((scratch / _REQUEST).read_bytes()), scratch))
+    request = pickle.loads((scratch / _REQUEST).read_bytes())
+    leave(scratch, function(request, scratch))
     os._exit(0)  # tearing torch down takes a second
 
 
 def leave(scratch: Path, answer: object) -> None:
-    """It stands if the process ends before it has left a better one."""
+    """Write an answer. The caller gets this one, unless the child writes a later one before it ends."""
     put_file(scratch, _ANSWER, [pickle.dumps(answer)])

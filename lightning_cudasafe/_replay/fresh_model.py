@@ -19,7 +19,7 @@ def save(model: Any, file: Path) -> None:
     """`model` is a module, a function that returns one, or such a function's "package.module:name"."""
     pickled = take_apart({"model": model}, {})
     if pickled.lost_modules:  # it may be only the outermost module that refuses
-        pickled = take_apart({"type": type(model), "attributes": vars(model)}, {}, leave_out=_is_trainer)
+        pickled = take_apart({"type": type(model), "attributes": vars(model)}, {}, leave_out=_placeholder_if_trainer)
     if pickled.lost_modules:
         raise BundleError(
             f"{pickled.lost_modules[0]} cannot be pickled. Give a function that builds the model instead."
@@ -27,11 +27,13 @@ def save(model: Any, file: Path) -> None:
     pickled.write(file)
 
 
-def _is_trainer(value: Any) -> revive.Placeholder | bool:
+def _placeholder_if_trainer(value: Any) -> revive.Placeholder | bool:
     return any(kind.__name__ == "Trainer" for kind in type(value).__mro__) and revive.Placeholder("Trainer")
 
 
 def builder(file: Path, folder: str) -> Callable[[], nn.Module]:
+    """Return a function that builds the model that `save` wrote to `file`."""
+
     def build() -> nn.Module:
         with chdir(folder):
             saved = revive.load(file)
@@ -45,7 +47,10 @@ def builder(file: Path, folder: str) -> Callable[[], nn.Module]:
 
 
 def as_model(given: Any, folder: str) -> nn.Module:
-    """A factory runs in the caller's `folder`, where its configuration files are."""
+    """Turn a module, a factory or a factory's name into a module.
+
+    A factory runs in the caller's `folder`, where its configuration files are.
+    """
     with chdir(folder):
         return _as_model(given)
 

@@ -28,7 +28,7 @@ from .shape_only.stage import without_weights
 
 @dataclass(frozen=True)
 class Size:
-    """Of a model and a batch. All 0 if they could not be loaded."""
+    """The size of a model and a batch. Every field is 0 if they could not be loaded."""
 
     parameters: int = 0
     weights: int = 0  # in bytes, as the next two
@@ -43,12 +43,13 @@ class Size:
         weights = [each for each in module.parameters() if not is_lazy(each)]
         state = [each for _, each in named_state(module, snapshot["optimizers"] or []) if not is_lazy(each)]
         leaves = [each for each in leaves_of(batch).values() if each.dim() and each.numel()]
+        positions = [each.numel() // each.shape[-1] if each.is_floating_point() else each.numel() for each in leaves]
         return cls(
-            sum(each.numel() for each in weights),
-            _bytes(weights),
-            _bytes([each for each in weights if each.requires_grad]),
-            _bytes(state),
-            max((each.numel() // (each.shape[-1] if each.is_floating_point() else 1) for each in leaves), default=0),
+            parameters=sum(each.numel() for each in weights),
+            weights=_bytes(weights),
+            trained=_bytes([each for each in weights if each.requires_grad]),
+            state=_bytes(state),
+            positions=max(positions, default=0),
         )
 
 
@@ -65,7 +66,10 @@ class Imports:
     callers_folder: str
 
     def load_framework(self, scratch: Path, drivers_files: Iterable[str] = ()) -> None:
-        """Sets up the guard first: a file in the user's folder may stand in for any module that is imported."""
+        """Restore the run's environment and import its framework.
+
+        The guard is set up first: a file in the user's folder may stand in for any module that is imported.
+        """
         setup = read_manifest(Path(self.bundle)).setup
         sys.path[:] = self.path
         os.environ.update(setup.script_variables | dict(os.environ) | setup.variables)
@@ -80,7 +84,11 @@ class Imports:
         logging.disable(logging.WARNING)
 
     def load_users_code(self, *, for_cpu: bool) -> Size | BaseException:
-        """In the folder where it can read the files that it expects. Trials meet any error again, and report it."""
+        """Import the user's code by loading a step and a snapshot, and return their size or the error.
+
+        It runs in the run's folder, where it can read the files that it expects. Trials meet any error again, and
+        report it.
+        """
         folder = Path(self.bundle)
         manifest = read_manifest(folder)
         home = manifest.setup.working_directory

@@ -31,14 +31,18 @@ def prepare_to_fork() -> None:
 
 
 def isolated(function: Callable[[], T], timeout: float = NO_LIMIT) -> T | TrialError:
-    """Where forking is unsafe, this is a plain call, and the limit on the whole process is the only one."""
+    """Call the function in a fork, and undo its changes to the guard's view afterwards.
+
+    Where forking is unsafe, this is a plain call, and only the time limit of the whole process applies.
+    """
     with guard.undone():
         return _in_a_fork(function, timeout) if CAN_FORK else function()
 
 
 def _in_a_fork(function: Callable[[], T], timeout: float) -> T | TrialError:
     reading, writing = os.pipe()
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         _serve(function, writing)
     os.close(writing)
     try:
@@ -72,6 +76,7 @@ def _serve(function: Callable[[], object], descriptor: int) -> NoReturn:
 
 
 def _read_all(descriptor: int, deadline: float) -> bytes | None:
+    """Read to the end of the pipe, or return None at the deadline."""
     chunks = []
     while select.select([descriptor], [], [], max(deadline - time.monotonic(), 0))[0]:
         chunks.append(os.read(descriptor, 2**20))

@@ -16,7 +16,7 @@ from .worker import Worker
 
 
 class TrialProcesses:
-    """Owns this process's imports, and the worker."""
+    """Imports the bundle's code into this process, and runs each trial in a fork of it or in the worker."""
 
     def __init__(self, imports: Imports, setup: Setup, device: str) -> None:
         """`device` is the one that was asked for."""

@@ -63,7 +63,7 @@ def _answers(setup: Setup) -> dict[str, Any]:
 
 
 def _is_available(setup: Setup) -> bool:
-    """The user's code is told what it was told in the run, since it may choose a dtype by that. Torch must say no."""
+    """Tell the user's code what it was told in the run, since it may choose a dtype by that. Libraries get False."""
     return setup.device_type == "cuda" and owner_of(sys._getframe(1)) == "user"
 
 

@@ -14,7 +14,7 @@ from .._util.patches import Patches
 
 
 def join_group(setup: Setup, rank: int, patches: Patches) -> None:
-    """For steps that call `torch.distributed` themselves. Its collectives reach no other process."""
+    """Join a fake process group, for steps that call `torch.distributed`. Its collectives reach no other process."""
     if setup.world_size == 1 or not dist.is_available() or dist.is_initialized():
         return
     with suppress(ImportError, AttributeError):  # torch does not promise it, and most steps can do without

@@ -40,7 +40,10 @@ def redirected_to_cpu(setup: Setup) -> Iterator[None]:
 
 
 def _generator_class(on_cpu: Callable[[Any], Any]) -> type:
-    """Its constructor does not pass through function modes. It stays a class, for isinstance and annotations."""
+    """Make a stand-in for `torch.Generator`, whose constructor does not pass through function modes.
+
+    It stays a class, for isinstance and annotations.
+    """
     real = torch.Generator
 
     class Redirecting(type):
@@ -74,7 +77,8 @@ class _ToCpu(TorchFunctionMode):
         if function is Tensor.to and len(args) > 1:
             args = (args[0], self.on_cpu(args[1]), *args[2:])
         if function is Tensor.type and len(args) > 1 and "torch.cuda." in str(args[1]):  # a name, or a saved class
-            args = (args[0], f"torch.{getattr(args[1], '__name__', args[1]).rpartition('.')[2]}", *args[2:])
+            type_name = getattr(args[1], "__name__", args[1]).rpartition(".")[2]
+            args = (args[0], f"torch.{type_name}", *args[2:])
         return function(*args, **kwargs)
 
     def on_cpu(self, device: Any) -> Any:

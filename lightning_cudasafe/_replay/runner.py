@@ -1,4 +1,4 @@
-"""All that a replay knows of a training loop."""
+"""The interface between a replay and a training loop."""
 
 import re
 from collections.abc import Callable
@@ -31,15 +31,15 @@ class HookLog:
     running: str | None = None
     skipped: dict[str, str] = field(default_factory=dict)  # those that could not run, with why
     unknown: str | None = None  # the first that needed values which a replay without weights lacks
-    altering_hooks: dict[str, str] = field(
-        default_factory=dict
-    )  # what each may change: "batch", "values" or "gradients"
+    # The hooks that may change the step, with what each may change: "batch", "values" or "gradients".
+    altering_hooks: dict[str, str] = field(default_factory=dict)
 
     @property
     def missing_altering_hooks(self) -> dict[str, str]:
         return {name: kind for name, kind in self.altering_hooks.items() if name in self.skipped}
 
     def is_the_runs(self, error: BaseException) -> bool:
+        """Whether this is the exception that ended the run, by its type and its line or its words."""
         if self.cause is None or type(error).__name__ != self.cause.type:
             return False
         is_same_line = self.cause.source == users_line(frames_of(error))
@@ -47,7 +47,7 @@ class HookLog:
 
 
 class StepRunner(Protocol):
-    """Runs recorded steps as their loop did. It owns the objects of one snapshot."""
+    """Runs recorded steps as their loop did, on the objects of one snapshot."""
 
     state: LoopState
     owners: list[Any]  # the module and whatever else may hold its tokenizer
@@ -68,7 +68,7 @@ class StepRunner(Protocol):
         """Put the loop and the module where they were just before this step."""
 
     def run(self, info: StepInfo, batch: Any) -> None:
-        """With the hooks that followed it."""
+        """Run the step, and the hooks that followed it."""
 
     def before_backward(self, see: Callable[[torch.Tensor], None]) -> None:
         """Show `see` each loss, before a gradient scaler has touched it."""
@@ -78,19 +78,21 @@ class StepRunner(Protocol):
 
 
 def fit_optimizers(optimizers: list[torch.optim.Optimizer], device: torch.device) -> None:
-    """To the device that their weights are now on."""
+    """Move the optimizers' state to the device that their weights are on."""
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             if group.get("capturable") and device.type == "cpu":
                 group["capturable"] = False
         for parameter, state in optimizer.state.items():
-            for name, value in state.items() if isinstance(state, dict) else ():
-                if isinstance(value, torch.Tensor) and value.dim() and isinstance(parameter, torch.Tensor):
+            if not (isinstance(state, dict) and isinstance(parameter, torch.Tensor)):
+                continue
+            for name, value in state.items():
+                if isinstance(value, torch.Tensor) and value.dim():
                     state[name] = value.to(parameter.device)
 
 
 def runner_for(setup: Setup) -> type[StepRunner]:
-    """Imports the loop's framework."""
+    """Return the runner for the bundle's loop. This imports the loop's framework."""
     if setup.loop not in _RUNNERS:
         raise BundleError(f"The bundle is from a {setup.loop!r} loop, unknown here. Upgrade lightning_cudasafe.")
     module, _, name = _RUNNERS[setup.loop].partition(":")

@@ -1,4 +1,4 @@
-"""Start a fresh process, and hear its progress. Imports no torch."""
+"""Start a fresh process, and show its progress. This module imports no torch."""
 
 import json
 import os
@@ -49,7 +49,7 @@ class Ending(NamedTuple):
 
 
 def import_path(setup: Setup) -> list[str]:
-    """Where the user's own code may be. The run's installed packages come last: they may not suit this Python."""
+    """List the folders to import from. The run's installed packages come last: they may not suit this Python."""
     here = [os.path.abspath(entry) for entry in sys.path]
     stdlib = sysconfig.get_path("stdlib")
     own = [p for p in setup.import_path if not (is_installed(p) or p.startswith(stdlib) or Path(p, "os.py").exists())]
@@ -57,9 +57,12 @@ def import_path(setup: Setup) -> list[str]:
 
 
 def start(module: str, folder: Path, *arguments: str, gpus: bool, **options: Any) -> subprocess.Popen[str]:
-    """`python -m module`, with pipes to its input and from its progress."""
-    ours = {name for name in os.environ if name not in _LAUNCHER_NAMES and not name.startswith(_LAUNCHER_PREFIXES)}
-    environment = {name: os.environ[name] for name in ours}
+    """Start `python -m module`, with pipes to its input and from its progress."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _LAUNCHER_NAMES and not name.startswith(_LAUNCHER_PREFIXES)
+    }
     environment |= REPLAY_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     if "LOCAL_RANK" in os.environ:  # a launcher gave this rank its share of the cores, and the others are idle now
         environment.pop("OMP_NUM_THREADS", None)
@@ -78,13 +81,14 @@ def are_gpus_hidden() -> bool:
 
 
 def take_output_for_progress() -> None:
-    """In a child. What the user's code prints is not progress, so it joins the errors."""
+    """Keep a child's standard output for `tell`, and send what the user's code prints to standard error."""
     global _progress
     _progress = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
 
 
 def tell(line: str) -> None:
+    """Send a line of progress to the parent."""
     print(line, file=_progress, flush=True)
 
 
@@ -121,9 +125,12 @@ def run_child(
         return run_child(
             module, scratch, deadline - time.monotonic(), gpus=True, is_interruptible=is_interruptible, on_line=on_line
         )
+    if status == 0:
+        return Ending(status, None)
     text = log.read_text(errors="replace").strip()
-    ending = f"its process {describe_exit(status)}: {text.rpartition(chr(10))[2]}".removesuffix(": ")
-    return Ending(status, (f"{ending}; {logged(text)}" if "Traceback" in text else ending) if status else None)
+    last_line = text.rpartition("\n")[2]
+    reason = f"its process {describe_exit(status)}: {last_line}".removesuffix(": ")
+    return Ending(status, f"{reason}; {logged(text)}" if "Traceback" in text else reason)
 
 
 def _pass_on_interrupt(child: subprocess.Popen[str], seen: list[int], number: int) -> None:
@@ -135,16 +142,19 @@ def _pass_on_interrupt(child: subprocess.Popen[str], seen: list[int], number: in
 
 
 def end_with_parent() -> None:
-    """In a child of `run_child`. Its input ends when the parent is killed, which then cannot clean up."""
-    line = os.dup(0)
+    """Make a child of `run_child` clean up and end when its input closes, since a killed parent cannot do that."""
+    from_parent = os.dup(0)
     scratch = os.getcwd()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     kill_group = getattr(os, "killpg", None)  # before the guard replaces it
 
     def wait() -> None:
-        os.read(line, 1)
+        os.read(from_parent, 1)
         shutil.rmtree(scratch, ignore_errors=True)
-        kill_group(0, signal.SIGKILL) if kill_group else os._exit(1)
+        if kill_group:
+            kill_group(0, signal.SIGKILL)
+        else:
+            os._exit(1)
 
     threading.Thread(target=wait, daemon=True).start()
 
@@ -154,7 +164,7 @@ def describe_exit(status: int) -> str:
 
 
 def _end_group(child: subprocess.Popen[str], time_limit: float) -> None:
-    """Also once the child has ended: a process that the user's code has forked would keep its pipe open."""
+    """Kill the child's group at the time limit or when the child ends: a fork of it would keep its pipe open."""
     with suppress(subprocess.TimeoutExpired):
         child.wait(time_limit)
     _kill_group(child)
@@ -162,4 +172,7 @@ def _end_group(child: subprocess.Popen[str], time_limit: float) -> None:
 
 def _kill_group(child: subprocess.Popen[str]) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL) if hasattr(os, "killpg") else child.kill()
+        if hasattr(os, "killpg"):
+            os.killpg(child.pid, signal.SIGKILL)
+        else:
+            child.kill()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -114,16 +114,17 @@ class Outcome:
         return TrialError(TrialErrorKind.UNKNOWN, self.unknown) if self.unknown else None
 
     def fails_like(self, failure: Failure) -> bool:
-        """In any step."""
+        """Whether the trial failed in the same way, in any step."""
         return self.failure is not None and self.failure.is_same(failure)
 
     def repeats(self, failure: Failure) -> bool:
+        """Whether the trial failed in the same way in the same step."""
         return self.failure is not None and self.failure.is_same(failure) and self.failure.serial == failure.serial
 
 
 @dataclass(frozen=True)
 class Replayer:
-    """Owns what all the trials of one bundle have in common, and runs one in this process."""
+    """Holds what all the trials of one bundle have in common, and runs one in this process."""
 
     folder: Path
     setup: Setup
@@ -135,7 +136,7 @@ class Replayer:
         return self.cause.device_died
 
     def run(self, trial: Trial, on_failure: Callable[[Failure, BaseException], None] | None = None) -> Outcome:
-        """`on_failure` gets the exception that ended the step, while its frames are still there."""
+        """Run the trial. `on_failure` gets the exception that ended the step, while its frames are still there."""
         with noting_reads() as reads:
             outcome = self._try(trial, reads, on_failure)
         return replace(outcome, withheld=reads.names(outcome.hooks.skipped))
@@ -143,7 +144,8 @@ class Replayer:
     def _try(self, trial: Trial, reads: Reads, on_failure: Callable[[Failure, BaseException], None] | None) -> Outcome:
         began = time.monotonic()
         try:
-            if isinstance(device := claim(trial.device), TrialError):
+            device = claim(trial.device)
+            if isinstance(device, TrialError):
                 return Outcome(trial_error=device)
             with self._as_in_the_run(trial, device):
                 return replace(self._run(trial, device, reads, on_failure), seconds=time.monotonic() - began)
@@ -154,7 +156,9 @@ class Replayer:
             return Outcome(trial_error=TrialError.of(error))
 
     def run_unwatched(self, trial: Trial) -> None:
-        if isinstance(device := claim(trial.device), TrialError):
+        """Run the trial's steps without the tracer, so that any error is raised as it was in the run."""
+        device = claim(trial.device)
+        if isinstance(device, TrialError):
             raise BundleError(f"Cannot run on {trial.device}: {device}.")
         with self._as_in_the_run(trial, device):
             runner = self._runner(trial, device, self._hook_log(trial))
@@ -193,9 +197,10 @@ class Replayer:
             snapshot = {"module": None, "weights": revive.read_snapshot(self.folder, trial.snapshot)[0]}
         if self.model is None:  # a fix may be to one of these
             process_state.restore(snapshot.get("process", []))
-        if trial.snapshot.functions and (later := read_manifest(self.folder).with_more_functions(trial.snapshot)):
+        later = read_manifest(self.folder).with_more_functions(trial.snapshot) if trial.snapshot.functions else None
+        if later:
             snapshot["later"] = partial(revive.load_snapshot, self.folder, later, device, shape_only=trial.shape_only)
-        model = self.model and self.model()
+        model = self.model() if self.model else None
         runner = runner_for(self.setup)(self.setup, snapshot, trial.snapshot.step, device, trial.autocast, model, hooks)
         if device.type == "cpu":
             use_plain_attention(runner.state.module)
@@ -205,7 +210,7 @@ class Replayer:
         return runner
 
     def _prepare(self, runner: StepRunner, info: StepInfo, device: torch.device) -> Any:
-        """Returns the recorded batch."""
+        """Restore the loop and the random states to just before the step, and return its recorded batch."""
         recorded = revive.load_step(self.folder / info.file, device)
         runner.prepare(info, recorded["settings"])
         rng.set_states(recorded["rng"], device)
@@ -236,7 +241,8 @@ class Replayer:
             if (size := tracer.read(loss)) is not None:
                 step = info.step.global_step
                 rate = learning_rate(runner.state)
-                outcome.losses[step], outcome.rates[step] = size, rate if math.isfinite(rate) else None
+                outcome.losses[step] = size
+                outcome.rates[step] = rate if math.isfinite(rate) else None
 
         runner.before_backward(note_loss)
         if self.setup.stop_on_nonfinite and not self.fatal:
@@ -245,9 +251,8 @@ class Replayer:
             runner.before_reduction(tracer.check_gradients)
         room = min(limit.free for limit in limits()) // 2
         tape = None if trial.traced is None else Tape(room, trial.traced, runner.state.module.parameters())
-        taped = {info.serial for info in trial.steps[0 if trial.tapes_all else -_TAPED_STEPS :]} | (
-            trial.traced or set()
-        )
+        latest = trial.steps if trial.tapes_all else trial.steps[-_TAPED_STEPS:]
+        taped = {info.serial for info in latest}.union(trial.traced or ())
         state = list(named_state(runner.state.module, runner.state.optimizers))
         nonfinite = _nonfinite(runner) if len(trial.steps) > 1 else set()
         leak(runner, tracer)
@@ -284,14 +289,14 @@ class Replayer:
                     outcome.poisoned_at = info.serial
         if tracer.caught and tracer.stopped_by:
             refused = [*refusals.in_imports, *refusals.so_far[earlier_refusals:]]
-            if reason := _guards_doing(tracer.caught.failure, tracer.stopped_by, outcome.hooks, refused):
+            if reason := _caused_by_guard(tracer.caught.failure, tracer.stopped_by, outcome.hooks, refused):
                 return Outcome(trial_error=TrialError(TrialErrorKind.OTHER, reason), hooks=outcome.hooks)
         caught = tracer.caught
         outcome.drew_unseen = before is not None and before != _host_generators()
-        if caught and isinstance(value := caught.failure.value, int) and (size := caught.failure.size):
-            facts = is_vocabulary(runner.state.module, size), decode(runner.owners, value, size)
-            caught = replace(caught, failure=replace(caught.failure, is_token_table=facts[0], token=facts[1]))
-        outcome.failure, outcome.is_silent = (caught.failure, False) if caught else (tracer.silent, bool(tracer.silent))
+        if caught:
+            caught = replace(caught, failure=_with_token(caught.failure, runner))
+        outcome.failure = caught.failure if caught else tracer.silent
+        outcome.is_silent = caught is None and tracer.silent is not None
         outcome.drew = tracer.drew
         outcome.divided_by_zero = kernels.divided_by_zero
         outcome.asked_for_cuda = self.fatal and tracer.placement is not None and tracer.placement.has_asked
@@ -312,8 +317,16 @@ class Replayer:
         return outcome
 
 
-def _guards_doing(failure: Failure, error: BaseException, hooks: HookLog, refused: list[str]) -> str | None:
-    """Why the guard may have caused a step's error. A command that was not run, say, gave no output to parse."""
+def _with_token(failure: Failure, runner: StepRunner) -> Failure:
+    """Add to a bad index whether its table is a vocabulary, and which token it stands for."""
+    if not (isinstance(failure.value, int) and failure.size):
+        return failure
+    is_token_table = is_vocabulary(runner.state.module, failure.size)
+    return replace(failure, is_token_table=is_token_table, token=decode(runner.owners, failure.value, failure.size))
+
+
+def _caused_by_guard(failure: Failure, error: BaseException, hooks: HookLog, refused: list[str]) -> str | None:
+    """Say how the guard may have caused a step's error. A command that was not run gave no output to parse, say."""
     if refusal := refusals.refusal_behind(error):
         return refusal
     if refused and failure.rule == EXCEPTION and not hooks.is_the_runs(error):
@@ -322,19 +335,22 @@ def _guards_doing(failure: Failure, error: BaseException, hooks: HookLog, refuse
 
 
 def _in_words(unknown: Unknown) -> str:
-    line = users_line(frames_of(unknown))
-    return f"{unknown} ({PurePath(line.file).name}:{line.line})" if line else str(unknown)
+    return f"{unknown}{refusals.at_line(users_line(frames_of(unknown)))}"
 
 
 def claim(name: str) -> torch.device | TrialError:
+    """Make the named device the current one and start it, or say why it cannot be used."""
     if name == "cpu":
         return revive.CPU
     module = None
     try:
-        if (module := torch.get_device_module(device := torch.device(name))).is_available():
+        device = torch.device(name)
+        module = torch.get_device_module(device)
+        if module.is_available():
             index = device.index if device.index is not None and device.index < module.device_count() else 0
             torch.accelerator.set_device_index(index)
-            Device(device := torch.device(device.type, index)).wait()  # this makes its context
+            device = torch.device(device.type, index)
+            Device(device).wait()  # this makes its context
             return device
     except RuntimeError as error:
         if module is not None:  # else torch does not know it, because its backend is not installed
@@ -352,5 +368,6 @@ def _largest_weight(runner: StepRunner) -> float:
 
 
 def _nonfinite(runner: StepRunner) -> set[str]:
+    """Return the names of the module's and the optimizers' tensors that hold a NaN or an infinity."""
     dense = ((name, t) for name, t in named_state(runner.state.module, runner.state.optimizers) if is_dense(t))
     return {name for name, t in dense if t.is_floating_point() and t.itemsize > 1 and not t.isfinite().all()}

@@ -11,7 +11,7 @@ from .spawn import describe_exit
 
 
 class TrialErrorKind(Enum):
-    """The kinds of trouble, each with its words."""
+    """The reasons why a trial may not run, each with its message."""
 
     NO_DEVICE = "the device is not available here"
     BUSY = "the device is busy: another process has it to itself"
@@ -26,7 +26,7 @@ class TrialErrorKind(Enum):
 
 @dataclass(frozen=True)
 class TrialError:
-    """An obstacle with its particulars. It can be sent between processes, which an exception cannot."""
+    """Why one trial could not run. It can be sent between processes, which an exception cannot."""
 
     error_kind: TrialErrorKind
     detail: str = ""
@@ -41,26 +41,26 @@ class TrialError:
         if refusal := refusals.refusal_behind(error):
             return cls(TrialErrorKind.OTHER, refusal)
         if isinstance(error, BundleError):
-            after = "".join(f". An import was cut short, because {each}" for each in refusals.in_imports[:1])
-            return cls(TrialErrorKind.OTHER, str(error).removesuffix(".") + after)
+            detail = str(error).removesuffix(".")
+            if refusals.in_imports:
+                detail += f". An import was cut short, because {refusals.in_imports[0]}"
+            return cls(TrialErrorKind.OTHER, detail)
         is_ours = bugs.is_our_bug(error) and not isinstance(error, OSError) and errors.error_code(error) is None
         error_kind = TrialErrorKind.OUR_BUG if is_ours else TrialErrorKind.OTHER
         return cls(error_kind, errors.headline(error), "".join(format_exception(error)))
 
     @classmethod
     def of_ending(cls, status: int, timeout: float | None) -> "TrialError":
-        """`timeout` is given if it had run out."""
-        return (
-            cls(TrialErrorKind.DIED, describe_exit(status))
-            if timeout is None
-            else cls(TrialErrorKind.LATE, f"{timeout:.0f} s")
-        )
+        """Describe a process that gave no answer. `timeout` is given only if it had run out."""
+        if timeout is None:
+            return cls(TrialErrorKind.DIED, describe_exit(status))
+        return cls(TrialErrorKind.LATE, f"{timeout:.0f} s")
 
     @property
     def is_the_devices(self) -> bool:
         return self.error_kind in (TrialErrorKind.NO_DEVICE, TrialErrorKind.BUSY, TrialErrorKind.FULL)
 
     def __str__(self) -> str:
-        """For a bug of ours this writes the log that it points to."""
+        """Return the message. For a bug of ours, this also writes the log that the message points to."""
         log = f"; {bugs.logged(self.traceback)}" if self.error_kind is TrialErrorKind.OUR_BUG else ""
         return str(self.error_kind.value.format(self.detail + log))

@@ -30,7 +30,7 @@ def unfuse_operators(patches: Patches) -> None:
 
 
 def use_plain_attention(module: nn.Module) -> None:
-    """Hugging Face models choose their kernel by name, and flash attention has none for the CPU."""
+    """Switch Hugging Face models from flash attention, which has no CPU kernel, to torch's own."""
     for config in (vars(part).get("config") for part in module.modules()):
         if "flash" in str(getattr(config, "__dict__", {}).get("_attn_implementation_internal")):
             vars(config)["_attn_implementation_internal"] = "sdpa"

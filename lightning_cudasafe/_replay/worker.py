@@ -1,4 +1,4 @@
-"""The process that sees the GPUs and runs the trials that need them. `Worker` is the investigation's end of it.
+"""The process that sees the GPUs and runs the trials that need them. `Worker` talks to it.
 
 CUDA does not work in a fork of a process that has started it, and any import may start it. So the worker does only
 those imports that leave its forks able to use the device. Each trial does the rest for itself.
@@ -31,12 +31,13 @@ from .trial_error import TrialError
 
 _JOB = "job.safetensors"
 _OUTCOME = "outcome.pickle"
-_DONE, _LEAVING = "done", "done, and leaving"  # any other line is a trial's progress
+_DONE = "done"
+_LEAVING = "done, and leaving"  # any other line from the worker is a trial's progress
 _GRACE = 2  # seconds for the worker to end a trial that is late
 
 
 class Worker:
-    """Owns the process. Starts it when it is first needed, and again if it has ended."""
+    """Sends trials to the worker process. Starts it when it is first needed, and again if it has ended."""
 
     def __init__(self, imports: Imports, device: str) -> None:
         self._arguments = [json.dumps(asdict(imports)), device]
@@ -73,7 +74,7 @@ class Worker:
 
 
 def _drivers_files(device: str) -> set[str]:
-    """The files that the device's driver opens for writing as it starts. The guard must leave those to it."""
+    """Return the files that the device's driver opens for writing as it starts. The guard must allow those."""
 
     def start_driver() -> set[str]:
         before = landlock.open_for_writing()
@@ -92,15 +93,17 @@ def main(imports: Imports, device: str) -> None:
     imports.load_framework(Path.cwd(), _drivers_files(device))
     load_users_code = partial(imports.load_users_code, for_cpu=False)
 
-    def works_in_a_fork(before: Callable[[], object] = list) -> bool:
+    def works_in_a_fork(*, after_imports: bool) -> bool:
         def claim_in_a_fork() -> object:
-            before()
+            if after_imports:
+                load_users_code()
             return isolated(partial(claim, device))
 
         return CAN_FORK and isinstance(isolated(claim_in_a_fork), torch.device)
 
-    can_fork = works_in_a_fork()
-    if has_imported := can_fork and works_in_a_fork(load_users_code):
+    can_fork = works_in_a_fork(after_imports=False)
+    has_imported = can_fork and works_in_a_fork(after_imports=True)
+    if has_imported:
         load_users_code()
 
     def run_job() -> Any:
@@ -111,7 +114,8 @@ def main(imports: Imports, device: str) -> None:
     outcome_file = Path(_OUTCOME).absolute()
     for deadline in map(float, requests):
         # If it cannot fork, torch itself has started CUDA, or the device cannot be used, which the trial will say.
-        outcome_file.write_bytes(pickle.dumps(isolated(run_job, deadline - time.time()) if can_fork else run_job()))
+        outcome = isolated(run_job, deadline - time.time()) if can_fork else run_job()
+        outcome_file.write_bytes(pickle.dumps(outcome))
         spawn.tell(_DONE if can_fork else _LEAVING)
         if not can_fork:
             break

@@ -37,7 +37,7 @@ _views: list[View] = []
 
 
 def install(scratch: Path, bundle: Path, drivers_files: Iterable[str] = ()) -> None:
-    """For the rest of this process's life, and for its forks. Only `scratch` and compilers' caches can be written."""
+    """Guard this process and its forks for good. Only `scratch` and compilers' caches can then be written."""
     start_unguarded_thread()
     writable = _installed.enter_context(guarded(scratch))
     keep_readable(bundle)
@@ -45,14 +45,14 @@ def install(scratch: Path, bundle: Path, drivers_files: Iterable[str] = ()) -> N
 
 
 def confine(writable: Iterable[str], *, files_only: bool = False) -> None:
-    """Add Landlock to the layer in Python. `writable` are the folders that that has given."""
+    """Add Landlock under the layer in Python. `writable` are the folders that `guarded` has yielded."""
     with exempt():
         landlock.confine([*writable, *_FOR_DRIVERS], files_only=files_only)
 
 
 @contextmanager
 def guarded(scratch: Path) -> Iterator[list[str]]:
-    """Only the layer in Python, which can be taken off again. Gives the folders that stay writable."""
+    """Set up only the layer in Python, which can be taken off again. Yields the folders that stay writable."""
     made = tempfile.mkdtemp(prefix="", dir=scratch)
     own = os.path.realpath(made)
     store = os.path.join(own, "view")
@@ -75,14 +75,17 @@ def guarded(scratch: Path) -> Iterator[list[str]]:
 
 
 def keep_readable(bundle: Path) -> None:
-    """The user's code may clear the output folder that holds it."""
+    """Keep the bundle in the view, even if the user's code clears the output folder that holds it."""
     with exempt():
         for view in _views:
             view.pin(str((bundle / MANIFEST).resolve().parent))  # a bisect works on links to a bundle's files
 
 
 def end_imports() -> None:
-    """The run did the same imports and then went on, so the files that it left are newer than what these wrote."""
+    """Drop what the imports wrote over the user's files.
+
+    The run did the same imports and then went on, so the files that it left are newer.
+    """
     with exempt():
         for view in _views:
             view.prefer_users_files()
@@ -90,20 +93,20 @@ def end_imports() -> None:
 
 @contextmanager
 def undone() -> Iterator[None]:
-    """Afterwards the view is as it was, whatever this process or a fork of it has written."""
+    """Put the view back after the block, whatever this process or a fork of it has written."""
     with exempt():
-        snapshots = [(view, view.snapshot()) for view in _views]
+        saved = [(view, view.save()) for view in _views]
     try:
         yield
     finally:
         with exempt():
-            for view, snapshot in snapshots:
-                view.restore(snapshot)
+            for view, state in saved:
+                view.restore(state)
 
 
 @contextmanager
 def in_runs_folder(folder: str) -> Iterator[None]:
-    """On another machine, an empty one stands in for it."""
+    """Work in the run's folder, or in an empty one if this machine does not have it."""
     with chdir(folder if os.path.isdir(folder) else tempfile.mkdtemp()):
         yield
 
@@ -116,7 +119,7 @@ def divert_native_code() -> None:
 
 @contextmanager
 def kept_alive() -> Iterator[None]:
-    """A hook that would end the process raises instead, so that the trial can go on without it."""
+    """Make `os._exit` and `os.abort` raise, so that a trial can go on without a hook that calls them."""
     process = os.getpid()
 
     @bugs.passes_on
@@ -133,7 +136,7 @@ def kept_alive() -> Iterator[None]:
 
 @contextmanager
 def at_prompt(folder: str) -> Iterator[None]:
-    """What a person types is meant, so it acts on the real files, from `folder`."""
+    """Let what a person types at the debugger's prompt act on the real files, from `folder`."""
     with chdir(folder):
         this_thread.is_at_prompt = True
         try:
@@ -143,5 +146,5 @@ def at_prompt(folder: str) -> Iterator[None]:
 
 
 def _log_in(folder: str, logged: Callable[[str, str], str], text: str) -> str:
-    """A traceback of ours must outlast the scratch folder."""
+    """Write a traceback of ours to `folder`, since it must outlast the scratch folder."""
     return unguarded(logged, text, folder)

@@ -36,7 +36,7 @@ def refuse_the_rest(view: View, replacements: Replacements) -> None:
 
 @passes_on
 def _bind(bind: Function, address: Any) -> None:
-    """A server gets a spare port. The run may still have its own, or be about to take it again."""
+    """Bind a server to a spare port. The run may still have its own, or be about to take it again."""
     if isinstance(address, tuple):
         address = address[0], 0, *address[2:]
     elif address and not _is_own_socket(address):
@@ -71,7 +71,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _is_own_socket(address: Any) -> bool:
-    """multiprocessing talks through sockets in the temporary folder."""
+    """Whether it is a socket in a folder of the replay's, as those of multiprocessing are."""
     return is_path(address) and os.path.isabs(address) and _is_writable(address)
 
 

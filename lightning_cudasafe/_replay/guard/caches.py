@@ -10,7 +10,7 @@ from ..._util.patches import Patches
 
 
 def share_caches(spare: str, patches: Patches) -> list[str]:
-    """Returns those that exist. The others are not made: their compilers are sent to the folder `spare`."""
+    """Return the caches that exist. The others are not made: their compilers are sent to the folder `spare`."""
     shared = []
     for variable, default in _defaults().items():
         folder = os.path.realpath(os.path.expanduser(os.environ.get(variable) or default))
@@ -33,13 +33,13 @@ def set_variable(name: str, value: str, patches: Patches) -> None:
 
 
 def _holds_more(folder: str) -> bool:
-    """A variable may name a folder that also holds the user's own files."""
+    """Whether the folder also holds the user's own files, as one that a variable names may."""
     places = Path(os.path.expanduser("~")), Path(tempfile.gettempdir()), Path.cwd()
     return any(place.resolve().is_relative_to(folder) for place in places)
 
 
 def _defaults() -> dict[str, str]:
-    """By the variable that moves each."""
+    """Return each cache's default folder, by the environment variable that moves it."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     user = ""
     with suppress(KeyError, OSError):  # a container's user may have no name

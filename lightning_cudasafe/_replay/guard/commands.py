@@ -69,7 +69,9 @@ def _is_query_in_shell(line: str) -> bool:
 def _start(view: View, initialise: Function, /, *args: Any, **kwargs: Any) -> None:
     options = dict(_POPEN.bind(*args, **kwargs).arguments)
     given = options["args"]
-    words = [os.fsdecode(word) for word in ([given] if isinstance(given, (str, bytes, os.PathLike)) else given)]
+    if isinstance(given, (str, bytes, os.PathLike)):
+        given = [given]
+    words = [os.fsdecode(word) for word in given]
     command = ["sh", "-c", *words] if options.get("shell") else words
     if is_query(command) or _is_compilation(command):
         with exempt():
@@ -84,7 +86,7 @@ def _start(view: View, initialise: Function, /, *args: Any, **kwargs: Any) -> No
 
 
 def _is_compilation(command: list[str]) -> bool:
-    """A build that the user's own code starts was done by the run."""
+    """Whether a library is compiling a kernel. A build that the user's own code starts was done by the run."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package in _MAY_START_ANYTHING:

@@ -20,7 +20,7 @@ class _ThisThread(threading.local):
 
 
 class _Network:
-    """For all threads, since a client may have one of its own."""
+    """Whether the network is open. It holds for all threads, since a client may have a thread of its own."""
 
     is_open = False
 
@@ -32,7 +32,7 @@ _jobs: dict[int, SimpleQueue[tuple[Callable[[], Any], Future[Any]]]] = {}  # by 
 
 @contextmanager
 def exempt(is_exempt: bool = True) -> Iterator[None]:
-    """Within it, Python's functions are their own. Landlock still applies."""
+    """Within the block, this thread's calls reach Python's original functions. Landlock still applies."""
     before = this_thread.is_exempt
     this_thread.is_exempt = is_exempt
     try:
@@ -43,7 +43,7 @@ def exempt(is_exempt: bool = True) -> Iterator[None]:
 
 @contextmanager
 def open_network() -> Iterator[None]:
-    """For loading data. A process that is forked meanwhile, as a loader's worker is, keeps it open."""
+    """Allow connections during the block, for loading data. A loader's worker that is forked in it keeps them."""
     before = network.is_open
     network.is_open = True
     try:
@@ -53,7 +53,7 @@ def open_network() -> Iterator[None]:
 
 
 def start_unguarded_thread() -> None:
-    """Landlock binds a thread and all that it starts, for good. A thread that was started earlier stays free."""
+    """Start the thread that `unguarded` uses. Landlock binds only its caller's thread and what that starts later."""
     jobs = _jobs[os.getpid()] = SimpleQueue()
 
     def serve() -> None:
@@ -70,7 +70,7 @@ def start_unguarded_thread() -> None:
 
 
 def unguarded(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Calls it as if there were no guard. In a fork, Landlock still applies."""
+    """Call the function as if there were no guard. In a fork, Landlock still applies."""
     if this_thread.is_exempt or os.getpid() not in _jobs:
         with exempt():
             return function(*args, **kwargs)

@@ -23,7 +23,7 @@ _METADATA = ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr", "ch
 
 
 def is_path(value: Any) -> bool:
-    """A descriptor is not one. Nor is an empty string, which the original function must be left to refuse."""
+    """Whether it is a path. A descriptor is not, nor an empty string, which the original function must refuse."""
     return isinstance(value, (str, bytes, os.PathLike)) and bool(os.fspath(value))
 
 
@@ -77,7 +77,7 @@ def _call_with_path(function: Function, original: Function, path: Any, *args: An
 
 @passes_on
 def _open(original: Function, file: Any, *args: Any, opener: Function | None = None, **kwargs: Any) -> Any:
-    """Through an opener, the file object keeps the name that it was given."""
+    """Open a file in the view through an opener, so that the file object keeps the name that it was given."""
 
     @passes_on
     def open_in_view(path: Any, flags: int) -> Any:
@@ -104,7 +104,7 @@ class _Files:
 
     @passes_on
     def change_metadata(self, original: Function, path: Any = None, *args: Any, **kwargs: Any) -> None:
-        """A descriptor that was opened only for reading is the user's own file's, and it is enough for this."""
+        """Change only the view's own files. Even a read-only descriptor would change the user's real file."""
         path = kwargs.pop("fd", path)
         if not isinstance(path, int):
             return _call_with_path(self._change_metadata, original, path, *args, **kwargs)
@@ -172,7 +172,7 @@ class _Files:
                 self._view.rename(*names)
 
     def link(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
-        """A real link to one of the user's files would be a way to write to it."""
+        """Make a symbolic link if the source is the user's file, since a hard link would be a way to write to it."""
         with exempt():
             source = self._view.locate(_joined(src, options.get("src_dir_fd"))).place
             target = self._view.to_create(_joined(dst, options.get("dst_dir_fd")))

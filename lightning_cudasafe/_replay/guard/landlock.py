@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import stat
 import struct
 import sys
 from collections.abc import Iterable
@@ -24,19 +25,20 @@ _SIGNAL = 1 << 1  # from version 6
 
 
 def version() -> int:
-    """0 where there is no Landlock."""
+    """Return the version of Landlock, or 0 where there is none."""
     return max(_call(_CREATE_RULESET, None, 0, _ASK_VERSION), 0) if sys.platform == "linux" else 0
 
 
 def confine(writable: Iterable[str], *, files_only: bool = False) -> None:
-    """Binds this thread, and all that it starts. Version 1 is not used: it refuses every move between folders."""
+    """Restrict this thread, and all that it starts. Version 1 is not used: it refuses every move between folders."""
     abi = version()
     if abi < 2:
         return
     on_files = _WRITE_FILE | (_TRUNCATE if abi >= 3 else 0)
     on_folders = on_files | _REMOVE_AND_MAKE | _REFER
-    on_others = (0, 0) if files_only else (_CONNECT_TCP if abi >= 4 else 0, _SIGNAL if abi >= 6 else 0)
-    handled = struct.pack("=QQQ", on_folders, *on_others)
+    on_network = _CONNECT_TCP if abi >= 4 and not files_only else 0
+    on_processes = _SIGNAL if abi >= 6 and not files_only else 0
+    handled = struct.pack("=QQQ", on_folders, on_network, on_processes)
     ruleset = _call(_CREATE_RULESET, handled, len(handled), 0)
     if ruleset < 0:
         return
@@ -56,7 +58,7 @@ def open_for_writing() -> set[str]:
     found = set()
     for link in Path("/proc/self/fd").glob("*"):
         with suppress(OSError):
-            if link.lstat().st_mode & 0o200 and link.is_file():  # the link's own mode says how it was opened
+            if link.lstat().st_mode & stat.S_IWUSR and link.is_file():  # the link's own mode says how it was opened
                 found.add(os.readlink(link))
     return found
 

@@ -42,8 +42,7 @@ def _write(view: View, path: str) -> str:
 
 
 def _update(view: View, path: str, suffixes: tuple[str, ...] = ()) -> str:
-    place = view.locate(path).place
-    if is_huge(place) and not view.is_writable(place):
+    if view.is_too_large_to_copy(view.locate(path).place):
         refuse(f"copy a file as large as {path} in order to change it")
     return view.to_write(path, keeps_content=True, suffixes=suffixes)
 
@@ -119,7 +118,7 @@ def _connect_sqlite(view: View, connect: Function, database: Any, *args: Any, **
         if path in ("", ":memory:") or "mode=memory" in query:
             return connect(database, *args, **kwargs)
         place = view.locate(path).place
-        if is_huge(place) and not view.is_writable(place):
+        if view.is_too_large_to_copy(place):
             query = "immutable=1"  # a reader would otherwise make lock files beside it
         else:
             place = view.to_write(path, keeps_content=True, suffixes=("-wal", "-journal"))
@@ -152,7 +151,7 @@ def _open_lmdb(view: View, open_lmdb: Function, path: Any, *args: Any, **kwargs:
 
 
 def _arrow_file(view: View, base: Any) -> type:
-    """pandas writes Parquet through it. It opens its file in `__new__`, and only a subclass can change that."""
+    """Subclass pyarrow's file, through which pandas writes Parquet. Nothing else can change its `__new__`."""
 
     @passes_on
     def new(kind: type, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -168,11 +167,12 @@ def _arrow_file(view: View, base: Any) -> type:
 def _new_memmap(
     view: View, new: Function, kind: type, filename: Any, dtype: Any = np.uint8, mode: str = "r+", *args: Any, **kw: Any
 ) -> Any:
-    """A file that is too large to copy is mapped copy-on-write."""
+    """Map a file copy-on-write if it is too large to copy."""
     if mode in ("r+", "readwrite") and is_path(filename):
         with exempt():
             place = view.locate(os.fsdecode(filename)).place
-            mode = "c" if is_huge(place) and not view.is_writable(place) else mode
+            if view.is_too_large_to_copy(place):
+                mode = "c"
     return new(kind, filename, dtype, mode, *args, **kw)
 
 
@@ -180,13 +180,14 @@ def _new_memmap(
 def _map_file(view: View, from_file: Function, filename: Any, shared: Any = None, *args: Any, **kwargs: Any) -> Any:
     with exempt():
         place = view.locate(os.fsdecode(filename)).place
-        shared = shared and (view.is_writable(place) or not is_huge(place))  # else it is mapped copy-on-write
-        place = _update(view, os.fsdecode(filename)) if shared else place
+        shared = shared and not view.is_too_large_to_copy(place)  # else it is mapped copy-on-write
+        if shared:
+            place = _update(view, os.fsdecode(filename))
     return from_file(place, shared, *args, **kwargs)
 
 
 def _adapt_shared_memory(replacements: Replacements, module: ModuleType) -> None:
-    """Its tracker is another process, which would remove the user's real block as the replay ends."""
+    """Keep blocks from the resource tracker, which would remove the user's real block as the replay ends."""
     untracked = SimpleNamespace(register=lambda *_: None, unregister=lambda *_: None)
     replacements.set(module, "resource_tracker", untracked)
     replacements.set(module, "mmap", SimpleNamespace(mmap=_map_block))
@@ -202,7 +203,7 @@ def _map_block(descriptor: int, size: int, **options: Any) -> mmap.mmap:
 
 @passes_on
 def _create_store(create: Function, hostname: str, port: int, rank: int, world_size: int, *_: Any, **__: Any) -> Any:
-    """`init_process_group` would try to reach the other ranks for many minutes."""
+    """Give a lone rank a local store, and refuse others: `init_process_group` would wait for many minutes."""
     if world_size != 1:
         refuse("reach the network")
     return torch.distributed.HashStore()

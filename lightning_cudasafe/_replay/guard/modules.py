@@ -40,6 +40,7 @@ def _execute(view: View, execute: Function, loader: SourceFileLoader, module: Mo
 
 @passes_on
 def _run(run: Callable[[], None], view: View, loader: SourceFileLoader, module: ModuleType, *hidden: str) -> None:
+    """Run a module's code, and go on past an error that the guard caused. `hidden` are the paths hidden so far."""
     before = len(refusals.so_far)
     try:
         run()
@@ -49,7 +50,7 @@ def _run(run: Callable[[], None], view: View, loader: SourceFileLoader, module: 
         lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is vars(module)]
         if not (lines and is_users(loader.path)):
             raise
-        if reason := _guards_doing(error, refusals.so_far[before:]):
+        if reason := _caused_by_guard(error, refusals.so_far[before:]):
             refusals.in_imports.append(reason)
             for statement in _statements_from(lines[0], loader)[1:]:
                 with suppress(Exception, SystemExit):
@@ -64,9 +65,9 @@ def _run(run: Callable[[], None], view: View, loader: SourceFileLoader, module: 
 
 @contextmanager
 def _hidden(path: str, view: View) -> Iterator[None]:
-    """Until the imports end. It is put back at once if that does not help."""
+    """Hide the path until the imports end. It is put back at once if the block raises."""
     with exempt():
-        before = view.snapshot()
+        before = view.save()
         view.remove(path)
     try:
         yield
@@ -86,7 +87,7 @@ def _is_on_purpose(error: BaseException) -> bool:
     return isinstance(error, SystemExit) or (is_raised and is_users(code.co_filename))
 
 
-def _guards_doing(error: BaseException, during_import: list[str]) -> str | None:
+def _caused_by_guard(error: BaseException, during_import: list[str]) -> str | None:
     if isinstance(error, ModuleNotFoundError):
         return None
     lacks_a_name = isinstance(error, (ImportError, AttributeError))  # another module may have been cut short

@@ -17,7 +17,7 @@ in_imports: list[str] = []  # those after which a module was imported only in pa
 
 
 def note(action: str) -> None:
-    so_far.append(f"a replay may not {action}{_at(users_line(traceback.walk_stack(sys._getframe())))}")
+    so_far.append(f"a replay may not {action}{at_line(users_line(traceback.walk_stack(sys._getframe())))}")
 
 
 @passes_on
@@ -27,7 +27,7 @@ def refuse(action: str) -> NoReturn:
 
 
 def refusal_behind(error: BaseException) -> str | None:
-    """In words, with the user's line. A library may have raised an error of its own in place of ours."""
+    """Describe the refusal that led to the error, if one did. A library may have raised its own in place of ours."""
     chain = [error]
     while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
         chain.append(earlier)
@@ -35,10 +35,11 @@ def refusal_behind(error: BaseException) -> str | None:
         if isinstance(each, Refused):
             return str(each)
     if any(words in str(each) for each in chain for words in _DENIED):
-        where = _at(users_line(frames_of(error)))
+        where = at_line(users_line(frames_of(error)))
         return f"a replay may not change your files or reach the network{where}, and it met {headline(error)}"
     return None
 
 
-def _at(line: Source | None) -> str:
+def at_line(line: Source | None) -> str:
+    """Return " (file.py:12)" to end a message with, or nothing."""
     return f" ({PurePath(line.file).name}:{line.line})" if line else ""

@@ -13,7 +13,7 @@ from .exemptions import this_thread, unguarded
 
 
 class _Replacement:
-    """Like a built-in function, it does not become a method when a class holds it."""
+    """Stands in for a function. Like a built-in one, it does not become a method when a class holds it."""
 
     def __init__(self, call: Wrapper, original: Callable[..., Any]) -> None:
         update_wrapper(self, original)
@@ -25,7 +25,7 @@ class _Replacement:
         return self._call(self.original, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        """shutil asks whether a function is in `os.supports_follow_symlinks`."""
+        """It equals its original, since shutil asks whether a function is in `os.supports_follow_symlinks`."""
         return other is self or other is self.original
 
     def __hash__(self) -> int:
@@ -36,7 +36,7 @@ class _Replacement:
 
 
 class Replacements(Patches):
-    """Owns all that one guard has replaced. It is also an import finder, to learn when a module arrives."""
+    """The functions that one guard has replaced. It is also an import finder, to learn when a module arrives."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,7 +62,9 @@ class Replacements(Patches):
             self.set(owner, name, self._by_original[id(original)])
 
     def replace_aliases(self) -> None:
-        """A module that ran `from os import remove` holds the original. So does `posix`, where a pickle looks.
+        """Replace the functions under their other names too.
+
+        A module that ran `from os import remove` holds the original. So does `posix`, where a pickle looks.
 
         Installed packages have most of a process's variables, so they are searched only under the functions' own names.
         The audit hook refuses a call that comes by another.

@@ -42,7 +42,7 @@ def is_huge(place: str) -> bool:
 
 
 class View:
-    """Owns the changed files, which it keeps in the folder `store`, and the working directory."""
+    """Maps names to places. It keeps the changed files in the folder `store`, and has its own working directory."""
 
     def __init__(self, store: str, writable: list[str]) -> None:
         """The `writable` folders are changed for real. One of them holds `store`."""
@@ -55,14 +55,18 @@ class View:
         self._nowhere = os.path.join(store, "removed")  # never made
 
     def pin(self, folder: str) -> None:
-        """It stays readable when a folder above it is removed."""
+        """Keep the folder readable when a folder above it is removed."""
         self._pinned.add(os.path.realpath(folder))
 
     def is_writable(self, path: str) -> bool:
         return is_device(path) or is_within(path, self._writable)
 
+    def is_too_large_to_copy(self, place: str) -> bool:
+        """Whether it is a file of the user's that the view cannot take a copy of in order to change it."""
+        return is_huge(place) and not self.is_writable(place)
+
     def is_own_descriptor(self, descriptor: int) -> bool:
-        """Only Linux says where a descriptor leads."""
+        """Whether it leads into a writable folder. Only Linux says where a descriptor leads."""
         return is_within(os.path.realpath(f"/proc/self/fd/{descriptor}"), self._writable)
 
     def locate(self, path: str, follows: bool = True) -> Located:
@@ -73,7 +77,7 @@ class View:
         return self.locate(path, follows).place if self._places else os.path.join(self.cwd, path)
 
     def to_write(self, path: str, keeps_content: bool, suffixes: Iterable[str] = ()) -> str:
-        """A place that may be written. A database's other files, whose names add `suffixes`, go along."""
+        """Return a place for the file that may be written. A database's other files, which add `suffixes`, go along."""
         name, place = self.locate(path)
         exists = any(os.path.exists(place + suffix) for suffix in ("", *suffixes))
         if self.is_writable(name) or (self.is_writable(place) and exists):
@@ -87,7 +91,7 @@ class View:
         return new
 
     def to_create(self, path: str) -> str:
-        """A place where nothing is yet, for a file that takes the name over."""
+        """Return a place where nothing is yet, for a new file that takes over the name."""
         name = self.locate(path, follows=False).name
         if self.is_writable(name):
             return name
@@ -104,7 +108,7 @@ class View:
         if not os.path.exists(place) and not flags & os.O_CREAT:
             raise _error(errno.ENOENT, path)
         keeps_content = not flags & (os.O_TRUNC | os.O_EXCL)
-        if keeps_content and is_huge(place) and not self.is_writable(place):
+        if keeps_content and self.is_too_large_to_copy(place):
             if flags & (os.O_WRONLY | os.O_APPEND):
                 return self._new_place(place), flags | os.O_CREAT  # what is written is dropped
             return place, flags & ~WRITES
@@ -129,7 +133,7 @@ class View:
             os.mkdir(self.to_create(name))
 
     def remove(self, path: str) -> None:
-        """With all that it holds."""
+        """Remove a file, or a folder with all that it holds."""
         name = self.locate(path, follows=False).name
         for each, place in self._changed_under(name).items():
             del self._places[each]
@@ -161,23 +165,26 @@ class View:
         """Drops each change to a file that really exists."""
         self._places = {name: place for name, place in self._places.items() if not os.path.lexists(name)}
 
-    def snapshot(self) -> "Snapshot":
+    def save(self) -> "SavedView":
         paths = list(Path(self._store).rglob("*"))
         files = [path for path in paths if path.is_file() and not path.is_symlink() and not is_huge(str(path))]
         contents = {}
         for file in files:
             with suppress(OSError):  # another thread may have removed it
                 contents[file] = file.read_bytes()
-        return Snapshot(self.cwd, dict(self._places), set(paths), contents)
+        return SavedView(self.cwd, dict(self._places), set(paths), contents)
 
-    def restore(self, snapshot: "Snapshot") -> None:
-        """Files are rewritten in place, because a module may hold them open."""
-        self.cwd = snapshot.cwd
-        self._places = snapshot.places
-        for path in set(Path(self._store).rglob("*")) - snapshot.paths:
+    def restore(self, saved: "SavedView") -> None:
+        """Put the view back. Files are rewritten in place, because a module may hold them open."""
+        self.cwd = saved.cwd
+        self._places = saved.places
+        for path in set(Path(self._store).rglob("*")) - saved.paths:
             with suppress(OSError):
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-        for file, content in snapshot.contents.items():
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+        for file, content in saved.contents.items():
             with suppress(OSError), _opened_in_place(file) as descriptor:
                 os.write(descriptor, content)
                 os.ftruncate(descriptor, len(content))
@@ -200,14 +207,17 @@ class View:
         return self._resolve(os.path.join(parent.name, os.readlink(place)), True, links_left - 1)
 
     def _put(self, name: str, place: str) -> None:
-        """Missing folders are made: a command that was not run may have made them, or this is another machine."""
+        """Give the name this place, and make any missing folders above it.
+
+        A command that was not run may have made them in the run, or this may be another machine.
+        """
         parent = os.path.dirname(name)
         if parent != name and not os.path.isdir(self.locate(parent).place):
             self.make_folder(parent)
         self._places[name] = place
 
     def _new_place(self, name: str) -> str:
-        """It keeps the file's name, because writers choose a format by it."""
+        """Return a new place that ends in the file's name, because writers choose a format by it."""
         return os.path.join(tempfile.mkdtemp(dir=self._store), os.path.basename(name))
 
     def _changed_in(self, folder: str) -> dict[str, str]:
@@ -218,7 +228,7 @@ class View:
         return {name: place for name, place in self._places.copy().items() if is_within(name, [top])}
 
 
-class Snapshot(NamedTuple):
+class SavedView(NamedTuple):
     """A view as it was at some moment."""
 
     cwd: str

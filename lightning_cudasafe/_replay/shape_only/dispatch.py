@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..._ops.ops import bind, is_higher_order, is_view, short_name, tensors_in, written_names
+from ..._ops.ops import (
+    MASK_DTYPES,
+    bind,
+    is_higher_order,
+    is_view,
+    short_name,
+    tensors_in,
+    uses_only_shape,
+    written_names,
+)
 from ..._util.bugs import PACKAGE, call_for_user
 from ..._util.shape_only_tensors import Unknown, is_shape_only, lose_values
 from .shapes import NoShape, Shape, each_shape, shapes_of
@@ -17,14 +26,13 @@ _LARGEST = 2**28  # bytes of a real result
 _LARGEST_NEW_FLOATS = 2**22  # a larger tensor that is made from nothing is a weight, a cache or an activation
 _LARGEST_LIKE_SHAPE_ONLY = 2**16
 _RESIZING = (torch.ops.aten.resize_, torch.ops.aten.resize_as_)
-_MASKS = (torch.bool, torch.uint8)
-# What these read of a tensor, they only report.
+# These packages read a tensor's value only to report it, so any value will do.
 _ONLY_REPORT = ("pytorch_lightning.", "lightning.", "lightning_fabric.", "accelerate.", "torch.amp.", "torch.optim.")
 _IN_BETWEEN = (f"{PACKAGE}.", "torch._", "torch.utils._", "torch.overrides")
 
 
 class ShapesOnly(TorchDispatchMode):
-    """Lies below the tracer, which sees shape-only tensors as it sees any other."""
+    """Runs ops on shape-only tensors. It lies below the tracer, which sees them as it sees any other tensor."""
 
     supports_higher_order_operators = True
 
@@ -43,7 +51,8 @@ class ShapesOnly(TorchDispatchMode):
             if lacks_values:
                 raise Unknown(f"{short_name(op)} has no shape function")
             return call_for_user(op, *args, **kwargs)
-        if lacks_values and (kernel := _composite_kernel(op)) is not None:
+        kernel = _composite_kernel(op) if lacks_values else None
+        if kernel is not None:
             with self:
                 return call_for_user(op._op_dk, kernel, *args, **kwargs)
         if is_view(op) and not (lacks_values and op.overloadpacket in _RESIZING):
@@ -58,7 +67,10 @@ class ShapesOnly(TorchDispatchMode):
 
 
 def _composite_kernel(op: Any) -> Any:
-    """One that is made of other ops. In inference mode they come here whole, and packing needs its real lengths."""
+    """Return the dispatch key of a kernel that makes this op out of other ops, if there is one.
+
+    In inference mode such ops come here whole, and packing needs its real lengths.
+    """
     keys = torch._C.DispatchKey
     if op is torch.ops.aten._pack_padded_sequence.default:
         return keys.CompositeExplicitAutograd
@@ -68,10 +80,11 @@ def _composite_kernel(op: Any) -> Any:
 
 def _reads_no_values(op: Any) -> bool:
     name = short_name(op)
-    return op.namespace == "aten" and (name.startswith("new_") or name.endswith("_like")) and "empty" not in name
+    return op.namespace == "aten" and uses_only_shape(name) and "empty" not in name
 
 
 def _for_real(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], most_floats: int) -> Any:
+    """Run the op, unless its result would be too large or the CPU has no kernel for it."""
     try:
         shapes = shapes_of(op, args, kwargs)
     except NoShape:
@@ -104,11 +117,13 @@ def _without_values(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def _as_positions(index: Tensor | None) -> tuple[Tensor | None, ...]:
-    is_real_mask = index is not None and index.dtype in _MASKS and index.dim() and not is_shape_only(index)
-    return index.nonzero(as_tuple=True) if is_real_mask and index is not None else (index,)
+    if index is not None and index.dtype in MASK_DTYPES and index.dim() and not is_shape_only(index):
+        return index.nonzero(as_tuple=True)
+    return (index,)
 
 
 def _reader() -> str:
+    """Return the name of the Python module that is reading a value."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     return next((module for module in modules if not module.startswith(_IN_BETWEEN)), "")
 

@@ -35,10 +35,10 @@ _known: dict[object, Any] = {}  # a deep model asks the same few hundred questio
 
 
 def shapes_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Its result, with a Shape for each tensor."""
+    """Return the op's result with a Shape in place of each tensor, or raise NoShape."""
     try:
-        described = _described(args), tuple((name, _described(value)) for name, value in kwargs.items())
-        question = op, *described, torch.get_default_dtype()
+        named = tuple((name, _described(value)) for name, value in kwargs.items())
+        question = op, _described(args), named, torch.get_default_dtype()
         if question not in _known:
             if len(_known) > _MOST_REMEMBERED:
                 _known.clear()

@@ -59,14 +59,17 @@ def _shown(show: Callable[..., str], tensor: Tensor, *args: Any, **kwargs: Any) 
 
 
 def _is_cuda(tensor: Tensor) -> bool:
-    """A kernel's wrapper asserts that its tensors are on a GPU. That is no branch, so it may as well hold."""
+    """Stand in for `Tensor.is_cuda`, and say yes to an `assert`, as in a kernel's wrapper. That is no branch."""
     frame, line = next(traceback.walk_stack(sys._getframe(1)))
     is_assert = linecache.getline(frame.f_code.co_filename, line).lstrip().startswith("assert")
     return is_assert or bool(torch._C.TensorBase.is_cuda.__get__(tensor))  # type: ignore[attr-defined]
 
 
 def _with_no_update(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """An update of shape-only weights takes more ops than the step, to no end. With no gradients there is none."""
+    """Drop the gradients before an optimizer's step, so that it makes no update.
+
+    An update of shape-only weights takes more ops than the step, to no end.
+    """
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
 
     @passes_on

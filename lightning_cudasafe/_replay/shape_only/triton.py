@@ -22,7 +22,7 @@ def pass_over_triton(patches: Patches) -> None:
 def _launcher(kernel: Any, grid: object) -> Callable[..., None]:
     @passes_on
     def launch(*args: Any, **kwargs: Any) -> None:
-        """Its wrapper has made the outputs. Nothing says which arguments they are, so all lose their values."""
+        """Make every tensor argument shape-only, since nothing says which of them are the kernel's outputs."""
         function = kernel
         while hasattr(function, "fn"):
             function = function.fn
@@ -37,6 +37,7 @@ def _launcher(kernel: Any, grid: object) -> Callable[..., None]:
 
 @passes_on
 def _as_cross_entropy(labels: torch.Tensor, classes: int, ignored: int) -> None:
+    """Dispatch the loss that Liger's kernel computes, so that the tracer checks its labels."""
     token = in_fused_kernel.set(True)
     try:
         scores = shape_only_tensor((len(labels), classes), None, torch.float32)
