@@ -50,7 +50,7 @@ def records_of(loader: DataLoader[Any], left_out: Collection[int]) -> tuple[Iter
 
 
 def read_items(
-    loader: DataLoader[Any], indices: Iterable[int], collate_travels: bool, limit: ReadLimit
+    loader: DataLoader[Any], indices: Iterable[int], is_collate_portable: bool, limit: ReadLimit
 ) -> dict[str, Any]:
     """Read records within the limit: as items, or each as a batch of its own if a replay could not collate them."""
     deadline = time.monotonic() + limit.seconds
@@ -60,14 +60,14 @@ def read_items(
         if time.monotonic() > deadline or room <= 0:
             break
         with suppress(Exception):
-            item = _item(loader, index, collate_travels)
+            item = _item(loader, index, is_collate_portable)
             room -= take_apart(item, {}).nbytes
             read[index] = item
-    return {"indices": list(read), "items" if collate_travels else "alone": list(read.values())}
+    return {"indices": list(read), "items" if is_collate_portable else "alone": list(read.values())}
 
 
-def _item(loader: DataLoader[Any], index: int, collate_travels: bool) -> Any:
+def _item(loader: DataLoader[Any], index: int, is_collate_portable: bool) -> Any:
     if loader.batch_sampler is None:
         return loader.collate_fn(loader.dataset[[index]])
     item = loader.dataset[index]
-    return item if collate_travels else loader.collate_fn([copied(item)])
+    return item if is_collate_portable else loader.collate_fn([copied(item)])

@@ -131,6 +131,8 @@ def _read_collator(loader: Any) -> Plain:
     """Return the collator's numbers and generators. This runs before each fetch, so it leaves out what may be long."""
     states = {}
     for name, value in stored_attributes(collator_of(loader)).items():
+        if callable(value):
+            continue
         state = ("number", value) if type(value) in (bool, int, float) else read_generator(value)
         if state:
             states[name] = state

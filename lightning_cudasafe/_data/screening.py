@@ -31,7 +31,7 @@ class Question:
 
     report: Report
     seconds: float
-    collate_travels: bool | None = None  # None if there will be no trials, and so no items are needed
+    is_collate_portable: bool | None = None  # None if there will be no trials, and so no items are needed
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
     own = list(dict.fromkeys(culprit.dataset_indices or ()))
     order, total = records_of(loader, left_out={*passed, *own})
     screening = _by_field(loader, chain(own, order), folder, question, Screening(total, len(passed)))
-    if question.collate_travels is None:
+    if question.is_collate_portable is None:
         return screening
     if screening.values is None:
         wanted, _ = records_of(loader, left_out={*passed, *own})
@@ -69,7 +69,7 @@ def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
     else:
         wanted = iter(screening.values)
         seconds = (question.seconds - (time.monotonic() - began)) / 2
-    items = read_items(loader, wanted, question.collate_travels, ReadLimit(WHOLE.records, seconds))
+    items = read_items(loader, wanted, question.is_collate_portable, ReadLimit(WHOLE.records, seconds))
     return replace(screening, items=items)
 
 

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from .._util.patches import Patches, Wrapper
+from .._util.patches import Patches, WrapperFunction
 
 
 def listen(
     patches: Patches,
     *,
-    start: Wrapper | None = None,
-    restart: Wrapper | None = None,
-    draw: Wrapper | None = None,
-    fetch: Wrapper | None = None,
+    start: WrapperFunction | None = None,
+    restart: WrapperFunction | None = None,
+    draw: WrapperFunction | None = None,
+    fetch: WrapperFunction | None = None,
 ) -> None:
     """Each wrapper gets the original method, the iterator, and then the arguments. A later one encloses an earlier.
 

@@ -7,7 +7,7 @@ from .._ops.layout import leaves_of
 from .._ops.provenance import Hit, Start
 from .._ops.rules.fixes import MARKERS, UNDEFINED
 from .._report.wording import number, share
-from .conclusion import Cause
+from .conclusion import Discovery
 from .count import needed_size
 from .finding import Finding
 
@@ -23,7 +23,7 @@ def advise_fix(failure: Failure, finding: Finding) -> str | None:
     fix = model_fix(failure, finding)
     culprit = finding.culprit
     count = finding.count
-    if culprit is None or not finding.names_samples or finding.has_found(Cause.ADDED):
+    if culprit is None or not finding.names_samples or finding.has_found(Discovery.ADDED):
         return fix
     fix = fix or f"If the data is sound, change the step so that {failure.site.op or 'it'} can take it."
     if count and count.is_common:
@@ -135,11 +135,11 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
     ops = {link.name for link in lead.chain[1:]} if lead else set()
     is_copied = lead is not None and lead.copied
     rows = _needed(failure, finding, "rows" if "embedding" in str(failure.site.op) else "entries")
-    if finding.has_found(Cause.TOGETHER) and value >= size:
+    if finding.has_found(Discovery.TOGETHER) and value >= size:
         return (
             f"Together they need {rows}, and there are {size}. Raise that limit, or make batches that stay within it."
         )
-    is_shape = finding.has_found(Cause.TOO_LONG)
+    is_shape = finding.has_found(Discovery.TOO_LONG)
     counts_tokens = "cumsum" in ops and finding.names_samples
     if value >= size and not is_copied and (is_shape or counts_tokens or is_position_table(failure.site.module)):
         return for_a_long_sequence(size, f" to {rows}")
@@ -148,7 +148,7 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
             f"Id {value} is past the model's vocabulary of {size}. If tokens were added to the tokenizer, call "
             f"model.resize_token_embeddings(len(tokenizer)): the table needs {rows}."
         )
-    if finding.has_found(Cause.ADDED) and is_copied:
+    if finding.has_found(Discovery.ADDED) and is_copied:
         return (
             f"No item holds {value}: the collate function or the loop writes it, probably as padding. "
             "Pad with a valid value, and mask it."

@@ -15,7 +15,7 @@ class Status(Enum):
     UNKNOWN = auto()  # it could not be made
 
 
-class Cause(Enum):
+class Discovery(Enum):
     """Something that a check has found, which calls for advice of its own."""
 
     TOO_LONG = auto()  # a size of the batch, and not a value
@@ -31,7 +31,7 @@ class CheckResult:
     reason: str = ""  # a sentence for the report
     blame: Blame | None = None  # where the fault lies instead, if it failed
     fix: str | None = None  # if the check knows better than the usual advice
-    cause: Cause | None = None
+    cause: Discovery | None = None
     check: str = ""  # its name
 
 
@@ -91,7 +91,7 @@ def conclude(results: Sequence[CheckResult], is_common: bool) -> Conclusion:
         # What the other checks said of the samples would accuse them.
         explanation = explanation if names is Names.SAMPLES else decisive.reason
         return Conclusion(decisive.blame, names, None, explanation, decisive.fix)
-    is_shape = any(result.cause is Cause.TOO_LONG for result in results)
+    is_shape = any(result.cause is Discovery.TOO_LONG for result in results)
     blame: Blame = "mismatch" if is_common else "shape" if is_shape else "sample"
     is_proved = all(result.status is Status.PASSED for result in results)
     return Conclusion(blame, Names.RECORDS, True if is_proved else None, explanation)

@@ -25,7 +25,7 @@ from .finding import Finding
 from .judge import judge
 from .modes import Mode, lacks_weights, modes_for, snapshots_before
 from .reports import bare_report, out_of_time, with_finding
-from .reproduce import Attempt, Result, attempt, reproduce, roll_from, skipped_steps
+from .reproduce import Attempt, Result, attempt, reproduce, skipped_steps, trial_since
 from .samples import Items
 from .trials import Stopped, Trials
 from .unreproduced import advise, explain
@@ -91,7 +91,7 @@ def _from_older_snapshot(trials: Trials, found: Attempt, finding: Finding) -> At
     if is_settled or not (finding.conclusion.blame in (None, "model", "state") or (trace is not None and trace.state)):
         return None
     oldest = snapshots_before(trials.manifest, trials.step_infos[failure.serial])[0]
-    longer = roll_from(trials.manifest, oldest).through(failure.serial)
+    longer = trial_since(trials.manifest, oldest).through(failure.serial)
     if len(longer.steps) <= len(found.trial.steps):
         return None
     again = attempt(trials, replace(found.trial, snapshot=oldest, steps=longer.steps))
@@ -126,7 +126,7 @@ def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | N
     collate = trials.batches.collate(batch.feed.loader)
     # Trials cannot repeat what a loop did to its batch, and where every sample fails they would only be slow.
     has_trials = items is not None and culprit.dataset_indices and (finding.holds_the_value or not batch.feed.changed)
-    question = Question(report, seconds, items.collate_travels if items and has_trials else None)
+    question = Question(report, seconds, items.is_collate_portable if items and has_trials else None)
     screening = trials.runner.ask_the_run(question)
     if screening is None and (dataset_sample := trials.batches.dataset_sample(batch.feed.loader)):
         screening = in_dataset_sample(dataset_sample, collate, trials.folder, question)

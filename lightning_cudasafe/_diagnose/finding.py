@@ -5,7 +5,7 @@ from functools import cached_property
 
 from .._ops.provenance import Hit, Trace
 from .._report.model import Culprit, Divergence, Source
-from .conclusion import Cause, CheckResult, Conclusion, Names, conclude
+from .conclusion import CheckResult, Conclusion, Discovery, Names, conclude
 from .count import Count
 from .suspect import Suspect
 
@@ -49,7 +49,7 @@ class Finding:
         """Whether the batch had the bad value itself, so that neither weights nor draws had a part in it."""
         return self.lead is not None and (self.lead.copied or self.lead.nonfinite)
 
-    def has_found(self, cause: Cause) -> bool:
+    def has_found(self, cause: Discovery) -> bool:
         return any(result.cause is cause for result in self.results)
 
     def with_results(self, results: list[CheckResult]) -> "Finding":

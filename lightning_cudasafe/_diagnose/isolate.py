@@ -37,9 +37,9 @@ def _items_if_they_fail(suspect: Suspect) -> Items | None:
     if items is None:
         return None
     for seed in _COLLATE_SEEDS:
-        before = items.with_seats({})
+        before = items.with_replacements({})
         items.seed = seed
-        batch = items.with_seats({})
+        batch = items.with_replacements({})
         if batch is None or (seed and is_same_batch(batch, before)):
             break
         if is_same_batch(batch, recorded.batch):
@@ -60,7 +60,7 @@ def _among_items(suspect: Suspect, items: Items, rows: list[int] | None) -> Susp
         likely = [item for item in range(items.size) if matcher.row_of(item) in (rows or ())]
     if (proof := prover.prove(likely, certain=False)) is None:
         return suspect
-    if not is_same_batch(items.with_seats({}), suspect.batch.batch):
+    if not is_same_batch(items.with_replacements({}), suspect.batch.batch):
         again = items.readings[1:2]
         if not (again and prover.fails_among_replacements({item: (again[0], item) for item in proof.samples})):
             return None  # that reading may have been unlucky, and the run's in another item

@@ -11,7 +11,7 @@ from .case import Case
 from .checks import batch as batch_checks
 from .checks import failure as failure_checks
 from .checks import fidelity
-from .conclusion import Cause, CheckResult, Status, failed, passed, unknown
+from .conclusion import CheckResult, Discovery, Status, failed, passed, unknown
 from .finding import Finding
 from .isolate import isolate
 from .samples import oddness
@@ -136,13 +136,13 @@ def _too_long(case: Case) -> Finding | None:
             may_be_a_total = found.width <= (case.failure.size or 0)
             has_own_widths = batch.items is not None and not batch.feed.default_collate
             named = _examine(_suspect(case, batch)) if has_own_widths or may_be_a_total else None
-            if named and named.has_found(Cause.TOGETHER):
+            if named and named.has_found(Discovery.TOGETHER):
                 return named
             if named and named.suspect and named.conclusion.confirmed:
-                results = [replace(passed(reason), cause=Cause.TOO_LONG), *named.results]
+                results = [replace(passed(reason), cause=Discovery.TOO_LONG), *named.results]
                 return replace(named, results=results, candidate=named.suspect.as_culprit(found.paths))
             return Finding(
-                [replace(failed("shape", reason), cause=Cause.TOO_LONG)],
+                [replace(failed("shape", reason), cause=Discovery.TOO_LONG)],
                 Culprit(batch.info.step, found.paths) if found.is_unusual else None,
             )
     return None

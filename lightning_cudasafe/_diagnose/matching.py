@@ -70,7 +70,7 @@ class Matcher:
 
     def _keeps_items_apart(self) -> bool:
         """Whether each row comes from one item. Mixing and packing put parts of one item into another's row."""
-        batch = self._items.with_seats({})
+        batch = self._items.with_replacements({})
         if batch is None:
             return set(self._steady) == self._rows[0].keys()
 

@@ -74,7 +74,7 @@ class Prover:
 
         def among_copies(kept: int) -> Outcome:
             seats = {seat: (self.samples, sample) for seat in others if seat != kept}
-            return self._run(self.samples.with_seats(seats), "trying a sample among copies of itself")
+            return self._run(self.samples.with_replacements(seats), "trying a sample among copies of itself")
 
         peers = others[:_PEERS_ALONE]
         return among_copies(sample).passed and all(among_copies(peer).fails_like(self._failure) for peer in peers)
@@ -124,7 +124,11 @@ class Prover:
         has_ended = without.passed or (has_another and not self._recurs(guilty))
         if not (has_ended and self._recurs(others_than(guilty, self.samples.size))):
             return None
-        then = (self._with(self.samples.with_seats(self._replacements_for(guilty))), without) if has_another else None
+        then = (
+            (self._with(self.samples.with_replacements(self._replacements_for(guilty))), without)
+            if has_another
+            else None
+        )
         return replace(proof, then=then)
 
     def _recurs(self, replaced: Collection[int]) -> bool:
@@ -135,7 +139,7 @@ class Prover:
 
     def _seated(self, seats: Seats, only: str | None = None) -> Outcome:
         if (name := (frozenset(seats.items()), only)) not in self._outcomes:
-            self._outcomes[name] = self._run(self.samples.with_seats(seats, only), "swapping in healthy samples")
+            self._outcomes[name] = self._run(self.samples.with_replacements(seats, only), "swapping in healthy samples")
         return self._outcomes[name]
 
     def _run(self, batch: Any, purpose: str) -> Outcome:

@@ -66,7 +66,7 @@ def reproduce(trials: Trials, modes: list[Mode], keep: Callable[[list[Attempt]],
             trial = replace(mode.of(plan), passes_missing_kernels=True)
             try:
                 last = attempt(trials, trial, share)
-                has_died = last.outcome.trial_error and last.outcome.trial_error.error_kind is TrialErrorKind.DIED
+                has_died = last.outcome.trial_error and last.outcome.trial_error.kind is TrialErrorKind.DIED
                 if has_died:  # perhaps by a callback's doing
                     last = attempt(trials, replace(trial, runs_callbacks=False), share)
             except Stopped:
@@ -77,7 +77,7 @@ def reproduce(trials: Trials, modes: list[Mode], keep: Callable[[list[Attempt]],
             if last.result is Result.REPRODUCED:
                 return attempts
             error = last.outcome.trial_error
-            would_recur = error and (error.is_the_devices or (share < 1 and error.error_kind is TrialErrorKind.LATE))
+            would_recur = error and (error.is_the_devices or (share < 1 and error.kind is TrialErrorKind.LATE))
             if would_recur or last.result in (Result.BY_A_DRAW, Result.BY_A_BRANCH):
                 break
     return attempts
@@ -99,7 +99,7 @@ def _made_exact(trials: Trials, found: Attempt) -> Attempt:
     if found.result is not Result.REPRODUCED or (failure := found.outcome.failure) is None:
         return found
     trial = found.trial
-    whole = roll_from(trials.manifest, trial.snapshot).through(trial.steps[-1].serial)
+    whole = trial_since(trials.manifest, trial.snapshot).through(trial.steps[-1].serial)
     skipped = len(whole.steps) - len(trial.steps)
     is_cheap = skipped <= _FEW_STEPS and found.outcome.seconds / len(trial.steps) * skipped < _CHEAP_SECONDS
     rests_on_state = failure.is_nonfinite or failure.site.hook or found.outcome.poisoned_at is not None
@@ -126,7 +126,7 @@ def plans(manifest: Manifest) -> Iterator[Trial]:
     suspects = manifest.suspects
     snapshots = snapshots_before(manifest, suspects[0])
     snapshot = latest_snapshot(manifest)
-    since = roll_from(manifest, snapshot)
+    since = trial_since(manifest, snapshot)
     if len(since.steps) > len(suspects):
         yield Trial(snapshot, suspects)
         first_bad = next((info.serial for info in since.steps if info.finite_loss is False), None)
@@ -135,10 +135,10 @@ def plans(manifest: Manifest) -> Iterator[Trial]:
             yield Trial(snapshot, steps)
     yield since
     if snapshot is not snapshots[-1]:
-        yield roll_from(manifest, snapshots[-1])
+        yield trial_since(manifest, snapshots[-1])
 
 
-def roll_from(manifest: Manifest, snapshot: SnapshotInfo) -> Trial:
+def trial_since(manifest: Manifest, snapshot: SnapshotInfo) -> Trial:
     """Return a trial of all the steps since this snapshot."""
     return Trial(snapshot, [r for r in manifest.steps if r.serial >= snapshot.serial or r.suspect])
 

@@ -32,7 +32,7 @@ class Rows:
     def accepts(self, replacement: "Samples") -> bool:
         return isinstance(replacement, Rows) and (self._stands_alone or fits(self.layout, replacement.layout))
 
-    def with_seats(self, swaps: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
+    def with_replacements(self, swaps: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
         """Return the batch with some rows replaced, in every field or `only` one.
 
         `swaps` gives, for each row to replace, the Rows of another batch and the row to take from there.
@@ -61,7 +61,7 @@ class Items:
         self.indices = indices
         self.items = saved.get("items")
         self.root = root
-        self.collate_travels = "alone" not in saved
+        self.is_collate_portable = "alone" not in saved
         self.seed = 0  # for a collate function that draws
         self._collate = collate
         self._whole = whole
@@ -71,7 +71,7 @@ class Items:
     def accepts(self, replacement: "Samples") -> bool:
         return isinstance(replacement, Items) and replacement.items is not None
 
-    def with_seats(self, swaps: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
+    def with_replacements(self, swaps: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
         """Return the batch with some items replaced, as `Rows` does for rows, or None if they cannot be collated."""
         if self.items is None:
             return None
@@ -101,7 +101,7 @@ class Items:
     @cached_property
     def readings(self) -> list["Items"]:
         """These items, followed by those of each further time that the same indices were read."""
-        if not self.collate_travels:
+        if not self.is_collate_portable:
             return [self]
         return [self, *map(self.with_items, self._further)]
 

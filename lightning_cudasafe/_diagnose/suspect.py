@@ -91,7 +91,7 @@ class Suspect:
         saved = items.readings
         first = items.items
         is_steady = len(saved) > 1 and all(is_same_batch(saved[1].alone[at], items.alone[at]) for at in places)
-        if is_steady or len(saved) >= READINGS or first is None or not items.collate_travels:
+        if is_steady or len(saved) >= READINGS or first is None or not items.is_collate_portable:
             return saved
         wanted = [items.indices[at] for at in places] * (READINGS - len(saved))
         again = self.case.trials.runner.ask_the_run(Reread(self.batch.feed.loader, wanted)) or []

@@ -78,7 +78,7 @@ class Trials:
         self.count += 1
         outcome = self.runner.run(self._replayer, trial, left * share_of_time, f"{purpose} (trial {self.count})")
         self.withheld |= outcome.withheld
-        if outcome.trial_error and outcome.trial_error.error_kind is TrialErrorKind.LATE:
+        if outcome.trial_error and outcome.trial_error.kind is TrialErrorKind.LATE:
             self.cut_short = self.cut_short or purpose
         if outcome.trial_error and self.seconds_left <= 0:
             self._stop = Stop.TIME

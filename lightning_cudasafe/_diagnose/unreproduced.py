@@ -36,7 +36,7 @@ def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, 
     on_device = _on_device(ran)
     best = on_device[-1] if on_device else min(ran, key=lambda each: each.result.value)
     trial_error = best.outcome.trial_error
-    if trial_error and trial_error.error_kind is TrialErrorKind.UNKNOWN:
+    if trial_error and trial_error.kind is TrialErrorKind.UNKNOWN:
         return best, "replay_failed", f"Nobody is accused: the step was replayed, but {trial_error}."
     if best.result is Result.BY_A_DRAW and best.trial.shape_only:
         return best, "replay_failed", "Nobody is accused: without weights, the random draws are not those of the run."
@@ -79,7 +79,7 @@ def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Ad
     trial_error = last.outcome.trial_error
     if last.trial.device != "cpu" and trial_error:
         otherwise = f"The replay on the device failed ({trial_error}). To try again:"
-        text = _WHEN_TO_RETRY.get(trial_error.error_kind, otherwise)
+        text = _WHEN_TO_RETRY.get(trial_error.kind, otherwise)
         device = last.trial.device.partition(":")[0]
         advice.append(Advice(text, command("cudasafe", "replay", str(trials.folder), "--device", device)))
     if verdict == "not_reproduced" and not trials.has_fresh_model and not trials.stop:

@@ -7,9 +7,8 @@ from pathlib import Path
 from .._bundle.bundle import earlier_report
 from .._bundle.manifest import BARE, Manifest
 from .._data.screening import Question, Screening
+from .._live.fault import WitnessedFault, find_fault, report_of
 from .._live.fields import Match, find_in_batch, holds
-from .._live.finding import Finding as Sighting
-from .._live.finding import find_fault, report_of
 from .._ops.failure import Failure
 from .._ops.provenance import Hit
 from .._ops.sites import Site
@@ -35,19 +34,19 @@ def with_witness(
     report: Report, folder: Path, manifest: Manifest, ask: Ask | None = None, seconds: float = 0
 ) -> Report:
     """Where they disagree the witness stands, and nobody is confirmed. `ask` reaches the dataset, for the count."""
-    sighting = find_fault(manifest.cause, manifest.setup)
-    if sighting is None:
+    fault = find_fault(manifest.cause, manifest.setup)
+    if fault is None:
         return report if report.verdict in _FOUND else _unwitnessed(report, manifest)
-    step = next((info.step for info in manifest.steps if info.serial == sighting.serial), None)
-    if report.verdict in _FOUND and _agrees(report, sighting, step):
+    step = next((info.step for info in manifest.steps if info.serial == fault.serial), None)
+    if report.verdict in _FOUND and _agrees(report, fault, step):
         return report
     kept = ("surfaced_step", "suspects", "device_error", "error_code", "caveats", "leads", "advice")
-    seen = replace(report_of(sighting, report.bundle, report.error), step=step, **{n: getattr(report, n) for n in kept})
-    match = find_in_batch(sighting, folder, manifest)
+    seen = replace(report_of(fault, report.bundle, report.error), step=step, **{n: getattr(report, n) for n in kept})
+    match = find_in_batch(fault, folder, manifest)
     if match is None or match.may_be_chance:
-        seen = _without_a_field(seen, sighting, match)
+        seen = _without_a_field(seen, fault, match)
     else:
-        seen = _with_the_field(seen, sighting, match, folder, manifest, ask, seconds)
+        seen = _with_the_field(seen, fault, match, folder, manifest, ask, seconds)
         seen = replace(seen, explanation=f"{_SEEN} Its operand is {match.inputs[0]}. {seen.explanation}".strip())
     failing = next((info for info in manifest.steps if info.step == seen.step), None)
     seen = replace(seen, batch=summarise_step(folder / failing.file) if failing else [])
@@ -63,29 +62,29 @@ def with_witness(
     return replace(seen, explanation=f"{seen.explanation} {replayed}".strip())
 
 
-def _agrees(report: Report, sighting: Sighting, step: Step | None) -> bool:
+def _agrees(report: Report, fault: WitnessedFault, step: Step | None) -> bool:
     """A computed value may differ, since a replay can have older weights and other draws."""
     if None not in (report.step, step) and report.step != step:
         return False
     is_compiled = any(caveat.code == "compiled" for caveat in report.caveats)  # a compiler puts other ops in its place
-    is_same_op = report.op in sighting.op.split() or (is_compiled and report.value == sighting.violation.value)
-    is_same_line = None in (report.source, sighting.source) or report.source == sighting.source
-    is_same_module = sighting.module is not None and report.module == sighting.module
-    if sighting.backward_of:  # a replay gives the forward pass's line and module, which the witness does not know
+    is_same_op = report.op in fault.op.split() or (is_compiled and report.value == fault.violation.value)
+    is_same_line = None in (report.source, fault.source) or report.source == fault.source
+    is_same_module = fault.module is not None and report.module == fault.module
+    if fault.backward_of:  # a replay gives the forward pass's line and module, which the witness does not know
         is_same_line = report.in_backward
     if is_same_op + is_same_line + is_same_module < 2:
         return False
     is_copied = report.is_copied and isinstance(report.value, int)
-    operand = sighting.violation.operand
-    return not is_copied or sighting.reduction is not None or holds(operand, operand.new_tensor([report.value]))
+    operand = fault.violation.operand
+    return not is_copied or fault.reduction is not None or holds(operand, operand.new_tensor([report.value]))
 
 
-def _without_a_field(report: Report, sighting: Sighting, match: Match | None) -> Report:
-    size = sighting.violation.size
+def _without_a_field(report: Report, fault: WitnessedFault, match: Match | None) -> Report:
+    size = fault.violation.size
     is_past_the_end = size is not None and isinstance(report.value, int) and report.value >= size
-    if size and is_past_the_end and is_position_table(sighting.module):
+    if size and is_past_the_end and is_position_table(fault.module):
         report = replace(report, fix=for_a_long_sequence(size, " to the longest sequence"))
-    if sighting.serial is None:
+    if fault.serial is None:
         reason = "No DataLoader gave the batch in the main thread, so no record can be named."
         return replace(report, explanation=f"{_SEEN} {reason}")
     if match is None:
@@ -102,10 +101,16 @@ def _without_a_field(report: Report, sighting: Sighting, match: Match | None) ->
 
 
 def _with_the_field(
-    report: Report, sighting: Sighting, match: Match, folder: Path, manifest: Manifest, ask: Ask | None, seconds: float
+    report: Report,
+    fault: WitnessedFault,
+    match: Match,
+    folder: Path,
+    manifest: Manifest,
+    ask: Ask | None,
+    seconds: float,
 ) -> Report:
-    failure = Failure.of(sighting.violation, match.info.serial, Site(sighting.op, sighting.module, sighting.source))
-    if sighting.reduction is None:
+    failure = Failure.of(fault.violation, match.info.serial, Site(fault.op, fault.module, fault.source))
+    if fault.reduction is None:
         failure = replace(failure, picture=report.picture)
     finding = _judge(match, saved_triggers(folder), manifest, report)
     # A prefetcher may have loaded a later step by the time of the fault.

@@ -19,7 +19,7 @@ from .._bundle.step_file import Moment, take_step_apart
 from .._data.indices import LoaderIndices
 from .._diagnose.options import BisectError
 from .._record.crash import is_unrelated, nonfinite_loss
-from .._record.items import ItemSaver, Saved
+from .._record.items import ItemSaver, SavedItems
 from .._record.loop import LoopState
 from .._record.ring_buffer.index import BETWEEN_STEPS, PHASES
 from .._record.setup import changeable_setup, compiled_functions, describe_setup
@@ -159,7 +159,7 @@ class EpochStore:
         _, attributes = moment
         self._settings[info.step.stage] = attributes
 
-    def _write_manifest(self, cause: Cause, saved: Saved | None = None) -> None:
+    def _write_manifest(self, cause: Cause, saved: SavedItems | None = None) -> None:
         setup = replace(self._setup, **changeable_setup())
         if cause.kind != "abort":  # That one is written ahead of time, when more may yet be compiled.
             setup = replace(setup, compiled_functions=compiled_functions())

@@ -9,7 +9,7 @@ from torch import nn
 
 from .._util.bugs import PACKAGE
 from .._util.errors import owner_of
-from .names import Names
+from .names import ModuleNames
 
 _MOST_CODES = 20_000  # a notebook or a compiler keeps making more
 _IN_BETWEEN = ("pytorch_lightning.", "lightning.")  # their methods only pass a call on
@@ -37,7 +37,7 @@ class Callers:
     """Finds the caller of an op. It remembers what it learns of each function, so that a walk up the stack is quick."""
 
     def __init__(self) -> None:
-        self.names = Names()
+        self.names = ModuleNames()
         self._codes: dict[int, _Code] = {}
 
     def find(self, frame: FrameType | None) -> Caller:

@@ -13,7 +13,7 @@ from .._bundle import tensorfile
 from .._bundle.containers import ROOT, is_within
 from .._bundle.manifest import BARE, Feed, Manifest, StepInfo
 from .._ops.layout import is_equal
-from .finding import Finding, unexpanded
+from .fault import WitnessedFault, unexpanded
 from .reduction import reduced
 
 _MOST_DIMS = 4  # that are tried in every order
@@ -48,7 +48,7 @@ class Match:
         return list(mask.nonzero()[:, 0].unique().tolist())
 
 
-def find_in_batch(finding: Finding, folder: Path, manifest: Manifest) -> Match | None:
+def find_in_batch(finding: WitnessedFault, folder: Path, manifest: Manifest) -> Match | None:
     """Find the field of a recorded batch that the operand came from.
 
     If only the loop's fetches are seen, it may have fetched ahead, so earlier batches are tried too.
@@ -68,13 +68,13 @@ def find_in_batch(finding: Finding, folder: Path, manifest: Manifest) -> Match |
     return None
 
 
-def _may_be_chance(finding: Finding) -> bool:
+def _may_be_chance(finding: WitnessedFault) -> bool:
     """Whether the operand is one repeated number that need not come from the batch. A loss's labels always do."""
     is_label = finding.violation.rule == "label_out_of_range" and finding.op != "one_hot"
     return not is_label and finding.reduction is None and len(finding.violation.operand.unique()) == 1
 
 
-def offending_in(field: Tensor, finding: Finding) -> Tensor | None:
+def offending_in(field: Tensor, finding: WitnessedFault) -> Tensor | None:
     """Mask the bad elements in the field, if the operand is that field up to a cast, reshape, transpose or slice.
 
     Labels that were shifted for a causal loss match too.
@@ -99,7 +99,7 @@ def holds(field: Tensor, bad_values: Tensor) -> bool:
     return bool(torch.isin(values, wanted).any() or (wanted.isnan().any() and values.isnan().any()))
 
 
-def _whole(values: Tensor, places: Tensor, finding: Finding) -> Tensor | None:
+def _whole(values: Tensor, places: Tensor, finding: WitnessedFault) -> Tensor | None:
     """Return the places in the field of the operand's bad elements, if the whole operand matches."""
     operand, offending = map(Tensor.flatten, unexpanded(finding.violation))
     is_telling = len(operand) >= min(_FEWEST_ELEMENTS, len(places) if places.dim() else 1) and len(operand.unique()) > 1
@@ -121,7 +121,7 @@ def _whole(values: Tensor, places: Tensor, finding: Finding) -> Tensor | None:
     return None
 
 
-def _by_reduction(values: Tensor, places: Tensor, finding: Finding) -> Tensor | None:
+def _by_reduction(values: Tensor, places: Tensor, finding: WitnessedFault) -> Tensor | None:
     """As `_whole`, for an operand that was reduced. Only integers can match: their extremes and sum are exact."""
     if values.is_floating_point() or finding.reduction is None:
         return None

@@ -15,7 +15,7 @@ _SHARE_FOR_SEARCHES = 0.002  # of the run's time
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "OptimizedModule", "_FabricModule", "DeepSpeedEngine"}
 
 
-class Names:
+class ModuleNames:
     """Finds and remembers the names of modules. It keeps no module alive."""
 
     def __init__(self) -> None:

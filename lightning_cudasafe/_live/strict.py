@@ -18,10 +18,10 @@ from .._report.report import Report
 from .._report.terminal import place
 from .._util.device import waits_allowed
 from .callers import Callers
-from .finding import Finding, report_of, unexpanded
+from .fault import WitnessedFault, report_of, unexpanded
 
 # It is told of each check, with what was found or None, and says whether the operand may be overwritten.
-Forgiver = Callable[[Finding | None], bool]
+Forgiver = Callable[[WitnessedFault | None], bool]
 
 _MOST_OPERANDS = 3  # of one op, that may each break a rule
 _callers = Callers()
@@ -59,7 +59,7 @@ def check(
             return
         caller, module = _callers.find(frame)
         node = torch._C._current_autograd_node()
-        finding = Finding.of(op, violation, _source(caller), module, node.name() if node else None)
+        finding = WitnessedFault.of(op, violation, _source(caller), module, node.name() if node else None)
         if forgiver is not None and forgiver(finding) and _made_harmless(op, arguments, violation):
             return
     error = OperandError(f"{finding.op}: {finding.problem}" + (f", in {place(module)}" if module else ""))

@@ -13,7 +13,7 @@ from .. import _attach
 from .._bundle import jobs
 from .._bundle.manifest import BARE, NO_STEP
 from .._bundle.pending import PendingBundle, TooManyBundles
-from .._live.finding import find_fault, print_unsaved
+from .._live.fault import find_fault, print_unsaved
 from .._live.kernels import strict, witnessing
 from .._record import crash
 from .._record.crash_writer.link import CrashWriterLink

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .ops import is_higher_order, map_tensors, tensors_in, uses_only_shape
-from .tape import Entry
+from .tape import TapeEntry
 
 Part = tuple[Tensor, Tensor]  # an operand, and a mask over it
 
@@ -23,7 +23,7 @@ class Flow:
     exact: bool = True  # if not, a guess by shape
 
 
-def flow(entry: Entry, output: int, mask: Tensor) -> Flow:
+def flow(entry: TapeEntry, output: int, mask: Tensor) -> Flow:
     """Find where the elements of `entry.outputs[output]` that `mask` marks came from."""
     if entry.name.startswith("foreach_"):
         return _foreach(entry, output, mask)
@@ -42,7 +42,7 @@ def flow(entry: Entry, output: int, mask: Tensor) -> Flow:
     return _by_shape(entry, mask)
 
 
-def _operands(entry: Entry) -> list[Tensor]:
+def _operands(entry: TapeEntry) -> list[Tensor]:
     return tensors_in([value for name, value in entry.arguments.items() if name != "out"])
 
 
@@ -54,21 +54,21 @@ def _everything(operand: Tensor) -> Part:
     return operand, torch.ones(operand.shape, dtype=torch.bool)
 
 
-def _from_nothing(entry: Entry, mask: Tensor) -> Flow:
+def _from_nothing(entry: TapeEntry, mask: Tensor) -> Flow:
     return Flow([])
 
 
-def _pointwise(entry: Entry, mask: Tensor) -> Flow:
+def _pointwise(entry: TapeEntry, mask: Tensor) -> Flow:
     return Flow([_unbroadcast(operand, mask) for operand in _operands(entry)])
 
 
-def _pointwise_in(*names: str) -> Callable[[Entry, Tensor], Flow]:
+def _pointwise_in(*names: str) -> Callable[[TapeEntry, Tensor], Flow]:
     return lambda entry, mask: Flow(
         [_unbroadcast(operand, mask) for operand in tensors_in([entry.arguments.get(name) for name in names])]
     )
 
 
-def _foreach(entry: Entry, output: int, mask: Tensor) -> Flow:
+def _foreach(entry: TapeEntry, output: int, mask: Tensor) -> Flow:
     chosen = [v[output] if isinstance(v, list) and len(v) > output else v for v in entry.arguments.values()]
     parts = [(t, mask) if t.shape == mask.shape else _everything(t) for t in tensors_in(chosen)]
     return Flow(parts[1:] if entry.name == "foreach_copy" else parts, exact=entry.name != "foreach_norm")
@@ -80,18 +80,18 @@ def _selected(condition: Tensor, if_true: Any, if_false: Any, mask: Tensor) -> F
     return Flow(values, [_unbroadcast(condition, mask)])
 
 
-def _where(entry: Entry, mask: Tensor) -> Flow:
+def _where(entry: TapeEntry, mask: Tensor) -> Flow:
     return _selected(entry.arguments["condition"], entry.arguments["self"], entry.arguments["other"], mask)
 
 
-def _masked_fill(entry: Entry, mask: Tensor) -> Flow:
+def _masked_fill(entry: TapeEntry, mask: Tensor) -> Flow:
     return _selected(entry.arguments["mask"], entry.arguments["value"], entry.arguments["self"], mask)
 
 
-def _moved(*names: str, choices: Callable[..., list[Part]] | None = None) -> Callable[[Entry, Tensor], Flow]:
+def _moved(*names: str, choices: Callable[..., list[Part]] | None = None) -> Callable[[TapeEntry, Tensor], Flow]:
     """Make the rule for an op that only moves elements. It runs the op again on their serial numbers."""
 
-    def rule(entry: Entry, mask: Tensor) -> Flow:
+    def rule(entry: TapeEntry, mask: Tensor) -> Flow:
         numbered: list[tuple[Tensor, int]] = []
         total = 1  # 0 is for padding
 
@@ -139,7 +139,7 @@ def _index_choices(arguments: dict[str, Any], mask: Tensor) -> list[Part]:
     ]
 
 
-def _index_select(entry: Entry, mask: Tensor) -> Flow:
+def _index_select(entry: TapeEntry, mask: Tensor) -> Flow:
     """The index is wrapped first, because in compiled code it may be negative."""
     a = entry.arguments
     index = a["index"] % a["self"].shape[a["dim"]]
@@ -147,7 +147,7 @@ def _index_select(entry: Entry, mask: Tensor) -> Flow:
     return Flow(values, [(a["index"], _only_along(mask, a["dim"]).view(a["index"].shape))])
 
 
-def _index_put(entry: Entry, mask: Tensor) -> Flow:
+def _index_put(entry: TapeEntry, mask: Tensor) -> Flow:
     a = entry.arguments
     hit = torch.ops.aten.index(mask, a["indices"])
     kept = mask if a["accumulate"] else torch.ops.aten.index_put(mask, a["indices"], torch.tensor(False))
@@ -155,7 +155,7 @@ def _index_put(entry: Entry, mask: Tensor) -> Flow:
     return Flow([(a["self"], kept), _unbroadcast(a["values"], written)], _index_choices(a, hit))
 
 
-def _scatter(entry: Entry, mask: Tensor) -> Flow:
+def _scatter(entry: TapeEntry, mask: Tensor) -> Flow:
     a = entry.arguments
     hit = mask.gather(a["dim"], a["index"])
     overwrites = entry.name == "scatter" and "reduce" not in a
@@ -165,7 +165,7 @@ def _scatter(entry: Entry, mask: Tensor) -> Flow:
     return Flow(values, [(a["index"], hit)])
 
 
-def _index_write(entry: Entry, mask: Tensor) -> Flow:
+def _index_write(entry: TapeEntry, mask: Tensor) -> Flow:
     a = entry.arguments
     index = a["index"].long() % mask.shape[a["dim"]]
     hit = mask.index_select(a["dim"], index)
@@ -175,12 +175,12 @@ def _index_write(entry: Entry, mask: Tensor) -> Flow:
     return Flow(values, [(a["index"], _only_along(hit, a["dim"]).view(a["index"].shape))])
 
 
-def _bincount(entry: Entry, mask: Tensor) -> Flow:
+def _bincount(entry: TapeEntry, mask: Tensor) -> Flow:
     hit = mask[entry.arguments["self"].long()]
     return Flow([(operand, hit) for operand in _operands(entry)])
 
 
-def _searchsorted(entry: Entry, mask: Tensor) -> Flow:
+def _searchsorted(entry: TapeEntry, mask: Tensor) -> Flow:
     """The result comes from the value, and also from the sequence if each row has its own or it holds NaN."""
     found = _pointwise_in("self")(entry, mask)
     sequence = entry.arguments["sorted_sequence"]
@@ -190,7 +190,7 @@ def _searchsorted(entry: Entry, mask: Tensor) -> Flow:
     return Flow([*found.values, (sequence, rows.expand(sequence.shape))], exact=False)
 
 
-def _picked(entry: Entry, mask: Tensor) -> Flow:
+def _picked(entry: TapeEntry, mask: Tensor) -> Flow:
     """Follow an op that returns values together with the indices that they came from."""
     operand = entry.arguments["self"]
     dim = entry.arguments["dim"]
@@ -201,7 +201,7 @@ def _picked(entry: Entry, mask: Tensor) -> Flow:
     return Flow([(operand, torch.zeros(operand.shape, dtype=torch.bool).scatter(dim, indices, mask))])
 
 
-def _extreme(entry: Entry, mask: Tensor) -> Flow:
+def _extreme(entry: TapeEntry, mask: Tensor) -> Flow:
     if "other" in entry.arguments:
         won = [(t, mask & ((t == entry.outputs[0]) | t.isnan())) for t in _operands(entry)]
         return Flow([_unbroadcast(operand, taken) for operand, taken in won])
@@ -211,7 +211,7 @@ def _extreme(entry: Entry, mask: Tensor) -> Flow:
     return Flow([(operand, (operand == entry.outputs[0]) | operand.isnan())])
 
 
-def _product(entry: Entry, mask: Tensor) -> Flow:
+def _product(entry: TapeEntry, mask: Tensor) -> Flow:
     *added, left, right = _operands(entry)
     parts = [
         (left, mask.any(-1, keepdim=True).expand(left.shape)),
@@ -220,7 +220,7 @@ def _product(entry: Entry, mask: Tensor) -> Flow:
     return Flow(parts + [_unbroadcast(operand, mask) for operand in added], exact=False)
 
 
-def _by_shape(entry: Entry, mask: Tensor) -> Flow:
+def _by_shape(entry: TapeEntry, mask: Tensor) -> Flow:
     """Guess by shape: an op with a `dim` mixes elements along it, and any other keeps the rows of dim 0 apart."""
     dim = entry.arguments.get("dim")
     dims = [each for each in (dim if isinstance(dim, list) else [dim]) if isinstance(each, int)]
@@ -251,7 +251,7 @@ _REARRANGING = (
     *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_nearest_exact2d", "masked_select"),
 )
 
-_FLOWS: dict[str, Callable[[Entry, Tensor], Flow]] = {
+_FLOWS: dict[str, Callable[[TapeEntry, Tensor], Flow]] = {
     **dict.fromkeys(("zero", "normal", "uniform", "random", "exponential"), _from_nothing),
     **dict.fromkeys(("to", "clone", "bucketize", "poisson"), _pointwise_in("self")),
     "searchsorted": _searchsorted,

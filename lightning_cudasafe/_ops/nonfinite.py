@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._report.wording import number
 from .flow import Flow, Part
-from .tape import Entry
+from .tape import TapeEntry
 
 _SUMS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "sum"}  # these make NaN only from two overflows
 _POLES = ("log", "atanh", "erfinv", "lgamma", "digamma")
@@ -15,7 +15,7 @@ _ROLES = {"div": ("the dividend", "the divisor"), "pow": ("the base", "the expon
 _OPERANDS = ("self", "tensor1", "tensor2", "other", "exponent")
 
 
-def sources(entry: Entry, found: Flow, values: Tensor) -> list[Part]:
+def sources(entry: TapeEntry, found: Flow, values: Tensor) -> list[Part]:
     """Return the operands' NaNs that explain these output values, or failing that their infinities."""
     floats = [(operand, mask) for operand, mask in found.values if operand.is_floating_point()]
     if values.is_floating_point() or values.is_complex():
@@ -32,7 +32,7 @@ def sources(entry: Entry, found: Flow, values: Tensor) -> list[Part]:
     return []
 
 
-def starts_at(entry: Entry, values: Tensor, inherited: list[Part]) -> bool:
+def starts_at(entry: TapeEntry, values: Tensor, inherited: list[Part]) -> bool:
     """Whether the op made the NaN or infinity in `values`, and did not inherit it."""
     if not values.is_floating_point() or values.isfinite().all():
         return False
@@ -41,7 +41,7 @@ def starts_at(entry: Entry, values: Tensor, inherited: list[Part]) -> bool:
     return not inherited and not _is_deliberate(entry)
 
 
-def is_overflow(entry: Entry, found: Flow, values: Tensor) -> bool:
+def is_overflow(entry: TapeEntry, found: Flow, values: Tensor) -> bool:
     """Whether the result grew too large, as opposed to meeting a singularity such as a division by zero."""
     singular = entry.name in ("div", "reciprocal", "rsqrt", "pow") and any(
         (t[mask] == 0).any() for t, mask in found.values
@@ -49,7 +49,7 @@ def is_overflow(entry: Entry, found: Flow, values: Tensor) -> bool:
     return bool(values.isinf().any() or entry.name in _SUMS) and not singular and not entry.name.startswith(_POLES)
 
 
-def given(entry: Entry, found: Flow, mask: Tensor, values: Tensor) -> str | None:
+def given(entry: TapeEntry, found: Flow, mask: Tensor, values: Tensor) -> str | None:
     """Describe the op's operands at the first of `values` that is not finite. `mask` says where those lie."""
     if entry.op.namespace == "aten" and torch.Tag.pointwise in entry.op.tags:
         first = int((~values.isfinite()).nonzero()[0])
@@ -79,7 +79,7 @@ def _pointwise(name: str, operands: list[float]) -> str | None:
     return f"it was given {' and '.join(map(number, operands))}" if operands else None
 
 
-def _is_deliberate(entry: Entry) -> bool:
+def _is_deliberate(entry: TapeEntry) -> bool:
     """Whether the infinity is one that the code spells out, or the logarithm of a mask."""
     if entry.name == "log":
         operand = entry.arguments["self"]

@@ -12,7 +12,7 @@ from . import nonfinite
 from .flow import Part, flow
 from .ops import draws, tensors_in, uses_only_shape
 from .sites import Site
-from .tape import Entry, StorageKey, Tape, TapedStep, key
+from .tape import StorageKey, Tape, TapedStep, TapeEntry, key
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ class _Walk:
         mask = _laid_out_like(tensor, self.wanted[key(tensor)])
         return mask.clone() if mask.any() else None
 
-    def take(self, entry: Entry) -> list[_WantedOutput]:
+    def take(self, entry: TapeEntry) -> list[_WantedOutput]:
         """Remove and return the wanted elements that this entry wrote. Call it before undoing the entry."""
         outputs = []
         for index, tensor in enumerate(entry.outputs):
@@ -228,7 +228,7 @@ class _Walk:
                     self.poisoned.discard(key(tensor))
         return outputs
 
-    def pass_through(self, entry: Entry, output: _WantedOutput, serial: int) -> None:
+    def pass_through(self, entry: TapeEntry, output: _WantedOutput, serial: int) -> None:
         """Want the elements of the entry's operands that this output came from."""
         found = flow(entry, output.index, output.mask)
         self.random |= draws(entry.op, entry.arguments)
@@ -280,7 +280,7 @@ def _laid_out_like(tensor: Tensor, flat: Tensor) -> Tensor:
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _link(entry: Entry, values: Tensor) -> Link:
+def _link(entry: TapeEntry, values: Tensor) -> Link:
     name = f"{entry.site.forward_op} backward" if entry.site.backward else entry.name
     if entry.name == "to":
         name = str(values.dtype).removeprefix("torch.")
@@ -288,7 +288,7 @@ def _link(entry: Entry, values: Tensor) -> Link:
     return Link(name, as_value(values[0].item()) if alike else None)
 
 
-def _rounds(entry: Entry, sources: list[Part], values: Tensor) -> bool:
+def _rounds(entry: TapeEntry, sources: list[Part], values: Tensor) -> bool:
     """Whether the op is a cast that changed the value."""
     if entry.name not in ("to", "copy") or not sources or values.is_complex():
         return False

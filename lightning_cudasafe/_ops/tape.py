@@ -28,7 +28,7 @@ def key(tensor: Tensor) -> StorageKey:
 
 
 @dataclass
-class Entry:
+class TapeEntry:
     """One op, with its operands on the host and what it overwrote."""
 
     op: Any
@@ -51,7 +51,7 @@ class TapedStep:
 
     serial: int
     leaves: dict[str, Tensor]
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[TapeEntry] = field(default_factory=list)
     nbytes: int = 0
     has_gone_backward: bool = False
 
@@ -100,7 +100,7 @@ class Tape:
         mirror = self._mirrors.get(StorageWeakRef(tensor.untyped_storage()))
         return None if mirror is None else (mirror.data_ptr(), tensor.element_size())
 
-    def before(self, op: Any, arguments: dict[str, Any], site: Site) -> Entry | None:
+    def before(self, op: Any, arguments: dict[str, Any], site: Site) -> TapeEntry | None:
         """Begin an entry for an op that is about to run. Returns None for an op that is not taped."""
         name = short_name(op)
         if is_view(op) or name in _UNINITIALISED:
@@ -109,9 +109,9 @@ class Tape:
             return None
         aliases = {parameter: map_tensors(self.host, value) for parameter, value in arguments.items()}
         written = tensors_in([aliases[parameter] for parameter in written_names(op, arguments)])
-        return Entry(op, name, aliases, site, written, [tensor.clone() for tensor in written])
+        return TapeEntry(op, name, aliases, site, written, [tensor.clone() for tensor in written])
 
-    def after(self, entry: Entry, arguments: dict[str, Any], result: Any) -> None:
+    def after(self, entry: TapeEntry, arguments: dict[str, Any], result: Any) -> None:
         """Complete the entry with the op's outputs, and add it to the step."""
         written = tensors_in([arguments[parameter] for parameter in written_names(entry.op, arguments)])
         for tensor in written:
@@ -128,7 +128,7 @@ class Tape:
             if self._earlier_bytes + self.steps[-1].nbytes > self._limit:  # the system would kill the job instead
                 raise MemoryError
 
-    def _is_healthy_update(self, entry: Entry) -> bool:
+    def _is_healthy_update(self, entry: TapeEntry) -> bool:
         """Whether the op is part of a finite update of large weights, which can be left off the tape.
 
         An update's temporaries are a dozen times the weights, and only NaN is followed into them.

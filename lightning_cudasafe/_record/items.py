@@ -41,7 +41,7 @@ class _File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedItems:
     """The steps whose items were written, and the loaders whose collate functions and dataset samples were."""
 
     serials: list[int]
@@ -64,12 +64,12 @@ class ItemSaver:
     seconds: float = 10
     room: int = 256 * 2**20
 
-    def save(self, folder: Path, steps: list[StepInfo], keep: Callable[[Saved], None]) -> None:
+    def save(self, folder: Path, steps: list[StepInfo], keep: Callable[[SavedItems], None]) -> None:
         """Add the items, collate functions and dataset samples to the bundle, and tell `keep` what was written.
 
         `steps` has the likeliest first. `keep` is called early too, in case reading more records kills the process.
         """
-        saved = Saved([], [], [], {})
+        saved = SavedItems([], [], [], {})
         lock = threading.Lock()
         deadline = time.monotonic() + self.seconds
         given_up = threading.Event()

@@ -19,7 +19,7 @@ _CGROUP_FILES = {  # by controller: its limits, its usage, and the prefix of its
 }
 
 
-class Budget:
+class MemoryBudget:
     """One rank's bytes for batches and for snapshots. They shrink when the job itself needs the memory."""
 
     def __init__(self, total: int | None, local_ranks: int, held: Callable[[], int] = lambda: 0) -> None:

@@ -16,7 +16,7 @@ from .._bundle.step_file import Moment
 from .._bundle.upload import upload
 from .._data.indices import LoaderIndices
 from .._data.records import Describe
-from .._live.finding import print_unsaved
+from .._live.fault import print_unsaved
 from .._live.kernels import strict, witnessing
 from .._live.witness import Witnessing
 from .._report import announce
@@ -27,9 +27,9 @@ from .._util.errors import explained, leak
 from .._util.signals import deferring
 from .crash import is_unrelated, nonfinite_loss
 from .crash_writer.link import CrashWriterLink
-from .items import ItemSaver, Saved, likeliest_first
+from .items import ItemSaver, SavedItems, likeliest_first
 from .loop import LoopState, learning_rate
-from .memory_budget import Budget
+from .memory_budget import MemoryBudget
 from .recorder import warn_of_stopping
 from .ring_buffer.index import BETWEEN_STEPS, PHASES, RingBufferIndex
 from .ring_buffer.slots import RingBuffer
@@ -75,7 +75,7 @@ class RecentStore:
         self._pending = pending_bundle(loop, options)
         setup = self._pending.setup
         dirpath = self._pending.dirpath
-        self._budget = Budget(options.memory_budget, setup.ranks.get("num_devices", 1), self._held)
+        self._budget = MemoryBudget(options.memory_budget, setup.ranks.get("num_devices", 1), self._held)
         self._is_snapshotting = options.has_steps
         self._stage = ("", 0)
         self._link: CrashWriterLink | None = None
@@ -170,7 +170,7 @@ class RecentStore:
         return folder
 
     def _save_items(self, folder: Path, indices: LoaderIndices) -> None:
-        def keep(saved: Saved) -> None:
+        def keep(saved: SavedItems) -> None:
             with suppress(OSError), holding(folder) as manifest:
                 extend(folder, replace(saved.listed_in(manifest), files=manifest.files | saved.files), {})
 

@@ -16,7 +16,7 @@ from .._bundle.step_file import Found, Moment, plain_step, take_step_apart
 from .._report.announce import warn
 from .._util.device import Device, HostBuffer, Staging, devices_of, waits_allowed
 from .._util.memory import Buffer, host_bytes, is_dense
-from .memory_budget import Budget
+from .memory_budget import MemoryBudget
 from .ring_buffer.index import RingBufferIndex
 from .ring_buffer.packing import pack, unpack
 from .ring_buffer.slots import RingBuffer, Slot
@@ -57,7 +57,7 @@ class _Arriving:
 class Steps:
     """Owns the steps' ring buffer, the thread that writes to it, and the marks that show which are still suspects."""
 
-    def __init__(self, device: Device, budget: Budget, ring_buffer: RingBuffer, index: RingBufferIndex) -> None:
+    def __init__(self, device: Device, budget: MemoryBudget, ring_buffer: RingBuffer, index: RingBufferIndex) -> None:
         self._device = device
         self._budget = budget
         self._ring_buffer = ring_buffer

@@ -23,8 +23,8 @@ from .._bundle.revive import CPU, load_step
 from .._bundle.saving import add_file
 from .._data.indices import Loaders
 from .._data.records import ANOTHERS, READINGS, Describe, is_the_records, read_item
+from .._live.fault import find_fault
 from .._live.fields import Match, find_in_batch, holds
-from .._live.finding import find_fault
 from .._ops.layout import Collated, find_layout, leaves_of
 from .._report.from_json import from_plain
 from .._report.model import Record

@@ -17,7 +17,7 @@ from .policy import against_restarting
 
 
 @dataclass(frozen=True)
-class Attempt:
+class ScriptRun:
     """How one start of the script ended."""
 
     status: int
@@ -25,7 +25,7 @@ class Attempt:
     interrupted_by: signal.Signals | None = None  # the signal that told it to end
 
 
-StartScript = Callable[[dict[str, Any], SkipList], Attempt]  # it runs the script once, without those records
+StartScript = Callable[[dict[str, Any], SkipList], ScriptRun]  # it runs the script once, without those records
 Prove = Callable[[SkipList, Path, Manifest], None]  # it may add the record to a bundle's report
 
 

@@ -28,7 +28,7 @@ class TrialErrorKind(Enum):
 class TrialError:
     """Why one trial could not run. It can be sent between processes, which an exception cannot."""
 
-    error_kind: TrialErrorKind
+    kind: TrialErrorKind
     detail: str = ""
     traceback: str = ""
 
@@ -58,9 +58,9 @@ class TrialError:
 
     @property
     def is_the_devices(self) -> bool:
-        return self.error_kind in (TrialErrorKind.NO_DEVICE, TrialErrorKind.BUSY, TrialErrorKind.FULL)
+        return self.kind in (TrialErrorKind.NO_DEVICE, TrialErrorKind.BUSY, TrialErrorKind.FULL)
 
     def __str__(self) -> str:
         """Return the message. For a bug of ours, this also writes the log that the message points to."""
-        log = f"; {bugs.logged(self.traceback)}" if self.error_kind is TrialErrorKind.OUR_BUG else ""
-        return str(self.error_kind.value.format(self.detail + log))
+        log = f"; {bugs.logged(self.traceback)}" if self.kind is TrialErrorKind.OUR_BUG else ""
+        return str(self.kind.value.format(self.detail + log))

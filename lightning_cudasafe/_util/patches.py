@@ -13,7 +13,7 @@ from typing import Any
 
 from .bugs import passes_on
 
-Wrapper = Callable[..., Any]
+WrapperFunction = Callable[..., Any]
 
 
 class _Switch:
@@ -22,8 +22,8 @@ class _Switch:
     The list of wrappers is replaced and never changed, so a call in another thread needs no lock.
     """
 
-    def __init__(self, home: type | ModuleType, name: str, decorator: Wrapper | None) -> None:
-        self.wrappers: list[tuple[Any, Wrapper]] = []  # each with its instance, or None for all
+    def __init__(self, home: type | ModuleType, name: str, decorator: WrapperFunction | None) -> None:
+        self.wrappers: list[tuple[Any, WrapperFunction]] = []  # each with its instance, or None for all
         self.patches = Patches()
         self.original = vars(home).get(name)  # None if a class inherits it
         self.installed = self._method(home, name) if isinstance(home, type) else self._function(home, name)
@@ -31,7 +31,7 @@ class _Switch:
             self.installed = decorator(self.installed)
         self.patches.set(home, name, self.installed)
 
-    def _method(self, kind: type, name: str) -> Wrapper:
+    def _method(self, kind: type, name: str) -> WrapperFunction:
         own = self.original
 
         @passes_on
@@ -47,11 +47,11 @@ class _Switch:
 
         return method
 
-    def _function(self, module: ModuleType, name: str) -> Wrapper:
+    def _function(self, module: ModuleType, name: str) -> WrapperFunction:
         return _Wrapped(self._call_function, getattr(module, name))
 
     @passes_on
-    def _call_function(self, call: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_function(self, call: WrapperFunction, /, *args: Any, **kwargs: Any) -> Any:
         for _, wrapper in self.wrappers:
             call = partial(wrapper, call)
         return call(*args, **kwargs)
@@ -89,7 +89,7 @@ class Patches(ExitStack):
             self.callback(delattr, owner, name) if is_class else self.callback(attributes.pop, name, None)
         assign(name, value)
 
-    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+    def wrap(self, owner: Any, name: str, wrapper: WrapperFunction) -> None:
         """`wrapper` gets the original method, then its arguments."""
         if isinstance(owner, ModuleType):
             self._switch(owner, name, (None, wrapper))
@@ -98,16 +98,22 @@ class Patches(ExitStack):
         else:
             self._switch(type(owner), name, (owner, wrapper))
 
-    def wrap_own(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+    def wrap_own(self, owner: Any, name: str, wrapper: WrapperFunction) -> None:
         """On the object, for one whose class may be a script's, and so be pickled with all its methods."""
         self.set(owner, name, _Wrapped(wrapper, getattr(owner, name)))
 
-    def wrap_all(self, kind: type, name: str, wrapper: Wrapper, decorator: Wrapper | None = None) -> None:
+    def wrap_all(
+        self, kind: type, name: str, wrapper: WrapperFunction, decorator: WrapperFunction | None = None
+    ) -> None:
         """`wrapper` gets the original method, the instance, then its arguments. `decorator` is for the new method."""
         self._switch(kind, name, (None, wrapper), decorator)
 
     def _switch(
-        self, home: type | ModuleType, name: str, entry: tuple[Any, Wrapper], decorator: Wrapper | None = None
+        self,
+        home: type | ModuleType,
+        name: str,
+        entry: tuple[Any, WrapperFunction],
+        decorator: WrapperFunction | None = None,
     ) -> None:
         """Runs may overlap, also in several threads, so their wrappers can be undone in any order."""
         with _switching:

@@ -22,7 +22,7 @@ from .._data.skip_list import SkipList, read_skip_list
 from .._launch import replay as launch
 from .._recover.policy import MAX_RESTARTS
 from .._recover.proof import prove
-from .._recover.supervise import Attempt, supervise
+from .._recover.supervise import ScriptRun, supervise
 from .._report.announce import say
 from .._report.terminal import print_report
 from .common import bundle_errors
@@ -102,7 +102,7 @@ def run(
             file.write_text(json.dumps(vars(skips)), encoding="utf-8")
             return str(file)
 
-        def start(launch: dict[str, Any] | None, proven: SkipList) -> Attempt:
+        def start(launch: dict[str, Any] | None, proven: SkipList) -> ScriptRun:
             return _start([sys.executable, *script], options | {"launch": launch, "skip": skip_file(proven)})
 
         def prove_record(proven: SkipList, bundle: Path, manifest: Manifest) -> None:
@@ -115,7 +115,7 @@ def run(
     raise typer.Exit(status if status >= 0 else 128 - status)  # as a shell reports a death by signal
 
 
-def _start(command: list[str], options: dict[str, Any]) -> Attempt:
+def _start(command: list[str], options: dict[str, Any]) -> ScriptRun:
     """Run the script once. If it was told to end, its crashes are left for later."""
     with tempfile.TemporaryDirectory(prefix="cudasafe-") as notes:
         callback = "lightning_cudasafe.callback:_AttachedCallback"
@@ -129,7 +129,7 @@ def _start(command: list[str], options: dict[str, Any]) -> Attempt:
         remove_partial_files(folder)
     for number in (signal.SIGTERM, signal.SIGINT):
         if number in signals or status == -number:
-            return Attempt(status, [], interrupted_by=number)
+            return ScriptRun(status, [], interrupted_by=number)
     if status and not watched:
         say(_NOTHING_RECORDED)
     crashes = []
@@ -138,7 +138,7 @@ def _start(command: list[str], options: dict[str, Any]) -> Attempt:
             if bundle.name not in before and not manifest.follows:
                 _diagnose(bundle, url)
                 crashes.append((bundle, manifest))
-    return Attempt(status, crashes)
+    return ScriptRun(status, crashes)
 
 
 def _resolved(dirpath: str) -> str:

@@ -10,7 +10,7 @@ from processes import Worker
 
 from lightning_cudasafe import CudaSafeCallback
 from lightning_cudasafe._record.crash_writer.link import _active as crash_writer_links
-from lightning_cudasafe._record.memory_budget import Budget
+from lightning_cudasafe._record.memory_budget import MemoryBudget
 
 
 def host_memory():
@@ -54,7 +54,7 @@ def _train(line, workload, device, marks, is_recorded):
 def peaks(workload, device, marks):
     """Yields the rows of a table."""
     plain, ours = (Worker(_train, workload, device, marks, is_recorded) for is_recorded in (False, True))
-    budget = Budget(None, local_ranks=1)
+    budget = MemoryBudget(None, local_ranks=1)
     yield "budget", f"{(budget.batches + budget.snapshots) / 2**20:.0f} MiB, {budget.batches / 2**20:.0f} for batches"
     for mark in marks:
         base, recorded = plain.hear(), ours.hear()

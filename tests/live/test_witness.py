@@ -20,9 +20,9 @@ from torch import nn
 from lightning_cudasafe import OperandError, strict
 from lightning_cudasafe._bundle.manifest import NO_STEP
 from lightning_cudasafe._live import budget, reduction, threads
-from lightning_cudasafe._live.finding import find_fault
+from lightning_cudasafe._live.fault import find_fault
 from lightning_cudasafe._live.kernels import witnessing
-from lightning_cudasafe._live.names import Names
+from lightning_cudasafe._live.names import ModuleNames
 from lightning_cudasafe._record.crash import cause_of
 
 SETUP = SimpleNamespace(device_type="cuda", flags={}, gpu={})
@@ -351,7 +351,7 @@ def test_the_search_for_modules_lets_other_threads_build_tuples():
     thread = threading.Thread(target=build)
     thread.start()
     models = [Model() for _ in range(3)]
-    found = [Names().of(model.head, None) for model in models]
+    found = [ModuleNames().of(model.head, None) for model in models]
     done.set()
     thread.join()
     assert (found, errors) == (["head"] * 3, [])

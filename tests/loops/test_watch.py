@@ -354,13 +354,15 @@ def test_a_nonfinite_loss_stops_the_run_and_is_explained(device):
     assert_proves(watched.report)
 
 
-def test_a_model_that_is_too_small_costs_no_sample():
+def test_a_model_that_is_too_small_is_a_mismatch():
     model, optimizer, train_step = training("cpu", classes=CLASSES - 1)
     x, y = labelled(96).tensors
     with crashes(), watch(model, optimizer) as watched:
         for batch in watched.batches(DataLoader(TensorDataset(x, y.sort().values), 8)):
             watched.step(train_step, batch)
-    assert (watched.report.verdict, accused(watched.report)) == ("reproduced", None)
+    report = watched.report
+    assert (report.verdict, report.blame, accused(report)) == ("reproduced", "mismatch", list(range(72, 80)))
+    assert (report.needed_size, report.prevalence.records) == (CLASSES, 24)
 
 
 def test_a_step_in_a_module_of_its_own_gets_the_runs_globals():

@@ -14,7 +14,7 @@ from ..finding import Finding
 from ..judge import judge
 from ..modes import modes_for_many_steps, snapshots_before
 from ..options import BisectError, BisectOptions
-from ..reproduce import Attempt, Result, checked_on_device, is_reliable_without_weights, matches, roll_from
+from ..reproduce import Attempt, Result, checked_on_device, is_reliable_without_weights, matches, trial_since
 from ..search import minimise
 from ..trials import Stopped, Trials
 from .long_trial import run_with_snapshots
@@ -43,7 +43,7 @@ class StepSearch:
         manifest = trials.manifest
         snapshots = snapshots_before(manifest, manifest.suspects[0])
         snapshot = next((snapshot for snapshot in snapshots if snapshot.finite), snapshots[0])
-        self.whole = replace(roll_from(manifest, snapshot), device=options.device or manifest.setup.device)
+        self.whole = replace(trial_since(manifest, snapshot), device=options.device or manifest.setup.device)
         self.cases: list[FailingSteps] = []
         self.other_failure: Failure | None = None
         self.gave_up: str | None = None  # why, if it did with budget to spare

@@ -6,7 +6,7 @@ from ..._data.records import ANOTHERS, is_the_records
 from ..._ops.edits import others_than
 from ..._ops.layout import is_same_batch, leaves_of
 from ..._report.wording import listed, position
-from ..conclusion import PASSED, Cause, CheckResult, failed, passed, unknown
+from ..conclusion import PASSED, CheckResult, Discovery, failed, passed, unknown
 from ..divergence import DIVERGED
 from ..modes import snapshots_before
 from ..samples import Items, Rows
@@ -93,7 +93,7 @@ def each_fails_by_itself(suspect: Suspect) -> CheckResult:
     tried = [] if suspect.holders else proof.samples[:_MOST_TRIED_ALONE]
     if any(len(cause) > 1 for cause in proof.causes) or not all(map(prover.fails_by_itself, tried)):
         reason = "No one sample is the cause: they fail together, so none is accused."
-        return replace(failed("batch", reason), cause=Cause.TOGETHER)
+        return replace(failed("batch", reason), cause=Discovery.TOGETHER)
     if suspect.may_be_a_total and not all(prover.alone(sample).fails_like(suspect.case.failure) for sample in tried):
         return unknown("But the step does not run on one sample, so they may only fail together.")
     return PASSED
@@ -111,7 +111,7 @@ def value_is_the_datasets(suspect: Suspect) -> CheckResult:
         if all(suspect.prover.alone(at).fails_like(suspect.case.failure) for at in places):
             return PASSED
         return replace(
-            unknown("But the value is the collate function's, so the record may be sound."), cause=Cause.ADDED
+            unknown("But the value is the collate function's, so the record may be sound."), cause=Discovery.ADDED
         )
     if not batch.feed.changed or all(
         matcher
@@ -125,7 +125,7 @@ def value_is_the_datasets(suspect: Suspect) -> CheckResult:
     ):
         return PASSED
     reason = "But the batch was changed after the DataLoader gave it, so the record may be sound."
-    return replace(unknown(reason), cause=Cause.ADDED)
+    return replace(unknown(reason), cause=Discovery.ADDED)
 
 
 def record_gives_it_again(suspect: Suspect) -> CheckResult:
@@ -147,7 +147,7 @@ def record_gives_it_again(suspect: Suspect) -> CheckResult:
 def _was_proved_with_other_items(suspect: Suspect) -> bool:
     """Than the run's, because the dataset or the collate function is random."""
     swapped = suspect.prover and suspect.prover.samples
-    return isinstance(swapped, Items) and not is_same_batch(swapped.with_seats({}), suspect.batch.batch)
+    return isinstance(swapped, Items) and not is_same_batch(swapped.with_replacements({}), suspect.batch.batch)
 
 
 def _comes_again(suspect: Suspect, items: Items, place: int, accused: list[int]) -> bool:
@@ -188,7 +188,7 @@ def _fails(suspect: Suspect, reading: Items, places: list[int]) -> bool:
     assert prover is not None
     if isinstance(prover.samples, Items):
         return prover.fails_among_replacements({place: (reading, place) for place in places})
-    if layout is None or (batch := reading.with_seats({})) is None:
+    if layout is None or (batch := reading.with_replacements({})) is None:
         return False
     rows = Rows(replace(layout, batch=batch, leaves=leaves_of(batch, reading.root)), None, is_whole_batch=False)
     return prover.fails_among_replacements({place: (rows, place) for place in places})

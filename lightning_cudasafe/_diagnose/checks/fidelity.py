@@ -3,7 +3,7 @@
 from ..._bundle.manifest import collate_file, items_file
 from ..._report.wording import listed
 from ..case import Case
-from ..conclusion import PASSED, Cause, CheckResult, failed, unknown
+from ..conclusion import PASSED, CheckResult, Discovery, failed, unknown
 from ..finding import Finding
 from ..modes import lacks_weights
 from ..reproduce import skipped_steps
@@ -41,7 +41,7 @@ def weights_were_the_runs(case: Case, finding: Finding) -> CheckResult:
     """Unless the value comes from the batch alone."""
     if finding.suspect is None or finding.holds_the_value or (finding.lead and finding.lead.exact):
         return PASSED
-    if finding.has_found(Cause.TOO_LONG):  # cutting the batch was the cure
+    if finding.has_found(Discovery.TOO_LONG):  # cutting the batch was the cure
         return PASSED
     if lacks_weights(case.trial.snapshot) and not case.trial.shape_only:
         return unknown("That was with random weights, which may have a part in it.")

@@ -13,7 +13,7 @@ from typing import Any
 from ..._bundle.resume import KEY
 from ..._data.places import read_samplers
 from ..._record.recorder import Recorder
-from ..._record.run_state.changes import Changes, Saved
+from ..._record.run_state.changes import Changes, SavedChanges
 from ..._report.announce import warn
 from ..._util.bugs import passes_on
 from ..._util.errors import explained
@@ -70,7 +70,7 @@ class LoopPositions:
         self._was_taken = True
         return self._read(Changes.whole, self._room)
 
-    def _read(self, read_changes: Callable[[Changes, float], Saved], room: float) -> LoopPosition | None:
+    def _read(self, read_changes: Callable[[Changes, float], SavedChanges], room: float) -> LoopPosition | None:
         """Read the loop position at the start of a training step, whose batch has been fetched."""
         trainer = self._trainer
         indices = self._recorder.indices

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..._data.places import collator_of
 from ..._record.run_state.changes import MODEL
-from ..._record.run_state.owners import Owners, Variables, variables_of
+from ..._record.run_state.owners import Owners, VariablesByName, variables_of
 
 LIGHTNINGS_OWN = ("pytorch_lightning.", "lightning.", "lightning_fabric.")
 
@@ -86,7 +86,7 @@ def loaders_variables(trainer: Any) -> list[str]:
     return [key for loader in _loaders(trainer).values() for key in _named_by(loader)]
 
 
-def _named_by(loader: Any) -> Variables:
+def _named_by(loader: Any) -> VariablesByName:
     collate = vars(loader)["collate_fn"]
     collate = collate.func if type(collate) is partial else collate
     collate = collate.__func__ if type(collate) is MethodType else collate
@@ -105,9 +105,9 @@ def _is_torchs(loader: Any) -> bool:
     return issubclass(type(loader), DataLoader) and vars(loader).keys() >= {"collate_fn", "dataset", "num_workers"}
 
 
-def _parts_of(name: str, loader: Any) -> Variables:
+def _parts_of(name: str, loader: Any) -> VariablesByName:
     attributes = vars(loader)
-    found: Variables = {f"{name}.collate_fn": (attributes, "collate_fn")}
+    found: VariablesByName = {f"{name}.collate_fn": (attributes, "collate_fn")}
     inner = {"collate_fn's object": collator_of(loader)}
     collate = attributes["collate_fn"]
     dataset = attributes["dataset"]

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from ..._report.announce import warn
 from .loaded_batches import version_of
 from .parts import unwrapped
-from .variables import MISSING, SCALARS, Slot, Variables, read_slot
+from .variables import MISSING, SCALARS, Variables, VariableSlot, read_slot
 
-Call = dict[str, Any]
+StepCall = dict[str, Any]
 
 _PARTS = nn.Module, Optimizer
 _LONGEST_TEXT = 256
@@ -68,9 +68,9 @@ class Calls:
         self._by_slot: dict[tuple[int, Any], Any] = {}  # for all, since two may share a variable
         self._rebound: dict[int, dict[str, tuple[int, bool]]] = {}  # when each last was, and whether it is floating
         self._in_a_row: dict[str, int] = {}
-        self._latest: tuple[int, dict[str, Slot]] | None = None
+        self._latest: tuple[int, dict[str, VariableSlot]] | None = None
 
-    def before(self, function: Any, leaves: dict[str, Tensor], device: torch.device) -> tuple[Call, bool]:
+    def before(self, function: Any, leaves: dict[str, Tensor], device: torch.device) -> tuple[StepCall, bool]:
         """Returns the call, and whether no snapshot holds its function yet. `leaves` are the batch's tensors."""
         variables = Variables(function)
         values = variables.found
@@ -84,7 +84,8 @@ class Calls:
         set_by_loop = []
         shared = {}
         for path, value in values.items():
-            if not _may_be_data(type(value)):
+            kind: type = type(value)
+            if not _may_be_data(kind):
                 continue
             holder, key = variables.slots[path]
             if _is_scalar(value):
@@ -94,7 +95,7 @@ class Calls:
                     set_by_loop.append(path)
             elif id(value) in in_batch:
                 shared[path] = in_batch[id(value)]
-            elif issubclass(type(value), (Tensor, np.ndarray)) and not isinstance(value, torch.nn.Parameter):
+            elif issubclass(kind, (Tensor, np.ndarray)) and not isinstance(value, torch.nn.Parameter):
                 mark = _mark(value)
                 if self._by_slot.get((id(holder), key), left.get(path, mark)) != mark:
                     self._note_rebound(path, value, rebound)
@@ -146,11 +147,12 @@ def _is_scalar(value: Any) -> bool:
 
 def _mark(value: Any) -> Any:
     """Something to compare a variable's later value with. It keeps nothing alive."""
-    if not _may_be_data(type(value)):
+    kind: type = type(value)
+    if not _may_be_data(kind):
         return id(value), 0
     if _is_scalar(value):
         return value.item() if isinstance(value, np.number) else value
-    return id(value), version_of(value) if issubclass(type(value), Tensor) else 0
+    return id(value), version_of(value) if issubclass(kind, Tensor) else 0
 
 
 def _number(rate: Any) -> float | None:

@@ -17,7 +17,7 @@ from ..._replay.runner import HookLog, fit_optimizers
 from ..._report.model import Step
 from ..._util.bugs import passes_on
 from ..._util.patches import Patches
-from .calls import Call
+from .calls import StepCall
 from .loaded_batches import tensors_of
 from .losses import LossTap
 from .parts import Parts
@@ -46,7 +46,7 @@ class PlainRunner:
         self._hooks = hooks
         self._autocast = autocast
         self._is_fresh = model is not None
-        self._call: Call = {}
+        self._call: StepCall = {}
         self._attributes: Any = None
         self._is_at_snapshot = False  # the step is the one that the snapshot precedes
         self._is_next = False  # no step was left out before it

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..._util.bugs import PACKAGE, is_users
 
-Slot = tuple[Any, Any]  # what holds a variable, and its key there
+VariableSlot = tuple[Any, Any]  # what holds a variable, and its key there
 
 MISSING: Any = object()
 SCALARS = frozenset((bool, int, float, str, type(None)))
@@ -32,7 +32,7 @@ class Variables:
     """Owns the `slots` of one function by their paths, and the `functions` and `objects` that lead to them."""
 
     def __init__(self, function: Any) -> None:
-        self.slots: dict[str, Slot] = {}
+        self.slots: dict[str, VariableSlot] = {}
         self.found: dict[str, Any] = {}  # their values at the time of the walk
         self.functions: list[FunctionType] = []
         self.objects: dict[int, Any] = {}
@@ -49,12 +49,13 @@ class Variables:
     def _add(self, path: str, holder: Any, key: Any, names: frozenset[str], depth: int) -> None:
         self.slots[path] = holder, key
         self.found[path] = value = read_slot(holder, key)
-        if depth and _may_lead_on(type(value)):
+        kind: type = type(value)
+        if depth and _may_lead_on(kind):
             self._visit(value, path, names, depth - 1)
 
     def _visit(self, value: Any, path: str, names: frozenset[str], depth: int) -> None:
         """`names` are those in the code that has it."""
-        kind = type(value)
+        kind: type = type(value)
         mark = id(value), 0 if kind is FunctionType else id(names)
         if mark in self._seen or not _may_lead_on(kind):
             return

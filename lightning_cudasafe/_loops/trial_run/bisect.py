@@ -23,7 +23,7 @@ from ..._data.indices import LoaderIndices
 from ..._data.records import read_item
 from ..._data.skip_list import SkipList, stage_of
 from ..._diagnose.bisect.records import STATE, FailingBatches, Needs, RecordSearch, Seen, search
-from ..._live.finding import Finding, report_of
+from ..._live.fault import WitnessedFault, report_of
 from ..._live.kernels import forgiving
 from ..._live.strict import restore_operands
 from ..._ops.failure import Failure
@@ -153,7 +153,7 @@ class BisectVisitor:
                 state.records[this.name, index] = secrets.known().scrub_fields(record)
         self._save()
 
-    def _see(self, finding: Finding | None) -> bool:
+    def _see(self, finding: WitnessedFault | None) -> bool:
         """Take the live check's finding for an op that has a rule, and return whether its operand may be changed."""
         if self._is_fetching:  # the dataset's own code, which may catch the error
             return False
@@ -198,7 +198,7 @@ class BisectVisitor:
         put_file(self._scratch, STATE, [pickle.dumps(self._state)])
 
 
-def _as_seen(finding: Finding) -> Seen:
+def _as_seen(finding: WitnessedFault) -> Seen:
     report = report_of(finding, "", f"{finding.op}: {finding.problem}")
     failure = Failure.of(finding.violation, 0, Site(finding.op, finding.module, finding.source))
     return Seen(secrets.known().scrub_fields(report), failure)

@@ -33,7 +33,7 @@ _LONGEST_HOLD = 30  # seconds; then the process may die, and saving goes on
 _WAIT_FOR_WRITES = 1  # seconds, for slots that another thread is still filling
 _PRINT_UNSAVED = f"""
 import pickle, sys
-from {PACKAGE}._live.finding import print_unsaved
+from {PACKAGE}._live.fault import print_unsaved
 print_unsaved(*pickle.load(sys.stdin.buffer))
 """
 _SIGNALS = {

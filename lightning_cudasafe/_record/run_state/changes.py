@@ -29,7 +29,7 @@ from .owners import Owners
 PathStep = tuple[bool, Any]  # whether it is an attribute, and its name, key or place
 Path = tuple[Any, ...]  # an owner's name, and the steps from there
 Node = tuple[Any, ...]  # a Kind, and what that needs
-Saved = dict[str, Any]  # `nodes` and `tensors` by their paths, and a description of each thing that is `lost`
+SavedChanges = dict[str, Any]  # `nodes` and `tensors` by their paths, and a description of each thing that is `lost`
 
 MODEL = "model"
 SEQUENCES = (list, tuple, deque, set, frozenset)
@@ -109,21 +109,21 @@ class Changes:
         self._known |= new
         _Reading(self, 0, new=new).read(self._find_owners())
 
-    def whole(self, room: float) -> Saved:
+    def whole(self, room: float) -> SavedChanges:
         """Return all that has changed.
 
         `room` is in bytes, for what a snapshot would not hold anyway. Whatever exceeds it is listed as lost.
         """
         return self._read(_Reading(self, room))
 
-    def of_this_rank(self, room: float) -> Saved:
+    def of_this_rank(self, room: float) -> SavedChanges:
         """Return all that has changed, with the module's buffers too, which differ between ranks.
 
         Tensors that exceed `room` are taken from another rank.
         """
         return self._read(_Reading(self, room, is_of_a_rank=True))
 
-    def _read(self, reading: "_Reading") -> Saved:
+    def _read(self, reading: "_Reading") -> SavedChanges:
         try:
             owners = self._find_owners()
             nodes = reading.read(owners)
@@ -139,7 +139,7 @@ class Changes:
         return {"nodes": nodes, "tensors": reading.tensors, "lost": lost}
 
 
-def leave_out(saved: Saved, attributes: Collection[str]) -> None:
+def leave_out(saved: SavedChanges, attributes: Collection[str]) -> None:
     """Drop the tensors under these attributes of the model, which are too large, and list them as lost."""
     paths = [path for path in saved["tensors"] if path[0] == MODEL and path[1][1] in attributes]
     saved["lost"] += [f"{name}, which is too large" for name in {_in_words(path[:2]) for path in paths}]

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._util.code import environment_named_by, functions_in, is_users_function, users_bases, variables_named_by
 
-Variables = dict[str, tuple[Any, str]]  # by a full name, each with its namespace and its name there
+VariablesByName = dict[str, tuple[Any, str]]  # by a full name, each with its namespace and its name there
 
 _IN_ANY_NAMESPACE = "__doc__"  # It is listed for each, so that a variable which the run has added can be set there.
 
@@ -18,7 +18,7 @@ class Owners:
     """Where a run keeps its state."""
 
     objects: dict[str, Any]  # by name, the model first
-    variables: Variables
+    variables: VariablesByName
     managed: dict[str, Any]  # what the framework restores by itself, and the others may refer to
     frameworks_own: dict[str, Collection[str]] = field(default_factory=dict)  # attributes to skip, by managed object
     collating: Collection[str] = ()  # the variables with which this process makes its training batches
@@ -38,7 +38,7 @@ class Owners:
         return namespace, name
 
 
-def variables_of(code: Iterable[Any]) -> Variables:
+def variables_of(code: Iterable[Any]) -> VariablesByName:
     """Return the attributes and methods of these classes, and the globals and environment variables that they name.
 
     It goes on through the user's functions, and `code` may hold such functions too.
@@ -46,7 +46,7 @@ def variables_of(code: Iterable[Any]) -> Variables:
     members = list(code)
     classes = list(dict.fromkeys(base for kind in members if isinstance(kind, type) for base in users_bases(kind)))
     members += [member for base in classes for member in vars(base).values()]
-    found: Variables = {}
+    found: VariablesByName = {}
     for member in members:  # the list grows during the loop
         for function in filter(is_users_function, functions_in(member)):
             for key, (namespace, name) in _named_by(function):
@@ -69,8 +69,8 @@ def _named_by(function: FunctionType) -> Iterator[tuple[str, tuple[Any, str]]]:
         yield f"os.environ.{name}", (_Environment(), name)
 
 
-def _members_of(kind: type) -> Variables:
-    found: Variables = {}
+def _members_of(kind: type) -> VariablesByName:
+    found: VariablesByName = {}
     for name, member in vars(kind).items():
         key = _key(kind.__module__, kind.__qualname__, name)
         is_data = not (name.startswith(("__", "_abc_")) or callable(member) or hasattr(type(member), "__get__"))

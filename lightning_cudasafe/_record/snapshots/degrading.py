@@ -8,7 +8,7 @@ from ..._report.wording import listed
 from ..._util.device import Device
 from ..._util.errors import headline
 from ..loop import LoopState
-from ..memory_budget import Budget
+from ..memory_budget import MemoryBudget
 from .state import StatePickler
 
 _BULK_DIVISOR = 16  # an attribute is bulky if it takes more than this fraction of the snapshots' budget
@@ -21,7 +21,7 @@ _DEGRADED = {
 class DegradingPickler:
     """Pickles snapshots, and remembers in `contents` how much of the state they still hold."""
 
-    def __init__(self, loop: LoopState, budget: Budget) -> None:
+    def __init__(self, loop: LoopState, budget: MemoryBudget) -> None:
         self._pickler = StatePickler(loop)
         self._device = Device(loop.device)
         self._budget = budget

@@ -18,7 +18,7 @@ from ..._report.model import Step
 from ..._util.device import Device, Staging, devices_of
 from ..._util.memory import Buffer, flat_bytes, host_bytes, is_dense
 from ..loop import LoopState
-from ..memory_budget import Budget
+from ..memory_budget import MemoryBudget
 from ..ring_buffer.slots import RingBuffer, Slot
 from ..ring_buffer.split_snapshots import SplitSnapshot, with_snapshots_joined
 from .commit import Commit
@@ -72,7 +72,7 @@ class Snapshots:
     """
 
     def __init__(
-        self, loop: LoopState, budget: Budget, every: int | None, ring_buffer: RingBuffer, setup: Setup
+        self, loop: LoopState, budget: MemoryBudget, every: int | None, ring_buffer: RingBuffer, setup: Setup
     ) -> None:
         self._device = Device(loop.device)
         self._budget = budget

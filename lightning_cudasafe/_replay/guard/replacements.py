@@ -8,14 +8,14 @@ from types import ModuleType
 from typing import Any
 
 from ..._util.bugs import is_installed, passes_on
-from ..._util.patches import Patches, Wrapper
+from ..._util.patches import Patches, WrapperFunction
 from .exemptions import this_thread, unguarded
 
 
 class _Replacement:
     """Stands in for a function. Like a built-in one, it does not become a method when a class holds it."""
 
-    def __init__(self, call: Wrapper, original: Callable[..., Any]) -> None:
+    def __init__(self, call: WrapperFunction, original: Callable[..., Any]) -> None:
         update_wrapper(self, original)
         self._call = call
         self.original = original
@@ -48,7 +48,7 @@ class Replacements(Patches):
         sys.meta_path.insert(0, self)
         self.callback(sys.meta_path.remove, self)
 
-    def replace(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+    def replace(self, owner: Any, name: str, wrapper: WrapperFunction) -> None:
         """`wrapper` gets the original, then its arguments. A name that this platform or version lacks is left out."""
         original = getattr(owner, name, None)
         if original is None:
@@ -95,7 +95,7 @@ class Replacements(Patches):
         return spec
 
     @passes_on
-    def _call(self, wrapper: Wrapper, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, wrapper: WrapperFunction, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if this_thread.is_exempt or not self.is_open:
             return original(*args, **kwargs)
         if this_thread.is_at_prompt:
@@ -104,7 +104,7 @@ class Replacements(Patches):
 
 
 @passes_on
-def _call_method(call: Wrapper, method: Callable[..., Any], instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_method(call: WrapperFunction, method: Callable[..., Any], instance: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call(method, *args, **kwargs)
 
 

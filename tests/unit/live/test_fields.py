@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lightning_cudasafe._live.fault import WitnessedFault
 from lightning_cudasafe._live.fields import offending_in
-from lightning_cudasafe._live.finding import Finding
 from lightning_cudasafe._live.reduction import reduced
 from lightning_cudasafe._ops.rules.checks import first_violation
 
@@ -17,7 +17,9 @@ FIELD[3, 2, 1] = 99
 
 def finding(operand):
     arguments = {"self": torch.zeros(1, 50), "target": operand, "ignore_index": -100}
-    return replace(Finding.of("nll_loss", first_violation("nll_loss", arguments), None, None, None), ignored=-100)
+    return replace(
+        WitnessedFault.of("nll_loss", first_violation("nll_loss", arguments), None, None, None), ignored=-100
+    )
 
 
 WAYS = {

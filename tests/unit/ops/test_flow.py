@@ -8,7 +8,7 @@ from lightning_cudasafe._ops.flow import flow
 from lightning_cudasafe._ops.nonfinite import is_overflow, sources, starts_at
 from lightning_cudasafe._ops.ops import bind, short_name, tensors_in
 from lightning_cudasafe._ops.sites import Site
-from lightning_cudasafe._ops.tape import Entry
+from lightning_cudasafe._ops.tape import TapeEntry
 
 aten = torch.ops.aten
 ROW, GRID = tensor([30.0, 10, 20]), torch.arange(6.0).view(2, 3)
@@ -16,7 +16,7 @@ ROW, GRID = tensor([30.0, 10, 20]), torch.arange(6.0).view(2, 3)
 
 def taped(op, *arguments):
     outputs = tensors_in(op(*arguments))
-    return Entry(op, short_name(op), bind(op, arguments, {}), Site(None, None, None), [], [], outputs)
+    return TapeEntry(op, short_name(op), bind(op, arguments, {}), Site(None, None, None), [], [], outputs)
 
 
 def flow_at(entry, place):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lightning_cudasafe._record import memory_budget
-from lightning_cudasafe._record.memory_budget import Budget, memory_limit
+from lightning_cudasafe._record.memory_budget import MemoryBudget, memory_limit
 
 GIB = 2**30
 MEMINFO = {"/proc/meminfo": "MemAvailable: 4000000000 kB\n"}
@@ -42,25 +42,25 @@ def looked(budget):
     [(1000, 1, 250, 750), (1000, 2, 125, 375), (1000, 0, 250, 750), (7, 2, 0, 3), (100 * GIB, 1, 2 * GIB, 98 * GIB)],
 )
 def test_batches_get_a_quarter_of_a_ranks_share_up_to_2_gib(total, ranks, batches, snapshots):
-    budget = Budget(total, ranks)
+    budget = MemoryBudget(total, ranks)
     assert (budget.batches, budget.snapshots) == (batches, snapshots)
 
 
 def test_the_default_is_a_quarter_of_what_the_job_may_use_up_to_a_ceiling(monkeypatch):
     assert 0 < memory_limit() <= os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     on_machine(monkeypatch, {})
-    assert looked(Budget(None, 8)) == 8 * GIB
+    assert looked(MemoryBudget(None, 8)) == 8 * GIB
     on_machine(monkeypatch, V2 | {"/sys/fs/cgroup/slurm/job/memory.current": "0"})
-    assert looked(Budget(None, 1)) == 2 * GIB
+    assert looked(MemoryBudget(None, 1)) == 2 * GIB
 
 
 @pytest.mark.parametrize("files", [V1, V2, HIGH], ids=["v1", "v2", "high"])
 @pytest.mark.parametrize("total", [None, 6 * GIB])
 def test_it_takes_half_of_what_is_free_in_a_cgroup_and_counts_the_cache_as_free(monkeypatch, files, total):
     on_machine(monkeypatch, files)
-    assert looked(Budget(total, 1)) == GIB // 2
-    assert looked(Budget(total, 2)) == GIB // 4
-    assert looked(Budget(total, 1, held=lambda: GIB)) == GIB
+    assert looked(MemoryBudget(total, 1)) == GIB // 2
+    assert looked(MemoryBudget(total, 2)) == GIB // 4
+    assert looked(MemoryBudget(total, 1, held=lambda: GIB)) == GIB
 
 
 @pytest.mark.parametrize("asked", [{"MEM_PER_NODE": "8192"}, {"MEM_PER_CPU": "2048", "CPUS_ON_NODE": "4"}])
@@ -70,4 +70,4 @@ def test_slurms_limit_counts_where_no_cgroup_shows_it(monkeypatch, asked):
         monkeypatch.setenv(f"SLURM_{name}", value)
     rollups = {f"/proc/{process}/smaps_rollup": f"Pss_Anon:  {size << 20} kB\n" for process, size in ((me, 4), (7, 3))}
     on_machine(monkeypatch, rollups | {f"/proc/{me}/task/{me}/children": "7 "})
-    assert looked(Budget(None, 1)) == GIB // 2
+    assert looked(MemoryBudget(None, 1)) == GIB // 2

@@ -20,7 +20,7 @@ from .._report.report import Report
 
 
 @dataclass(frozen=True)
-class Finding:
+class WitnessedFault:
     """A rule that was broken in the run itself."""
 
     op: str
@@ -36,7 +36,7 @@ class Finding:
     @classmethod
     def of(
         cls, op: str, violation: Violation, source: Source | None, module: str | None, backward_of: str | None
-    ) -> "Finding":
+    ) -> "WitnessedFault":
         on_host = replace(violation, operand=violation.operand.detach().cpu(), offending=violation.offending.cpu())
         if op == "scatter" and source and "one_hot(" in source.code:  # on a device it leaves its check to that op
             op = "scatter in one_hot"
@@ -56,7 +56,7 @@ class Finding:
         return list(offending.nonzero()[0].tolist())
 
 
-def find_fault(cause: Cause, setup: Setup) -> Finding | None:
+def find_fault(cause: Cause, setup: Setup) -> WitnessedFault | None:
     """Return the first witness's broken rule that explains how the run ended, if there is one."""
     for witness in cause.witness_log.witnesses if cause.witness_log else ():
         finding = _finding(witness, setup)
@@ -65,7 +65,7 @@ def find_fault(cause: Cause, setup: Setup) -> Finding | None:
     return None
 
 
-def report_of(finding: Finding, bundle: str, error: str) -> Report:
+def report_of(finding: WitnessedFault, bundle: str, error: str) -> Report:
     """Make a report of the facts that need no batch."""
     violation = finding.violation
     is_whole = finding.reduction is None
@@ -123,7 +123,7 @@ def _explains(violation: Violation, witness: Witness, cause: Cause) -> bool:
     return cause.device_error_kind in violation.device_error_kinds
 
 
-def _finding(witness: Witness, setup: Setup) -> Finding | None:
+def _finding(witness: Witness, setup: Setup) -> WitnessedFault | None:
     reductions: dict[int, tuple[Tensor, int]] = {}
 
     def rebuilt(value: Any) -> Any:
@@ -149,7 +149,7 @@ def _finding(witness: Witness, setup: Setup) -> Finding | None:
     if violation is None:
         return None
     reduction, size = reductions.get(id(violation.operand), (None, 0))
-    finding = Finding.of(witness.op, violation, witness.source, witness.module, witness.backward_of)
+    finding = WitnessedFault.of(witness.op, violation, witness.source, witness.module, witness.backward_of)
     return replace(
         finding, serial=witness.serial, reduction=reduction, size=size, ignored=arguments.get("ignore_index")
     )
