@@ -31,6 +31,8 @@ _CERTAIN = 1e9  # the score of a value that is not finite
 
 
 class _Scored(NamedTuple):
+    """A lead, with how unusual it is."""
+
     score: float
     lead: Lead
 
