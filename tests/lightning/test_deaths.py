@@ -150,8 +150,9 @@ def test_a_device_trial_that_hangs_is_ended_and_the_cpus_answer_is_kept(gpu, tmp
     def hangs(self, x, home=os.getpid()):  # noqa: B008
         return x.is_cuda and os.getpid() != home and time.sleep(600)
 
-    report = replay(crash(tmp_path, gpu, StricterOnCpu(hangs), loader(16, bad=[9])), time_limit=24)
-    assert (report.culprit.dataset_indices, [caveat.code for caveat in report.caveats]) == ([9], ["cuda_branch"])
+    report = replay(crash(tmp_path, gpu, StricterOnCpu(hangs), loader(16, bad=[9])), time_limit=16)
+    assert (report.culprit.dataset_indices, report.culprit.confirmed) == ([9], None)
+    assert [caveat.code for caveat in report.caveats] == ["cuda_branch", "time_limit"]
 
 
 def test_where_the_device_agrees_the_cpus_answer_stands(gpu, tmp_path):
