@@ -15,7 +15,7 @@ _ARITHMETIC = {"add", "sub", "rsub", "mul", "neg"}
 _ROUNDING = {"round", "ceil", "floor", "bucketize", "searchsorted", "int64", "int32", "div", "floor_divide"}
 _POSITIONS = re.compile(r"position|wpe|pos_?(emb|enc|table|$)", re.IGNORECASE)
 _ADDED_TOKENS = 1000  # an id further past the table than this is no added token
-_HEALTHY_STEPS = 16
+HEALTHY_STEPS = 16
 
 
 def advise_fix(failure: Failure, finding: Finding) -> str | None:
@@ -104,7 +104,7 @@ def _for_a_label(failure: Failure, finding: Finding, value: int, classes: int) -
             return f"If {value} is a real class, map the labels to 0..{classes - 1}, and give each class an output."
         other = (
             "subtract 1 if the classes are numbered from 1"
-            if size == classes + 1 and 0 not in failure.also_holds
+            if size == classes + 1 and not _is_in_use(0, failure, finding)
             else f"map the labels to 0..{classes - 1}"
         )
         return (
@@ -115,7 +115,7 @@ def _for_a_label(failure: Failure, finding: Finding, value: int, classes: int) -
         return (
             f"{failure.site.op} has no ignore_index. If {value} means 'unlabelled', leave those elements out before it."
         )
-    if failure.ignored != -100 or _is_ignored_label_in_use(failure, finding):
+    if failure.ignored != -100 or _is_in_use(failure.ignored, failure, finding):
         return (
             f"The labels already mark 'unlabelled' with {failure.ignored}. "
             f"If {value} means that too, replace it by {failure.ignored}."
@@ -123,12 +123,12 @@ def _for_a_label(failure: Failure, finding: Finding, value: int, classes: int) -
     return f"{value} usually means 'unlabelled'. If so, pass ignore_index={value} to the loss."
 
 
-def _is_ignored_label_in_use(failure: Failure, finding: Finding) -> bool:
-    """Here or in a healthy batch."""
-    if failure.ignored in failure.also_holds or not (finding.suspect and finding.lead):
-        return failure.ignored in failure.also_holds
-    leaves = (leaves_of(peer.batch).get(finding.lead.path) for peer in finding.suspect.batch.healthy[:_HEALTHY_STEPS])
-    return any(leaf is not None and failure.ignored in leaf.long() for leaf in leaves)
+def _is_in_use(label: int, failure: Failure, finding: Finding) -> bool:
+    """Whether this batch or a healthy one has that label."""
+    if label in failure.also_holds or not (finding.suspect and finding.lead):
+        return label in failure.also_holds
+    leaves = (leaves_of(peer.batch).get(finding.lead.path) for peer in finding.suspect.batch.healthy[:HEALTHY_STEPS])
+    return any(leaf is not None and label in leaf.long() for leaf in leaves)
 
 
 def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: int, size: int) -> str | None:

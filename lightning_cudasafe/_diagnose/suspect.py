@@ -36,7 +36,12 @@ class Accused:
 
 @dataclass(frozen=True)
 class Suspect:
-    """The search in `isolate.py` fills in the last three fields. What needs a trial is worked out once."""
+    """A batch under examination. The search in `isolate.py` fills in the last three fields.
+
+    Two kinds of evidence meet here. The trace leads back to elements of the batch: those are `reached`, and the ones
+    that hold the bad value itself are `holders`. Swaps then single out samples: those are `accused`, out of
+    `prover.samples.size`, and `proof` has what the swaps showed. `controls` and `inputs` run trials, once.
+    """
 
     case: Case
     trial: Trial

@@ -42,7 +42,7 @@ def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, 
         return best, "replay_failed", "Nobody is accused: without weights, the random draws are not those of the run."
     if best.result is Result.PASSED and best.trial.shape_only and not trials.has_fresh_model:
         blind = "which says nothing of faults in the weights or inside kernels"
-        return best, "replay_failed", f"Nobody is accused: the suspects pass without weights, {blind}."
+        return best, "replay_failed", f"Nobody is accused: the suspect steps pass without weights, {blind}."
     if best.result is Result.TRIAL_ERROR:
         return best, "replay_failed", f"The replay failed for its own reasons: {trial_error}."
     if best.result is Result.DIFFERENT:
@@ -55,7 +55,7 @@ def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, 
     best = next(each for each in reversed(ran) if each.result is best.result)
     is_on_both = on_device and ran[0].trial.device == "cpu"
     places = "CPU and on the device" if is_on_both else best.trial.device.replace("cpu", "CPU")
-    explanation = _CPU_ONLY.get(best.result, f"The suspects pass on {places}, so nobody is accused.")
+    explanation = _CPU_ONLY.get(best.result, f"The suspect steps pass on {places}, so nobody is accused.")
     if best.result is Result.PASSED and _points_to_the_loader(trials):
         source = trials.manifest.cause.source if trials.manifest.cause.in_loader else None
         line = f" It surfaced at {PurePath(source.file).name}:{source.line}." if source else ""
@@ -64,7 +64,7 @@ def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, 
             f"in the dataset or the collate function.{line}"
         )
     if trials.has_fresh_model:
-        explanation = f"With the given model, the suspects pass on {places}."
+        explanation = f"With the given model, the suspect steps pass on {places}."
     if trial_error := next((each.outcome.trial_error for each in ran if each.outcome.trial_error), None):
         explanation += f" Not every replay could run: {trial_error}."
     return best, "not_reproduced", explanation

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from .._bundle import tensorfile
 from .._bundle.bundle import earlier_report
 from .._bundle.manifest import BARE, Manifest
 from .._data.screening import Question, Screening
@@ -18,7 +19,7 @@ from .._report.model import NOT_WITNESSED, Advice, Caveat, Culprit, Lead, Link, 
 from .._report.report import Report
 from .._report.wording import command, number
 from . import count
-from .advice import for_a_long_sequence, is_position_table
+from .advice import HEALTHY_STEPS, for_a_long_sequence, is_position_table
 from .checks import witness as checks
 from .finding import Finding
 from .judge import make_checks
@@ -54,7 +55,9 @@ def with_witness(
         seen = replace(seen, divergence=report.divergence, fix=report.fix)
     if manifest.setup.loop == BARE:
         is_named = seen.culprit is not None and seen.culprit.dataset_indices
-        return replace(seen, advice=[] if is_named else [_to_debug(manifest), *report.advice])
+        if not is_named:
+            return replace(seen, advice=[_to_debug(manifest), *report.advice])
+        return replace(seen, advice=[] if seen.prevalence else [_to_list_all(manifest)])
     if report.verdict in _FOUND:
         replayed = f"A replay failed elsewhere, at {report.op}: {report.problem}. So nobody is confirmed."
     else:
@@ -110,6 +113,7 @@ def _with_the_field(
     seconds: float,
 ) -> Report:
     failure = Failure.of(fault.violation, match.info.serial, Site(fault.op, fault.module, fault.source))
+    failure = replace(failure, also_holds=(*failure.also_holds, *_labels_in_use(failure, match, folder, manifest)))
     if fault.reduction is None:
         failure = replace(failure, picture=report.picture)
     finding = _judge(match, saved_triggers(folder), manifest, report)
@@ -124,6 +128,16 @@ def _with_the_field(
     else:
         counted_records = count.count_records(failure, named, screening)
     return with_finding(first, failure, replace(finding, count=counted_records))
+
+
+def _labels_in_use(failure: Failure, match: Match, folder: Path, manifest: Manifest) -> list[int]:
+    """Which of 0 and the ignored label the same field had in earlier steps. The advice depends on that."""
+    if failure.rule != "label_out_of_range":
+        return []
+    earlier = [info for info in manifest.steps if info.serial < match.info.serial and info.loop == match.info.loop]
+    fields = [tensorfile.read(folder / info.file)[0].get(match.inputs[0]) for info in earlier[-HEALTHY_STEPS:]]
+    labels = [label for label in (0, failure.ignored) if label is not None]
+    return [label for label in labels if any(field is not None and label in field.long() for field in fields)]
 
 
 def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: Report) -> Finding:
@@ -166,6 +180,11 @@ def _record(match: Match, row: int) -> Record:
 def _to_debug(manifest: Manifest) -> Advice:
     words = command("cudasafe", "run", "--pdb", manifest.setup.script or "SCRIPT")
     return Advice("To stop at that line with the tensors still readable, run this with your arguments:", words)
+
+
+def _to_list_all(manifest: Manifest) -> Advice:
+    words = command("cudasafe", "bisect", "--all", manifest.setup.script or "SCRIPT")
+    return Advice("To list every record that fails, run this with your arguments:", words)
 
 
 def _unwitnessed(report: Report, manifest: Manifest) -> Report:

@@ -69,6 +69,8 @@ def check(
         debugger = pdb.Pdb()
         debugger.reset()
         debugger.interaction(caller, None)
+        if debugger.quitting:
+            raise SystemExit(1)
     try:
         raise error
     finally:

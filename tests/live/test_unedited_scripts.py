@@ -10,6 +10,7 @@ from support import Classifier, copy_program, crash, cudasafe, loader, only_repo
 from support.planted import bundles
 from support.processes import environment
 from support.rig.warm import COLD_PYTHON
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_cudasafe import CudaSafeCallback, load_bundle, replay
 
@@ -98,6 +99,24 @@ def test_the_debugger_stops_at_the_line_with_the_device_alive(gpu, tmp_path):
     assert "-> return self.words(ids)" in done.stdout and "(True, 25)" in done.stdout
     assert "OperandError: embedding: id 25" in done.stderr and "device-side assert" not in done.stderr
     assert (done.returncode, only_report(tmp_path)["culprit"]["dataset_indices"]) == (1, [9])
+
+
+def test_quitting_the_debugger_ends_the_script_quietly(gpu, tmp_path):
+    copy_program("unedited", tmp_path)
+    command = [COLD_PYTHON, "-m", "lightning_cudasafe", "run", "--pdb", "train.py", "record"]
+    done = subprocess.run(command, input="q\n", env=environment(), capture_output=True, text=True, timeout=300)
+    assert "embedding: id 25" in done.stderr and "Traceback" not in done.stderr
+    assert (done.returncode, bundles(tmp_path)) == (1, [])
+
+
+@pytest.mark.parametrize("diagnose", [False, True])
+@pytest.mark.parametrize("lowest", [0, 1])
+def test_subtracting_1_is_advised_only_if_no_batch_had_a_label_of_0(lowest, diagnose, gpu):
+    labels = torch.tensor([lowest, 1, 2, 3, 1, 2, 3, 3, 1, 2, 4, 3])
+    callback = CudaSafeCallback(diagnose=diagnose)
+    with pytest.raises(RuntimeError):
+        trainer(gpu, callback).fit(Classifier(), DataLoader(TensorDataset(torch.randn(12, 6), labels), 4))
+    assert ("subtract 1" in callback.report.fix) == (lowest == 1)
 
 
 def test_the_witness_reports_when_the_replay_is_switched_off(gpu):
