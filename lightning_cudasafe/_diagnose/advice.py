@@ -23,8 +23,15 @@ def advise_fix(failure: Failure, finding: Finding) -> str | None:
     fix = model_fix(failure, finding)
     culprit = finding.culprit
     count = finding.count
-    if culprit is None or not finding.names_samples or finding.has_found(Discovery.ADDED):
+    if culprit is None or finding.has_found(Discovery.ADDED):
         return fix
+    if not finding.names_samples:
+        may_be_a_mistake = fix and finding.holds_the_value and finding.conclusion.blame == "batch"
+        return (
+            f"If the value is a mistake, correct the data or the code that writes it. {fix}"
+            if may_be_a_mistake
+            else fix
+        )
     fix = fix or f"If the data is sound, change the step so that {failure.site.op or 'it'} can take it."
     if count and count.is_common:
         many = f"{share(count.prevalence)}, so the model and the data disagree."
@@ -62,6 +69,11 @@ def model_fix(failure: Failure, finding: Finding) -> str | None:
     if blame == "random_draw":
         return (
             f"The draw can give {failure.value}. Keep it within 0..{failure.size - 1}: check its bounds and rounding."
+        )
+    if "one_hot" in str(failure.site.op) and failure.value >= failure.size and failure.value not in MARKERS:
+        return (
+            f"If such values are real, one_hot needs {_needed(failure, finding, 'classes')} and has {failure.size}. "
+            "Raise num_classes, and widen what is computed from its result."
         )
     is_marker = failure.value in MARKERS and not (lead and _ARITHMETIC & {link.name for link in lead.chain[1:]})
     if failure.rule == "label_out_of_range" and (is_marker or finding.holds_the_value or trace is None):

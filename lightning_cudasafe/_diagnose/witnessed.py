@@ -56,7 +56,9 @@ def with_witness(
     if manifest.setup.loop == BARE:
         is_named = seen.culprit is not None and seen.culprit.dataset_indices
         if not is_named:
-            return replace(seen, advice=[_to_debug(manifest), *report.advice])
+            has_indices = failing is not None and any(feed.indices for feed in failing.feeds)
+            to_prove = [_to_bisect(manifest)] if has_indices else []
+            return replace(seen, advice=[*to_prove, _to_debug(manifest), *report.advice])
         return replace(seen, advice=[] if seen.prevalence else [_to_list_all(manifest)])
     if report.verdict in _FOUND:
         replayed = f"A replay failed elsewhere, at {report.op}: {report.problem}. So nobody is confirmed."
@@ -180,6 +182,11 @@ def _record(match: Match, row: int) -> Record:
 def _to_debug(manifest: Manifest) -> Advice:
     words = command("cudasafe", "run", "--pdb", manifest.setup.script or "SCRIPT")
     return Advice("To stop at that line with the tensors still readable, run this with your arguments:", words)
+
+
+def _to_bisect(manifest: Manifest) -> Advice:
+    words = command("cudasafe", "bisect", manifest.setup.script or "SCRIPT")
+    return Advice("To find the record by trial, run this with your arguments:", words)
 
 
 def _to_list_all(manifest: Manifest) -> Advice:

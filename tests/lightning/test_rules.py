@@ -17,7 +17,10 @@ def test_rule_names_the_value_its_valid_range_and_its_sample(name, gpu, tmp_path
     assert (report.culprit.inputs, report.culprit.dataset_indices) == (["batch"], [6])
 
 
-@pytest.mark.parametrize(("name", "words"), [("nll_loss", "ignore_index=255"), ("embedding", "what they index needs")])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("nll_loss", "ignore_index=255"), ("embedding", "what they index needs"), ("one_hot", "Raise num_classes")],
+)
 def test_the_fix_is_in_plain_words(name, words, tmp_path):
     model = Computes(lambda self, batch: CASES[name].function(batch))
     assert words in replay(crash(tmp_path, "cpu", model, DataLoader(values(CASES[name]), batch_size=4))).fix

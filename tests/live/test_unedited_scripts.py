@@ -41,12 +41,13 @@ def test_a_record_is_found_though_the_error_has_freed_the_loaders_iterator(crash
 def test_no_record_is_named_for_the_collate_functions_padding(way, value, crashed):
     report, _ = crashed(way)
     assert (report["value"], report["blame"], report["culprit"]["dataset_indices"]) == (value, "batch", None)
+    assert "correct the data or the code that writes it" in report["fix"]
 
 
 def test_no_record_is_named_for_a_position_that_is_also_an_id(crashed):
     report, printed = crashed("length")
     assert (report["module"], report["value"], report["culprit"], report["element"]) == ("positions", 8, None, [8])
-    assert "    cudasafe run --pdb train.py\n" in printed
+    assert "    cudasafe bisect train.py\n" in printed and "    cudasafe run --pdb train.py\n" in printed
     assert "too long for a table of 8 positions" in report["fix"]
 
 
@@ -77,6 +78,7 @@ def test_a_script_with_no_loader(ending, crashed, tmp_path):
     assert (report["value"], report["element"], report["step"]) == (8, [8], None)
     assert report["source"]["code"] == "return self.words(ids) + self.positions(positions)"
     assert "too long" in report["fix"] and "loader" not in str(report["advice"])
+    assert "bisect" not in str(report["advice"])
     if ending == "abort":  # again, past max_bundles
         (bundle,) = bundles(tmp_path)
         for number in range(9):
