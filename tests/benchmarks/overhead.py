@@ -29,7 +29,7 @@ _SLOW = ("snapshot every step", "detect_anomaly", "launch blocking")  # these si
 
 class Naive(pl.Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        self.saved = [part.to("cpu", copy=True) for part in batch]
+        self.saved = [part.to("cpu", copy=True) for part in batch if torch.is_tensor(part)]
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         outputs["loss"].item()
