@@ -84,6 +84,8 @@ def every_record(loader: DataLoader[Any]) -> Iterator[Any]:
         yield keys
         if drawn >= len(seen):  # a sampler may never end
             break
+    if seen.all():
+        return
     left = (index for index in indices_of(loader) if not seen[index])
     while keys := list(islice(left, size or 1)):
         yield keys if size or loader.batch_sampler is not None else keys[0]
