@@ -146,7 +146,8 @@ def _is_in_use(label: int, failure: Failure, finding: Finding) -> bool:
 def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: int, size: int) -> str | None:
     ops = {link.name for link in lead.chain[1:]} if lead else set()
     is_copied = lead is not None and lead.copied
-    rows = _needed(failure, finding, "rows" if "embedding" in str(failure.site.op) else "entries")
+    is_embedding = "embedding" in str(failure.site.op)
+    rows = _needed(failure, finding, "rows" if is_embedding else "entries")
     if finding.has_found(Discovery.TOGETHER) and value >= size:
         return (
             f"Together they need {rows}, and there are {size}. Raise that limit, or make batches that stay within it."
@@ -169,14 +170,15 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
     if is_copied and value < 0:
         return f"If {value} marks padding or a missing value, map it to a valid one and mask the result."
     if is_copied:
-        return f"If such values are real, what they index needs {rows}, and has {size}."
+        head = " Any head that predicts them needs as many outputs." if is_embedding else ""
+        return f"If such values are real, what they index needs {rows}, and has {size}.{head}"
     if finding.conclusion.blame == "batch":
         return None
     computed = f"The value is computed {f'from {lead.path}' if lead else 'in the step'}"
     larger = f" If the value is right, what it indexes needs {rows}." if value >= size else ""
     if finding.conclusion.blame == "mismatch" and larger:
         return f"{computed}. If that is right, what it indexes needs {rows}, and has {size}."
-    if value == size and ops & _ROUNDING and lead and not lead.candidates:
+    if value == size and size_for(failure, finding) == size + 1 and ops & _ROUNDING and lead and not lead.candidates:
         first = number(lead.chain[0].value)
         return f"{first} gives an index one past the end, as rounding up or an inclusive bound would.{larger}"
     return f"{computed}, and must lie in {failure.valid or f'0..{size - 1}'}. Check how it is computed.{larger}"

@@ -19,7 +19,12 @@ def test_rule_names_the_value_its_valid_range_and_its_sample(name, gpu, tmp_path
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("nll_loss", "ignore_index=255"), ("embedding", "what they index needs"), ("one_hot", "Raise num_classes")],
+    [
+        ("nll_loss", "ignore_index=255"),
+        ("embedding", "what they index needs"),
+        ("embedding", "Any head that predicts"),
+        ("one_hot", "Raise num_classes"),
+    ],
 )
 def test_the_fix_is_in_plain_words(name, words, tmp_path):
     model = Computes(lambda self, batch: CASES[name].function(batch))
