@@ -3,7 +3,6 @@
 import re
 
 from .._ops.failure import KERNEL_FAULT, Failure
-from .._ops.layout import leaves_of
 from .._ops.provenance import Hit, Start
 from .._ops.rules.fixes import MARKERS, UNDEFINED
 from .._report.wording import number, share
@@ -15,7 +14,6 @@ _ARITHMETIC = {"add", "sub", "rsub", "mul", "neg"}
 _ROUNDING = {"round", "ceil", "floor", "bucketize", "searchsorted", "int64", "int32", "div", "floor_divide"}
 _POSITIONS = re.compile(r"position|wpe|pos_?(emb|enc|table|$)", re.IGNORECASE)
 _ADDED_TOKENS = 1000  # an id further past the table than this is no added token
-HEALTHY_STEPS = 16
 
 
 def advise_fix(failure: Failure, finding: Finding) -> str | None:
@@ -48,6 +46,8 @@ def advise_fix(failure: Failure, finding: Finding) -> str | None:
 
 def size_for(failure: Failure, finding: Finding) -> int | None:
     """Of a table or a head that would take every value that was seen."""
+    if _field_of_that_size(failure, finding):
+        return None
     return (finding.count and finding.count.needed_size) or needed_size(failure)
 
 
@@ -137,13 +137,36 @@ def _for_a_label(failure: Failure, finding: Finding, value: int, classes: int) -
 
 def _is_in_use(label: int, failure: Failure, finding: Finding) -> bool:
     """Whether this batch or a healthy one has that label."""
-    if label in failure.also_holds or not (finding.suspect and finding.lead):
+    if label in failure.also_holds or finding.lead is None:
         return label in failure.also_holds
-    leaves = (leaves_of(peer.batch).get(finding.lead.path) for peer in finding.suspect.batch.healthy[:HEALTHY_STEPS])
-    return any(leaf is not None and label in leaf.long() for leaf in leaves)
+    fields = (batch.get(finding.lead.path) for batch in finding.batches)
+    return any(field is not None and label in field.long() for field in fields)
+
+
+def _field_of_that_size(failure: Failure, finding: Finding) -> str | None:
+    """The field whose length the index must stay below, as a graph's edges must stay below its number of nodes.
+
+    A table keeps its size, so only a length that differs in a healthy batch counts.
+    """
+    has_a_table = failure.rule != "index_out_of_range" or re.search("embedding|one_hot", str(failure.site.op))
+    is_negative = isinstance(failure.value, int) and failure.value < 0
+    if has_a_table or is_negative or not finding.holds_the_value:
+        return None
+    failing, *healthy = finding.batches or [{}]
+    for path, field in failing.items():
+        for dim, size in enumerate(field.shape):
+            others = [each[path].shape[dim] for each in healthy if path in each and each[path].dim() > dim]
+            if size == failure.size and any(other != size for other in others):
+                return path
+    return None
 
 
 def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: int, size: int) -> str | None:
+    if field := _field_of_that_size(failure, finding):
+        return (
+            f"What it indexes has {size} entries, as {field} has in this batch. So the index points past the data: "
+            "number it from 0 within its own sample, or supply the entries that are missing."
+        )
     ops = {link.name for link in lead.chain[1:]} if lead else set()
     is_copied = lead is not None and lead.copied
     is_embedding = "embedding" in str(failure.site.op)

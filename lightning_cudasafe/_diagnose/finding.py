@@ -3,11 +3,16 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from torch import Tensor
+
+from .._ops.layout import leaves_of
 from .._ops.provenance import Hit, Trace
 from .._report.model import Culprit, Divergence, Source
 from .conclusion import CheckResult, Conclusion, Discovery, Names, conclude
 from .count import Count
 from .suspect import Suspect
+
+HEALTHY_STEPS = 16  # that the advice looks at
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,15 @@ class Finding:
     divergence: Divergence | None = None
     count: Count | None = None
     forward_stack: list[Source] = field(default_factory=list)
+    recorded: list[dict[str, Tensor]] = field(default_factory=list)  # the `batches`, if there is no suspect
+
+    @cached_property
+    def batches(self) -> list[dict[str, Tensor]]:
+        """The tensors of the failing batch by their paths, and then those of some healthy batches."""
+        if self.suspect is None:
+            return self.recorded
+        batch = self.suspect.batch
+        return [leaves_of(each.batch) for each in (batch, *batch.healthy[:HEALTHY_STEPS])]
 
     @cached_property
     def conclusion(self) -> Conclusion:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from torch import Tensor
+
 from .._bundle import tensorfile
 from .._bundle.bundle import earlier_report
 from .._bundle.manifest import BARE, Manifest
@@ -19,9 +21,9 @@ from .._report.model import NOT_WITNESSED, Advice, Caveat, Culprit, Lead, Link, 
 from .._report.report import Report
 from .._report.wording import command, number
 from . import count
-from .advice import HEALTHY_STEPS, for_a_long_sequence, is_position_table
+from .advice import for_a_long_sequence, is_position_table
 from .checks import witness as checks
-from .finding import Finding
+from .finding import HEALTHY_STEPS, Finding
 from .judge import make_checks
 from .reports import with_finding
 
@@ -115,10 +117,10 @@ def _with_the_field(
     seconds: float,
 ) -> Report:
     failure = Failure.of(fault.violation, match.info.serial, Site(fault.op, fault.module, fault.source))
-    failure = replace(failure, also_holds=(*failure.also_holds, *_labels_in_use(failure, match, folder, manifest)))
     if fault.reduction is None:
         failure = replace(failure, picture=report.picture)
     finding = _judge(match, saved_triggers(folder), manifest, report)
+    finding = replace(finding, recorded=_recorded_batches(match, folder, manifest))
     # A prefetcher may have loaded a later step by the time of the fault.
     first = with_finding(replace(report, step=match.info.step, element=None), failure, finding)
     named = (first.culprit and first.culprit.dataset_indices) or []
@@ -132,14 +134,10 @@ def _with_the_field(
     return with_finding(first, failure, replace(finding, count=counted_records))
 
 
-def _labels_in_use(failure: Failure, match: Match, folder: Path, manifest: Manifest) -> list[int]:
-    """Which of 0 and the ignored label the same field had in earlier steps. The advice depends on that."""
-    if failure.rule != "label_out_of_range":
-        return []
+def _recorded_batches(match: Match, folder: Path, manifest: Manifest) -> list[dict[str, Tensor]]:
+    """The failing batch, and then earlier ones of the same loader. This runs none of the bundle's code."""
     earlier = [info for info in manifest.steps if info.serial < match.info.serial and info.loop == match.info.loop]
-    fields = [tensorfile.read(folder / info.file)[0].get(match.inputs[0]) for info in earlier[-HEALTHY_STEPS:]]
-    labels = [label for label in (0, failure.ignored) if label is not None]
-    return [label for label in labels if any(field is not None and label in field.long() for field in fields)]
+    return [tensorfile.read(folder / info.file)[0] for info in (match.info, *earlier[-HEALTHY_STEPS:])]
 
 
 def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: Report) -> Finding:

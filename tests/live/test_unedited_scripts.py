@@ -121,6 +121,26 @@ def test_subtracting_1_is_advised_only_if_no_batch_had_a_label_of_0(lowest, diag
     assert ("subtract 1" in callback.report.fix) == (lowest == 1)
 
 
+class Gathers(Classifier):
+    def loss(self, batch):
+        return self.net(batch["nodes"][batch["edges"]]).sum()
+
+
+def join_graphs(graphs):
+    starts = torch.tensor([0, *(len(nodes) for nodes, _ in graphs)]).cumsum(0)
+    edges = [edges + start for (_, edges), start in zip(graphs, starts, strict=False)]
+    return {"nodes": torch.cat([nodes for nodes, _ in graphs]), "edges": torch.cat(edges)}
+
+
+@pytest.mark.parametrize("diagnose", [False, True])
+def test_no_size_is_advised_for_an_index_into_the_batch_itself(diagnose, gpu):
+    graphs = [(torch.randn(3 + at, 6), torch.tensor([0, 999 if at == 9 else 2])) for at in range(12)]
+    callback = CudaSafeCallback(diagnose=diagnose)
+    with pytest.raises(RuntimeError):
+        trainer(gpu, callback).fit(Gathers(), DataLoader(graphs, 4, collate_fn=join_graphs))
+    assert "as batch['nodes'] has in this batch" in callback.report.fix and callback.report.needed_size is None
+
+
 def test_the_witness_reports_when_the_replay_is_switched_off(gpu):
     callback = CudaSafeCallback(diagnose=False)
     with pytest.raises(RuntimeError):
