@@ -15,6 +15,7 @@ _NOT_ABOUT_VALUES = re.compile(
     r"can't allocate memory|DataLoader worker|DataLoader timed out|"
     r"Connection (closed|reset) by peer|NCCL|gloo/|CUDNN_STATUS_NOT_SUPPORTED"
 )
+_COMPILER_FAILURES = ("BackendCompilerFailed", "InductorError", "InternalTorchDynamoError")
 _COMPILERS = ("torch._dynamo.", "torch._inductor.", "torch._functorch._aot_autograd.")  # they word errors their own way
 
 
@@ -28,7 +29,12 @@ def nonfinite_loss(step: Step) -> NonfiniteLoss:
 
 
 def is_unrelated(error: BaseException) -> bool:
-    """Whether no bad value can have caused it: an interrupt, or a failure of memory, a loader or communication."""
+    """Whether no bad value can have caused it: an interrupt, or a failure of memory, a loader or communication.
+
+    So is a failure to compile, since a compiler sees no values.
+    """
+    if type(error).__name__ in _COMPILER_FAILURES:
+        return True
     communication = getattr(torch.distributed, "DistError", ())
     if not isinstance(error, Exception) or isinstance(error, (NotImplementedError, RecursionError, communication)):
         return True

@@ -165,7 +165,9 @@ def _count(prevalence: Prevalence, triggers: list[Trigger]) -> str:
     indices = [trigger.dataset_index for trigger in triggers]
     more = f" and {prevalence.records - _MOST_ROWS:,} more" if prevalence.records > _MOST_ROWS else ""
     which = f": dataset indices {listed(indices[:_MOST_ROWS])}{more}" if len(indices) > 1 else ""
-    return f"{share(prevalence)}{which}" + ("" if prevalence.complete else ". The count did not reach the rest")
+    return f"{share(prevalence)} at that line{which}" + (
+        "" if prevalence.complete else ". The count did not reach the rest"
+    )
 
 
 def _source(source: Source) -> str:

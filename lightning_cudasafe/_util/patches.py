@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
 from operator import itemgetter
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from .bugs import passes_on
@@ -32,12 +32,16 @@ class _Switch:
         self.patches.set(home, name, self.installed)
 
     def _method(self, kind: type, name: str) -> WrapperFunction:
-        own = self.original
+        own: Any = self.original
+        is_function = type(own) is FunctionType
 
         @passes_on
         @wraps(getattr(kind, name))
         def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            call = getattr(super(kind, instance), name) if own is None else own.__get__(instance)
+            if is_function:  # the compiler of torch 2.6 cannot trace `__get__`
+                call: Any = partial(own, instance)
+            else:
+                call = getattr(super(kind, instance), name) if own is None else own.__get__(instance)
             for owner, wrapper in self.wrappers:
                 if owner is instance:
                     call = partial(wrapper, call)

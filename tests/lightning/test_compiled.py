@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Computes, crash
-from support.planted import accused
+from support import Computes, crash, trainer
+from support.planted import accused, bundles
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_cudasafe import replay
+from lightning_cudasafe import CudaSafeCallback, replay
 from lightning_cudasafe._bundle.manifest import read_manifest
 from lightning_cudasafe._diagnose.leads import find_leads
 
@@ -70,3 +70,13 @@ def takes_everything(self, ids):
 def test_other_ops_that_compiled_code_does_not_check_accuse_nobody(tmp_path):
     report = report_of(tmp_path, "cpu", torch.compile(takes_everything, backend=INDUCTORS_OPS), {25: -1, 29: 99})
     assert (report.op, accused(report), report.culprit.confirmed) == ("embedding", [29], True), str(report)
+
+
+def test_a_failure_to_compile_leaves_no_bundle_that_could_accuse_a_record(tmp_path):
+    def broken_backend(graph, inputs):
+        raise RuntimeError("no C++ compiler was found")
+
+    model = Computes(torch.compile(look_up, backend=broken_backend), table=nn.Embedding(10, 2))
+    with pytest.raises(RuntimeError, match="no C"):
+        trainer("cpu", CudaSafeCallback(tmp_path)).fit(model, DataLoader(torch.tensor([1, -1, 2, 3]), batch_size=4))
+    assert bundles(tmp_path) == []
