@@ -25,6 +25,7 @@ from .refusal import CannotScan
 Route = tuple[str | None, ...]  # the suffixes of an expression, with None for each sample's place in a list
 
 _HEALTHY_STEPS = 200
+_MOST_FOR_PYTHON = 128
 _MOST_MARKERS = 2  # values out of range that a step may be taken to mask
 _IGNORED_PIXEL = 255  # the usual marker in a segmentation mask
 
@@ -66,8 +67,8 @@ class FieldCheck:
             values = field
             valid = field.isfinite()
         else:
-            low, high = field.aminmax()
-            if self.valid.low <= low.item() and high.item() <= self.valid.high:
+            low, high = _extremes(field)
+            if self.valid.low <= low and high <= self.valid.high:
                 return None
             values = field.trunc() if self.takes_integers and field.is_floating_point() else field
             valid = (values >= self.valid.low) & (values <= self.valid.high)
@@ -180,6 +181,15 @@ def _dims_of(size: int, whole: Any, feed: Feed) -> Iterator[tuple[Route, int]]:
         for dim, length in enumerate(leaf.shape):
             if length == size and (dim or length != feed.size):
                 yield _route(whole, feed, path), dim
+
+
+def _extremes(field: Tensor) -> tuple[float, float]:
+    """For a batch of labels, Python is quicker than a call to torch."""
+    if field.dim() == 1 and field.dtype == torch.int64 and len(field) <= _MOST_FOR_PYTHON:
+        values = field.tolist()
+        return min(values), max(values)
+    low, high = field.aminmax()
+    return low.item(), high.item()
 
 
 def _tensors_at(batch: Any, route: Route) -> list[Tensor]:

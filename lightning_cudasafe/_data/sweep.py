@@ -73,18 +73,19 @@ def sweep(
 def every_record(loader: DataLoader[Any]) -> Iterator[Any]:
     """Yield the loader's own draws, which its collate function may rely on, and then the records that they miss."""
     dataset: Any = loader.dataset
-    seen = np.zeros(len(dataset), np.bool_)
+    seen = bytearray(len(dataset))
     drawn = 0
     size = None
     for keys in loader._index_sampler:
         indices = as_list(keys)
-        seen[indices] = True
+        for index in indices:
+            seen[index] = True
         drawn += len(indices)
         size = (loader.batch_size or 1) if type(keys) is list or np.ndim(keys) else None
         yield keys
         if drawn >= len(seen):  # a sampler may never end
             break
-    if seen.all():
+    if False not in seen:
         return
     left = (index for index in indices_of(loader) if not seen[index])
     while keys := list(islice(left, size or 1)):
