@@ -59,12 +59,12 @@ def watch(
         anchor_every,
         max_bundles,
         stop_on_nonfinite,
+        strict,
+        max_skipped,
         on_report=on_report,
         describe=describe,
     )
-    options = replace(options, describe=describe, strict=bool(strict))
-    if max_skipped is not None and max_skipped < 0:
-        raise ValueError(f"max_skipped must not be negative, got {max_skipped}")
+    options = replace(options, describe=describe)
     skips = with_the_commands(SkipList() if skip is None else read_skip_list(skip))
     settings = Settings(options, diagnose, time_limit, on_report, skips, bool(recover), max_skipped)
     if any(map(is_hugging_faces, parts)):

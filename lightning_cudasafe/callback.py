@@ -83,20 +83,19 @@ class CudaSafeCallback(RecordingCallback):
         strict: bool = False,
         max_skipped: int | None = None,
     ) -> None:
-        if max_skipped is not None and max_skipped < 0:
-            raise ValueError(f"max_skipped must not be negative, got {max_skipped}")
         self._max_skipped = max_skipped
-        options = checked_options(
+        self._options = checked_options(
             dirpath,
             time_limit,
             memory_budget,
             anchor_every,
             max_bundles,
             stop_on_nonfinite,
+            strict,
+            max_skipped,
             on_report=on_report,
             describe=describe,
         )
-        self._options = replace(options, strict=bool(strict))
         self._diagnose = diagnose
         self._time_limit = time_limit
         self._on_report = Portable(on_report)

@@ -17,6 +17,8 @@ def checked_options(
     anchor_every: int | None,
     max_bundles: int,
     stop_on_nonfinite: bool,
+    strict: bool,
+    max_skipped: int | None,
     **functions: Callable[..., Any] | None,
 ) -> Options:
     limits = {
@@ -28,6 +30,8 @@ def checked_options(
     for name, value in limits.items():
         if value is not None and value <= 0:
             raise ValueError(f"{name} must be positive, got {value}")
+    if max_skipped is not None and max_skipped < 0:
+        raise ValueError(f"max_skipped must not be negative, got {max_skipped}")
     for name, function in functions.items():
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
@@ -37,4 +41,5 @@ def checked_options(
     if url:
         check_url(url)
     folder = None if dirpath is None or url else Path(dirpath).expanduser().absolute()
-    return Options(folder, memory_budget and int(memory_budget), anchor_every, max_bundles, stop_on_nonfinite, url)
+    budget = memory_budget and int(memory_budget)
+    return Options(folder, budget, anchor_every, max_bundles, stop_on_nonfinite, url, strict=bool(strict))
