@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._bundle import tensorfile
 from .._bundle.bundle import earlier_report
-from .._bundle.manifest import BARE, Manifest
+from .._bundle.manifest import BARE, Manifest, StepInfo
 from .._data.screening import Question, Screening
 from .._live.fault import WitnessedFault, find_fault, report_of
 from .._live.fields import Match, find_in_batch, holds
@@ -56,17 +56,23 @@ def with_witness(
     if report.divergence:
         seen = replace(seen, divergence=report.divergence, fix=report.fix)
     if manifest.setup.loop == BARE:
-        is_named = seen.culprit is not None and seen.culprit.dataset_indices
-        if not is_named:
-            has_indices = failing is not None and any(feed.indices for feed in failing.feeds)
-            to_prove = [_to_bisect(manifest)] if has_indices else []
-            return replace(seen, advice=[*to_prove, _to_debug(manifest), *report.advice])
-        return replace(seen, advice=[] if seen.prevalence else [_to_list_all(manifest)])
+        return replace(seen, advice=_next_steps(seen, failing, manifest))
     if report.verdict in _FOUND:
         replayed = f"A replay failed elsewhere, at {report.op}: {report.problem}. So nobody is confirmed."
     else:
         replayed = report.explanation or ""
     return replace(seen, explanation=f"{seen.explanation} {replayed}".strip())
+
+
+def _next_steps(report: Report, failing: StepInfo | None, manifest: Manifest) -> list[Advice]:
+    """What to run next, for a script that gave no step to replay."""
+    if report.culprit is not None and report.culprit.dataset_indices:
+        to_list = _run_again("To list every record that fails", manifest, "bisect", "--all")
+        return [] if report.prevalence else [to_list]
+    has_indices = failing is not None and any(feed.indices for feed in failing.feeds)
+    to_prove = [_run_again("To find the record by trial", manifest, "bisect")] if has_indices else []
+    to_debug = _run_again("To stop at that line with the tensors still readable", manifest, "run", "--pdb")
+    return [*to_prove, to_debug, *report.advice]
 
 
 def _agrees(report: Report, fault: WitnessedFault, step: Step | None) -> bool:
@@ -177,19 +183,10 @@ def _record(match: Match, row: int) -> Record:
     return Record((feed.within or feed.indices)[row], datasets[row % len(datasets)], {})
 
 
-def _to_debug(manifest: Manifest) -> Advice:
-    words = command("cudasafe", "run", "--pdb", manifest.setup.script or "SCRIPT")
-    return Advice("To stop at that line with the tensors still readable, run this with your arguments:", words)
-
-
-def _to_bisect(manifest: Manifest) -> Advice:
-    words = command("cudasafe", "bisect", manifest.setup.script or "SCRIPT")
-    return Advice("To find the record by trial, run this with your arguments:", words)
-
-
-def _to_list_all(manifest: Manifest) -> Advice:
-    words = command("cudasafe", "bisect", "--all", manifest.setup.script or "SCRIPT")
-    return Advice("To list every record that fails, run this with your arguments:", words)
+def _run_again(purpose: str, manifest: Manifest, *arguments: str) -> Advice:
+    """Advise running the script under `cudasafe` with these arguments."""
+    words = command("cudasafe", *arguments, manifest.setup.script or "SCRIPT")
+    return Advice(f"{purpose}, run this with your arguments:", words)
 
 
 def _unwitnessed(report: Report, manifest: Manifest) -> Report:
@@ -199,9 +196,7 @@ def _unwitnessed(report: Report, manifest: Manifest) -> Report:
         return report
     if passed_over := cause.witness_log.passed_over:
         message = "To keep its cost low, the witness passed over some of the last calls of such ops."
-        advice = Advice(
-            "To check every one, run this with your arguments:", command("cudasafe", "run", "--strict", script)
-        )
+        advice = _run_again("To check every one", manifest, "run", "--strict")
     else:
         message = "The fault may be in a custom, fused or compiled kernel, which the witness cannot see."
         blocking = f"CUDA_LAUNCH_BLOCKING=1 {command('python', script)}"
