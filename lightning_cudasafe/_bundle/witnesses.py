@@ -8,7 +8,7 @@ from .._report.model import Source
 
 @dataclass(frozen=True)
 class Witness:
-    """The last call on one stream and thread that the device reached."""
+    """A call that the device reached."""
 
     op: str  # the name of its rule
     arguments: dict[str, Any]  # numbers, lists, and for each tensor the fields of a WitnessedTensor
@@ -35,5 +35,6 @@ class WitnessedTensor:
 class WitnessLog:
     """What the witness knows at a crash."""
 
-    witnesses: list[Witness] = field(default_factory=list)
+    witnesses: list[Witness] = field(default_factory=list)  # the last call of each stream and thread
     passed_over: int = 0  # calls since the last of those that it had no time or room for
+    earlier: list[Witness] = field(default_factory=list)  # the latest other calls of the same ops and modules

@@ -1,6 +1,6 @@
-"""The failed op's precondition as a check of one field of a batch, narrowed until it passes every healthy step.
+"""The failed op's precondition as a check of a batch's fields, which passes every healthy step.
 
-A step may mask some values or use one column, so being out of range is not enough to make a record bad.
+A step may mask some values, so being out of range is not enough to make a record bad.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from .._bundle.containers import children, is_within, walk
 from .._bundle.manifest import Feed, Manifest, StepInfo
 from .._ops.edits import others_than
 from .._ops.layout import leaves_of
-from .._report.model import ValidRange, Value, as_value
+from .._report.model import BatchField, ValidRange, Value, as_value
 from .._report.report import Report
 from .._report.wording import listed
 from .refusal import CannotScan
@@ -31,32 +31,41 @@ _IGNORED_PIXEL = 255  # the usual marker in a segmentation mask
 
 
 @dataclass(frozen=True)
-class FieldCheck:
-    """A check of one field.
+class _Part:
+    """One field, with the route that leads to it from one loader's batch."""
 
-    `root` is the part of a step's batch that one loader gives, and `route` leads from there to the field.
-    """
+    field: BatchField
+    route: Route
+    width: int | None  # of its last dim, if only some columns are checked
+
+    def tensors(self, batch: Any) -> list[Tensor]:
+        found = _tensors_at(batch, self.route)
+        if self.field.columns is None:
+            return found
+        if any(each.shape[-1:] != (self.width,) for each in found):
+            raise CannotScan(f"the step takes some columns of {self.field.path}, whose width varies")
+        return [each[..., self.field.columns] for each in found]
+
+
+@dataclass(frozen=True)
+class FieldCheck:
+    """A check of the fields that index one table. `root` is the part of a step's batch that their loader gives."""
 
     root: str
-    route: Route
+    parts: tuple[_Part, ...]
     valid: ValidRange | None  # None if any finite value will do
     takes_integers: bool
     allowed: tuple[float, ...] = ()
-    column: int | None = None
-    bounds: tuple[tuple[Route, int], ...] = ()  # the dims of the batch that may be what the field indexes
+    bounds: tuple[tuple[Route, int], ...] = ()  # the dims of the batch that may be what the fields index
 
     def __str__(self) -> str:
-        path = self.root + "".join(suffix or "[*]" for suffix in self.route)
-        column = "" if self.column is None else f"[..., {self.column}]"
+        fields = " and ".join(str(part.field) for part in self.parts)
         others = f" or {listed([f'{each:g}' for each in self.allowed])}" if self.allowed else ""
-        return f"{path}{column} is {self.valid or 'finite'}{others}"
+        return f"{fields} {'are' if self.parts[1:] else 'is'} {self.valid or 'finite'}{others}"
 
     def fields(self, batch: Any) -> list[Tensor]:
         """Return the batch's tensors that are checked, or an empty list if it has no such field."""
-        found = _tensors_at(batch, self.route)
-        if self.column is None:
-            return found
-        return [each[..., self.column] for each in found if each.dim() and each.shape[-1] > self.column]
+        return [tensor for part in self.parts for tensor in part.tensors(batch)]
 
     def offending(self, field: Tensor) -> Tensor | None:
         """Return a mask of the bad elements, or None if there are none."""
@@ -98,14 +107,14 @@ def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
     culprit = report.culprit
     valid = report.valid
     is_nan = bool(report.chain) and isinstance(report.chain[0].value, str)
-    if not (culprit and culprit.inputs and (is_nan or (report.is_copied and valid))):
+    if not (culprit and report.checked_fields):
         raise CannotScan("the bad value is not a field of the batch that has left a range")
     feed = manifest.feed_of(culprit)
     info = next(each for each in manifest.steps if each.step == culprit.step)
     whole = revive.load_step(bundle / info.file)["batch"]
     batch = dict(walk(whole))[feed.path]
-    route = _route(whole, feed, culprit.inputs[0])
-    check = FieldCheck(feed.path, route, None, takes_integers=report.rule != "not_a_probability")
+    parts = tuple(_part(field, whole, feed) for field in report.checked_fields)
+    check = FieldCheck(feed.path, parts, None, takes_integers=report.rule != "not_a_probability")
     if valid and not is_nan:
         has_table = report.rule != "index_out_of_range" or str(report.op).startswith("embedding")
         bounds = () if has_table else tuple(_dims_of(valid.high + 1, whole, feed))
@@ -114,34 +123,24 @@ def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
     guilty = check.fields(batch)
     if not check.fails(guilty):
         raise CannotScan(f"{culprit.inputs[0]} does not hold the bad value as the loader gives it")
-    healthy = [
-        each[others_than(culprit.samples, len(each))] for each in guilty if culprit.samples and _has_rows(each, feed)
-    ]
+    # Without a proof, nothing shows that the batch's other samples would have passed the calls after the fault.
+    samples = culprit.samples if culprit.confirmed else None
+    healthy = [each[others_than(samples, len(each))] for each in guilty if samples and _has_rows(each, feed)]
     for earlier in _healthy_batches(bundle, manifest, info, feed):
         check.require_same_range(earlier)
         healthy += check.fields(earlier)
-    narrowed = _narrowed(check, guilty, healthy)
-    if narrowed and narrowed.fails(narrowed.fields(batch)):
+    markers = set(check.bad_values(healthy))
+    padding = sorted(each for each in markers if not isinstance(each, str) and (each < 0 or each == _IGNORED_PIXEL))
+    narrowed = replace(check, allowed=(*check.allowed, *padding))
+    if len(padding) == len(markers) <= _MOST_MARKERS and narrowed.fails(guilty):
         return narrowed
     raise CannotScan(f"healthy samples have values out of range in {culprit.inputs[0]} too, so it tells nothing")
 
 
-def _narrowed(check: FieldCheck, guilty: list[Tensor], healthy: list[Tensor]) -> FieldCheck | None:
-    """Make the check pass all of `healthy`, by allowing padding values or keeping to one column, if that is enough."""
-    markers = set(check.bad_values(healthy))
-    if not markers:
-        return check
-    # Values past the end are not padding: they may be another column's ids.
-    padding = sorted(each for each in markers if not isinstance(each, str) and (each < 0 or each == _IGNORED_PIXEL))
-    if len(padding) == len(markers) <= _MOST_MARKERS:
-        return replace(check, allowed=(*check.allowed, *padding))
-    widths = {each.shape[-1] if each.dim() > 1 else None for each in (*guilty, *healthy)}
-    if len(widths) != 1 or None in widths:
-        return None
-    masks = [mask.flatten(0, -2).any(0) for each in guilty if (mask := check.offending(each)) is not None]
-    columns = torch.stack(masks).any(0).nonzero().flatten().tolist()
-    clean = [column for column in columns if not check.fails([each[..., column] for each in healthy])]
-    return replace(check, column=clean[0]) if len(clean) == 1 else None
+def _part(field: BatchField, whole: Any, feed: Feed) -> _Part:
+    route = _route(whole, feed, field.path.replace("[*]", "[0]"))
+    width = leaves_of(whole)[field.path.replace("[*]", "[0]")].shape[-1] if field.columns else None
+    return _Part(field, route, width)
 
 
 def _healthy_batches(bundle: Path, manifest: Manifest, culprit: StepInfo, feed: Feed) -> Iterator[Any]:

@@ -47,10 +47,12 @@ def sweep(
             swept.records += len(indices)
             check.require_same_range(batch)
             masks = [mask for each in fields if (mask := check.offending(each)) is not None]
-            if masks and loader.collate_fn is default_collate and masks[0].shape[:1] == (len(indices),):
-                rows = masks[0].reshape(len(indices), -1).any(1).nonzero().flatten().tolist()
-                suspects += [[indices[row]] for row in rows]
-            elif masks:
+            if not masks:
+                continue
+            if loader.collate_fn is default_collate and all(mask.shape[:1] == (len(indices),) for mask in masks):
+                rows = {row for mask in masks for row in mask.nonzero()[:, 0].unique().tolist()}
+                suspects += [[indices[row]] for row in sorted(rows)]
+            else:
                 suspects.append(indices)
     except CannotScan:
         raise

@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
 
+from .._bundle.containers import is_within
 from .._data.screening import Screening
 from .._ops.failure import Failure
+from .._ops.layout import leaves_of
 from .._ops.rules.fixes import MARKERS
+from .._ops.table_fields import as_fields
 from .._replay.trial import Outcome, Trial
 from .._replay.trial_error import TrialError, TrialErrorKind
-from .._report.model import Prevalence, Trigger, Value
+from .._report.model import BatchField, Prevalence, Trigger, Value
 from .._report.report import Report
 from .._report.skip_limit import is_common
 from .samples import Items
@@ -23,6 +26,7 @@ from .trials import Stopped
 SECONDS = 30  # at most, out of the diagnosis's time limit
 
 _PURPOSE = "counting the records that do the same"
+_SHARE_FOR_FIELDS = 0.5  # of the time that is left
 _MOST_LISTED = 1000
 _TRIED_OF_A_KIND = 3  # records with a bad value; if none of them passes, the step does not mask such values
 _MOST_FOUND_BY_TRIALS = 100  # each costs two, and by then the share is known
@@ -77,6 +81,20 @@ def count_records(
         needed_size(failure, [value for each in failing.values() for value in each]),
         is_common(failure.rule, values, expected, screening.total),
     )
+
+
+def table_fields(suspect: Suspect) -> list[BatchField]:
+    """Trace all that the step gives to the failing table, also in the calls that the run never reached."""
+    batch = suspect.batch
+    own, *_ = suspect.holders
+    others = [leaf for path, leaf in leaves_of(batch.batch, batch.root).items() if path != own.path]
+    is_the_only_one = own.mask.dim() < 2 and all(leaf.is_floating_point() for leaf in others)
+    if is_the_only_one or not own.copied or batch.layout is None:
+        return []
+    trial = replace(suspect.trial, traced=frozenset([batch.info.serial]), follows=suspect.case.failure)
+    trace = suspect.case.trials.run(trial, _PURPOSE, _SHARE_FOR_FIELDS).trace
+    hits = [hit for hit in trace.hits if hit.copied and is_within(hit.path, batch.root)] if trace else []
+    return as_fields((batch.layout.field_of(hit.path), hit.mask) for hit in hits)
 
 
 def earlier_count(earlier: Report | None, report: Report) -> Count | None:

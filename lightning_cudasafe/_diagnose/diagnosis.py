@@ -72,8 +72,11 @@ def diagnose(
             finding = judge(trace_failure(trials, weighted, needs_every_step))
             first = note([found], finding)
     caveats_so_far = _with_time_limit(first, trials).caveats  # a count that runs out of time says so itself
-    counted = replace(finding, count=_count(trials, finding, first, earlier))
-    return replace(report([found], counted) if counted.count else first, caveats=caveats_so_far)
+    with suppress(Stopped):
+        if finding.suspect and finding.suspect.holders and finding.culprit:
+            finding = replace(finding, table_fields=count.table_fields(finding.suspect))
+    finding = replace(finding, count=_count(trials, finding, report([found], finding), earlier))
+    return replace(report([found], finding), caveats=caveats_so_far)
 
 
 def _with_time_limit(report: Report, trials: Trials) -> Report:

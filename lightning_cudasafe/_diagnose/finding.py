@@ -1,5 +1,6 @@
 """What the judge answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from .._ops.layout import leaves_of
 from .._ops.provenance import Hit, Trace
-from .._report.model import Culprit, Divergence, Source
+from .._report.model import BatchField, Culprit, Divergence, Source
 from .conclusion import CheckResult, Conclusion, Discovery, Names, conclude
 from .count import Count
 from .suspect import Suspect
@@ -28,13 +29,14 @@ class Finding:
     divergence: Divergence | None = None
     count: Count | None = None
     forward_stack: list[Source] = field(default_factory=list)
-    recorded: list[dict[str, Tensor]] = field(default_factory=list)  # the `batches`, if there is no suspect
+    read_batches: Callable[[], list[dict[str, Tensor]]] = list  # gives `batches` if there is no suspect
+    table_fields: list[BatchField] = field(default_factory=list)  # all that are known to index the failing table
 
     @cached_property
     def batches(self) -> list[dict[str, Tensor]]:
         """The tensors of the failing batch by their paths, and then those of some healthy batches."""
         if self.suspect is None:
-            return self.recorded
+            return self.read_batches()
         batch = self.suspect.batch
         return [leaves_of(each.batch) for each in (batch, *batch.healthy[:HEALTHY_STEPS])]
 

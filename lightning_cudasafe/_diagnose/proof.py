@@ -104,8 +104,9 @@ class Prover:
                 yield replacement, pool
         everyone = self._everyone
         half = self.samples.size // 2
-        groups = [others_than(suspected, len(everyone)), everyone[:half], everyone[half:], everyone[:1], everyone[-1:]]
-        for group in dict.fromkeys(map(tuple, [*groups, everyone[half : half + 1]])):
+        spare = others_than(suspected, len(everyone)) or everyone
+        singles = [[spare[at]] for at in (0, -1, len(spare) // 2)]
+        for group in dict.fromkeys(map(tuple, [spare, everyone[:half], everyone[half:], *singles])):
             if 0 < len(group) < len(everyone):
                 yield self.samples, list(group)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from .._bundle.manifest import Manifest
 from .._ops.failure import Failure
 from .._ops.summary import draw, summarise_step
-from .._report.model import TIME_LIMIT, Caveat, Lead, Verdict
+from .._report.model import TIME_LIMIT, BatchField, Caveat, Lead, Verdict
 from .._report.report import Report
 from .._report.wording import listed
 from .advice import advise_fix, model_fix, size_for
@@ -45,12 +45,23 @@ def with_finding(report: Report, failure: Failure, finding: Finding) -> Report:
         needed_size=size_for(failure, finding),
         prevalence=count.prevalence if count else None,
         triggers=count.triggers if count and finding.names_samples else [],
+        checked_fields=_checked_fields(failure, finding),
         token=failure.token if finding.holds_the_value else None,
         divergence=finding.divergence,
         chain=lead.chain if lead else [],
         picture=draw(lead.path, lead.mask) if lead and finding.holds_the_value else failure.picture,
         leads=_leads(report, finding),
     )
+
+
+def _checked_fields(failure: Failure, finding: Finding) -> list[BatchField]:
+    """Return the fields in which a count or a scan can look for such values. A computed value has none."""
+    lead = finding.lead
+    if lead is None or not (lead.nonfinite or (lead.copied and failure.valid)):
+        return []
+    layout = finding.suspect and finding.suspect.batch.layout
+    path = layout.field_of(lead.path) if layout else lead.path
+    return finding.table_fields if any(each.path == path for each in finding.table_fields) else [BatchField(path)]
 
 
 def _leads(report: Report, finding: Finding) -> list[Lead]:

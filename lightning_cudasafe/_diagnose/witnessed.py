@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from .._bundle.bundle import earlier_report
 from .._bundle.manifest import BARE, Manifest, StepInfo
 from .._data.screening import Question, Screening
 from .._live.fault import WitnessedFault, find_fault, report_of
-from .._live.fields import Match, find_in_batch, holds
+from .._live.fields import Match, find_in_batch, holds, table_fields
 from .._ops.failure import Failure
 from .._ops.provenance import Hit
 from .._ops.sites import Site
@@ -126,7 +127,11 @@ def _with_the_field(
     if fault.reduction is None:
         failure = replace(failure, picture=report.picture)
     finding = _judge(match, saved_triggers(folder), manifest, report)
-    finding = replace(finding, recorded=_recorded_batches(match, folder, manifest))
+    finding = replace(
+        finding,
+        read_batches=partial(_recorded_batches, match, folder, manifest),
+        table_fields=table_fields(fault, match, folder, manifest),
+    )
     # A prefetcher may have loaded a later step by the time of the fault.
     first = with_finding(replace(report, step=match.info.step, element=None), failure, finding)
     named = (first.culprit and first.culprit.dataset_indices) or []

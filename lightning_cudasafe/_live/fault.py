@@ -1,6 +1,7 @@
 """Apply the rules to a crash's witnesses, and say which one was the fault."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,11 +11,13 @@ from torch import Tensor
 
 from .._bundle.device_errors import DeviceErrorKind
 from .._bundle.manifest import Cause, Setup
-from .._bundle.witnesses import Witness, WitnessedTensor
+from .._bundle.witnesses import Witness, WitnessedTensor, WitnessLog
+from .._ops.ops import Arguments
 from .._ops.rules import fixes
 from .._ops.rules.checks import Violation, first_violation
 from .._ops.rules.kernels import as_cuda_reads
 from .._ops.summary import draw
+from .._ops.table_fields import operands_with_range
 from .._report.model import Source
 from .._report.report import Report
 
@@ -83,6 +86,7 @@ def report_of(finding: WitnessedFault, bundle: str, error: str) -> Report:
         picture=draw(f"the operand of {finding.op}", violation.offending) if is_whole else None,
         element=finding.element,
         valid=violation.valid,
+        needed_size=_needed_size(violation),
         in_backward=finding.backward_of is not None,
     )
 
@@ -100,6 +104,15 @@ def print_unsaved(cause: Cause, setup: Setup) -> None:
             print(report_of(finding, "", cause.headline), file=sys.stderr, flush=True)
 
 
+def _needed_size(violation: Violation) -> int | None:
+    """Return the size of a table or a head that would take this operand, or None if a larger one would not help."""
+    value = violation.value
+    if violation.size is None or not isinstance(value, int) or value < violation.size:
+        return None
+    others = violation.operand[violation.offending].unique().tolist()
+    return 1 + int(max([value, *(each for each in others if each not in fixes.MARKERS)]))
+
+
 def _fix(violation: Violation) -> str | None:
     value = violation.value
     if isinstance(value, str):
@@ -107,8 +120,7 @@ def _fix(violation: Violation) -> str | None:
     if violation.size is None or not isinstance(value, int):
         return violation.fix
     is_label = violation.rule == "label_out_of_range"
-    others = violation.operand[violation.offending].unique().tolist()
-    needed = 1 + int(max([value, *(each for each in others if each not in fixes.MARKERS)]))
+    needed = _needed_size(violation) or violation.size
     can_ignore = violation.ignored == fixes.DEFAULT_IGNORE_INDEX
     return fixes.out_of_range(value, violation.size, needed, is_label=is_label, can_ignore=can_ignore)
 
@@ -123,7 +135,24 @@ def _explains(violation: Violation, witness: Witness, cause: Cause) -> bool:
     return cause.device_error_kind in violation.device_error_kinds
 
 
-def _finding(witness: Witness, setup: Setup) -> WitnessedFault | None:
+def operands_like(fault: WitnessedFault, log: WitnessLog) -> Iterator[WitnessedFault]:
+    """Yield the fault's operand and those of earlier calls to its table, each as if all its elements were bad."""
+    violation = fault.violation
+    if fault.reduction is not None or violation.valid is None or not isinstance(violation.value, (int, float)):
+        return
+    operands = [(fault.serial, violation.operand)]
+    for witness in log.earlier:
+        arguments, reductions = _rebuilt(witness)
+        if witness.op in fault.op.split() and witness.module == fault.module and not reductions:
+            found = operands_with_range(witness.op, arguments, violation.value, violation.valid)
+            operands += [(witness.serial, operand) for operand in found]
+    for serial, operand in operands:
+        whole = replace(violation, operand=operand, offending=torch.ones_like(operand, dtype=torch.bool))
+        yield replace(fault, violation=whole, serial=serial)
+
+
+def _rebuilt(witness: Witness) -> tuple[Arguments, dict[int, tuple[Tensor, int]]]:
+    """Return a call's arguments, and by the id of each reduced operand its whole reduction and its original size."""
     reductions: dict[int, tuple[Tensor, int]] = {}
 
     def rebuilt(value: Any) -> Any:
@@ -139,7 +168,11 @@ def _finding(witness: Witness, setup: Setup) -> WitnessedFault | None:
             return extremes
         return tensor
 
-    arguments = {name: rebuilt(value) for name, value in witness.arguments.items()}
+    return {name: rebuilt(value) for name, value in witness.arguments.items()}, reductions
+
+
+def _finding(witness: Witness, setup: Setup) -> WitnessedFault | None:
+    arguments, reductions = _rebuilt(witness)
     if witness.op == "embedding_bag" and reductions:  # its offsets are places in the whole operand
         arguments["offsets"] = arguments["offsets"][:0]
     if setup.device_type == "cuda":

@@ -13,7 +13,9 @@ from .._bundle import tensorfile
 from .._bundle.containers import ROOT, is_within
 from .._bundle.manifest import BARE, Feed, Manifest, StepInfo
 from .._ops.layout import is_equal
-from .fault import WitnessedFault, unexpanded
+from .._ops.table_fields import as_fields
+from .._report.model import BatchField
+from .fault import WitnessedFault, operands_like, unexpanded
 from .reduction import reduced
 
 _MOST_DIMS = 4  # that are tried in every order
@@ -66,6 +68,18 @@ def find_in_batch(finding: WitnessedFault, folder: Path, manifest: Manifest) -> 
                 assert mask is not None
                 return Match(info, inputs, mask, tensors[inputs[0]][mask], _may_be_chance(finding))
     return None
+
+
+def table_fields(fault: WitnessedFault, match: Match, folder: Path, manifest: Manifest) -> list[BatchField]:
+    """Return the fields of the same loader that the failing table was seen to be given, in this step or the last."""
+    assert manifest.cause.witness_log is not None
+    used = []
+    for whole in operands_like(fault, manifest.cause.witness_log):
+        other = find_in_batch(whole, folder, manifest)
+        is_same_loader = other and other.feed and match.feed and other.feed.loader == match.feed.loader
+        if other and is_same_loader and not other.may_be_chance:
+            used.append((other.inputs[0], other.offending))
+    return as_fields(used)
 
 
 def _may_be_chance(finding: WitnessedFault) -> bool:

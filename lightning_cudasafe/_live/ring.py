@@ -9,6 +9,7 @@ import os
 import pickle
 import struct
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ PENDING, WITHDRAWN = range(2)
 _SEGMENTS = 8
 _SEGMENT = 2**20
 _MOST_QUEUES = 32
+_MOST_EARLIER = 8  # calls, which show what other fields index the same table
 _HEADER = struct.Struct("qq")  # of a segment: its serial number, and where its entries end
 _ENTRY = struct.Struct("6i8x")  # its size, its state, its note's start and end, and its last operand's start and end
 _STATE = struct.Struct("i")
@@ -127,9 +129,10 @@ def read_file(file: int, run_id: str) -> WitnessLog:
 def read(memory: Any, run_id: str) -> WitnessLog:
     """Return the last copy that landed from each device, stream and thread.
 
-    The device survived the ops before those.
+    The device survived the ops before those. If a step made such a call more than once, the latest are returned too.
     """
     latest: dict[object, tuple[int, Note]] = {}
+    landed = []
     seen_up_to = 0
     for entry in _entries_in(memory):
         _, state, start, end, first, last = _ENTRY.unpack_from(memory, entry)
@@ -138,10 +141,16 @@ def read(memory: Any, run_id: str) -> WitnessLog:
             key = *note.queue, note.raised is None
             latest.pop(key, None)  # so that they stay in the order of their calls
             latest[key] = entry, note
+            landed.append((entry, note))
             seen_up_to = note.passed_over
     witnesses = [_witness(memory, entry, note, run_id) for entry, note in latest.values()]
+    lasts = {entry for entry, _ in latest.values()}
+    places = {(note.op, note.module) for _, note in latest.values()}
+    calls = Counter((note.op, note.module, note.step) for _, note in landed if (note.op, note.module) in places)
+    repeated = [(entry, note) for entry, note in landed if calls[note.op, note.module, note.step] > 1]
+    earlier = [_witness(memory, entry, note, run_id) for entry, note in repeated[-_MOST_EARLIER:] if entry not in lasts]
     (passed_over,) = _COUNT.unpack_from(memory, _PASSED_OVER)
-    return WitnessLog(witnesses[-_MOST_QUEUES:], passed_over - seen_up_to)
+    return WitnessLog(witnesses[-_MOST_QUEUES:], passed_over - seen_up_to, earlier)
 
 
 def _entries_in(memory: Any) -> Iterator[int]:

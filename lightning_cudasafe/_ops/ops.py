@@ -89,6 +89,10 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return [map_tensors(function, item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
+def with_tensor_replaced(arguments: Arguments, old: Tensor, new: Tensor) -> Arguments:
+    return {name: map_tensors(lambda each: new if each is old else each, value) for name, value in arguments.items()}
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     """List the tensors in nested lists and tuples.
 

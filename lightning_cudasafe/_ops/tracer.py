@@ -24,13 +24,14 @@ from .._util.patches import Patches
 from .._util.shape_only_tensors import Unknown, is_shape_only, with_zeros
 from .failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, NAN_IN_COLLECTIVE, NONFINITE_LOSS, Failure
 from .flow import Part
-from .ops import bind, draws, is_view, map_tensors, short_name, tensors_in
+from .ops import bind, draws, is_view, map_tensors, short_name, tensors_in, with_tensor_replaced
 from .placement import Placement, is_on_host
 from .rules import fixes
 from .rules.checks import RULES, Violation, first_violation
 from .rules.kernels import Kernels, in_fused_kernel
 from .sites import Site, Sites, format_step_stack
 from .summary import draw, merged, summarise
+from .table_fields import operands_with_range
 from .tape import Tape
 
 _WANTS_A_GPU = re.compile(
@@ -71,7 +72,11 @@ class Tracer:
         fatal: bool,
         halt_at_silent: bool,
         hook: Callable[[], str | None],
+        follows: Failure | None,
     ) -> None:
+        """If it `follows` a failure, the step goes on past broken rules, and `followed` gets that table's operands."""
+        self._follows = follows
+        self.followed: list[Part] = []
         self._module = module
         self._device = device
         self._kernels = kernels
@@ -136,9 +141,9 @@ class Tracer:
         compiled = self._kernels.if_compiled(name, site.backward) if violation else None
         if compiled is not None:
             violation = first_violation(name, arguments, compiled.rule)
-        if violation is not None and self._is_fatal(violation, tensors):
+        if violation is not None and (self._follows or self._is_fatal(violation, tensors)):
             safe = self._on_violation(violation, site)
-            arguments = {key: safe if value is violation.operand else value for key, value in arguments.items()}
+            arguments = with_tensor_replaced(arguments, violation.operand, safe)
         if arguments is not read or (read is not given and self._device.is_host):  # a device reads them itself
             args = ()
             kwargs = arguments
@@ -181,8 +186,8 @@ class Tracer:
             violation = None if is_shape_only(tensor) else self._check("one_hot", arguments, site)
             if violation is not None:
                 caught = self._from_violation(violation, site)
-                if self._is_fatal(violation, [tensor]):
-                    self._halt(caught)
+                if self._follows or self._is_fatal(violation, [tensor]):
+                    tensor = self._on_violation(violation, site)
         try:
             return call_for_user(function, tensor, num_classes)
         except RuntimeError as error:
@@ -228,6 +233,7 @@ class Tracer:
     def _check(self, name: str, arguments: dict[str, Any], site: Site) -> Violation | None:
         try:
             violation = first_violation(name, arguments)
+            self._follow(name, arguments, site)
         except Unknown:
             self._note_unchecked(site)
             if name != "binary_cross_entropy" or is_shape_only(arguments["target"]):  # its target is checked first
@@ -235,6 +241,14 @@ class Tracer:
             violation = None
         self.checked.add(site)
         return violation
+
+    def _follow(self, name: str, arguments: dict[str, Any], site: Site) -> None:
+        failure = self._follows
+        if not (failure and self._tape and failure.valid and isinstance(failure.value, (int, float))):
+            return
+        if (site.op, site.module) == (failure.site.op, failure.site.module):
+            for operand in operands_with_range(name, arguments, failure.value, failure.valid):
+                self.followed.append((self._tape.host(operand), torch.ones(operand.shape, dtype=torch.bool)))
 
     def _note_unchecked(self, site: Site) -> None:
         place = f" in {site.module}" if site.module else ""
@@ -261,7 +275,7 @@ class Tracer:
     def _on_violation(self, violation: Violation, site: Site) -> Tensor:
         """Halts, unless the kernel would not assert: then returns an operand that is safe to go on with."""
         caught = self._from_violation(violation, site)
-        if violation.asserts or self._halt_at_silent:
+        if (violation.asserts or self._halt_at_silent) and not self._follows:
             self._halt(caught)
         self.silent = self.silent or caught.failure
         return violation.operand.masked_fill(violation.offending, 0)

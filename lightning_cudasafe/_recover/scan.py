@@ -75,7 +75,7 @@ def scan_script(bundle: Path, command: Sequence[str]) -> tuple[Report, Findings]
     manifest, _ = open_for_replay(bundle, has_model=False)
     is_lightning = manifest.setup.loop == "lightning"
     report = diagnosed(bundle)
-    if report.is_copied and report.valid is None:  # the reports of earlier releases lack the range
+    if report.is_copied and not report.checked_fields:  # its diagnosis was cut short, or is an earlier release's
         report = replay(bundle)
     _check_scannable(report)
     with unwinding(), tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:

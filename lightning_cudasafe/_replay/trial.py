@@ -72,6 +72,7 @@ class Trial:
     passes_missing_kernels: bool = False  # a step that the CPU cannot finish counts for as far as it got
     traced: frozenset[int] | None = None  # trace the failure, and be sure to tape these steps
     tapes_all: bool = False  # as far as memory allows: a hook may use what any step of the epoch left
+    follows: Failure | None = None  # trace instead all that the last step gives to this failure's table
     runs_callbacks: bool = True
     before_step: Callable[[StepInfo, LoopState], None] | None = None
 
@@ -235,6 +236,7 @@ class Replayer:
             self.fatal,
             trial.halt_at_silent,
             lambda: outcome.hooks.running,
+            trial.follows,
         )
 
         def note_loss(loss: torch.Tensor) -> None:
@@ -251,14 +253,15 @@ class Replayer:
             runner.before_reduction(tracer.check_gradients)
         room = min(limit.free for limit in limits()) // 2
         tape = None if trial.traced is None else Tape(room, trial.traced, runner.state.module.parameters())
-        latest = trial.steps if trial.tapes_all else trial.steps[-_TAPED_STEPS:]
+        latest = [] if trial.follows else trial.steps if trial.tapes_all else trial.steps[-_TAPED_STEPS:]
         taped = {info.serial for info in latest}.union(trial.traced or ())
         state = list(named_state(runner.state.module, runner.state.optimizers))
         nonfinite = _nonfinite(runner) if len(trial.steps) > 1 else set()
         leak(runner, tracer)
         # Anomaly mode's own NaN check would fire on a gradient scaler's routine overflows.
         could_be_backward = trial.must_reach is None or trial.must_reach.backward  # no weights, no NaN to trace
-        with torch.autograd.set_detect_anomaly(tape is not None and could_be_backward, check_nan=False):
+        needs_forward_stacks = tape is not None and could_be_backward and not trial.follows
+        with torch.autograd.set_detect_anomaly(needs_forward_stacks, check_nan=False):
             for number, info in enumerate([*trial.steps, *trial.steps[-1:] * len(trial.further_batches)]):
                 batch = self._prepare(runner, info, device)
                 if trial.before_step:
@@ -307,7 +310,11 @@ class Replayer:
         outcome.healthy_operands = tracer.healthy_operands
         if on_failure and caught and tracer.stopped_by:
             on_failure(caught.failure, tracer.stopped_by)
-        if tape is not None and caught is not None:
+        if tape is not None and tracer.followed:
+            restore_values()
+            with _disable_current_modes():
+                outcome.trace = trace(tape, len(tape.steps[-1].entries), tracer.followed, state, are_bad_values=True)
+        elif tape is not None and caught is not None and not trial.follows:
             state += named_state(runner.state.module, runner.state.optimizers)
             are_bad_values = caught.failure.value is not None
             state = [(name, tensor) for name, tensor in state if not is_shape_only(tensor)]

@@ -124,6 +124,19 @@ class Prevalence:
 
 
 @dataclass(frozen=True)
+class BatchField:
+    """A tensor of the batch, or some places along its last dim. `[*]` in the path stands for each sample of a list."""
+
+    path: str
+    columns: list[int] | None = None
+
+    def __str__(self) -> str:
+        if self.columns is None:
+            return self.path
+        return f"{self.path}[..., {self.columns if self.columns[1:] else self.columns[0]}]"
+
+
+@dataclass(frozen=True)
 class Trigger:
     """A record that the count found to break the rule. That does not say that the record is wrong."""
 
@@ -237,3 +250,4 @@ class Diagnosis:
     valid: ValidRange | None = None
     needed_size: int | None = None
     in_backward: bool = False
+    checked_fields: list[BatchField] = field(default_factory=list)

@@ -20,7 +20,6 @@ from .model import (
     Record,
     Source,
     Step,
-    Trigger,
 )
 from .wording import command, counted, listed, number, position, printable, share, spread
 
@@ -148,7 +147,7 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
     if report.explanation:
         yield ("proof" if report.culprit and report.culprit.confirmed else "finding"), report.explanation
     if report.prevalence:
-        yield "count", _count(report.prevalence, report.triggers)
+        yield "count", _count(report.prevalence, report)
     for pair in report.comparisons[:_MOST_ROWS]:
         yield "ranges", f"{pair.guilty.name}: {spread(pair.guilty)} here, {spread(pair.healthy)} when healthy"
     if report.divergence:
@@ -161,13 +160,13 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
     yield from (("caveat", caveat.message) for caveat in report.caveats if caveat.matters)
 
 
-def _count(prevalence: Prevalence, triggers: list[Trigger]) -> str:
-    indices = [trigger.dataset_index for trigger in triggers]
+def _count(prevalence: Prevalence, report: Diagnosis) -> str:
+    where = f" in {listed(report.checked_fields, 3)}" if report.checked_fields else ""
+    indices = [trigger.dataset_index for trigger in report.triggers]
     more = f" and {prevalence.records - _MOST_ROWS:,} more" if prevalence.records > _MOST_ROWS else ""
     which = f": dataset indices {listed(indices[:_MOST_ROWS])}{more}" if len(indices) > 1 else ""
-    return f"{share(prevalence)} at that line{which}" + (
-        "" if prevalence.complete else ". The count did not reach the rest"
-    )
+    partial = "" if prevalence.complete else ". The count did not reach the rest"
+    return f"{share(prevalence)}{where}{which}{partial}"
 
 
 def _source(source: Source) -> str:

@@ -136,6 +136,51 @@ def test_the_crashed_run_lends_its_records_for_trials_of_a_computed_value():
     assert (report.blame, astuple(report.prevalence), report.needed_size) == ("sample", (2, 1000, True), 16)
 
 
+def triples(bad_heads, bad_tails):
+    """A head, a relation and a tail. The relations have a larger table of their own."""
+    rows = torch.stack([torch.arange(200) % 9, torch.arange(200) % 40, torch.arange(200) % 7], 1)
+    rows[bad_heads, 0] = 9
+    rows[bad_tails, 2] = 11
+    return rows
+
+
+ONE_TABLE_FOR_TWO_FIELDS = {
+    "columns": (
+        lambda rows: rows,
+        lambda self, rows: self.table(rows[:, 0]) + self.relations(rows[:, 1]) - self.table(rows[:, 2]),
+        ["batch[..., [0, 2]]"],
+    ),
+    "tensors in one call": (
+        lambda rows: TensorDataset(*rows.unbind(1)),
+        lambda self, batch: self.table(torch.cat([batch[0], batch[2]])).sum() + self.relations(batch[1]),
+        ["batch[0]", "batch[2]"],
+    ),
+    "a plain tensor": (
+        lambda rows: TensorDataset(*rows.unbind(1)),
+        lambda self, batch: self.table.weight[batch[0]] + self.relations.weight[batch[1]] - self.table.weight[batch[2]],
+        ["batch[0]", "batch[2]"],
+    ),
+    "one_hot": (
+        lambda rows: rows,
+        lambda self, rows: sum(nn.functional.one_hot(rows[:, at], n).sum() for at, n in enumerate([9, 40, 9])),
+        ["batch[..., [0, 2]]"],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "heads", "tails"),
+    [*((way, [45, 150], [90, 150, 199]) for way in ONE_TABLE_FOR_TWO_FIELDS), ("columns", [0, 3], [1, 8, 15, 99])],
+)
+def test_every_field_that_indexes_the_table_is_counted_and_no_other(way, heads, tails):
+    dataset, step, fields = ONE_TABLE_FOR_TWO_FIELDS[way]
+    model = Computes(step, table=nn.Embedding(9, 2), relations=nn.Embedding(40, 2))
+    report = diagnosed(model, dataset(triples(heads, tails)), recover=True)
+    assert [each.dataset_index for each in report.triggers] == sorted({*heads, *tails})
+    assert (report.prevalence.complete, report.needed_size, report.culprit.confirmed) == (True, 12, True)
+    assert list(map(str, report.checked_fields)) == fields
+
+
 class Lazy(Dataset):
     """Ten million records, of which 1 in 50 has the tenth class. `on_read` sees those that only a count reaches."""
 

@@ -48,7 +48,15 @@ def test_no_record_is_named_for_a_position_that_is_also_an_id(crashed):
     report, printed = crashed("length")
     assert (report["module"], report["value"], report["culprit"], report["element"]) == ("positions", 8, None, [8])
     assert "    cudasafe bisect train.py\n" in printed and "    cudasafe run --pdb train.py\n" in printed
-    assert "too long for a table of 8 positions" in report["fix"]
+    assert "too long for a table of 8 positions" in report["fix"] and report["needed_size"] == 9
+
+
+def test_the_count_and_a_scan_cover_each_column_that_the_table_was_seen_to_be_given(crashed, tmp_path):
+    report, printed = crashed("triples")
+    assert ([each["dataset_index"] for each in report["triggers"]], report["needed_size"]) == ([30, 50, 55], 10)
+    assert "3 of 60 records break this rule in batch[..., [0, 2]]" in printed
+    cudasafe("scan", report["bundle"], "train.py", "triples")
+    assert json.loads((tmp_path / "bad.json").read_text())["by_loader"] == {"train": [30, 50, 55]}
 
 
 def test_no_record_is_named_for_one_number_that_matches_by_chance(crashed):

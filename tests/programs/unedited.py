@@ -41,6 +41,16 @@ def train_in_a_for_loop(texts, padding=0):
         model(batch.cuda()).sum().item()
 
 
+def triples():
+    """The first and the last column index one table, and the middle one a larger table."""
+    rows = torch.stack([torch.arange(60) % 8, torch.arange(60) % 20, torch.arange(60) % 7], 1)
+    rows[[30, 50], 0] = 8
+    rows[55, 2] = 9
+    for batch in DataLoader(rows, 8):
+        head, relation, tail = batch.cuda().unbind(1)
+        (model.positions(head) + model.words(relation) - model.positions(tail)).sum().item()
+
+
 def coincide():
     """The table is indexed by a counter. At 8 it equals the record's own number, as earlier ones exceeded it."""
     for step, number in enumerate(DataLoader([torch.tensor(16 - step) for step in range(12)])):
@@ -85,6 +95,8 @@ try:
     elif way == "length":
         texts[11] = torch.full((9,), 8)  # its ids are the bad position too
         train(texts)
+    elif way == "triples":
+        triples()
     else:
         {"generate": generate, "kernel": custom_kernel, "coincide": coincide, "compiled": compiled_epoch}[way]()
 except RuntimeError:

@@ -117,7 +117,8 @@ def _report(state: RecordSearch, proved: list[_Proved], otherwise: CheckResult, 
     count = _count(state, alike) if state.find_all else earlier_count(base, report)
     judged = with_finding(report, seen.failure, Finding([result], candidate, count=count))
     if base and base.culprit and base.culprit.dataset_indices == indices:  # the witness has shown more of that record
-        return replace(judged, chain=base.chain, picture=base.picture, fix=base.fix, model_fix=base.model_fix)
+        kept = ("chain", "picture", "fix", "model_fix", "checked_fields")
+        return replace(judged, **{name: getattr(base, name) for name in kept})
     return judged
 
 

@@ -156,7 +156,9 @@ def _comes_again(suspect: Suspect, items: Items, place: int, accused: list[int])
     # A reading in which the accused were picked for failing is no evidence for them.
     first = 1 if _was_proved_with_other_items(suspect) else 0
     is_worth_more = place in accused[:_MOST_READ_AGAIN]
-    is_by_value = suspect.holders and (suspect.batch.feed.default_collate or suspect.holds_the_value(items, place))
+    # A sample may be accused for a later call, in a field that the trace has not reached.
+    is_traced_row = suspect.batch.feed.default_collate and place in (suspect.traced_rows or [place])
+    is_by_value = suspect.holders and (is_traced_row or suspect.holds_the_value(items, place))
     if not (is_by_value or (is_worth_more and suspect.prover)):
         return True
 
