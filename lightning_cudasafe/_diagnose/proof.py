@@ -1,5 +1,6 @@
 """Test samples by experiment: swap in healthy ones, at the same random states."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
@@ -15,6 +16,7 @@ from .trials import Trials
 
 _MOST_FIELDS = 12
 _PEERS_ALONE = 3
+_TRIED_AS_REPLACEMENTS = 6  # single samples of the batch itself, where no healthy batch serves
 
 Seats = Mapping[int, tuple[Samples, int]]
 
@@ -105,7 +107,7 @@ class Prover:
         everyone = self._everyone
         half = self.samples.size // 2
         spare = others_than(suspected, len(everyone)) or everyone
-        singles = [[spare[at]] for at in (0, -1, len(spare) // 2)]
+        singles = [[sample] for sample in spare[:: math.ceil(len(spare) / _TRIED_AS_REPLACEMENTS)]]
         for group in dict.fromkeys(map(tuple, [spare, everyone[:half], everyone[half:], *singles])):
             if 0 < len(group) < len(everyone):
                 yield self.samples, list(group)
