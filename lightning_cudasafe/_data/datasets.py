@@ -120,7 +120,7 @@ def _changed_columns(dataset: Any, theirs: dict[str, str]) -> set[int]:
 
 
 def _changed_contents(dataset: Any, theirs: list[int]) -> set[int]:
-    """Do the same for a list of an earlier release, which has one checksum of the dataset's attributes per probe."""
+    """Return the probes that differ from an earlier release's list, which has one checksum for each."""
     changed = set()
     for number, (index, checksum) in enumerate(zip(_probes(len(dataset)), theirs, strict=False)):
         inner, _, at = locate(dataset, index)

@@ -183,7 +183,7 @@ def _dims_of(size: int, whole: Any, feed: Feed) -> Iterator[tuple[Route, int]]:
 
 
 def _extremes(field: Tensor) -> tuple[float, float]:
-    """For a batch of labels, Python is quicker than a call to torch."""
+    """Return the smallest and the largest value. For a batch of labels, Python is quicker than torch."""
     if field.dim() == 1 and field.dtype == torch.int64 and len(field) <= _MOST_FOR_PYTHON:
         values = field.tolist()
         return min(values), max(values)

@@ -17,7 +17,10 @@ _ADDED_TOKENS = 1000  # an id further past the table than this is no added token
 
 
 def advise_fix(failure: Failure, finding: Finding) -> str | None:
-    """None when the cause is not known. A named sample gets both fixes, the one that the count favours first."""
+    """Return the report's `fix`, or None if the cause is not known.
+
+    A named sample gets two fixes, one to the data and one to the model. The one that the count favours comes first.
+    """
     fix = model_fix(failure, finding)
     culprit = finding.culprit
     count = finding.count
@@ -45,14 +48,14 @@ def advise_fix(failure: Failure, finding: Finding) -> str | None:
 
 
 def size_for(failure: Failure, finding: Finding) -> int | None:
-    """Of a table or a head that would take every value that was seen."""
+    """Return the size of a table or a head that would take every value that was seen."""
     if _field_of_that_size(failure, finding):
         return None
     return (finding.count and finding.count.needed_size) or needed_size(failure)
 
 
 def model_fix(failure: Failure, finding: Finding) -> str | None:
-    """The change to the model or the step, which keeps every record."""
+    """Return the change to the model or the step that would keep every record."""
     blame = finding.conclusion.blame
     trace = finding.trace
     lead = finding.lead
@@ -94,7 +97,7 @@ def for_a_long_sequence(positions: int, how_far: str) -> str:
 
 
 def _needed(failure: Failure, finding: Finding, unit: str) -> str:
-    """Records that the count did not reach may need more."""
+    """Put the needed size into words. It is a lower bound unless the count has reached every record."""
     is_partial = finding.count is None or not finding.count.prevalence.complete
     return f"{size_for(failure, finding)} {unit}" + (" or more" if is_partial else "")
 
@@ -144,7 +147,7 @@ def _is_in_use(label: int, failure: Failure, finding: Finding) -> bool:
 
 
 def _field_of_that_size(failure: Failure, finding: Finding) -> str | None:
-    """The field whose length the index must stay below, as a graph's edges must stay below its number of nodes.
+    """Return the field whose length the index must stay below, as a graph's edges must stay below its nodes' number.
 
     A table keeps its size, so only a length that differs in a healthy batch counts.
     """

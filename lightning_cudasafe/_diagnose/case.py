@@ -40,13 +40,13 @@ class Case:
 
     @property
     def needed_steps(self) -> list[int]:
-        """Those that a bisect has found to cause the failure together. A NaN has only one source."""
+        """The steps that a bisect has found to cause the failure together. A NaN has one source, and so has none."""
         has_nan = self.trace.origin is not None or any(hit.nonfinite for hit in self.trace.hits)
         return [info.serial for info in self.trial.steps] if self.needs_every_step and not has_nan else []
 
     @cached_property
     def divergence(self) -> Divergence | None:
-        """Only where the bad value may have grown with the weights."""
+        """How training ran away. It is looked for only where the bad value may have grown with the weights."""
         trace = self.trace
         if self.why_untraced:
             may_have_grown = self.failure.is_nonfinite
@@ -58,17 +58,18 @@ class Case:
         return find_divergence(self.trials.manifest, self.outcome) if may_have_grown else None
 
     def batches_of(self, serial: int) -> list[LoaderBatch]:
-        """One for each loader of that step. Those that the trace reaches come first."""
+        """Return a step's batches, one for each loader. Those that the trace reaches come first."""
         batches = self.trials.batches.of(self.trial, self.trials.step_infos[serial], self.failure.serial)
         return sorted(batches, key=lambda batch: not self.hits_in(batch))
 
     def hits_in(self, batch: LoaderBatch) -> list[Hit]:
-        """The most telling first."""
+        """Return the elements of this batch that the trace reaches, the most telling first."""
         hits = [hit for hit in self.trace.hits if hit.serial == batch.info.serial and is_within(hit.path, batch.root)]
         return sorted(hits, key=lambda hit: (not hit.nonfinite, not hit.copied, not hit.exact))
 
 
 def trace_failure(trials: Trials, attempt: Attempt, needs_every_step: bool) -> Case:
+    """Run the failing trial again on a tape, to follow its bad value back to the batch."""
     trial = attempt.trial
     failure = attempt.outcome.failure
     poisoned_at = attempt.outcome.poisoned_at

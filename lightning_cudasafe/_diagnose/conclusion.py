@@ -79,9 +79,10 @@ class Conclusion:
 
 
 def conclude(results: Sequence[CheckResult], is_common: bool) -> Conclusion:
-    """`is_common`: the count has found the fault in more records than a job may skip.
+    """Turn the checks' results into blame, and confirm a record only if every check has passed.
 
     The last failure decides, because the last checks ask whether the trials for the others can be trusted at all.
+    `is_common` says that the count has found the fault in more records than a job may skip.
     """
     failures = [result for result in results if result.status is Status.FAILED]
     explanation = " ".join(dict.fromkeys(result.reason for result in results if result.reason))

@@ -49,7 +49,10 @@ class Count:
 def count_records(
     failure: Failure, own: Sequence[int], screening: Screening, trier: "Trier | None" = None
 ) -> Count | None:
-    """`own` are the culprit's dataset indices. Without a `trier`, a bad value in the field is enough."""
+    """Count the records that fail, or return None if nothing could be learnt of them.
+
+    `own` are the culprit's dataset indices. Without a `trier`, a bad value in the field is enough.
+    """
     failing = dict(screening.values or {})
     if screening.values is None:
         untried = list(screening.items.get("indices", ()))
@@ -98,7 +101,7 @@ def table_fields(suspect: Suspect) -> list[BatchField]:
 
 
 def earlier_count(earlier: Report | None, report: Report) -> Count | None:
-    """The one that was made while the dataset was at hand, if it is of the same fault."""
+    """Return the count that was made while the dataset was at hand, if it is of the same fault."""
     if earlier is None or earlier.prevalence is None:
         return None
     if (earlier.module, earlier.rule, earlier.value) != (report.module, report.rule, report.value):
@@ -107,13 +110,16 @@ def earlier_count(earlier: Report | None, report: Report) -> Count | None:
 
 
 def bad_values(failure: Failure) -> list[Value]:
-    """The first, and the largest."""
+    """Return the failure's first bad value, and its largest."""
     largest = [failure.size - 1 + failure.excess] if failure.size is not None and failure.excess else []
     return [*([] if failure.value is None else [failure.value]), *largest]
 
 
 def needed_size(failure: Failure, values: Sequence[Value] = ()) -> int | None:
-    """None unless a larger table or head would take the failure's value. No table is made for another's outlier."""
+    """Return the size of a table or a head that takes these values, or None if a larger one would not help.
+
+    A value far above the others is left out, since no table would be made for it.
+    """
     if failure.size is None or not isinstance(failure.value, int) or failure.value < failure.size:
         return None
     largest = failure.value
@@ -124,7 +130,7 @@ def needed_size(failure: Failure, values: Sequence[Value] = ()) -> int | None:
 
 
 def _chief(values: list[Value], failure: Failure) -> Value | None:
-    """The one that stands for a record which holds several."""
+    """Choose the value that stands for a record which holds several."""
     return failure.value if failure.value in values else next(iter(values), None)
 
 
@@ -142,7 +148,7 @@ class Trier:
         self._most_batches = _MOST_BATCHES if suspect.batch.info.serial == self._failure.serial else 1
 
     def maybe_masked(self, values: dict[int, list[Value]]) -> list[int]:
-        """The records that need trials of their own, because one with the same kind of bad value has passed."""
+        """Return the records that need trials of their own, because one with the same kind of value has passed."""
         kinds = defaultdict(list)
         for index, held in values.items():
             first = held[0]
@@ -156,7 +162,10 @@ class Trier:
         return untried
 
     def outcomes(self, indices: list[int]) -> Iterator[tuple[int, Outcome]]:
-        """For as many as it is worth trying. The records of a batch that does not pass are tried one by one."""
+        """Yield records with their outcomes, for as many as it is worth trying.
+
+        They are tried in batches, and those of a batch that does not pass are tried one by one.
+        """
         at_hand = [index for index in indices if index in self._places]
         groups = deque(at_hand[at : at + self._batch_size] for at in range(0, len(at_hand), self._batch_size))
         length = min(4, self._most_batches)
@@ -183,7 +192,7 @@ class Trier:
                     unanswered = 0 if outcome.passed or outcome.fails_like(self._failure) else unanswered + 1
 
     def _try(self, groups: list[list[int]], size: int | None = None) -> Outcome:
-        """One batch after another, up to the first that fails."""
+        """Run a trial with a batch of each group in turn, up to the first that fails."""
         left = self._deadline - time.monotonic()
         trials = self._suspect.case.trials
         if left <= 0:
@@ -198,14 +207,14 @@ class Trier:
         return trials.run(trial, _PURPOSE, share_of_time=min(left / max(trials.seconds_left, left), 1))
 
     def _collated(self, group: list[int], size: int) -> object:
-        """They are repeated to fill the batch, whose size the step may rely on."""
+        """Collate these records, repeated to fill the batch, since the step may rely on its size."""
         places = [self._places[index] for index in islice(cycle(group), size)]
         items = self._records.items
         return self._records.collated([items[at] for at in places]) if items else self._records.alone[places[0]]
 
     @cached_property
     def _trial(self) -> Trial:
-        """Without the steps that lead up to the failing one, unless the failure needs them."""
+        """The trial to use. It lacks the steps before the failing one, unless the failure needs them."""
         trial = self._suspect.trial
         alone = replace(trial, steps=trial.steps[-1:])
         is_needless = len(trial.steps) > 1 and self._suspect.batch.info.serial == self._failure.serial

@@ -37,7 +37,10 @@ _SO_FAR = Caveat(UNFINISHED, "The diagnosis was ended before it had finished. Re
 def diagnose(
     trials: Trials, device: str, keep: Callable[[Report], object] = bool, earlier: Report | None = None
 ) -> Report:
-    """`keep` gets the best report so far after each stage. `earlier` is the bundle's own, which may have a count."""
+    """Reproduce the bundle's failure, judge it, and count the records that share it.
+
+    `keep` gets the best report so far after each stage. `earlier` is the bundle's own report, which may have a count.
+    """
     needs_every_step = trials.manifest.is_reduced and not trials.has_fresh_model
 
     def report(attempts: list[Attempt], finding: Finding = _UNJUDGED) -> Report:
@@ -86,7 +89,10 @@ def _with_time_limit(report: Report, trials: Trials) -> Report:
 
 
 def _from_older_snapshot(trials: Trials, found: Attempt, finding: Finding) -> Attempt | None:
-    """When the value came from the module's state, the batch that put it there may precede the snapshot."""
+    """Reproduce the failure from the oldest snapshot, if its value may have come from the module's state.
+
+    The batch that put it there may precede the latest snapshot.
+    """
     failure = found.outcome.failure
     trace = finding.trace
     assert failure is not None
@@ -103,7 +109,7 @@ def _from_older_snapshot(trials: Trials, found: Attempt, finding: Finding) -> At
 
 
 def _with_weights(trials: Trials, modes: list[Mode], found: Attempt, finding: Finding) -> Attempt | None:
-    """When a replay without them has met the fault, and cannot say whose it is."""
+    """Reproduce the failure with weights, if a shape-only replay has met it and cannot say whose it is."""
     is_open = finding.conclusion.blame is None or (finding.names_samples and not finding.conclusion.confirmed)
     if not (is_open and found.trial.shape_only and modes[0].shape_only and modes[1:]):
         return None
@@ -114,7 +120,7 @@ def _with_weights(trials: Trials, modes: list[Mode], found: Attempt, finding: Fi
 
 
 def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | None) -> count.Count | None:
-    """Over the dataset while the crashed process has it, and otherwise over the records that the bundle holds."""
+    """Count over the dataset while the crashed process has it, and otherwise over the records in the bundle."""
     suspect = finding.suspect
     culprit = finding.culprit
     if suspect is None or culprit is None or not (culprit.dataset_indices or finding.conclusion.blame == "mismatch"):
@@ -184,7 +190,7 @@ def _reproduced(trials: Trials, found: Attempt, finding: Finding) -> Report:
 
 
 def _comparisons(found: Attempt, failure: Failure, finding: Finding) -> list[Comparison]:
-    """The kernel's operands beside those of its healthy calls, and the accused samples beside the rest."""
+    """Set the kernel's operands beside those of its healthy calls, and the accused samples beside the rest."""
     site = failure.site
     healthy = found.outcome.healthy_operands
     culprit = finding.culprit

@@ -1,4 +1,8 @@
-"""Search a batch for the samples whose replacement cures the step: among its items if possible, or else its rows."""
+"""Search a batch for the samples whose replacement cures the step: among its items if possible, or else its rows.
+
+Items are collated again for each trial, which serves graphs, packing, mixup, sorting and filtering. Swaps also work
+where the trace is blind, as in NumPy or a custom kernel.
+"""
 
 from contextlib import suppress
 from dataclasses import replace

@@ -28,6 +28,7 @@ _MOST_OUTLIERS = 4
 
 
 def judge(case: Case) -> Finding:
+    """Make the checks of the failure, then those of the likeliest batch, and then those of the trials' fidelity."""
     results = make_checks(failure_checks.CHECKS, case)
     if results[-1].status is Status.FAILED:
         outlier = _earlier_outlier(case) if case.divergence else None
@@ -44,7 +45,7 @@ def judge(case: Case) -> Finding:
 def make_checks(
     checks: Sequence[Callable[[Subject], CheckResult]], subject: Subject, if_stopped: CheckResult = _STOPPED
 ) -> list[CheckResult]:
-    """In their order, up to the first that fails."""
+    """Make the checks in their order, up to the first that fails."""
     results = []
     for check in checks:
         try:
@@ -58,6 +59,7 @@ def make_checks(
 
 
 def _examine(suspect: Suspect, hint: int | None = None) -> Finding:
+    """Isolate the samples of one batch that cause the failure, and make the checks of a batch."""
     suspect = isolate(suspect, hint)
     # Only the trace can name a sample that the checks have had no time for.
     is_traced = suspect.accused and suspect.is_certain and not suspect.healthy_with_the_value
@@ -71,6 +73,7 @@ def _examine(suspect: Suspect, hint: int | None = None) -> Finding:
 
 
 def _likeliest(case: Case) -> Finding:
+    """Examine each batch that may be the cause, and return the finding that says most."""
     usual = _candidate_steps(case)
     findings = []
     for serial in case.needed_steps or usual:
@@ -92,7 +95,10 @@ def _likeliest(case: Case) -> Finding:
 
 
 def _candidate_steps(case: Case) -> list[int]:
-    """A sample that merely meets what an earlier one left behind is innocent, though replacing it is a cure."""
+    """Return the steps that the trace leads to, rather than the one that failed.
+
+    A sample that merely meets what an earlier one left behind is innocent, though replacing it is a cure.
+    """
     trace = case.trace
     if nonfinite := [hit.serial for hit in trace.hits if hit.nonfinite]:
         return [min(nonfinite)]
@@ -104,7 +110,10 @@ def _candidate_steps(case: Case) -> list[int]:
 
 
 def _suspect(case: Case, batch: LoaderBatch) -> Suspect:
-    """A hook that gathers a whole epoch may have been given bad values by several steps. The others stand aside."""
+    """Make a suspect of the batch, with any other batch that holds the bad value replaced by a healthy one.
+
+    A hook that gathers a whole epoch may have been given bad values by several steps.
+    """
     trial = case.trial
     batches = case.trials.batches
     step = batch.info.step
@@ -122,7 +131,7 @@ def _suspect(case: Case, batch: LoaderBatch) -> Suspect:
 
 
 def _too_long(case: Case) -> Finding | None:
-    """An index that no element of a batch leads to may come from one of its sizes."""
+    """Blame a size of the batch if cutting it cures the step, where no element leads to the bad index."""
     if case.trace.hits or not (excess := case.failure.excess):
         return None
     with suppress(Stopped):
@@ -149,7 +158,10 @@ def _too_long(case: Case) -> Finding | None:
 
 
 def _earlier_outlier(case: Case) -> Finding | None:
-    """A wild sample can ruin the weights without making them non-finite."""
+    """Look for an earlier sample that lies far outside the others, and whose replacement cures the failure.
+
+    Such a sample can ruin the weights without making them non-finite.
+    """
     if case.trial.shape_only or not (case.trace.origin or case.trace.hits):
         return None
     for _, batch, row in sorted(_outliers(case), key=lambda found: -found[0])[:_MOST_OUTLIERS]:

@@ -51,7 +51,10 @@ class Prover:
         self._outcomes: dict[object, Outcome] = {}
 
     def prove(self, suspected: Sequence[int], *, certain: bool) -> Proof | None:
-        """With `certain`, each suspected sample is known to hold a bad value."""
+        """Find the samples whose replacement cures the step, or return None if there are none.
+
+        With `certain`, each suspected sample is known to hold a bad value.
+        """
         for self._replacement, self._pool in self._possible_replacements(suspected):  # noqa: B020
             candidates = others_than(self._pool if self._replacement is self.samples else [], self.samples.size)
             if self._replace(candidates).passed:
@@ -61,7 +64,7 @@ class Prover:
         return None
 
     def fails_by_itself(self, sample: int) -> bool:
-        """In another place and alone. One that merely came last, or only added to a total, passes there."""
+        """Whether the sample fails in another place and alone. One that came last or added to a total does not."""
         if not (others := others_than([sample], self.samples.size)):
             return True
         if self.alone(sample).passed:
@@ -72,7 +75,10 @@ class Prover:
         return isinstance(self.samples, Items) and failing[0] and not any(failing[1:])
 
     def _clashes_with_any(self, sample: int, others: Sequence[int]) -> bool:
-        """As an outlier does that sets the batch's minimum. Its copies pass, where they would add up to a total."""
+        """Whether the sample fails beside any other, as an outlier does that sets the batch's minimum.
+
+        Copies of such a sample pass, whereas copies of a large one would add up to a total.
+        """
 
         def among_copies(kept: int) -> Outcome:
             seats = {seat: (self.samples, sample) for seat in others if seat != kept}
@@ -82,13 +88,13 @@ class Prover:
         return among_copies(sample).passed and all(among_copies(peer).fails_like(self._failure) for peer in peers)
 
     def alone(self, sample: int) -> Outcome:
-        """A step may refuse a batch of one for reasons of its own."""
+        """Try the sample in a batch of its own. A step may refuse a batch of one for other reasons."""
         if sample not in self._outcomes:
             self._outcomes[sample] = self._run(self.samples.by_itself(sample), "trying a sample by itself")
         return self._outcomes[sample]
 
     def curing_fields(self, samples: Sequence[int], fields: Sequence[str]) -> list[str]:
-        """The fields whose replacement alone is a cure, or failing that ends this failure."""
+        """Return the fields whose replacement alone is a cure, or else those whose replacement ends this failure."""
         if not self._pool:
             self._replacement, self._pool = next(self._possible_replacements(samples), (self.samples, self._everyone))
         outcomes = {path: self._replace(samples, only=path) for path in fields[:_MOST_FIELDS]}
@@ -99,6 +105,7 @@ class Prover:
         return self._seated({**self._replacements_for(self._everyone), **seats}).fails_like(self._failure)
 
     def _possible_replacements(self, suspected: Sequence[int]) -> Iterator[tuple[Samples, list[int]]]:
+        """Yield pools of samples that may be sound: those of healthy batches first, and then some of this batch."""
         ours = set(self.samples.indices or ())
         for replacement in self._healthy[:2]:  # in an earlier epoch, the guilty record itself may have passed
             shared = [at for at, index in enumerate(replacement.indices or ()) if index in ours]
@@ -154,7 +161,7 @@ class Prover:
         return replace(self._trial, batches={**self._trial.batches, self._serial: batch})
 
     def _replacements_for(self, samples: Collection[int]) -> Seats:
-        """Each sample always gets the same replacement, so that trials differ only in who is replaced."""
+        """Give each sample its replacement. That is always the same, so trials differ only in who is replaced."""
         pool = self._pool
         replacement = self._replacement
         if replacement is self.samples:

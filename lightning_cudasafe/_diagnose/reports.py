@@ -16,7 +16,7 @@ from .leads import find_leads
 
 
 def bare_report(folder: Path, manifest: Manifest, verdict: Verdict, explanation: str | None = None) -> Report:
-    """What is known without a replay."""
+    """Make a report of what is known without a replay."""
     return Report(
         verdict,
         str(folder),
@@ -32,7 +32,7 @@ def bare_report(folder: Path, manifest: Manifest, verdict: Verdict, explanation:
 
 
 def with_finding(report: Report, failure: Failure, finding: Finding) -> Report:
-    """The one place where a report gets its blame, its culprit and its fix."""
+    """Add a finding to a report. This is the one place where a report gets its blame, its culprit and its fix."""
     count = finding.count
     lead = finding.lead
     return replace(

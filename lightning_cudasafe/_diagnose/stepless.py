@@ -32,7 +32,10 @@ _MEANINGS = {  # by the texts of torch's kernels
 
 
 def explained(report: Report, manifest: Manifest) -> Report:
-    """The loop may fetch ahead, so a step with a lead is a suspect too."""
+    """Say that nobody is accused, and how to get a replay.
+
+    The loop may fetch ahead, so a step with a lead is a suspect too.
+    """
     cause = manifest.cause
     order = [info.step for info in manifest.steps]
     if manifest.steps:

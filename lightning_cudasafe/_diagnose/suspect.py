@@ -53,7 +53,7 @@ class Suspect:
 
     @property
     def holders(self) -> list[Hit]:
-        """Its elements that hold the bad value itself."""
+        """The elements of this batch that hold the bad value itself."""
         return [hit for hit in self.reached if hit.copied or hit.nonfinite]
 
     @property
@@ -67,14 +67,14 @@ class Suspect:
 
     @cached_property
     def traced_rows(self) -> list[int] | None:
-        """None if the value lies in a field that has no rows."""
+        """The rows that the trace reaches, or None if the value lies in a field that has no rows."""
         layout = self.batch.layout
         owners = [layout.samples_in(hit.path, hit.mask) if layout else None for hit in self.hits]
         return None if self.holders and None in owners else sorted({row for found in owners for row in found or ()})
 
     @property
     def has_only_bad_rows(self) -> bool:
-        """Then, with no healthy batch either, there is nothing to tell a bad sample from."""
+        """Whether every row is bad and no batch has passed, so that there is nothing sound to compare with."""
         size = self.batch.layout.size if self.batch.layout else 0
         is_whole = size >= _FEWEST_OF_A_WHOLE_BATCH and len(self.traced_rows or ()) == size
         return is_whole and all(hit.exact for hit in self.hits) and not self.batch.healthy
@@ -92,7 +92,7 @@ class Suspect:
         return False
 
     def readings_of(self, items: Items, places: list[int]) -> list[Items]:
-        """Those that the bundle holds. If they are too few for a random dataset, the run reads these places again."""
+        """Return the bundle's readings of the items. If a random dataset needs more, the run reads these again."""
         saved = items.readings
         first = items.items
         is_steady = len(saved) > 1 and all(is_same_batch(saved[1].alone[at], items.alone[at]) for at in places)
@@ -110,7 +110,7 @@ class Suspect:
         return is_index and not self.holders and not self._rows.issuperset(self.traced_rows or ())
 
     def run(self, batch: object, purpose: str) -> Outcome:
-        """The trial, with this in the batch's place."""
+        """Run the trial with this batch in the suspect's place."""
         batches = {**self.trial.batches, self.batch.info.serial: batch}
         return self.case.trials.run(replace(self.trial, batches=batches), purpose)
 
@@ -120,7 +120,10 @@ class Suspect:
 
     @cached_property
     def controls(self) -> list[tuple[LoaderBatch, Outcome]]:
-        """Healthy batches in this one's place, up to the first that fails. Those with the same value go first."""
+        """The outcomes of healthy batches in this one's place, up to the first that fails.
+
+        Batches that hold the same value are tried first.
+        """
         nearest = [peer for peer in self.batch.healthy if self._lacks_the_accused(peer)]
         if not self.accused:
             nearest = nearest or self.batch.healthy
@@ -134,7 +137,7 @@ class Suspect:
 
     @property
     def healthy_with_the_value(self) -> list[LoaderBatch]:
-        """Up to two batches that passed with the same value in the same field."""
+        """The nearest two batches that passed with the same value in the same field."""
         found: list[LoaderBatch] = []
         for hit in [hit for hit in self.hits if hit.exact][:1]:
             value = leaves_of(self.batch.batch)[hit.path][hit.element]
@@ -150,7 +153,7 @@ class Suspect:
 
     @cached_property
     def oddness(self) -> dict[str, float]:
-        """By field, how far the accused lie outside the range of the other samples."""
+        """How far the accused lie outside the range of the other samples, by field."""
         if self.proof is None or self.prover is None:
             return {}
         return oddness(self.prover.samples, self.proof.samples, self._replacements(self.prover.samples))
@@ -188,7 +191,7 @@ class Suspect:
         return [path for path in fields if theirs or len(fields) == 1 or odd.get(path, 0) > UNUSUAL]
 
     def lead_in(self, inputs: list[str]) -> Hit | None:
-        """The hit to show. The element that its chain begins with must not be a bystander's."""
+        """Choose the hit that the report shows. Its chain must not begin in a sample that is not accused."""
         for hit in self.hits:
             starts = list(hit.candidates or [hit])
             if self.proof is not None:
@@ -244,7 +247,7 @@ class Suspect:
         return bool(owners & self._rows)
 
     def _lacks_the_accused(self, peer: LoaderBatch) -> bool:
-        """A batch of an earlier epoch that holds the very same record shows nothing."""
+        """Whether a healthy batch lacks the accused records. One of an earlier epoch that has them shows nothing."""
         drawn = self.batch.feed.indices or []
         places = [each.item for each in self.accused]
         theirs = (
@@ -262,5 +265,5 @@ def _as_alone(path: str, layout: Layout | None) -> str:
 
 
 def _names_of(path: str, layout: Layout | None) -> set[str]:
-    """What a sample's fields may call that leaf of the batch."""
+    """Return the names under which a sample's fields may hold that tensor of the batch."""
     return {path, _as_alone(path, layout), layout.field_of(path) if layout else path}

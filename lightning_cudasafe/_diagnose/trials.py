@@ -32,10 +32,10 @@ class Runner(Protocol):
     is_interrupted: bool
 
     def run(self, replayer: Replayer, trial: Trial, seconds: float, purpose: str) -> Outcome:
-        """Raises Stopped if it is interrupted meanwhile."""
+        """Run a trial for at most `seconds`. Raises Stopped if it is interrupted meanwhile."""
 
     def ask_the_run(self, question: Question | Reread) -> Any:
-        """A Screening, or the items. None unless the crashed process is still there with its dataset."""
+        """Return a Screening or the items, or None unless the crashed process is still there with its dataset."""
 
 
 class Trials:
@@ -86,7 +86,7 @@ class Trials:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """To learn what would be said if it had to stop now."""
+        """Refuse all trials during the block, which shows what would be said if the diagnosis had to stop now."""
         self._is_paused = True
         try:
             yield

@@ -37,7 +37,10 @@ _SEEN = "The op was given this value in the run itself."
 def with_witness(
     report: Report, folder: Path, manifest: Manifest, ask: Ask | None = None, seconds: float = 0
 ) -> Report:
-    """Where they disagree the witness stands, and nobody is confirmed. `ask` reaches the dataset, for the count."""
+    """Add what the witness saw to a replay's report. `ask` reaches the dataset, for the count.
+
+    Where the two disagree, the witness stands and nobody is confirmed.
+    """
     fault = find_fault(manifest.cause, manifest.setup)
     if fault is None:
         return report if report.verdict in _FOUND else _unwitnessed(report, manifest)
@@ -66,7 +69,7 @@ def with_witness(
 
 
 def _next_steps(report: Report, failing: StepInfo | None, manifest: Manifest) -> list[Advice]:
-    """What to run next, for a script that gave no step to replay."""
+    """Advise what to run next, for a script that gave no step to replay."""
     if report.culprit is not None and report.culprit.dataset_indices:
         to_list = _run_again("To list every record that fails", manifest, "bisect", "--all")
         return [] if report.prevalence else [to_list]
@@ -77,7 +80,10 @@ def _next_steps(report: Report, failing: StepInfo | None, manifest: Manifest) ->
 
 
 def _agrees(report: Report, fault: WitnessedFault, step: Step | None) -> bool:
-    """A computed value may differ, since a replay can have older weights and other draws."""
+    """Whether the replay failed where the witness saw the fault.
+
+    A computed value may differ, since a replay can have older weights and other draws.
+    """
     if None not in (report.step, step) and report.step != step:
         return False
     is_compiled = any(caveat.code == "compiled" for caveat in report.caveats)  # a compiler puts other ops in its place
@@ -146,13 +152,13 @@ def _with_the_field(
 
 
 def _recorded_batches(match: Match, folder: Path, manifest: Manifest) -> list[dict[str, Tensor]]:
-    """The failing batch, and then earlier ones of the same loader. This runs none of the bundle's code."""
+    """Read the failing batch, and then earlier ones of the same loader. This runs none of the bundle's code."""
     earlier = [info for info in manifest.steps if info.serial < match.info.serial and info.loop == match.info.loop]
     return [tensorfile.read(folder / info.file)[0] for info in (match.info, *earlier[-HEALTHY_STEPS:])]
 
 
 def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: Report) -> Finding:
-    """`triggers` is None if the records could not be read again, as after an abort."""
+    """Make the witness's checks of a field. `triggers` is None if the records could not be read again."""
     name = match.inputs[0]
     rows = match.rows
     drawn = (match.feed and match.feed.indices) or []

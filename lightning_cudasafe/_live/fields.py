@@ -136,7 +136,7 @@ def _whole(values: Tensor, places: Tensor, finding: WitnessedFault) -> Tensor | 
 
 
 def _by_reduction(values: Tensor, places: Tensor, finding: WitnessedFault) -> Tensor | None:
-    """As `_whole`, for an operand that was reduced. Only integers can match: their extremes and sum are exact."""
+    """Return the places of the bad elements if a reduced operand matches. Only integers have an exact reduction."""
     if values.is_floating_point() or finding.reduction is None:
         return None
     shifted = [places[..., 1:]] if places.numel() == finding.size and finding.ignored is not None else []

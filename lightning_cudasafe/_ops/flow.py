@@ -140,7 +140,7 @@ def _index_choices(arguments: dict[str, Any], mask: Tensor) -> list[Part]:
 
 
 def _index_select(entry: TapeEntry, mask: Tensor) -> Flow:
-    """The index is wrapped first, because in compiled code it may be negative."""
+    """Follow the elements to the rows that were picked. Compiled code accepts a negative index, so it is wrapped."""
     a = entry.arguments
     index = a["index"] % a["self"].shape[a["dim"]]
     values = _moved("self")(replace(entry, arguments=a | {"index": index}), mask).values
@@ -181,7 +181,7 @@ def _bincount(entry: TapeEntry, mask: Tensor) -> Flow:
 
 
 def _searchsorted(entry: TapeEntry, mask: Tensor) -> Flow:
-    """The result comes from the value, and also from the sequence if each row has its own or it holds NaN."""
+    """Follow the result to the value, and also to the sequence if each row has its own or it holds NaN."""
     found = _pointwise_in("self")(entry, mask)
     sequence = entry.arguments["sorted_sequence"]
     if sequence.dim() == 1 and not sequence.isnan().any():

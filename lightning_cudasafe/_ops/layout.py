@@ -17,7 +17,7 @@ _LOCATES = re.compile("id|index|offset|pos|start|row|line|shard", re.IGNORECASE)
 
 
 def leaves_of(batch: Any, root: str = "batch") -> dict[str, Tensor]:
-    """Every tensor under `root`, by its path. Numeric arrays appear as tensors over the same memory."""
+    """Return every tensor under `root`, by its path. Numeric arrays appear as tensors over the same memory."""
     leaves = {}
     for path, part in walk(batch):
         if isinstance(part, np.ndarray) and part.dtype.kind in "biuf" and min(part.strides, default=0) >= 0:

@@ -150,7 +150,7 @@ def _hit(serial: int, path: str, leaf: Tensor, everything: "_Walk", routes: list
 
 
 def _largest(leaf: Tensor, mask: Tensor) -> tuple[int, ...]:
-    """The place of the masked element that has the largest magnitude."""
+    """Return the place of the masked element that has the largest magnitude."""
     magnitude = leaf.abs() if leaf.is_complex() else leaf.double().abs()
     flat_index = magnitude.nan_to_num(math.inf).masked_fill(~mask, -1).argmax()
     position = torch.unravel_index(flat_index, leaf.shape or (1,))
@@ -158,7 +158,7 @@ def _largest(leaf: Tensor, mask: Tensor) -> tuple[int, ...]:
 
 
 def _terms(reached: list[tuple[Tensor, _Path]]) -> dict[tuple[int, ...], _Path]:
-    """The few elements that are known to have gone into the bad value, each with its way there."""
+    """Return the few elements that are known to have gone into the bad value, each with its way there."""
     terms: dict[tuple[int, ...], _Path] = {}
     for mask, way in reached:
         if way.exact and mask.sum() <= _MOST_CANDIDATES:

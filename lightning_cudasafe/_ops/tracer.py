@@ -273,7 +273,7 @@ class Tracer:
         return self._device.is_host or not all(tensor.is_cpu for tensor in operands)
 
     def _on_violation(self, violation: Violation, site: Site) -> Tensor:
-        """Halts, unless the kernel would not assert: then returns an operand that is safe to go on with."""
+        """Halt at a broken rule. If the step is to go on instead, return an operand that is safe to go on with."""
         caught = self._from_violation(violation, site)
         if (violation.asserts or self._halt_at_silent) and not self._follows:
             self._halt(caught)

@@ -16,7 +16,7 @@ from .._record.snapshots.state import named_state
 
 
 def save(model: Any, file: Path) -> None:
-    """`model` is a module, a function that returns one, or such a function's "package.module:name"."""
+    """Save a module, a function that returns one, or such a function's "package.module:name"."""
     pickled = take_apart({"model": model}, {})
     if pickled.lost_modules:  # it may be only the outermost module that refuses
         pickled = take_apart({"type": type(model), "attributes": vars(model)}, {}, leave_out=_placeholder_if_trainer)

@@ -77,7 +77,7 @@ def print_report(report: Diagnosis, console: "Console") -> None:
 
 
 def _print_indented(content: "Table | Text", console: "Console") -> None:
-    """Without the spaces that rich pads lines with, which would end up in log files."""
+    """Print without the spaces that rich pads lines with, which would end up in log files."""
     from rich.padding import Padding
     from rich.text import Text
 
@@ -237,7 +237,7 @@ def _lead(lead: Lead, failing: Step | None) -> str:
 
 
 def identity(dataset_index: int | None, labels: dict[str, str]) -> str:
-    """What follows a sample's position."""
+    """Return the words that follow a sample's position: its dataset index and its labels."""
     fields = listed([f"{name}={_shortened(label)!r}" for name, label in labels.items()], 4)
     return ("" if dataset_index is None else f", dataset index {dataset_index}") + (f" ({fields})" if fields else "")
 
@@ -256,7 +256,7 @@ def _chain(chain: list[Link]) -> str:
 
 
 def plot(divergence: Divergence) -> list[str]:
-    """On a logarithmic scale. "!" marks a step at which it was not finite."""
+    """Plot a divergence on a logarithmic scale. "!" marks a step at which it was not finite."""
     sizes = [None if isinstance(value, str) else max(abs(value), 1e-30) for value in divergence.values]
     low = min(filter(None, sizes))
     high = max(filter(None, sizes))

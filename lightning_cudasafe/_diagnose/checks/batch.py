@@ -19,13 +19,14 @@ _SHORT_BATCH = "This batch is smaller than the others. Take sizes from the batch
 
 
 def some_samples_pass(suspect: Suspect) -> CheckResult:
+    """Check that a batch has passed, or that some row of this one is sound."""
     if suspect.proof is not None or not suspect.has_only_bad_rows:
         return PASSED
     return failed("mismatch", "Every sample breaks the rule, and no batch has passed, so none is singled out.")
 
 
 def healthy_batches_pass(suspect: Suspect) -> CheckResult:
-    """In this very place. If one fails here, the model has changed since it passed."""
+    """Check that healthy batches pass in this step's place. If one fails, the model has changed since it passed."""
     failure = suspect.case.failure
     failing = [peer for peer, outcome in suspect.controls if outcome.fails_like(failure)]
     may_be_an_earlier_step = failure.site.hook and len(suspect.trial.steps) > 1 and not suspect.accused
@@ -35,6 +36,7 @@ def healthy_batches_pass(suspect: Suspect) -> CheckResult:
 
 
 def overflow_is_the_samples(suspect: Suspect) -> CheckResult:
+    """Check that a sample which overflows lies outside the range of the others."""
     origin = suspect.case.trace.origin
     batch = suspect.batch
     if origin is None or not origin.is_overflow or not suspect.is_the_batchs_doing:
@@ -46,7 +48,7 @@ def overflow_is_the_samples(suspect: Suspect) -> CheckResult:
 
 
 def swap_cures_the_step(suspect: Suspect) -> CheckResult:
-    """And swapping the other samples does not."""
+    """Check that replacing the accused samples cures the step, and that replacing the others does not."""
     batch = suspect.batch
     accused = suspect.accused
     proof = suspect.proof
@@ -70,7 +72,10 @@ def swap_cures_the_step(suspect: Suspect) -> CheckResult:
 
 
 def fails_with_older_weights(suspect: Suspect) -> CheckResult:
-    """When the module drifts or fills up, some ordinary sample has to be the first to fail."""
+    """Check that the batch of an ordinary sample also fails with the oldest saved weights.
+
+    When the module drifts or fills up, some ordinary sample has to be the first to fail.
+    """
     case = suspect.case
     info = suspect.batch.info
     oldest = snapshots_before(case.trials.manifest, info)[0]
@@ -85,7 +90,10 @@ def fails_with_older_weights(suspect: Suspect) -> CheckResult:
 
 
 def each_fails_by_itself(suspect: Suspect) -> CheckResult:
-    """Where a batch's total passes a limit, taking out any large sample is a cure, and none of them is the cause."""
+    """Check that each accused sample fails in another place, and does not pass in a batch of its own.
+
+    Where a batch's total passes a limit, taking out any large sample is a cure, and none of them is the cause.
+    """
     proof = suspect.proof
     prover = suspect.prover
     if proof is None or prover is None:
@@ -100,7 +108,7 @@ def each_fails_by_itself(suspect: Suspect) -> CheckResult:
 
 
 def value_is_the_datasets(suspect: Suspect) -> CheckResult:
-    """And not made by the collate function or by the loop."""
+    """Check that the bad value came from the dataset, and was not made by the collate function or the loop."""
     batch = suspect.batch
     matcher = suspect.batch.matcher
     places = [each.item for each in suspect.accused if each.item is not None]
@@ -129,7 +137,10 @@ def value_is_the_datasets(suspect: Suspect) -> CheckResult:
 
 
 def record_gives_it_again(suspect: Suspect) -> CheckResult:
-    """A dataset may give another record for one that does not load, mix others in, or draw its records at random."""
+    """Check that the dataset gives the fault again for that index: always, or too often for chance.
+
+    A dataset may give another record for one that does not load, mix others in, or draw its records at random.
+    """
     batch = suspect.batch
     places = [each.item for each in suspect.accused if each.item is not None]
     if any(batch.source_of(place) == ANOTHERS for place in places):
@@ -145,12 +156,13 @@ def record_gives_it_again(suspect: Suspect) -> CheckResult:
 
 
 def _was_proved_with_other_items(suspect: Suspect) -> bool:
-    """Than the run's, because the dataset or the collate function is random."""
+    """Whether the swaps used other items than the run had, because the dataset or the collate function is random."""
     swapped = suspect.prover and suspect.prover.samples
     return isinstance(swapped, Items) and not is_same_batch(swapped.with_replacements({}), suspect.batch.batch)
 
 
 def _comes_again(suspect: Suspect, items: Items, place: int, accused: list[int]) -> bool:
+    """Whether further readings of the item at `place` have the fault too, while those of other items do not."""
     if items.alone[place] is None:  # its collate function refuses a single item, so the readings cannot be compared
         return True
     # A reading in which the accused were picked for failing is no evidence for them.
@@ -184,7 +196,7 @@ def _is_as_proved(suspect: Suspect, items: Items, reading: Items, place: int) ->
 
 
 def _fails(suspect: Suspect, reading: Items, places: list[int]) -> bool:
-    """With those items of that reading, among healthy samples."""
+    """Whether the step fails with these items of that reading, among healthy samples."""
     prover = suspect.prover
     layout = suspect.batch.layout
     assert prover is not None

@@ -11,7 +11,10 @@ from ..suspect import UNUSUAL
 
 
 def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
-    """A hook that masks labels or zeroes gradients makes samples harmless which fail without it."""
+    """Check that each hook ran which may change the batch, or the gradients if the fault came through them.
+
+    A hook that masks labels or zeroes gradients makes samples harmless which fail without it.
+    """
     origin = case.trace.origin
     suspect = finding.suspect
     is_earlier = (
@@ -26,7 +29,7 @@ def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
 
 
 def steps_ran_to_their_end(case: Case, finding: Finding) -> CheckResult:
-    """Without weights, a step stops where it needs their values."""
+    """Check that a shape-only replay was not cut short by needing the weights, unless the value is in the batch."""
     outcome = case.outcome
     proof = finding.suspect and finding.suspect.proof
     if not (finding.conclusion.blame and (outcome.is_cut_short or outcome.hooks.unknown)):
@@ -38,7 +41,7 @@ def steps_ran_to_their_end(case: Case, finding: Finding) -> CheckResult:
 
 
 def weights_were_the_runs(case: Case, finding: Finding) -> CheckResult:
-    """Unless the value comes from the batch alone."""
+    """Check that the weights were neither random nor older, unless the value comes from the batch alone."""
     if finding.suspect is None or finding.holds_the_value or (finding.lead and finding.lead.exact):
         return PASSED
     if finding.has_found(Discovery.TOO_LONG):  # cutting the batch was the cure
@@ -52,11 +55,15 @@ def weights_were_the_runs(case: Case, finding: Finding) -> CheckResult:
 
 
 def branch_was_the_runs(case: Case, finding: Finding) -> CheckResult:
+    """Check that a step which asks where it runs was also tried on the device."""
     return unknown("But the step may take another branch on a GPU.") if case.is_branch_unchecked else PASSED
 
 
 def no_evidence_is_lost(case: Case, finding: Finding) -> CheckResult:
-    """The items show whose record a sample is, and the collate function whether the value is its own."""
+    """Check that the bundle still has its items and its collate function.
+
+    The items show whose record a sample is, and the collate function whether the value is its own.
+    """
     if finding.suspect is None:
         return PASSED
     batch = finding.suspect.batch
@@ -70,6 +77,7 @@ def no_evidence_is_lost(case: Case, finding: Finding) -> CheckResult:
 
 
 def no_secret_was_read(case: Case, finding: Finding) -> CheckResult:
+    """Check that no trial has read the placeholder of a withheld value."""
     if not case.trials.withheld:
         return PASSED
     reason = "The replay read a value that was withheld, so it may have gone another way than the run."

@@ -19,6 +19,7 @@ class Field:
 
 
 def some_samples_are_sound(field: Field) -> CheckResult:
+    """Check that not every sample of the very first batch holds such a value."""
     bad = len(field.candidate.samples or field.candidate.dataset_indices or ())
     if field.is_first_batch and bad > ALWAYS_ALLOWED and bad == field.batch_size:
         return failed("mismatch", "Every sample holds such a value, so none is singled out.")
@@ -26,6 +27,7 @@ def some_samples_are_sound(field: Field) -> CheckResult:
 
 
 def record_holds_it_again(field: Field) -> CheckResult:
+    """Check that a record of the batch held the value when it was read again."""
     records = field.triggers and field.triggers.records
     has_rows = bool(field.candidate.samples)
     if records is None:
@@ -37,7 +39,7 @@ def record_holds_it_again(field: Field) -> CheckResult:
 
 
 def trials_agree(field: Field) -> CheckResult:
-    """Only they could show that the other samples pass. Where they do, the report is the replay's."""
+    """Leave the record unconfirmed, since only trials could show that the other samples pass."""
     return unknown("")
 
 

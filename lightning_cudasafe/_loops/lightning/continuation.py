@@ -84,7 +84,7 @@ class Continuation:
         self._recovering.close()
 
     def close(self) -> tuple[SkipList, DatasetMarks]:
-        """Returns the records that recovery has proven, and the marks of the datasets that the given list is for."""
+        """Return the records that recovery has proven, and the marks of the datasets that the given list is for."""
         self._recovering.close()
         self._patches.close()
         return self._skips.proven, self._skips.marks()

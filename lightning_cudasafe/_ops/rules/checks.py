@@ -265,7 +265,7 @@ def max_unpool(*, wraps: bool = False) -> Callable[[Arguments], Violations]:
 
 
 def _segment_reduce(a: Arguments) -> Violations:
-    """The host checks lengths unless it is told `unsafe`. Nothing checks offsets."""
+    """Check the lengths, which the host checks too unless it is told `unsafe`, or the offsets, which nothing does."""
     if a["lengths"] is not None:
         found = _not_negative("negative_count", a["lengths"], "length", fixes.REPEATS)
         yield from _unchecked(found) if a["unsafe"] else _on_host(found)

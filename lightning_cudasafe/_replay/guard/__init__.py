@@ -112,7 +112,7 @@ def in_runs_folder(folder: str) -> Iterator[None]:
 
 
 def divert_native_code() -> None:
-    """Until the next `chdir`, relative paths lead native code to an empty folder, in which it can write."""
+    """Lead native code's relative paths to an empty folder in which it can write, until the next `chdir`."""
     with exempt():
         os.chdir(tempfile.mkdtemp())
 

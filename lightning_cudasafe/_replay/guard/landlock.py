@@ -54,7 +54,7 @@ def confine(writable: Iterable[str], *, files_only: bool = False) -> None:
 
 
 def open_for_writing() -> set[str]:
-    """The files that this process has open for writing."""
+    """Return the files that this process has open for writing."""
     found = set()
     for link in Path("/proc/self/fd").glob("*"):
         with suppress(OSError):

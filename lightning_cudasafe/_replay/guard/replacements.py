@@ -25,7 +25,7 @@ class _Replacement:
         return self._call(self.original, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        """It equals its original, since shutil asks whether a function is in `os.supports_follow_symlinks`."""
+        """Compare equal to the original, since shutil asks whether a function is in `os.supports_follow_symlinks`."""
         return other is self or other is self.original
 
     def __hash__(self) -> int:
@@ -49,7 +49,10 @@ class Replacements(Patches):
         self.callback(sys.meta_path.remove, self)
 
     def replace(self, owner: Any, name: str, wrapper: WrapperFunction) -> None:
-        """`wrapper` gets the original, then its arguments. A name that this platform or version lacks is left out."""
+        """Replace a function by `wrapper`, which gets the original and then its arguments.
+
+        A name that this platform or version lacks is left out.
+        """
         original = getattr(owner, name, None)
         if original is None:
             return

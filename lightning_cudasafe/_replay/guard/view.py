@@ -99,7 +99,7 @@ class View:
         return self._places[name]
 
     def to_open(self, path: str, flags: int) -> tuple[str, int]:
-        """The place and the flags to give to `os.open`."""
+        """Return the place and the flags to give to `os.open`."""
         if not flags & WRITES:
             return self.to_read(path), flags
         place = self.locate(path).place
@@ -162,7 +162,7 @@ class View:
         self._put(new.name, old.place)
 
     def prefer_users_files(self) -> None:
-        """Drops each change to a file that really exists."""
+        """Drop each of the view's changes to a file that really exists."""
         self._places = {name: place for name, place in self._places.items() if not os.path.lexists(name)}
 
     def save(self) -> "SavedView":
