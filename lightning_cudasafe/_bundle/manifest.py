@@ -1,4 +1,7 @@
-"""manifest.json: everything about a crash that is not a tensor. Standard library only."""
+"""manifest.json: everything about a crash that is not a tensor. Standard library only.
+
+Its keys are the fields of `Manifest`, but for those in `_STORED_AS`. The checksums detect damage, not forgery.
+"""
 
 import json
 import re

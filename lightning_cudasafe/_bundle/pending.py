@@ -1,6 +1,9 @@
 """Turn a run's steps and snapshots into a bundle: first the evidence, then the weights. Standard library only.
 
 After each stage the bundle is valid, so a full disk or a kill costs only the stages that are left.
+
+The stages are the suspects and a few healthy steps, the model without its large tensors, the weights, and then older
+steps. Each ends with a rename, so the manifest names only whole files.
 """
 
 import tempfile

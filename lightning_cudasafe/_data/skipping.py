@@ -1,6 +1,8 @@
 """Keep skipped records from a loader's dataset, on their way there from the sampler.
 
 The sampler draws what it would have drawn, once.
+
+A substitute is a record that this rank's sampler drew, so no held-out record is trained on.
 """
 
 import copy

@@ -70,7 +70,11 @@ class LoaderBatch:
         return Matcher(self.layout, self.items) if self.layout and self.items else None
 
     def item_in(self, row: int) -> int | None:
-        """Return the place in the sampler's list of the item that this row is shown to be, or None."""
+        """Return the place in the sampler's list of the item that this row is shown to be, or None.
+
+        Under torch's own collate function that is the row's place, unless the other rows are their items and this one
+        is not. Under any other, the row must be exactly one item, and the function must keep items apart.
+        """
         indices = self.feed.indices
         layout = self.layout
         if not (indices and layout):

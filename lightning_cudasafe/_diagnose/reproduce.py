@@ -1,4 +1,9 @@
-"""Try each mode of replay in turn, until the run's failure is reproduced."""
+"""Try each mode of replay in turn, until the run's failure is reproduced.
+
+A failure counts as the run's only if it can explain the device's error, and a step that was healthy in the run (the
+control) does not fail in the same way. On the CPU it must also not depend on a number that the device drew differently,
+or on a branch that the device does not take.
+"""
 
 import re
 from collections.abc import Callable, Iterator

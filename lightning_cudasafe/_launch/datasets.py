@@ -1,4 +1,7 @@
-"""In the crashed process, go over its dataset for the count. The first report is saved by then."""
+"""In the crashed process, go over its dataset for the count. The first report is saved by then.
+
+It runs in a fork, so a record that hangs or kills its reader costs only the count.
+"""
 
 import threading
 from collections.abc import Callable

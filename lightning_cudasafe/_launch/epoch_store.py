@@ -1,4 +1,7 @@
-"""One epoch on disk, in a bundle's format. It is written step by step, so that it outlives a process that aborts."""
+"""One epoch on disk, in a bundle's format. It is written step by step, so that it outlives a process that aborts.
+
+Steps that the run never reached get a seed, so a fault that needs one particular draw is not found in them.
+"""
 
 import json
 import math

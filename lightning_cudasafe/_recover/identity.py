@@ -2,6 +2,8 @@
 
 Everything must be the same, unless a launcher says that it has restarted that job. Then the settings may differ, as a
 run's name, its folder or unseeded weights do from one start to the next.
+
+Slurm requeues a whole batch script, which may hold a sweep, so the numbers among the settings are compared then too.
 """
 
 import os

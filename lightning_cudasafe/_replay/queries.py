@@ -1,4 +1,8 @@
-"""Answer a step's calls to `torch.cuda` on the CPU, as the run's GPU would have where the bundle knows that."""
+"""Answer a step's calls to `torch.cuda` on the CPU, as the run's GPU would have where the bundle knows that.
+
+It has the recorded name, capability and memory, of which half is free. `is_available()` is true for the user's code,
+and false for libraries.
+"""
 
 import sys
 from collections import defaultdict

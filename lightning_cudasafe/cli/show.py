@@ -23,7 +23,10 @@ from .common import AsJson, bundle_errors
 
 def show(
     path: Annotated[
-        Path | None, typer.Argument(help="A bundle, or a folder of bundles. By default ./cudasafe.")
+        Path | None,
+        typer.Argument(
+            help="A bundle, or a folder of bundles. By default ./cudasafe, and any _cudasafe up to two levels down."
+        ),
     ] = None,
     as_json: AsJson = False,
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Print it for a bug tracker.")] = False,

@@ -1,4 +1,8 @@
-"""Measure what the callback costs. A part is a workload's time per step, peak `memory`, or `crash` to report."""
+"""Measure what the callback costs. A part is a workload's time per step, peak `memory`, or `crash` to report.
+
+The warm-up is not counted: until the ring buffer has reached its size, copying a large batch is several times slower.
+Where one pause of the plain loop has pulled the total ratio below its quartiles, go by the quartiles.
+"""
 
 import argparse
 import logging

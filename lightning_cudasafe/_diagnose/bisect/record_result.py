@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..._report.bisection import Bisection, Fault, Sample
+from ..._report.bisection import Bisection, Sample
 from ..._report.model import Culprit, Prevalence, Record, Trigger
 from ..._report.report import Report
 from ..._report.skip_limit import is_common
@@ -13,6 +13,7 @@ from ..conclusion import CheckResult, failed
 from ..count import Count, bad_values, earlier_count, needed_size
 from ..finding import Finding
 from ..reports import with_finding
+from .faults import Occurrence, faults_of, indices_by_loader, indices_of
 from .records import Answer, FailingBatches, Needs, RecordSearch, Seen, search
 
 _UNFINISHED = failed(None, "The search was stopped before it had tried the records of this batch.")
@@ -40,16 +41,16 @@ def result_of(state: RecordSearch, stopped: str | None, of_the_crash: Report | N
     for failing, answer in zip(state.failures, answers, strict=True):
         proved += _proved(state, failing, answer)
     samples = [each.sample for each in proved]
-    by_loader = {name: sorted(_indices(samples, name)) for name in sorted({sample.loader for sample in samples})}
+    by_loader = indices_by_loader(samples)
     steps = [sample.step for sample in samples] or [batch.step for batch in state.failures[0].batches]
     found = f"Found {counted(len(samples), 'record')}." if samples else answers[0].result.reason
     return Bisection(
         verdict="reproduced",
         explanation=f"{found} That may not be all, because {stopped}." if stopped else found,
         steps=list(dict.fromkeys(steps)),
-        dataset_indices=sorted({index for indices in by_loader.values() for index in indices}),
+        dataset_indices=indices_of(samples),
         by_loader=by_loader,
-        faults=_faults(proved),
+        faults=faults_of(Occurrence(each.seen.failure, [each.sample.step], [each.sample]) for each in proved),
         minimal=stopped is None,
         trials=state.trials,
         report=_report(state, proved, answers[0].result, of_the_crash),
@@ -81,23 +82,6 @@ def _labels(index: int, record: Record | None) -> dict[str, str]:
     if record.index != index:
         fields[f"index in {record.dataset}"] = str(record.index)
     return fields
-
-
-def _indices(samples: list[Sample], loader: str) -> set[int]:
-    return {each.dataset_index for each in samples if each.loader == loader and each.dataset_index is not None}
-
-
-def _faults(proved: list[_Proved]) -> list[Fault]:
-    faults = []
-    while proved:
-        like = proved[0].seen.failure
-        samples = [each.sample for each in proved if each.seen.failure.is_same(like)]
-        proved = [each for each in proved if not each.seen.failure.is_same(like)]
-        steps = list(dict.fromkeys(sample.step for sample in samples))
-        indices = sorted({sample.dataset_index for sample in samples if sample.dataset_index is not None})
-        at = like.site
-        faults.append(Fault(at.module, at.op, like.rule, like.problem, at.source, steps, samples, indices, flaky=False))
-    return faults
 
 
 def _report(state: RecordSearch, proved: list[_Proved], otherwise: CheckResult, base: Report | None) -> Report | None:

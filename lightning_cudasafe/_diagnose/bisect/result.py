@@ -7,9 +7,8 @@ from typing import Any
 
 from ..._bundle.manifest import REPORT, Manifest, loader_name, read_manifest
 from ..._bundle.saving import add_file
-from ..._ops.failure import Failure
 from ..._replay import guard
-from ..._report.bisection import Bisection, Fault, Sample
+from ..._report.bisection import Bisection, Sample
 from ..._report.model import Verdict
 from ..._report.report import Report
 from ..._report.wording import counted, position
@@ -18,6 +17,7 @@ from ..batches import Batches
 from ..diagnosis import diagnose, report_of
 from ..options import DEFAULT_TIME_LIMIT, BisectOptions
 from ..trials import Stopped, Trials
+from .faults import Occurrence, faults_of, indices_by_loader, indices_of
 from .reduced import save_reduced
 from .steps import REPEATS, FailingSteps, StepSearch
 
@@ -41,17 +41,16 @@ def _bisect(trials: Trials, options: BisectOptions, is_fresh: bool) -> Bisection
     guard.keep_readable(bundle)
     reduced = Trials(Batches(bundle, read_manifest(bundle)), trials.runner, DEFAULT_TIME_LIMIT)
     report = _report(reduced, first, options, bool(trials.stop))
-    faults = _faults(search.cases)
+    faults = faults_of(each for case in search.cases for each in _occurrences(case))
     samples = [sample for fault in faults for sample in fault.samples]
     needed = {info.serial for case in search.cases for info in case.trial.steps}
     steps = [info.step for info in manifest.steps if info.serial in needed]
-    by_loader = {name: _indices([s for s in samples if s.loader == name]) for name in {s.loader for s in samples}}
     return Bisection(
         verdict="reproduced",
         explanation=_explanation(search.cases, len(steps), stopped, options.find_all),
         steps=steps,
-        dataset_indices=_indices(samples),
-        by_loader={name: indices for name, indices in sorted(by_loader.items()) if indices is not None},
+        dataset_indices=indices_of(samples),
+        by_loader=indices_by_loader(samples),
         faults=faults,
         minimal=stopped is None and not any(fault.flaky for fault in faults),
         flaky=any(fault.flaky for fault in faults),
@@ -93,20 +92,11 @@ def _report(reduced: Trials, case: FailingSteps, options: BisectOptions, was_sto
     return report_of(reduced, verdict, f"{why}, so there was no diagnosis.", failure)
 
 
-def _faults(cases: list[FailingSteps]) -> list[Fault]:
-    """Group the cases' steps and samples by the way in which they fail."""
-    faults: list[tuple[Failure, Fault]] = []
-    for case in cases:
-        found = [(failure, [sample]) for failure, sample in case.samples]
-        for failure, samples in found or [(case.failure, [])]:
-            fault = next((fault for like, fault in faults if like.is_same(failure) and fault.flaky == case.flaky), None)
-            if fault is None:
-                at = failure.site
-                fault = Fault(at.module, at.op, failure.rule, failure.problem, at.source, [], [], None, case.flaky)
-                faults.append((failure, fault))
-            fault.steps.extend(info.step for info in case.trial.steps if info.step not in fault.steps)
-            fault.samples.extend(samples)
-    return [replace(fault, dataset_indices=_indices(fault.samples)) for _, fault in faults]
+def _occurrences(case: FailingSteps) -> list[Occurrence]:
+    """Return one for each sample, since a batch can fail in several ways, or else one for the steps alone."""
+    steps = [info.step for info in case.trial.steps]
+    of_samples = [Occurrence(failure, steps, [sample], case.flaky) for failure, sample in case.samples]
+    return of_samples or [Occurrence(case.failure, steps, [], case.flaky)]
 
 
 def _marks(manifest: Manifest, samples: list[Sample]) -> dict[str, dict[str, Any]]:
@@ -123,12 +113,6 @@ def _marks(manifest: Manifest, samples: list[Sample]) -> dict[str, dict[str, Any
                 pairs = zip(feed.indices, feed.within or feed.indices, strict=True)
                 mark["within"] |= {str(index): inner for index, inner in pairs if index == sample.dataset_index}
     return marks
-
-
-def _indices(samples: list[Sample]) -> list[int] | None:
-    """Return the samples' dataset indices, or None if there are samples and none has an index."""
-    known = {sample.dataset_index for sample in samples if sample.dataset_index is not None}
-    return sorted(known) if known or not samples else None
 
 
 def _explanation(cases: list[FailingSteps], steps: int, stopped: str | None, find_all: bool) -> str:

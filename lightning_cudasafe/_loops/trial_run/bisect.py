@@ -1,4 +1,7 @@
-"""`cudasafe bisect` in a loop without Lightning: feed it trial batches, and read each outcome from the live check."""
+"""`cudasafe bisect` in a loop without Lightning: feed it trial batches, and read each outcome from the live check.
+
+The weights are held, and a bad operand is overwritten so that the device lives. No real run ever does that.
+"""
 
 import atexit
 import pickle

@@ -1,4 +1,10 @@
-"""Run an op on the CPU as the run's device ran it, where their kernels differ."""
+"""Run an op on the CPU as the run's device ran it, where their kernels differ.
+
+Products in half precision, and half kernels that the CPU lacks, are computed in float32 and rounded. TF32 is not
+imitated. A float that is cast to an integer saturates, and integer division by zero passes. Some negative labels and
+indices are accepted, as CUDA's kernels accept them. These facts are from torch's source, and have not been checked on a
+real GPU.
+"""
 
 import sys
 import traceback
