@@ -5,7 +5,7 @@ import re
 from .._ops.failure import KERNEL_FAULT, Failure
 from .._ops.provenance import Hit, Start
 from .._ops.rules.fixes import MARKERS, UNDEFINED
-from .._report.wording import number, share
+from .._report.wording import listed, number, share
 from .conclusion import Discovery
 from .count import needed_size
 from .finding import Finding
@@ -34,6 +34,9 @@ def advise_fix(failure: Failure, finding: Finding) -> str | None:
             else fix
         )
     fix = fix or f"If the data is sound, change the step so that {failure.site.op or 'it'} can take it."
+    if count and count.other_values:
+        others = listed(list(map(number, count.other_values)), 3)
+        fix += f" The data also holds {others}, which would still fail unless the step masks it."
     if count and count.is_common:
         many = f"{share(count.prevalence)}, so the model and the data disagree."
         return f"{many} {fix} Correct or skip those records only if they are wrong."
@@ -49,7 +52,7 @@ def advise_fix(failure: Failure, finding: Finding) -> str | None:
 
 def size_for(failure: Failure, finding: Finding) -> int | None:
     """Return the size of a table or a head that would take every value that was seen."""
-    if _field_of_that_size(failure, finding):
+    if _varying_field_of_that_size(failure, finding):
         return None
     return (finding.count and finding.count.needed_size) or needed_size(failure)
 
@@ -73,16 +76,54 @@ def model_fix(failure: Failure, finding: Finding) -> str | None:
         return (
             f"The draw can give {failure.value}. Keep it within 0..{failure.size - 1}: check its bounds and rounding."
         )
+    if field := _varying_field_of_that_size(failure, finding):
+        return (
+            f"What it indexes has {failure.size} entries, as {field} has in this batch. So the index points past the "
+            "data: number it from 0 within its own sample, or supply the entries that are missing."
+        )
+    is_marker = failure.value in MARKERS and not (lead and _ARITHMETIC & {link.name for link in lead.chain[1:]})
     if "one_hot" in str(failure.site.op) and failure.value >= failure.size and failure.value not in MARKERS:
         return (
             f"If such values are real, one_hot needs {_needed(failure, finding, 'classes')} and has {failure.size}. "
-            "Raise num_classes, and widen what is computed from its result."
+            f"Raise num_classes and widen what is computed from its result, or {_renumber(failure, finding)}."
         )
-    is_marker = failure.value in MARKERS and not (lead and _ARITHMETIC & {link.name for link in lead.chain[1:]})
     if failure.rule == "label_out_of_range" and (is_marker or finding.holds_the_value or trace is None):
-        return _for_a_label(failure, finding, failure.value, failure.size)
-    lead = lead or (trace.hits[0] if trace and trace.hits else None)
-    return _for_an_index(failure, finding, lead, failure.value, failure.size)
+        fix: str | None = _for_a_label(failure, finding, failure.value, failure.size)
+    else:
+        lead = lead or (trace.hits[0] if trace and trace.hits else None)
+        fix = _for_an_index(failure, finding, lead, failure.value, failure.size)
+    is_too_large = failure.value >= failure.size and not (is_marker and failure.rule == "label_out_of_range")
+    return fix + _whose_size(failure, finding) if fix and is_too_large else fix
+
+
+def _whose_size(failure: Failure, finding: Finding) -> str:
+    """Say which layers have the size that is too small, and whether it may be the length of a sequence instead."""
+    if finding.has_found(Discovery.TOO_LONG) or finding.has_found(Discovery.TOGETHER):
+        return ""
+    words = ""
+    if layers := failure.layers:
+        which = "Other layers" if _has_a_table(failure) else "Layers"
+        words = f" {which} of size {failure.size}: {listed(layers, 4)}."
+    if _has_a_table(failure):
+        return words
+    for path, field in finding.batches[0].items() if finding.batches else ():
+        is_sequence = field.dim() == (3 if field.is_floating_point() else 2)
+        if is_sequence and field.shape[1] == failure.size:
+            instead = "no larger model helps: the value points past that sequence, so correct or clip it"
+            return f"{words} But if {failure.size} is the length of {path}, {instead}."
+    return words
+
+
+def _has_a_table(failure: Failure) -> bool:
+    return "embedding" in str(failure.site.op)
+
+
+def _renumber(failure: Failure, finding: Finding) -> str:
+    """Advise how to fit the labels to the classes that there are."""
+    classes = failure.size or 0
+    if size_for(failure, finding) == classes + 1 and not _is_in_use(0, failure, finding):
+        return "subtract 1 if the classes are numbered from 1"
+    return f"map the labels to 0..{classes - 1}"
 
 
 def is_position_table(module: str | None) -> bool:
@@ -98,7 +139,7 @@ def for_a_long_sequence(positions: int, how_far: str) -> str:
 
 def _needed(failure: Failure, finding: Finding, unit: str) -> str:
     """Put the needed size into words. It is a lower bound unless the count has reached every record."""
-    is_partial = finding.count is None or not finding.count.prevalence.complete
+    is_partial = finding.count is None or not finding.count.prevalence.complete or finding.may_have_more_fields
     return f"{size_for(failure, finding)} {unit}" + (" or more" if is_partial else "")
 
 
@@ -117,14 +158,9 @@ def _for_a_label(failure: Failure, finding: Finding, value: int, classes: int) -
     if value not in MARKERS:
         if (size := size_for(failure, finding)) is None:
             return f"If {value} is a real class, map the labels to 0..{classes - 1}, and give each class an output."
-        other = (
-            "subtract 1 if the classes are numbered from 1"
-            if size == classes + 1 and not _is_in_use(0, failure, finding)
-            else f"map the labels to 0..{classes - 1}"
-        )
         return (
             f"Labels reach {size - 1}, so if that is a real class, the head needs "
-            f"{_needed(failure, finding, 'outputs')} and has {classes}. Enlarge it, or {other}."
+            f"{_needed(failure, finding, 'outputs')} and has {classes}. Enlarge it, or {_renumber(failure, finding)}."
         )
     if failure.ignored is None:
         return (
@@ -146,7 +182,7 @@ def _is_in_use(label: int, failure: Failure, finding: Finding) -> bool:
     return any(field is not None and label in field.long() for field in fields)
 
 
-def _field_of_that_size(failure: Failure, finding: Finding) -> str | None:
+def _varying_field_of_that_size(failure: Failure, finding: Finding) -> str | None:
     """Return the field whose length the index must stay below, as a graph's edges must stay below its nodes' number.
 
     A table keeps its size, so only a length that differs in a healthy batch counts.
@@ -165,15 +201,9 @@ def _field_of_that_size(failure: Failure, finding: Finding) -> str | None:
 
 
 def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: int, size: int) -> str | None:
-    if field := _field_of_that_size(failure, finding):
-        return (
-            f"What it indexes has {size} entries, as {field} has in this batch. So the index points past the data: "
-            "number it from 0 within its own sample, or supply the entries that are missing."
-        )
     ops = {link.name for link in lead.chain[1:]} if lead else set()
     is_copied = lead is not None and lead.copied
-    is_embedding = "embedding" in str(failure.site.op)
-    rows = _needed(failure, finding, "rows" if is_embedding else "entries")
+    rows = _needed(failure, finding, "rows" if _has_a_table(failure) else "entries")
     if finding.has_found(Discovery.TOGETHER) and value >= size:
         return (
             f"Together they need {rows}, and there are {size}. Raise that limit, or make batches that stay within it."
@@ -196,8 +226,7 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
     if is_copied and value < 0:
         return f"If {value} marks padding or a missing value, map it to a valid one and mask the result."
     if is_copied:
-        head = " Any head that predicts them needs as many outputs." if is_embedding else ""
-        return f"If such values are real, what they index needs {rows}, and has {size}.{head}"
+        return f"If such values are real, what they index needs {rows}, and has {size}."
     if finding.conclusion.blame == "batch":
         return None
     computed = f"The value is computed {f'from {lead.path}' if lead else 'in the step'}"

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 from .._bundle.containers import is_within
+from .._data.field_check import kind_of
 from .._data.screening import Screening
 from .._ops.failure import Failure
 from .._ops.layout import leaves_of
@@ -28,6 +29,7 @@ SECONDS = 30  # at most, out of the diagnosis's time limit
 _PURPOSE = "counting the records that do the same"
 _SHARE_FOR_FIELDS = 0.5  # of the time that is left
 _MOST_LISTED = 1000
+_MOST_OTHER_VALUES = 8
 _TRIED_OF_A_KIND = 3  # records with a bad value; if none of them passes, the step does not mask such values
 _MOST_FOUND_BY_TRIALS = 100  # each costs two, and by then the share is known
 _MOST_UNANSWERED = 3  # in a row
@@ -44,6 +46,7 @@ class Count:
     triggers: list[Trigger]
     needed_size: int | None  # of a table or a head that would take all their values
     is_common: bool
+    other_values: Sequence[Value] = ()  # that records hold, and that the fix for the failure's value would leave
 
 
 def count_records(
@@ -51,13 +54,11 @@ def count_records(
 ) -> Count | None:
     """Count the records that fail, or return None if nothing could be learnt of them.
 
-    `own` are the culprit's dataset indices. Without a `trier`, a bad value in the field is enough.
+    `own` are the culprit's dataset indices. Without a `trier`, a value of the failure's own kind is enough.
     """
     failing = dict(screening.values or {})
-    if screening.values is None:
-        untried = list(screening.items.get("indices", ()))
-    else:
-        untried = trier.maybe_masked({i: values for i, values in failing.items() if i not in own}) if trier else []
+    untried = _untried(failure, own, screening, trier)
+    unsure = [value for index in untried for value in failing.get(index, ())] if trier is None else []
     for index in untried:
         failing.pop(index, None)
     untried = [index for index in untried if index not in own]
@@ -78,12 +79,37 @@ def count_records(
     expected = len(failing) + others / max(others + sound, 1) * ((screening.total or checked) - checked)
     triggers = [Trigger(index, _chief(failing[index], failure)) for index in sorted(failing)]
     values = [trigger.value for trigger in triggers]
-    return Count(
-        prevalence,
-        triggers[:_MOST_LISTED],
-        needed_size(failure, [value for each in failing.values() for value in each]),
-        is_common(failure.rule, values, expected, screening.total),
-    )
+    held = [value for each in failing.values() for value in each]
+    needed = needed_size(failure, held)
+    unmended = [value for value in dict.fromkeys([*held, *unsure]) if not _is_mended(value, failure, needed)]
+    is_mismatch = is_common(failure.rule, values, expected, screening.total)
+    return Count(prevalence, triggers[:_MOST_LISTED], needed, is_mismatch, unmended[:_MOST_OTHER_VALUES])
+
+
+def _untried(failure: Failure, own: Sequence[int], screening: Screening, trier: "Trier | None") -> list[int]:
+    """Return the records of which only a trial can tell whether they fail. Without trials they stay unchecked."""
+    if screening.values is None:
+        return list(screening.items.get("indices", ()))
+    needed = needed_size(failure, list(chain(*screening.values.values())))
+    by_kind = defaultdict(list)
+    for index, held in screening.values.items():
+        if index not in own and index not in screening.doubtful:
+            by_kind[frozenset(kind_of(value, needed) for value in held)].append(index)
+    seen = {kind_of(value, needed) for value in bad_values(failure)}
+    untried = sorted(screening.doubtful - set(own))
+    for kinds, indices in by_kind.items():
+        if trier.passes_with_any(indices) if trier else seen.isdisjoint(kinds):
+            untried += indices
+    return untried
+
+
+def _is_mended(value: Value, failure: Failure, needed: int | None) -> bool:
+    """Whether the change to the model that takes the failure's value takes this one too."""
+    if failure.size is None or isinstance(value, str) or not isinstance(failure.value, int):
+        return True
+    if failure.value in MARKERS and failure.rule == "label_out_of_range":
+        return value == failure.value
+    return 0 <= value < needed if needed else value < 0
 
 
 def table_fields(suspect: Suspect) -> list[BatchField]:
@@ -106,7 +132,8 @@ def earlier_count(earlier: Report | None, report: Report) -> Count | None:
         return None
     if (earlier.module, earlier.rule, earlier.value) != (report.module, report.rule, report.value):
         return None
-    return Count(earlier.prevalence, earlier.triggers, earlier.needed_size, earlier.blame == "mismatch")
+    is_mismatch = earlier.blame == "mismatch"
+    return Count(earlier.prevalence, earlier.triggers, earlier.needed_size, is_mismatch, earlier.other_values)
 
 
 def bad_values(failure: Failure) -> list[Value]:
@@ -147,19 +174,12 @@ class Trier:
         # A record that spoils a later step needs that step too, so such trials cannot be strung together.
         self._most_batches = _MOST_BATCHES if suspect.batch.info.serial == self._failure.serial else 1
 
-    def maybe_masked(self, values: dict[int, list[Value]]) -> list[int]:
-        """Return the records that need trials of their own, because one with the same kind of value has passed."""
-        kinds = defaultdict(list)
-        for index, held in values.items():
-            first = held[0]
-            kinds[first if isinstance(first, str) or first < 0 or first in MARKERS else "too large"].append(index)
-        untried = []
+    def passes_with_any(self, indices: list[int]) -> bool:
+        """Whether one of the first few records passes, which shows that the step may mask their kind of value."""
+        at_hand = [index for index in indices if index in self._places]
         with suppress(Stopped):
-            for indices in kinds.values():
-                at_hand = [index for index in indices if index in self._places]
-                if any(self._try([[index]]).passed for index in at_hand[:_TRIED_OF_A_KIND]):
-                    untried += indices
-        return untried
+            return any(self._try([[index]]).passed for index in at_hand[:_TRIED_OF_A_KIND])
+        return False
 
     def outcomes(self, indices: list[int]) -> Iterator[tuple[int, Outcome]]:
         """Yield records with their outcomes, for as many as it is worth trying.

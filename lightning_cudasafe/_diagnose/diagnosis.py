@@ -19,7 +19,7 @@ from .._util import secrets
 from . import count
 from .case import trace_failure
 from .caveats import caveats
-from .conclusion import failed
+from .conclusion import Discovery, failed
 from .divergence import DIVERGED, find_divergence, in_words
 from .finding import Finding
 from .judge import judge
@@ -124,6 +124,8 @@ def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | N
     suspect = finding.suspect
     culprit = finding.culprit
     if suspect is None or culprit is None or not (culprit.dataset_indices or finding.conclusion.blame == "mismatch"):
+        return None
+    if finding.has_found(Discovery.ADDED):  # the dataset's own values say nothing of it
         return None
     batch = suspect.batch
     items = suspect.batch.items

@@ -31,6 +31,7 @@ class Finding:
     forward_stack: list[Source] = field(default_factory=list)
     read_batches: Callable[[], list[dict[str, Tensor]]] = list  # gives `batches` if there is no suspect
     table_fields: list[BatchField] = field(default_factory=list)  # all that are known to index the failing table
+    may_have_more_fields: bool = False  # no step was seen to its end, and the batch has other integers
 
     @cached_property
     def batches(self) -> list[dict[str, Tensor]]:

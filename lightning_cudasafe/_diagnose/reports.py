@@ -45,6 +45,7 @@ def with_finding(report: Report, failure: Failure, finding: Finding) -> Report:
         needed_size=size_for(failure, finding),
         prevalence=count.prevalence if count else None,
         triggers=count.triggers if count and finding.names_samples else [],
+        other_values=list(count.other_values) if count else [],
         checked_fields=_checked_fields(failure, finding),
         token=failure.token if finding.holds_the_value else None,
         divergence=finding.divergence,

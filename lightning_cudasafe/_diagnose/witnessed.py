@@ -5,10 +5,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from .._bundle import tensorfile
 from .._bundle.bundle import earlier_report
+from .._bundle.containers import ROOT
 from .._bundle.manifest import BARE, Manifest, StepInfo
 from .._data.screening import Question, Screening
 from .._live.fault import WitnessedFault, find_fault, report_of
@@ -32,6 +34,9 @@ Ask = Callable[[Question], Screening | None]
 
 _FOUND = ("reproduced", "device_only")
 _SEEN = "The op was given this value in the run itself."
+_FIRST_STEP = Caveat(
+    "first_step", "No step had finished, so a later line may give this table another field, which was not counted."
+)
 
 
 def with_witness(
@@ -108,9 +113,8 @@ def _without_a_field(report: Report, fault: WitnessedFault, match: Match | None)
         reason = "No DataLoader gave the batch in the main thread, so no record can be named."
         return replace(report, explanation=f"{_SEEN} {reason}")
     if match is None:
-        return replace(
-            report, explanation=f"{_SEEN} It is not a field of the batch as that was loaded, so no record is named."
-        )
+        reason = "It could not be shown to be a field of the batch as that was loaded, so no record is named."
+        return replace(report, explanation=f"{_SEEN} {reason}")
     drawn = (match.feed and match.feed.indices) or []
     indices = [drawn[row] for row in match.rows or () if drawn] or None
     where = f" in dataset index {indices[0]}" if indices else ""
@@ -133,11 +137,11 @@ def _with_the_field(
     if fault.reduction is None:
         failure = replace(failure, picture=report.picture)
     finding = _judge(match, saved_triggers(folder), manifest, report)
-    finding = replace(
-        finding,
-        read_batches=partial(_recorded_batches, match, folder, manifest),
-        table_fields=table_fields(fault, match, folder, manifest),
-    )
+    fields = table_fields(fault, match, folder, manifest)
+    finding = replace(finding, read_batches=partial(_recorded_batches, match, folder, manifest), table_fields=fields)
+    if failure.rule == "index_out_of_range" and not _earlier(match, manifest) and _has_other_integers(finding):
+        finding = replace(finding, may_have_more_fields=True)
+        report = replace(report, caveats=[*report.caveats, _FIRST_STEP])
     # A prefetcher may have loaded a later step by the time of the fault.
     first = with_finding(replace(report, step=match.info.step, element=None), failure, finding)
     named = (first.culprit and first.culprit.dataset_indices) or []
@@ -153,8 +157,19 @@ def _with_the_field(
 
 def _recorded_batches(match: Match, folder: Path, manifest: Manifest) -> list[dict[str, Tensor]]:
     """Read the failing batch, and then earlier ones of the same loader. This runs none of the bundle's code."""
-    earlier = [info for info in manifest.steps if info.serial < match.info.serial and info.loop == match.info.loop]
-    return [tensorfile.read(folder / info.file)[0] for info in (match.info, *earlier[-HEALTHY_STEPS:])]
+    steps = [match.info, *_earlier(match, manifest)[-HEALTHY_STEPS:]]
+    return [tensorfile.read(folder / info.file)[0] for info in steps]
+
+
+def _earlier(match: Match, manifest: Manifest) -> list[StepInfo]:
+    return [info for info in manifest.steps if info.serial < match.info.serial and info.loop == match.info.loop]
+
+
+def _has_other_integers(finding: Finding) -> bool:
+    """Whether the batch has integers outside the fields that the table is known to be given."""
+    whole = {each.path for each in finding.table_fields if each.columns is None}
+    tensors = {path: each for path, each in finding.batches[0].items() if path.startswith(ROOT) and path not in whole}
+    return any(each.dtype in (torch.int64, torch.int32) for each in tensors.values())
 
 
 def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: Report) -> Finding:
@@ -177,8 +192,7 @@ def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: 
         labels,
         [records[i] for i in indices],
     )
-    earlier = [info for info in manifest.steps if info.serial < match.info.serial]
-    is_first = not any(info.loop == match.info.loop for info in earlier)
+    is_first = not _earlier(match, manifest)
     field = checks.Field(candidate, match.feed.size if match.feed else None, is_first, triggers)
     element = tuple(match.offending.nonzero()[0].tolist())
     chain = [Link(f"{name}{list(element) or ''}", report.value)]

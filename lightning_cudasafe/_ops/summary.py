@@ -70,6 +70,12 @@ def is_vocabulary(module: nn.Module, size: int) -> bool:
     return False
 
 
+def layers_of_size(module: nn.Module, size: int) -> list[str]:
+    """Return the names of the tables that have so many rows, and of the layers that have so many outputs."""
+    widths = ("num_embeddings", "out_features", "out_channels")
+    return [name for name, part in module.named_modules() if size in [vars(part).get(width) for width in widths]]
+
+
 def decode(owners: list[Any], value: int, size: int) -> str | None:
     """Decode the id with a tokenizer that one of `owners` holds, if the table is about as large as its vocabulary."""
     for name, tokenizer in (pair for owner in owners for pair in getattr(owner, "__dict__", {}).items()):

@@ -12,15 +12,16 @@ from .._bundle.containers import ROOT
 from .._bundle.manifest import read_manifest
 from .._bundle.saving import put_file
 from .._data.datasets import has_indices, indices_of, mark_of
-from .._data.field_check import FieldCheck, field_check
+from .._data.field_check import FieldCheck, field_check, kind_of
 from .._data.refusal import CannotScan
 from .._data.skip_list import SkipList, stage_of
 from .._data.skipping import misfit
 from .._data.sweep import every_record, sweep
 from .._replay import guard
 from .._report import announce
+from .._report.model import Value
 from .._report.report import parse_report
-from .._report.wording import counted
+from .._report.wording import counted, number
 from .scan import FINDINGS, Findings
 
 
@@ -82,12 +83,22 @@ class Scanner:
             text = f"most of its records fail ({len(swept.bad)}), so it has other labels, or the model is at fault"
             findings.notes.append(f"{name} is not listed: {text}.")
             return
+        if unseen := self._of_other_kinds(swept.bad):
+            which = f"{counted(len(unseen), 'record')} of {name}"
+            doubt = "The crash had no such value. If the step masks it, they are sound"
+            findings.notes.append(f"Listed only for a value like {number(unseen[0])}: {which}. {doubt}.")
         bad = set(swept.bad)
         for skips in lists:  # what the script skips already may be for another fault
             if skips.by_loader.get(name) and not misfit(skips, name, loader):
                 bad.update(skips.by_loader[name])
         findings.by_loader[name] = sorted(bad)
         findings.datasets[name] = mark_of(loader.dataset, findings.by_loader[name])
+
+    def _of_other_kinds(self, bad: Mapping[int, list[Value]]) -> list[Value]:
+        """Return a value of each record that holds none of the crash's kind."""
+        report = self._report
+        seen = kind_of(report.value or 0, report.needed_size)
+        return [each[0] for each in bad.values() if all(kind_of(value, report.needed_size) != seen for value in each)]
 
     def _save(self) -> None:
         put_file(Path(_attach.option("scratch")), FINDINGS, [json.dumps(asdict(self._findings)).encode()])

@@ -24,7 +24,7 @@ from .._ops.layout import leaves_of
 from .._ops.provenance import Trace, trace
 from .._ops.rules.kernels import Kernels
 from .._ops.sites import Site
-from .._ops.summary import decode, is_vocabulary
+from .._ops.summary import decode, is_vocabulary, layers_of_size
 from .._ops.tape import Tape
 from .._ops.tracer import Tracer, lacks_kernel
 from .._record.loop import LoopState, learning_rate
@@ -297,7 +297,7 @@ class Replayer:
         caught = tracer.caught
         outcome.drew_unseen = before is not None and before != _host_generators()
         if caught:
-            caught = replace(caught, failure=_with_token(caught.failure, runner))
+            caught = replace(caught, failure=_with_its_table(caught.failure, runner))
         outcome.failure = caught.failure if caught else tracer.silent
         outcome.is_silent = caught is None and tracer.silent is not None
         outcome.drew = tracer.drew
@@ -324,12 +324,17 @@ class Replayer:
         return outcome
 
 
-def _with_token(failure: Failure, runner: StepRunner) -> Failure:
-    """Add to a bad index whether its table is a vocabulary, and which token it stands for."""
+def _with_its_table(failure: Failure, runner: StepRunner) -> Failure:
+    """Add to a bad index which layers share its table's size, whether that is a vocabulary, and its token."""
     if not (isinstance(failure.value, int) and failure.size):
         return failure
-    is_token_table = is_vocabulary(runner.state.module, failure.size)
-    return replace(failure, is_token_table=is_token_table, token=decode(runner.owners, failure.value, failure.size))
+    module = runner.state.module
+    return replace(
+        failure,
+        layers=tuple(name for name in layers_of_size(module, failure.size) if name and name != failure.site.module),
+        is_token_table=is_vocabulary(module, failure.size),
+        token=decode(runner.owners, failure.value, failure.size),
+    )
 
 
 def _caused_by_guard(failure: Failure, error: BaseException, hooks: HookLog, refused: list[str]) -> str | None:

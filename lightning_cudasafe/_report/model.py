@@ -130,10 +130,18 @@ class BatchField:
     path: str
     columns: list[int] | None = None
 
+    @property
+    def is_slice(self) -> bool:
+        """Whether the columns lie side by side. The step may then take more of them from another batch."""
+        columns = self.columns or []
+        return len(columns) > 1 and columns[-1] - columns[0] == len(columns) - 1
+
     def __str__(self) -> str:
-        if self.columns is None:
+        if not (columns := self.columns):
             return self.path
-        return f"{self.path}[..., {self.columns if self.columns[1:] else self.columns[0]}]"
+        if self.is_slice:
+            return f"{self.path}[..., {columns[0]}:{columns[-1] + 1}]"
+        return f"{self.path}[..., {columns if columns[1:] else columns[0]}]"
 
 
 @dataclass(frozen=True)
@@ -251,3 +259,4 @@ class Diagnosis:
     needed_size: int | None = None
     in_backward: bool = False
     checked_fields: list[BatchField] = field(default_factory=list)
+    other_values: list[Value] = field(default_factory=list)

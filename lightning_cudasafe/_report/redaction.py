@@ -26,6 +26,7 @@ def redacted(report: Report) -> Report:
         advice=[],
         token=None,
         triggers=[],
+        other_values=[],
         model_fix=None,
         needed_size=None,
         leads=[],

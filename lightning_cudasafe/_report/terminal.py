@@ -161,12 +161,14 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
 
 
 def _count(prevalence: Prevalence, report: Diagnosis) -> str:
-    where = f" in {listed(report.checked_fields, 3)}" if report.checked_fields else ""
+    fields = listed([each.path if each.is_slice else each for each in report.checked_fields], 3)
+    stage = report.culprit.step.stage.replace("sanity_check", "validate") if report.culprit else ""
+    where = " in ".join(filter(None, [fields, stage and f"the {stage} loader"]))
     indices = [trigger.dataset_index for trigger in report.triggers]
     more = f" and {prevalence.records - _MOST_ROWS:,} more" if prevalence.records > _MOST_ROWS else ""
     which = f": dataset indices {listed(indices[:_MOST_ROWS])}{more}" if len(indices) > 1 else ""
-    partial = "" if prevalence.complete else ". The count did not reach the rest"
-    return f"{share(prevalence)}{where}{which}{partial}"
+    partial = "" if prevalence.complete else " The rest could not be checked."
+    return f"{share(prevalence)}{which}.{partial}" + (f" Checked: {where}." if where else "")
 
 
 def _source(source: Source) -> str:

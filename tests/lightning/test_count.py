@@ -181,6 +181,47 @@ def test_every_field_that_indexes_the_table_is_counted_and_no_other(way, heads, 
     assert list(map(str, report.checked_fields)) == fields
 
 
+@pytest.mark.parametrize(("width", "bad"), [("longest", [45, 150]), ("fixed", [45])])
+def test_a_value_beyond_the_steps_slice_counts_only_if_the_slice_can_reach_it(width, bad):
+    ids = torch.ones(200, 8, dtype=torch.long)
+    lengths = torch.full((200,), 3)
+    ids[45, 1] = 9
+    ids[[100, 101, 102, 150], [6, 6, 6, 6]] = torch.tensor([9, 9, 9, 20])
+    ids[100:103, :] = ids[100:103].flip(1)  # the first few that are tried do fail
+    lengths[150] = 7
+    model = Computes(
+        lambda self, batch: self.table(batch[0][:, : int(batch[1].max()) if width == "longest" else 3]),
+        table=nn.Embedding(9, 2),
+    )
+    report = diagnosed(model, TensorDataset(ids, lengths), recover=True)
+    assert [each.dataset_index for each in report.triggers] == sorted([*bad, 100, 101, 102])
+    assert (report.prevalence.complete, report.needed_size) == (True, 21 if width == "longest" else 10)
+
+
+@pytest.mark.parametrize(("first", "others"), [(9, [255]), (255, [9])])
+def test_the_fix_says_which_values_it_would_leave(first, others):
+    dataset = with_a_tenth_class(RARE)
+    dataset.tensors[1][RARE[1::2]] = others[0]
+    dataset.tensors[1][RARE[::2]] = first
+    report = diagnosed(Classifier(classes=9), dataset, recover=True)
+    assert (report.prevalence.records, report.other_values) == (20, others)
+    assert f"also holds {others[0]}," in report.fix
+
+
+def test_the_fix_names_the_layers_of_that_size_and_no_others():
+    layers = {"table": nn.Embedding(9, 4), "hidden": nn.Linear(4, 5), "head": nn.Linear(5, 9)}
+    model = Computes(lambda self, batch: self.head(self.hidden(self.table(batch[1]))), **layers)
+    assert "Other layers of size 9: head." in diagnosed(model, with_a_tenth_class([45])).fix
+
+
+def test_a_label_that_is_a_position_is_not_only_blamed_on_a_head():
+    starts = torch.arange(64) % 7
+    starts[45] = 30
+    model = Computes(lambda self, batch: nn.functional.cross_entropy(batch[0] * self.scale, batch[1]))
+    report = diagnosed(model, TensorDataset(torch.ones(64, 7, dtype=torch.long), starts))
+    assert "if 7 is the length of batch[0], no larger model helps" in report.fix
+
+
 class Lazy(Dataset):
     """Ten million records, of which 1 in 50 has the tenth class. `on_read` sees those that only a count reaches."""
 

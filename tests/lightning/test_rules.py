@@ -22,7 +22,6 @@ def test_rule_names_the_value_its_valid_range_and_its_sample(name, gpu, tmp_path
     [
         ("nll_loss", "ignore_index=255"),
         ("embedding", "what they index needs"),
-        ("embedding", "Any head that predicts"),
         ("one_hot", "Raise num_classes"),
     ],
 )

@@ -54,9 +54,22 @@ def test_no_record_is_named_for_a_position_that_is_also_an_id(crashed):
 def test_the_count_and_a_scan_cover_each_column_that_the_table_was_seen_to_be_given(crashed, tmp_path):
     report, printed = crashed("triples")
     assert ([each["dataset_index"] for each in report["triggers"]], report["needed_size"]) == ([30, 50, 55], 10)
-    assert "3 of 60 records break this rule in batch[..., [0, 2]]" in printed
+    assert "Checked: batch[..., [0, 2]] in the train loader" in " ".join(printed.split())
+    assert "needs 10 rows, and" in report["fix"]
     cudasafe("scan", report["bundle"], "train.py", "triples")
     assert json.loads((tmp_path / "bad.json").read_text())["by_loader"] == {"train": [30, 50, 55]}
+
+
+def test_a_crash_in_the_first_step_says_that_later_lines_were_not_seen(crashed):
+    report, _ = crashed("triples at once")
+    assert "first_step" in [caveat["code"] for caveat in report["caveats"]] and "9 rows or more" in report["fix"]
+
+
+def test_a_value_that_the_step_may_mask_is_not_counted_without_a_replay(crashed):
+    report, _ = crashed("clamped")
+    assert ([each["dataset_index"] for each in report["triggers"]], report["blame"]) == ([20, 50], "sample")
+    assert (report["prevalence"], report["other_values"]) == ({"records": 2, "of": 41, "complete": False}, [-1])
+    assert "a value like -1: 19 records of train" in cudasafe("scan", report["bundle"], "train.py", "clamped").stdout
 
 
 def test_no_record_is_named_for_one_number_that_matches_by_chance(crashed):

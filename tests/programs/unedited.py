@@ -41,10 +41,19 @@ def train_in_a_for_loop(texts, padding=0):
         model(batch.cuda()).sum().item()
 
 
-def triples():
+def clamped():
+    """Only the later records have padding, so the operand is the field itself when it fails."""
+    ids = torch.ones(60, 3, dtype=torch.long)
+    ids[40:, 2] = -1
+    ids[[20, 50], 0] = 25
+    for batch in DataLoader(ids, 8):
+        model.words(batch.cuda().clamp(min=0)).sum().item()
+
+
+def triples(first_bad=30):
     """The first and the last column index one table, and the middle one a larger table."""
     rows = torch.stack([torch.arange(60) % 8, torch.arange(60) % 20, torch.arange(60) % 7], 1)
-    rows[[30, 50], 0] = 8
+    rows[[first_bad, 50], 0] = 8
     rows[55, 2] = 9
     for batch in DataLoader(rows, 8):
         head, relation, tail = batch.cuda().unbind(1)
@@ -95,8 +104,10 @@ try:
     elif way == "length":
         texts[11] = torch.full((9,), 8)  # its ids are the bad position too
         train(texts)
-    elif way == "triples":
-        triples()
+    elif way == "clamped":
+        clamped()
+    elif way.startswith("triples"):
+        triples(2 if way == "triples at once" else 30)
     else:
         {"generate": generate, "kernel": custom_kernel, "coincide": coincide, "compiled": compiled_epoch}[way]()
 except RuntimeError:

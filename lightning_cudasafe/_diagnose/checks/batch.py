@@ -118,9 +118,8 @@ def value_is_the_datasets(suspect: Suspect) -> CheckResult:
         # A collate function may shift a value, as it does the edges of a graph, which is then bad without that too.
         if all(suspect.prover.alone(at).fails_like(suspect.case.failure) for at in places):
             return PASSED
-        return replace(
-            unknown("But the value is the collate function's, so the record may be sound."), cause=Discovery.ADDED
-        )
+        reason = "The value is the collate function's: no record holds it or fails by itself, so none is named."
+        return replace(failed("batch", reason), cause=Discovery.ADDED)
     if not batch.feed.changed or all(
         matcher
         and batch.items

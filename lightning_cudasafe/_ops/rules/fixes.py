@@ -43,12 +43,12 @@ UNDEFINED = {
 
 def out_of_range(value: int, size: int, needed: int, *, is_label: bool, can_ignore: bool) -> str:
     """Advise on a bad index or label when only this batch is known. Its values would fit the size `needed`."""
+    otherwise = "If not, correct the data or the code that computes it."
     if is_label and value in MARKERS and can_ignore:
-        return f"{value} usually means 'unlabelled'. If so, pass ignore_index={value} to the loss. If not, correct it."
+        return f"{value} usually means 'unlabelled'. If so, pass ignore_index={value} to the loss. {otherwise}"
     if value < 0:
         return f"If {value} marks padding or a missing value, map it to a valid one and mask the result."
     needs = f"the model needs {needed} outputs" if is_label else f"what it indexes needs {needed} entries"
-    otherwise = "If not, correct the data or the code that computes it."
     return f"If such values are real, {needs} or more, and has {size}. {otherwise}"
 
 

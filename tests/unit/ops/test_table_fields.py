@@ -21,6 +21,7 @@ ALL = slice(None)
     [
         ([mask((4, 3), ALL, 0)], "x[..., 0]"),
         ([mask((4, 3), ALL, 2), mask((4, 3), ALL, 0)], "x[..., [0, 2]]"),
+        ([mask((4, 16), ALL, slice(2, 6))], "x[..., 2:6]"),
         ([mask((4, 2), ALL, 0), mask((4, 2), ALL, 1)], "x"),
         ([mask((4, 16), ALL, slice(15))], "x"),
         ([mask((2, 30), 0)], "x"),
@@ -28,7 +29,7 @@ ALL = slice(None)
         ([mask((4,), 0)], "x"),
         ([mask(())], "x"),
     ],
-    ids=["column", "two columns", "all columns", "shifted", "row", "part of a column", "one dim", "scalar"],
+    ids=["column", "two columns", "slice", "all columns", "shifted", "row", "part of a column", "one dim", "scalar"],
 )
 def test_only_whole_columns_narrow_a_field(masks, field):
     assert [str(each) for each in as_fields(("x", each) for each in masks)] == [field]

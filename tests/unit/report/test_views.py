@@ -64,6 +64,7 @@ FULL = Report(
     valid=model.ValidRange(0, 49, -100),
     needed_size=6601,
     in_backward=True,
+    other_values=[-1],
     checked_fields=[model.BatchField("batch['ids']", [0, 2]), model.BatchField("batch['negatives']")],
 )
 # The suspects and the batch are printed only when nothing better is known.
