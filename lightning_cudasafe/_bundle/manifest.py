@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._report.from_json import from_plain
-from .._report.model import Culprit, Source, Step, Value
+from .._report.model import Culprit, Record, Source, Step, Value
 from .._report.wording import first_line
 from .device_errors import DeviceErrorKind, device_error_kind
 from .witnesses import WitnessLog
@@ -27,6 +27,8 @@ BARE = "bare"  # the `loop` of a script whose batches are known, and whose step 
 CAUGHT = "caught"  # in a StepInfo's `then`: the step raised, and the loop went on
 NO_STEP = Step("train", 0, 0, 0, 0, 0)  # of a crash outside any loop
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
+
+OUTERMOST = "loader.dataset"  # the expression for a dataset that is behind no wrapper
 
 _STORED_AS = {"snapshots": "anchors", "dataset_samples": "censuses", "saved_at": "sealed"}  # keys in the file
 
@@ -113,6 +115,11 @@ class Feed:
     length: int | None = None  # of the loader's dataset
     changed: bool = False  # the loop worked on the batch before it gave it to the step
     columns: dict[str, str] | None = None  # checksums of a few rows that the dataset stores, for a skip list
+
+    def record_at(self, place: int) -> Record:
+        """Return the record at this place in the sampler's list. Its fields are not known."""
+        datasets = self.datasets or [OUTERMOST]
+        return Record((self.within or self.indices or [])[place], datasets[place % len(datasets)], {})
 
     def as_part(self, path: str) -> "Feed":
         """Return this feed for a batch that has become a part of a larger one, at `path`."""

@@ -25,6 +25,8 @@ from .refusal import CannotScan
 
 Route = tuple[str | None, ...]  # the suffixes of an expression, with None for each sample's place in a list
 
+NOT_FINITE = "not finite"  # a kind of bad value
+
 _HEALTHY_STEPS = 200
 _MOST_FOR_PYTHON = 128
 _MOST_MARKERS = 2  # values out of range that a step may be taken to mask
@@ -66,15 +68,6 @@ class FieldCheck:
     def fields(self, batch: Any) -> list[Tensor]:
         """Return the batch's tensors that are checked, or an empty list if it has no such field."""
         return [tensor for part in self.parts for tensor in part.tensors(batch)]
-
-    def narrowed_to(self, fields: list[BatchField]) -> "FieldCheck":
-        """Undo `widened`, given the fields that the check was made from."""
-        return replace(self, parts=tuple(replace(p, field=f) for p, f in zip(self.parts, fields, strict=True)))
-
-    def widened(self) -> "FieldCheck":
-        """Return the check with the whole field in place of each slice of it."""
-        parts = [replace(p, field=BatchField(p.field.path)) if p.field.is_slice else p for p in self.parts]
-        return replace(self, parts=tuple(parts))
 
     def offending(self, field: Tensor) -> Tensor | None:
         """Return a mask of the bad elements, or None if there are none."""
@@ -129,21 +122,20 @@ def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
         bounds = () if has_table else tuple(_dims_of(valid.high + 1, whole, feed))
         allowed = () if valid.ignored is None else (valid.ignored,)
         check = replace(check, valid=replace(valid, ignored=None), allowed=allowed, bounds=bounds)
-    if not check.fails(check.fields(batch)):
+    guilty = check.fields(batch)
+    if not check.fails(guilty):
         raise CannotScan(f"{culprit.inputs[0]} does not hold the bad value as the loader gives it")
     # Without a proof, nothing shows that the batch's other samples would have passed the calls after the fault.
     samples = culprit.samples if culprit.confirmed else None
-    for candidate in (check.widened(), check):
-        guilty = candidate.fields(batch)
-        healthy = [each[others_than(samples, len(each))] for each in guilty if samples and _has_rows(each, feed)]
-        for earlier in _healthy_batches(bundle, manifest, info, feed):
-            candidate.require_same_range(earlier)
-            healthy += candidate.fields(earlier)
-        markers = set(candidate.bad_values(healthy))
-        padding = sorted(each for each in markers if not isinstance(each, str) and (each < 0 or each in MARKERS))
-        narrowed = replace(candidate, allowed=(*candidate.allowed, *padding))
-        if len(padding) == len(markers) <= _MOST_MARKERS and narrowed.fails(guilty):
-            return narrowed
+    healthy = [each[others_than(samples, len(each))] for each in guilty if samples and _has_rows(each, feed)]
+    for earlier in _healthy_batches(bundle, manifest, info, feed):
+        check.require_same_range(earlier)
+        healthy += check.fields(earlier)
+    markers = set(check.bad_values(healthy))
+    padding = sorted(each for each in markers if not isinstance(each, str) and (each < 0 or each in MARKERS))
+    lenient = replace(check, allowed=(*check.allowed, *padding))
+    if len(padding) == len(markers) <= _MOST_MARKERS and lenient.fails(guilty):
+        return lenient
     raise CannotScan(f"healthy samples have values out of range in {culprit.inputs[0]} too, so it tells nothing")
 
 
@@ -153,7 +145,7 @@ def kind_of(value: Value, needed_size: int | None) -> object:
     Each usual marker is a kind of its own, unless it lies among the values that a table of `needed_size` would take.
     """
     if isinstance(value, str):
-        return "not finite"
+        return NOT_FINITE
     if value in MARKERS and not 0 <= value < (needed_size or 0):
         return value
     return "negative" if value < 0 else "too large"

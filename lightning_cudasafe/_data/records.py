@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from .._bundle.containers import walk
+from .._bundle.manifest import OUTERMOST
 from .._report.model import Record, Value
 from .._report.wording import first_line
 
-OUTERMOST = "loader.dataset"
 # Whose data an item holds: a dataset may retry with another record.
 OWN = "own"
 ANOTHERS = "another's"

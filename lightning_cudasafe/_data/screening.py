@@ -1,7 +1,7 @@
 """Narrow a loader's records down to those that may break a crash's rule, within a time limit and bounded memory."""
 
 import time
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -15,7 +15,7 @@ from .._report.model import Culprit, Value
 from .._report.report import Report
 from .chosen import in_groups, is_batched
 from .dataset_sample import WHOLE, ReadLimit, read_items, records_of
-from .field_check import FieldCheck, field_check
+from .field_check import field_check
 from .indices import Loaders
 from .refusal import CannotScan
 from .sweep import sweep
@@ -51,7 +51,6 @@ class Screening:
     cleared: int = 0  # other records, whose field holds no bad value
     values: dict[int, list[Value]] | None = None  # the bad ones, by dataset index. None if no field could be checked
     items: dict[str, Any] = field(default_factory=dict)  # of the suspects that fit, in a dataset sample's form
-    doubtful: Set[int] = frozenset()  # the records whose bad values lie only beyond the step's slice
 
 
 def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
@@ -130,15 +129,5 @@ def _by_field(
                 break
             affordable = count * (deadline - now) / (now - began + 1e-9) / 2
             count = max(int(min(affordable, count * _GROWTH, _MOST_AT_ONCE)) // size, 1) * size
-        if checked > 0:
-            as_given = check.narrowed_to(question.report.checked_fields)
-            doubtful = set() if as_given == check else _not_failing(loader, as_given, list(values), size)
-            return replace(unchecked, cleared=checked - len(values), values=values, doubtful=doubtful)
+        return replace(unchecked, cleared=checked - len(values), values=values) if checked > 0 else unchecked
     return unchecked
-
-
-def _not_failing(loader: DataLoader[Any], check: FieldCheck, indices: list[int], size: int) -> set[int]:
-    with suppress(CannotScan):
-        bad = sweep(loader, check, in_groups(indices, size) if is_batched(loader) else indices).bad
-        return set(indices) - bad.keys()
-    return set(indices)

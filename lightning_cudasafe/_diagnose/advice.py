@@ -126,6 +126,11 @@ def _renumber(failure: Failure, finding: Finding) -> str:
     return f"map the labels to 0..{classes - 1}"
 
 
+def is_lower_bound(failure: Failure, finding: Finding) -> bool:
+    """Whether a count may miss records for want of their field. A table may be given several, and a loss only one."""
+    return failure.rule == "index_out_of_range" and finding.may_have_more_fields
+
+
 def is_position_table(module: str | None) -> bool:
     return bool(_POSITIONS.search((module or "").rpartition(".")[2]))
 
@@ -139,7 +144,7 @@ def for_a_long_sequence(positions: int, how_far: str) -> str:
 
 def _needed(failure: Failure, finding: Finding, unit: str) -> str:
     """Put the needed size into words. It is a lower bound unless the count has reached every record."""
-    is_partial = finding.count is None or not finding.count.prevalence.complete or finding.may_have_more_fields
+    is_partial = finding.count is None or not finding.count.prevalence.complete or is_lower_bound(failure, finding)
     return f"{size_for(failure, finding)} {unit}" + (" or more" if is_partial else "")
 
 

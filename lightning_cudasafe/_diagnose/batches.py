@@ -12,7 +12,7 @@ from .._bundle import revive
 from .._bundle.integrity import lost_files
 from .._bundle.manifest import CAUGHT, Feed, Manifest, StepInfo, collate_file, dataset_sample_file, items_file
 from .._bundle.migrate import read_collation
-from .._data.records import OUTERMOST, OWN
+from .._data.records import OWN
 from .._ops.layout import Collated, Layout, axes_of, find_layout, is_equal, leaves_of
 from .._replay.guard import kept_alive
 from .._replay.trial import Trial
@@ -96,9 +96,7 @@ class LoaderBatch:
     def record_of(self, item: int) -> Record:
         if records := self._saved.get("records"):
             return Record(**records[item])
-        datasets = self.feed.datasets or [OUTERMOST]
-        indices = self.feed.within or self.feed.indices or []
-        return Record(indices[item], datasets[item % len(datasets)], {})
+        return self.feed.record_at(item)
 
     @cached_property
     def _saved(self) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class Case:
     @property
     def holders(self) -> list[Hit]:
         """The batch elements that hold the bad value itself."""
-        return [hit for hit in self.trace.hits if hit.copied or hit.nonfinite]
+        return [hit for hit in self.trace.hits if hit.holds_the_value]
 
     @property
     def needed_steps(self) -> list[int]:

@@ -42,8 +42,8 @@ def passed(reason: str) -> CheckResult:
     return CheckResult(Status.PASSED, reason)
 
 
-def failed(blame: Blame | None, reason: str, fix: str | None = None) -> CheckResult:
-    return CheckResult(Status.FAILED, reason, blame, fix)
+def failed(blame: Blame | None, reason: str, fix: str | None = None, cause: Discovery | None = None) -> CheckResult:
+    return CheckResult(Status.FAILED, reason, blame, fix, cause)
 
 
 def unknown(reason: str) -> CheckResult:

@@ -9,25 +9,25 @@ from functools import cached_property
 from itertools import chain, cycle, islice
 
 from .._bundle.containers import is_within
-from .._data.field_check import kind_of
+from .._data.field_check import NOT_FINITE, kind_of
 from .._data.screening import Screening
 from .._ops.failure import Failure
 from .._ops.layout import leaves_of
 from .._ops.rules.fixes import MARKERS
 from .._ops.table_fields import as_fields
 from .._replay.trial import Outcome, Trial
-from .._replay.trial_error import TrialError, TrialErrorKind
 from .._report.model import BatchField, Prevalence, Trigger, Value
 from .._report.report import Report
 from .._report.skip_limit import is_common
-from .samples import Items
+from .reproduce import shortest
+from .samples import UNCOLLATED, Items
 from .suspect import Suspect
 from .trials import Stopped
 
 SECONDS = 30  # at most, out of the diagnosis's time limit
 
 _PURPOSE = "counting the records that do the same"
-_SHARE_FOR_FIELDS = 0.5  # of the time that is left
+_SHARE_FOR_FIELDS = 0.5  # of the count's time
 _MOST_LISTED = 1000
 _MOST_OTHER_VALUES = 8
 _TRIED_OF_A_KIND = 3  # records with a bad value; if none of them passes, the step does not mask such values
@@ -56,51 +56,70 @@ def count_records(
 
     `own` are the culprit's dataset indices. Without a `trier`, a value of the failure's own kind is enough.
     """
-    failing = dict(screening.values or {})
-    untried = _untried(failure, own, screening, trier)
-    unsure = [value for index in untried for value in failing.get(index, ())] if trier is None else []
-    for index in untried:
-        failing.pop(index, None)
-    untried = [index for index in untried if index not in own]
+    in_field = screening.values or {}
+    doubtful = _doubtful(failure, own, screening, trier)
+    failing = {index: held for index, held in in_field.items() if index not in doubtful}
     sound = screening.cleared
-    for index, outcome in trier.outcomes(untried) if trier else ():
+    for index, outcome in trier.outcomes(list(doubtful)) if trier else ():
         sound += outcome.passed
         if outcome.failure and outcome.fails_like(failure):
-            failing[index] = (screening.values or {}).get(index) or bad_values(outcome.failure)
+            failing[index] = doubtful[index] or bad_values(outcome.failure)
     others = len(failing.keys() - set(own))
     for index in own:
         failing.setdefault(index, bad_values(failure) if len(own) == 1 else [])
-    if not failing or (screening.values is None and not (sound or others) and untried):
+    if not failing or (screening.values is None and not (sound or others) and doubtful):
         return None
     checked = screening.passed_in_the_run + sound + len(failing)
     checked = min(checked, screening.total or checked)  # a culprit that is random may also have been cleared
     prevalence = Prevalence(len(failing), checked, checked == screening.total)
     # The culprit was found by the crash, so only the others speak for the records that were not checked.
     expected = len(failing) + others / max(others + sound, 1) * ((screening.total or checked) - checked)
+    unchecked = [] if trier else list(chain(*doubtful.values()))
+    return count_of(failure, failing, prevalence, expected, screening.total, unchecked)
+
+
+def count_of(
+    failure: Failure,
+    failing: dict[int, list[Value]],
+    prevalence: Prevalence,
+    expected: float,
+    length: int | None,
+    unchecked: Sequence[Value] = (),
+) -> Count:
+    """Sum up the `failing` records, which come with their bad values.
+
+    So many are `expected` in the whole dataset of this `length`. Other records hold the `unchecked` values.
+    """
     triggers = [Trigger(index, _chief(failing[index], failure)) for index in sorted(failing)]
-    values = [trigger.value for trigger in triggers]
-    held = [value for each in failing.values() for value in each]
+    held = list(chain(*failing.values()))
     needed = needed_size(failure, held)
-    unmended = [value for value in dict.fromkeys([*held, *unsure]) if not _is_mended(value, failure, needed)]
-    is_mismatch = is_common(failure.rule, values, expected, screening.total)
-    return Count(prevalence, triggers[:_MOST_LISTED], needed, is_mismatch, unmended[:_MOST_OTHER_VALUES])
+    others = [value for value in dict.fromkeys([*held, *unchecked]) if not _is_mended(value, failure, needed)]
+    is_mismatch = is_common(failure.rule, [trigger.value for trigger in triggers], expected, length)
+    return Count(prevalence, triggers[:_MOST_LISTED], needed, is_mismatch, others[:_MOST_OTHER_VALUES])
 
 
-def _untried(failure: Failure, own: Sequence[int], screening: Screening, trier: "Trier | None") -> list[int]:
-    """Return the records of which only a trial can tell whether they fail. Without trials they stay unchecked."""
+def _doubtful(
+    failure: Failure, own: Sequence[int], screening: Screening, trier: "Trier | None"
+) -> dict[int, list[Value]]:
+    """Return the records of which only a trial can tell whether they fail, with any bad values that they hold.
+
+    A bad value in the field is enough if records with that kind of value fail in trials. Where no trial answers, it
+    must be of the failure's own kind, since the step may mask any other.
+    """
     if screening.values is None:
-        return list(screening.items.get("indices", ()))
+        return {index: [] for index in screening.items.get("indices", ()) if index not in own}
     needed = needed_size(failure, list(chain(*screening.values.values())))
-    by_kind = defaultdict(list)
+    seen = {NOT_FINITE} if failure.is_nonfinite else {kind_of(value, needed) for value in bad_values(failure)}
+    by_kinds = defaultdict[frozenset[object], dict[int, list[Value]]](dict)
     for index, held in screening.values.items():
-        if index not in own and index not in screening.doubtful:
-            by_kind[frozenset(kind_of(value, needed) for value in held)].append(index)
-    seen = {kind_of(value, needed) for value in bad_values(failure)}
-    untried = sorted(screening.doubtful - set(own))
-    for kinds, indices in by_kind.items():
-        if trier.passes_with_any(indices) if trier else seen.isdisjoint(kinds):
-            untried += indices
-    return untried
+        if index not in own:
+            by_kinds[frozenset(kind_of(value, needed) for value in held)][index] = held
+    doubtful: dict[int, list[Value]] = {}
+    for kinds, records in by_kinds.items():
+        passes = trier.passes_with_any(list(records)) if trier else None
+        if passes or (passes is None and kinds.isdisjoint(seen)):
+            doubtful |= records
+    return doubtful
 
 
 def _is_mended(value: Value, failure: Failure, needed: int | None) -> bool:
@@ -109,19 +128,20 @@ def _is_mended(value: Value, failure: Failure, needed: int | None) -> bool:
         return True
     if failure.value in MARKERS and failure.rule == "label_out_of_range":
         return value == failure.value
-    return 0 <= value < needed if needed else value < 0
+    return value < 0 if needed is None else 0 <= value < needed  # no size is needed for a negative value
 
 
-def table_fields(suspect: Suspect) -> list[BatchField]:
+def trace_table(suspect: Suspect) -> list[BatchField]:
     """Trace all that the step gives to the failing table, also in the calls that the run never reached."""
     batch = suspect.batch
-    own, *_ = suspect.holders
+    trials = suspect.case.trials
+    own = suspect.holders[0]
     others = [leaf for path, leaf in leaves_of(batch.batch, batch.root).items() if path != own.path]
     is_the_only_one = own.mask.dim() < 2 and all(leaf.is_floating_point() for leaf in others)
     if is_the_only_one or not own.copied or batch.layout is None:
         return []
     trial = replace(suspect.trial, traced=frozenset([batch.info.serial]), follows=suspect.case.failure)
-    trace = suspect.case.trials.run(trial, _PURPOSE, _SHARE_FOR_FIELDS).trace
+    trace = trials.run(trial, _PURPOSE, SECONDS / max(trials.seconds_left, SECONDS) * _SHARE_FOR_FIELDS).trace
     hits = [hit for hit in trace.hits if hit.copied and is_within(hit.path, batch.root)] if trace else []
     return as_fields((batch.layout.field_of(hit.path), hit.mask) for hit in hits)
 
@@ -174,12 +194,17 @@ class Trier:
         # A record that spoils a later step needs that step too, so such trials cannot be strung together.
         self._most_batches = _MOST_BATCHES if suspect.batch.info.serial == self._failure.serial else 1
 
-    def passes_with_any(self, indices: list[int]) -> bool:
-        """Whether one of the first few records passes, which shows that the step may mask their kind of value."""
-        at_hand = [index for index in indices if index in self._places]
+    def passes_with_any(self, indices: list[int]) -> bool | None:
+        """Whether one of the first few records passes, or None if no trial gave an answer."""
+        answer = None
         with suppress(Stopped):
-            return any(self._try([[index]]).passed for index in at_hand[:_TRIED_OF_A_KIND])
-        return False
+            for index in [index for index in indices if index in self._places][:_TRIED_OF_A_KIND]:
+                outcome = self._try([[index]])
+                if outcome.passed:
+                    return True
+                if outcome.failure:
+                    answer = False
+        return answer
 
     def outcomes(self, indices: list[int]) -> Iterator[tuple[int, Outcome]]:
         """Yield records with their outcomes, for as many as it is worth trying.
@@ -219,11 +244,8 @@ class Trier:
             raise Stopped
         first, *further = batches = [self._collated(group, size or self._batch_size) for group in groups]
         if any(batch is None for batch in batches):
-            return Outcome(trial_error=TrialError(TrialErrorKind.OTHER, "the items could not be collated"))
-        trial = self._trial
-        trial = replace(
-            trial, batches={**trial.batches, self._suspect.batch.info.serial: first}, further_batches=further
-        )
+            return UNCOLLATED
+        trial = replace(self._trial.with_batch(self._suspect.batch.info.serial, first), further_batches=further)
         return trials.run(trial, _PURPOSE, share_of_time=min(left / max(trials.seconds_left, left), 1))
 
     def _collated(self, group: list[int], size: int) -> object:
@@ -235,9 +257,6 @@ class Trier:
     @cached_property
     def _trial(self) -> Trial:
         """The trial to use. It lacks the steps before the failing one, unless the failure needs them."""
-        trial = self._suspect.trial
-        alone = replace(trial, steps=trial.steps[-1:])
-        is_needless = len(trial.steps) > 1 and self._suspect.batch.info.serial == self._failure.serial
-        return (
-            alone if is_needless and self._suspect.case.trials.run(alone, _PURPOSE).failure == self._failure else trial
-        )
+        suspect = self._suspect
+        is_in_failing_step = suspect.batch.info.serial == self._failure.serial
+        return shortest(suspect.case.trials, suspect.trial, self._failure) if is_in_failing_step else suspect.trial

@@ -50,42 +50,45 @@ def diagnose(
 
     def note(attempts: list[Attempt], finding: Finding = _UNJUDGED) -> Report:
         so_far = report(attempts, finding)
-        keep(replace(so_far, caveats=[*so_far.caveats, _SO_FAR]))
+        keep(_with_caveats(so_far, [_SO_FAR]))
         return so_far
 
     modes = modes_for(trials.manifest, device, trials.runner.size)
     attempts = reproduce(trials, modes, note)
     if (found := attempts[-1]).result is not Result.REPRODUCED:
-        return _with_time_limit(report(attempts), trials)
+        return _with_caveats(report(attempts), _lateness(trials, is_confirmed=False))
     note(attempts)
     case = trace_failure(trials, found, needs_every_step)
     with trials.paused():
         note(attempts, judge(case))
     finding = judge(case)
-    first = note(attempts, finding)
+    note(attempts, finding)
     with suppress(Stopped):
         if not needs_every_step and (deeper := _from_older_snapshot(trials, found, finding)):
             further = judge(trace_failure(trials, deeper, needs_every_step))
             if further.trace and not trials.stop:
                 found = deeper
                 finding = further
-                first = note([found], finding)
+                note([found], finding)
         if weighted := _with_weights(trials, modes, found, finding):
             found = weighted
             finding = judge(trace_failure(trials, weighted, needs_every_step))
-            first = note([found], finding)
-    caveats_so_far = _with_time_limit(first, trials).caveats  # a count that runs out of time says so itself
-    with suppress(Stopped):
-        if finding.suspect and finding.suspect.holders and finding.culprit:
-            finding = replace(finding, table_fields=count.table_fields(finding.suspect))
-    finding = replace(finding, count=_count(trials, finding, report([found], finding), earlier))
-    return replace(report([found], finding), caveats=caveats_so_far)
+            note([found], finding)
+    lateness = _lateness(trials, finding.conclusion.confirmed)  # a count that runs out of time says so itself
+    if finding.suspect and _can_be_counted(finding):
+        with suppress(Stopped):
+            if finding.suspect.holders:
+                finding = replace(finding, table_fields=count.trace_table(finding.suspect))
+        finding = replace(finding, count=_count(trials, finding, note([found], finding), earlier))
+    return _with_caveats(report([found], finding), lateness)
 
 
-def _with_time_limit(report: Report, trials: Trials) -> Report:
-    if trials.cut_short and (trials.stop or not (report.culprit and report.culprit.confirmed)):
-        return replace(report, caveats=[*report.caveats, out_of_time(trials.cut_short)])
-    return report
+def _lateness(trials: Trials, is_confirmed: bool | None) -> list[Caveat]:
+    return [out_of_time(trials.cut_short)] if trials.cut_short and (trials.stop or not is_confirmed) else []
+
+
+def _with_caveats(report: Report, more: list[Caveat]) -> Report:
+    return replace(report, caveats=[*report.caveats, *more])
 
 
 def _from_older_snapshot(trials: Trials, found: Attempt, finding: Finding) -> Attempt | None:
@@ -96,7 +99,7 @@ def _from_older_snapshot(trials: Trials, found: Attempt, finding: Finding) -> At
     failure = found.outcome.failure
     trace = finding.trace
     assert failure is not None
-    is_settled = trace is not None and any(hit.copied or hit.nonfinite for hit in trace.hits)
+    is_settled = trace is not None and any(hit.holds_the_value for hit in trace.hits)
     if is_settled or not (finding.conclusion.blame in (None, "model", "state") or (trace is not None and trace.state)):
         return None
     oldest = snapshots_before(trials.manifest, trials.step_infos[failure.serial])[0]
@@ -119,14 +122,18 @@ def _with_weights(trials: Trials, modes: list[Mode], found: Attempt, finding: Fi
     return last if last.result is Result.REPRODUCED else None
 
 
+def _can_be_counted(finding: Finding) -> bool:
+    """Whether the fault lies in records. Their values say nothing of one that a collate function or the loop adds."""
+    culprit = finding.culprit
+    is_in_records = culprit and (culprit.dataset_indices or finding.conclusion.blame == "mismatch")
+    return bool(is_in_records) and not finding.has_found(Discovery.ADDED)
+
+
 def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | None) -> count.Count | None:
     """Count over the dataset while the crashed process has it, and otherwise over the records in the bundle."""
     suspect = finding.suspect
     culprit = finding.culprit
-    if suspect is None or culprit is None or not (culprit.dataset_indices or finding.conclusion.blame == "mismatch"):
-        return None
-    if finding.has_found(Discovery.ADDED):  # the dataset's own values say nothing of it
-        return None
+    assert suspect and culprit
     batch = suspect.batch
     items = suspect.batch.items
     failure = suspect.case.failure
@@ -172,8 +179,8 @@ def _reproduced(trials: Trials, found: Attempt, finding: Finding) -> Report:
     trial = found.trial
     assert failure is not None
     report = report_of(trials, "reproduced" if trial.device == "cpu" else "device_only", None, failure)
-    report = replace(with_finding(report, failure, finding), caveats=caveats(trials, found, finding))
-    report = replace(report, forward_stack=finding.forward_stack)
+    report = replace(report, caveats=caveats(trials, found, finding), forward_stack=finding.forward_stack)
+    report = with_finding(report, failure, finding)
     if finding.divergence and skipped_steps(trial) and len(trials.manifest.suspects) > 1:
         report = replace(report, step=None)  # with other weights, another step is the first to overflow
     if finding.trace is not None and (start := finding.trace.origin) is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from .._ops.layout import leaves_of
@@ -30,8 +31,8 @@ class Finding:
     count: Count | None = None
     forward_stack: list[Source] = field(default_factory=list)
     read_batches: Callable[[], list[dict[str, Tensor]]] = list  # gives `batches` if there is no suspect
-    table_fields: list[BatchField] = field(default_factory=list)  # all that are known to index the failing table
-    may_have_more_fields: bool = False  # no step was seen to its end, and the batch has other integers
+    table_fields: list[BatchField] = field(default_factory=list)  # those that were seen to index the failing table
+    has_seen_a_whole_step: bool = True  # or else a later call may index it with another field
 
     @cached_property
     def batches(self) -> list[dict[str, Tensor]]:
@@ -64,7 +65,29 @@ class Finding:
     @property
     def holds_the_value(self) -> bool:
         """Whether the batch had the bad value itself, so that neither weights nor draws had a part in it."""
-        return self.lead is not None and (self.lead.copied or self.lead.nonfinite)
+        return self.lead is not None and self.lead.holds_the_value
+
+    @property
+    def checked_fields(self) -> list[BatchField]:
+        """The fields in which a count or a scan can look for such values. A computed value has none."""
+        if self.lead is None or not self.lead.holds_the_value:
+            return []
+        layout = self.suspect and self.suspect.batch.layout
+        path = layout.field_of(self.lead.path) if layout else self.lead.path
+        return self.table_fields if any(each.path == path for each in self.table_fields) else [BatchField(path)]
+
+    @property
+    def may_have_more_fields(self) -> bool:
+        """Whether integers of the batch that are not checked may index the failing table too."""
+        fields = self.checked_fields
+        if any(each.is_slice for each in fields):
+            return True
+        if not (fields and self.lead and self.lead.copied) or (self.table_fields and self.has_seen_a_whole_step):
+            return False
+        whole = {each.path for each in fields if each.columns is None}
+        return any(
+            tensor.dtype in (torch.int64, torch.int32) and path not in whole for path, tensor in self.batches[0].items()
+        )
 
     def has_found(self, cause: Discovery) -> bool:
         return any(result.cause is cause for result in self.results)

@@ -151,7 +151,7 @@ def _too_long(case: Case) -> Finding | None:
                 results = [replace(passed(reason), cause=Discovery.TOO_LONG), *named.results]
                 return replace(named, results=results, candidate=named.suspect.as_culprit(found.paths))
             return Finding(
-                [replace(failed("shape", reason), cause=Discovery.TOO_LONG)],
+                [failed("shape", reason, cause=Discovery.TOO_LONG)],
                 Culprit(batch.info.step, found.paths) if found.is_unusual else None,
             )
     return None

@@ -9,8 +9,7 @@ from typing import Any
 from .._ops.edits import others_than
 from .._ops.failure import Failure
 from .._replay.trial import Outcome, Trial
-from .._replay.trial_error import TrialError, TrialErrorKind
-from .samples import Items, Samples
+from .samples import UNCOLLATED, Items, Samples
 from .search import all_causes
 from .trials import Trials
 
@@ -134,12 +133,10 @@ class Prover:
         has_ended = without.passed or (has_another and not self._recurs(guilty))
         if not (has_ended and self._recurs(others_than(guilty, self.samples.size))):
             return None
-        then = (
-            (self._with(self.samples.with_replacements(self._replacements_for(guilty))), without)
-            if has_another
-            else None
-        )
-        return replace(proof, then=then)
+        if has_another:
+            cured = self.samples.with_replacements(self._replacements_for(guilty))
+            return replace(proof, then=(self._trial.with_batch(self._serial, cured), without))
+        return proof
 
     def _recurs(self, replaced: Collection[int]) -> bool:
         return not replaced or self._replace(replaced).fails_like(self._failure)
@@ -154,11 +151,8 @@ class Prover:
 
     def _run(self, batch: Any, purpose: str) -> Outcome:
         if batch is None:
-            return Outcome(trial_error=TrialError(TrialErrorKind.OTHER, "the items could not be collated"))
-        return self._trials.run(self._with(batch), purpose)
-
-    def _with(self, batch: Any) -> Trial:
-        return replace(self._trial, batches={**self._trial.batches, self._serial: batch})
+            return UNCOLLATED
+        return self._trials.run(self._trial.with_batch(self._serial, batch), purpose)
 
     def _replacements_for(self, samples: Collection[int]) -> Seats:
         """Give each sample its replacement. That is always the same, so trials differ only in who is replaced."""

@@ -6,13 +6,15 @@ from pathlib import Path
 from .._bundle.manifest import Manifest
 from .._ops.failure import Failure
 from .._ops.summary import draw, summarise_step
-from .._report.model import TIME_LIMIT, BatchField, Caveat, Lead, Verdict
+from .._report.model import TIME_LIMIT, Caveat, Lead, Verdict
 from .._report.report import Report
 from .._report.wording import listed
-from .advice import advise_fix, model_fix, size_for
+from .advice import advise_fix, is_lower_bound, model_fix, size_for
 from .conclusion import Names
 from .finding import Finding
 from .leads import find_leads
+
+_OTHER_FIELDS = Caveat("other_fields", "More of the batch may index this table than was checked for the count.")
 
 
 def bare_report(folder: Path, manifest: Manifest, verdict: Verdict, explanation: str | None = None) -> Report:
@@ -46,23 +48,14 @@ def with_finding(report: Report, failure: Failure, finding: Finding) -> Report:
         prevalence=count.prevalence if count else None,
         triggers=count.triggers if count and finding.names_samples else [],
         other_values=list(count.other_values) if count else [],
-        checked_fields=_checked_fields(failure, finding),
+        checked_fields=finding.checked_fields if failure.valid or failure.is_nonfinite else [],
         token=failure.token if finding.holds_the_value else None,
         divergence=finding.divergence,
         chain=lead.chain if lead else [],
         picture=draw(lead.path, lead.mask) if lead and finding.holds_the_value else failure.picture,
         leads=_leads(report, finding),
+        caveats=[*report.caveats, _OTHER_FIELDS] if count and is_lower_bound(failure, finding) else report.caveats,
     )
-
-
-def _checked_fields(failure: Failure, finding: Finding) -> list[BatchField]:
-    """Return the fields in which a count or a scan can look for such values. A computed value has none."""
-    lead = finding.lead
-    if lead is None or not (lead.nonfinite or (lead.copied and failure.valid)):
-        return []
-    layout = finding.suspect and finding.suspect.batch.layout
-    path = layout.field_of(lead.path) if layout else lead.path
-    return finding.table_fields if any(each.path == path for each in finding.table_fields) else [BatchField(path)]
 
 
 def _leads(report: Report, finding: Finding) -> list[Lead]:

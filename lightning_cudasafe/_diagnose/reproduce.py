@@ -180,7 +180,8 @@ def _checked(trials: Trials, trial: Trial, outcome: Outcome, failure: Failure) -
         return _after_error(trial, outcome, reason)
     if not matches(trials.manifest.cause, failure):
         return Attempt(Result.DIFFERENT, trial, outcome)
-    trial = _alone_if_slow(trials, trial, outcome)
+    if outcome.seconds >= _SLOW_SECONDS:  # every later trial repeats this one
+        trial = shortest(trials, trial, failure)
     if drew_differently(trials, trial, outcome) and needs_draw(trials, trial):
         return Attempt(Result.BY_A_DRAW, trial, outcome)
     return checked_on_device(trials, trial, outcome)
@@ -195,9 +196,15 @@ def is_reliable_without_weights(trials: Trials, trial: Trial, outcome: Outcome) 
     failure = outcome.failure
     if failure is None or not matches(trials.manifest.cause, failure):
         return False
-    if not outcome.is_cut_short or len(trial.steps) == 1:
-        return True
-    return trials.run(replace(trial, steps=trial.steps[-1:]), "replaying the failing step alone").failure == failure
+    return not outcome.is_cut_short or len(shortest(trials, trial, failure).steps) == 1
+
+
+def shortest(trials: Trials, trial: Trial, failure: Failure) -> Trial:
+    """Return the trial without the steps before the failing one, unless the failure needs them."""
+    alone = replace(trial, steps=trial.steps[-1:])
+    if len(trial.steps) > 1 and trials.run(alone, "replaying the failing step alone").failure != failure:
+        return trial
+    return alone
 
 
 def checked_on_device(trials: Trials, trial: Trial, outcome: Outcome) -> Attempt:
@@ -213,14 +220,6 @@ def checked_on_device(trials: Trials, trial: Trial, outcome: Outcome) -> Attempt
         return Attempt(Result.REPRODUCED, trial, outcome, is_branch_unchecked=True)
     agrees = there.repeats(failure) and there.failure is not None and there.failure.problem == failure.problem
     return Attempt(Result.REPRODUCED if agrees else Result.BY_A_BRANCH, trial, outcome)
-
-
-def _alone_if_slow(trials: Trials, trial: Trial, outcome: Outcome) -> Trial:
-    """Every later trial repeats this one, so drop the steps before the failing one if it does not need them."""
-    if outcome.seconds < _SLOW_SECONDS or len(trial.steps) == 1:
-        return trial
-    alone = replace(trial, steps=trial.steps[-1:])
-    return alone if trials.run(alone, "replaying the failing step alone").failure == outcome.failure else trial
 
 
 def _failing_control(trials: Trials, trial: Trial, failure: Failure) -> StepInfo | None:

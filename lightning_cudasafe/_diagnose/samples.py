@@ -13,9 +13,13 @@ from .._bundle import revive
 from .._bundle.containers import copied, replace_parts
 from .._ops.edits import by_itself, fits, substitute
 from .._ops.layout import Layout, leaves_of
+from .._replay.trial import Outcome
+from .._replay.trial_error import TrialError, TrialErrorKind
 from .._util import rng
 
 Fields = dict[str, Tensor]
+
+UNCOLLATED = Outcome(trial_error=TrialError(TrialErrorKind.OTHER, "the items could not be collated"))
 
 _HUGE = 1e300  # takes the place of NaN, which lies outside any range
 

@@ -1,6 +1,6 @@
 """An index that comes from a tensor's size rather than its values: a sequence longer than the position table."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .._ops.edits import cropped
 from .._ops.layout import leaves_of
@@ -38,7 +38,7 @@ def find_too_long(trials: Trials, trial: Trial, batch: LoaderBatch, excess: int)
         ]
         if max(healthy, default=0) >= width:
             continue
-        shorter = replace(trial, batches={batch.info.serial: cropped(layout, axes, width - excess)})
+        shorter = trial.with_batch(batch.info.serial, cropped(layout, axes, width - excess))
         if trials.run(shorter, "trying a shorter batch").passed:
             return TooLong(list(axes), dim, width, width - excess, bool(healthy))
     return None

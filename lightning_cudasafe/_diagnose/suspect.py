@@ -1,7 +1,7 @@
 """One loader's batch in one step, and what is known of it while the checks examine it."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -54,7 +54,7 @@ class Suspect:
     @property
     def holders(self) -> list[Hit]:
         """The elements of this batch that hold the bad value itself."""
-        return [hit for hit in self.reached if hit.copied or hit.nonfinite]
+        return [hit for hit in self.reached if hit.holds_the_value]
 
     @property
     def hits(self) -> list[Hit]:
@@ -111,8 +111,7 @@ class Suspect:
 
     def run(self, batch: object, purpose: str) -> Outcome:
         """Run the trial with this batch in the suspect's place."""
-        batches = {**self.trial.batches, self.batch.info.serial: batch}
-        return self.case.trials.run(replace(self.trial, batches=batches), purpose)
+        return self.case.trials.run(self.trial.with_batch(self.batch.info.serial, batch), purpose)
 
     def prover_for(self, samples: Samples) -> Prover:
         serial = self.batch.info.serial

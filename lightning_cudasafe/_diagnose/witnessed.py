@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from .._bundle import tensorfile
@@ -14,13 +13,13 @@ from .._bundle.containers import ROOT
 from .._bundle.manifest import BARE, Manifest, StepInfo
 from .._data.screening import Question, Screening
 from .._live.fault import WitnessedFault, find_fault, report_of
-from .._live.fields import Match, find_in_batch, holds, table_fields
+from .._live.fields import Match, fields_given, find_in_batch, holds
 from .._ops.failure import Failure
 from .._ops.provenance import Hit
 from .._ops.sites import Site
 from .._ops.summary import summarise_step
 from .._record.triggers import Triggers, saved_triggers
-from .._report.model import NOT_WITNESSED, Advice, Caveat, Culprit, Lead, Link, Record, Step
+from .._report.model import NOT_WITNESSED, Advice, Caveat, Culprit, Lead, Link, Step
 from .._report.report import Report
 from .._report.wording import command, number
 from . import count
@@ -34,9 +33,6 @@ Ask = Callable[[Question], Screening | None]
 
 _FOUND = ("reproduced", "device_only")
 _SEEN = "The op was given this value in the run itself."
-_FIRST_STEP = Caveat(
-    "first_step", "No step had finished, so a later line may give this table another field, which was not counted."
-)
 
 
 def with_witness(
@@ -137,11 +133,12 @@ def _with_the_field(
     if fault.reduction is None:
         failure = replace(failure, picture=report.picture)
     finding = _judge(match, saved_triggers(folder), manifest, report)
-    fields = table_fields(fault, match, folder, manifest)
-    finding = replace(finding, read_batches=partial(_recorded_batches, match, folder, manifest), table_fields=fields)
-    if failure.rule == "index_out_of_range" and not _earlier(match, manifest) and _has_other_integers(finding):
-        finding = replace(finding, may_have_more_fields=True)
-        report = replace(report, caveats=[*report.caveats, _FIRST_STEP])
+    finding = replace(
+        finding,
+        read_batches=partial(_recorded_batches, match, folder, manifest),
+        table_fields=fields_given(fault, match, folder, manifest),
+        has_seen_a_whole_step=bool(_earlier(match, manifest)),
+    )
     # A prefetcher may have loaded a later step by the time of the fault.
     first = with_finding(replace(report, step=match.info.step, element=None), failure, finding)
     named = (first.culprit and first.culprit.dataset_indices) or []
@@ -158,18 +155,12 @@ def _with_the_field(
 def _recorded_batches(match: Match, folder: Path, manifest: Manifest) -> list[dict[str, Tensor]]:
     """Read the failing batch, and then earlier ones of the same loader. This runs none of the bundle's code."""
     steps = [match.info, *_earlier(match, manifest)[-HEALTHY_STEPS:]]
-    return [tensorfile.read(folder / info.file)[0] for info in steps]
+    stored = (tensorfile.read(folder / info.file)[0] for info in steps)
+    return [{path: tensor for path, tensor in each.items() if path.startswith(ROOT)} for each in stored]
 
 
 def _earlier(match: Match, manifest: Manifest) -> list[StepInfo]:
     return [info for info in manifest.steps if info.serial < match.info.serial and info.loop == match.info.loop]
-
-
-def _has_other_integers(finding: Finding) -> bool:
-    """Whether the batch has integers outside the fields that the table is known to be given."""
-    whole = {each.path for each in finding.table_fields if each.columns is None}
-    tensors = {path: each for path, each in finding.batches[0].items() if path.startswith(ROOT) and path not in whole}
-    return any(each.dtype in (torch.int64, torch.int32) for each in tensors.values())
 
 
 def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: Report) -> Finding:
@@ -177,7 +168,7 @@ def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: 
     name = match.inputs[0]
     rows = match.rows
     drawn = (match.feed and match.feed.indices) or []
-    records = {drawn[row]: _record(match, row) for row in rows or () if drawn}
+    records = {drawn[row]: match.feed.record_at(row) for row in rows or () if match.feed and drawn}
     if triggers and triggers.records is not None:
         records = triggers.records
     named_rows = [row for row in rows or () if not records or drawn[row] in records]
@@ -199,13 +190,6 @@ def _judge(match: Match, triggers: Triggers | None, manifest: Manifest, report: 
     is_nan = isinstance(report.value, str)
     lead = Hit(match.info.serial, name, match.offending, True, True, is_nan, chain, element)
     return Finding(make_checks(checks.CHECKS, field), candidate, lead)
-
-
-def _record(match: Match, row: int) -> Record:
-    feed = match.feed
-    assert feed and feed.indices
-    datasets = feed.datasets or ["loader.dataset"]
-    return Record((feed.within or feed.indices)[row], datasets[row % len(datasets)], {})
 
 
 def _run_again(purpose: str, manifest: Manifest, *arguments: str) -> Advice:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from pathlib import Path
 
@@ -70,12 +70,13 @@ def find_in_batch(finding: WitnessedFault, folder: Path, manifest: Manifest) -> 
     return None
 
 
-def table_fields(fault: WitnessedFault, match: Match, folder: Path, manifest: Manifest) -> list[BatchField]:
+def fields_given(fault: WitnessedFault, match: Match, folder: Path, manifest: Manifest) -> list[BatchField]:
     """Return the fields of the same loader that the failing table was seen to be given, in this step or the last."""
     assert manifest.cause.witness_log is not None
+    near = replace(manifest, steps=[info for info in manifest.steps if 0 <= match.info.serial - info.serial <= 1])
     used = []
     for whole in operands_like(fault, manifest.cause.witness_log):
-        other = find_in_batch(whole, folder, manifest)
+        other = find_in_batch(whole, folder, near)
         is_same_loader = other and other.feed and match.feed and other.feed.loader == match.feed.loader
         if other and is_same_loader and not other.may_be_chance:
             used.append((other.inputs[0], other.offending))

@@ -10,7 +10,7 @@ import pickle
 import struct
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -50,6 +50,9 @@ class Note(NamedTuple):
     passed_over: int  # calls before it
     backward_of: str | None
     raised: str | None
+
+
+Call = tuple[int, Note]  # where its entry begins, and its note
 
 
 class Ring:
@@ -131,7 +134,7 @@ def read(memory: Any, run_id: str) -> WitnessLog:
 
     The device survived the ops before those. If a step made such a call more than once, the latest are returned too.
     """
-    latest: dict[object, tuple[int, Note]] = {}
+    latest: dict[object, Call] = {}
     landed = []
     seen_up_to = 0
     for entry in _entries_in(memory):
@@ -144,13 +147,19 @@ def read(memory: Any, run_id: str) -> WitnessLog:
             landed.append((entry, note))
             seen_up_to = note.passed_over
     witnesses = [_witness(memory, entry, note, run_id) for entry, note in latest.values()]
-    lasts = {entry for entry, _ in latest.values()}
-    places = {(note.op, note.module) for _, note in latest.values()}
-    calls = Counter((note.op, note.module, note.step) for _, note in landed if (note.op, note.module) in places)
-    repeated = [(entry, note) for entry, note in landed if calls[note.op, note.module, note.step] > 1]
-    earlier = [_witness(memory, entry, note, run_id) for entry, note in repeated[-_MOST_EARLIER:] if entry not in lasts]
+    repeated = _repeated(landed, latest.values())[-_MOST_EARLIER:]
+    earlier = [_witness(memory, entry, note, run_id) for entry, note in repeated]
     (passed_over,) = _COUNT.unpack_from(memory, _PASSED_OVER)
     return WitnessLog(witnesses[-_MOST_QUEUES:], passed_over - seen_up_to, earlier)
+
+
+def _repeated(landed: list[Call], lasts: Collection[Call]) -> list[Call]:
+    """Return the other calls of the same op and module as one of `lasts`, from the steps that made more than one."""
+    places = {(note.op, note.module) for _, note in lasts}
+    alike = [(entry, note) for entry, note in landed if (note.op, note.module) in places]
+    in_step = Counter((note.op, note.module, note.step) for _, note in alike)
+    others = [call for call in alike if call not in lasts]
+    return [(entry, note) for entry, note in others if in_step[note.op, note.module, note.step] > 1]
 
 
 def _entries_in(memory: Any) -> Iterator[int]:

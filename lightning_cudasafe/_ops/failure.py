@@ -37,7 +37,7 @@ class Failure:
     also_holds: tuple[int, ...] = ()
     valid: ValidRange | None = None
     is_token_table: bool = False
-    layers: tuple[str, ...] = ()  # the model's other tables and heads that have this `size`
+    layers: tuple[str, ...] = ()  # the model's other layers that have `size` rows or outputs
     token: str | None = None  # the value, as the module's tokenizer reads it
 
     @classmethod

@@ -30,6 +30,11 @@ class Hit:
     # If several elements went into the bad value, this hit as it would be for each. Its own chain then names none.
     candidates: tuple["Hit", ...] = ()
 
+    @property
+    def holds_the_value(self) -> bool:
+        """Whether these elements are the bad value itself, so that neither weights nor draws had a part in it."""
+        return self.copied or self.nonfinite
+
 
 @dataclass(frozen=True)
 class Start:

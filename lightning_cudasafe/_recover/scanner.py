@@ -97,7 +97,7 @@ class Scanner:
     def _of_other_kinds(self, bad: Mapping[int, list[Value]]) -> list[Value]:
         """Return a value of each record that holds none of the crash's kind."""
         report = self._report
-        seen = kind_of(report.value or 0, report.needed_size)
+        seen = kind_of(report.chain[0].value or 0, report.needed_size)
         return [each[0] for each in bad.values() if all(kind_of(value, report.needed_size) != seen for value in each)]
 
     def _save(self) -> None:

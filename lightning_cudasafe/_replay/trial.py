@@ -76,6 +76,9 @@ class Trial:
     runs_callbacks: bool = True
     before_step: Callable[[StepInfo, LoopState], None] | None = None
 
+    def with_batch(self, serial: int, batch: Any) -> "Trial":
+        return replace(self, batches={**self.batches, serial: batch})
+
     def through(self, serial: int) -> "Trial":
         return replace(self, steps=[info for info in self.steps if info.serial <= serial])
 

@@ -161,7 +161,7 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
 
 
 def _count(prevalence: Prevalence, report: Diagnosis) -> str:
-    fields = listed([each.path if each.is_slice else each for each in report.checked_fields], 3)
+    fields = listed(report.checked_fields, 3)
     stage = report.culprit.step.stage.replace("sanity_check", "validate") if report.culprit else ""
     where = " in ".join(filter(None, [fields, stage and f"the {stage} loader"]))
     indices = [trigger.dataset_index for trigger in report.triggers]

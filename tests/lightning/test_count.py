@@ -178,24 +178,17 @@ def test_every_field_that_indexes_the_table_is_counted_and_no_other(way, heads, 
     report = diagnosed(model, dataset(triples(heads, tails)), recover=True)
     assert [each.dataset_index for each in report.triggers] == sorted({*heads, *tails})
     assert (report.prevalence.complete, report.needed_size, report.culprit.confirmed) == (True, 12, True)
-    assert list(map(str, report.checked_fields)) == fields
+    assert list(map(str, report.checked_fields)) == fields and "needs 12" in report.fix and "or more" not in report.fix
 
 
-@pytest.mark.parametrize(("width", "bad"), [("longest", [45, 150]), ("fixed", [45])])
-def test_a_value_beyond_the_steps_slice_counts_only_if_the_slice_can_reach_it(width, bad):
+def test_a_value_beyond_the_steps_slice_is_not_counted_and_the_report_says_that_there_may_be_more():
     ids = torch.ones(200, 8, dtype=torch.long)
-    lengths = torch.full((200,), 3)
-    ids[45, 1] = 9
-    ids[[100, 101, 102, 150], [6, 6, 6, 6]] = torch.tensor([9, 9, 9, 20])
-    ids[100:103, :] = ids[100:103].flip(1)  # the first few that are tried do fail
-    lengths[150] = 7
-    model = Computes(
-        lambda self, batch: self.table(batch[0][:, : int(batch[1].max()) if width == "longest" else 3]),
-        table=nn.Embedding(9, 2),
-    )
-    report = diagnosed(model, TensorDataset(ids, lengths), recover=True)
-    assert [each.dataset_index for each in report.triggers] == sorted([*bad, 100, 101, 102])
-    assert (report.prevalence.complete, report.needed_size) == (True, 21 if width == "longest" else 10)
+    ids[[45, 100], 1] = 9
+    ids[[45, 150], 6] = 20
+    model = Computes(lambda self, batch: self.table(batch[:, :3]), table=nn.Embedding(9, 2))
+    report = diagnosed(model, ids, recover=True)
+    assert [each.dataset_index for each in report.triggers] == [45, 100]
+    assert "needs 10 rows or more" in report.fix and "other_fields" in [caveat.code for caveat in report.caveats]
 
 
 @pytest.mark.parametrize(("first", "others"), [(9, [255]), (255, [9])])

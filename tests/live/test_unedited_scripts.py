@@ -62,7 +62,7 @@ def test_the_count_and_a_scan_cover_each_column_that_the_table_was_seen_to_be_gi
 
 def test_a_crash_in_the_first_step_says_that_later_lines_were_not_seen(crashed):
     report, _ = crashed("triples at once")
-    assert "first_step" in [caveat["code"] for caveat in report["caveats"]] and "9 rows or more" in report["fix"]
+    assert "other_fields" in [caveat["code"] for caveat in report["caveats"]] and "9 rows or more" in report["fix"]
 
 
 def test_a_value_that_the_step_may_mask_is_not_counted_without_a_replay(crashed):

@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..._report.bisection import Bisection, Sample
-from ..._report.model import Culprit, Prevalence, Record, Trigger
+from ..._report.model import Culprit, Prevalence, Record
 from ..._report.report import Report
-from ..._report.skip_limit import is_common
 from ..._report.wording import counted
 from ..conclusion import CheckResult, failed
-from ..count import Count, bad_values, earlier_count, needed_size
+from ..count import Count, bad_values, count_of, earlier_count
 from ..finding import Finding
 from ..reports import with_finding
 from .faults import Occurrence, faults_of, indices_by_loader, indices_of
@@ -112,12 +111,6 @@ def _count(state: RecordSearch, alike: list[_Proved]) -> Count:
     size = max(len(batch.indices) for each in state.failures if each.loader == loader for batch in each.batches)
     checked = state.totals.get(loader) or max(state.batches_swept.get(loader, 0) * size, size, len(alike))
     length = state.marks.get(loader, {}).get("length")
-    triggers = [Trigger(each.sample.dataset_index or 0, each.seen.failure.value) for each in alike]
-    values = [trigger.value for trigger in triggers]
-    in_whole_dataset = len(alike) * max((length or 0) / checked, 1)  # an estimate, unless the sweep has ended
-    return Count(
-        Prevalence(len(alike), checked, loader in state.totals),
-        sorted(triggers, key=lambda trigger: trigger.dataset_index),
-        needed_size(failure, [value for each in alike for value in bad_values(each.seen.failure)]),
-        is_common(failure.rule, values, in_whole_dataset, length),
-    )
+    failing = {each.sample.dataset_index or 0: bad_values(each.seen.failure) for each in alike}
+    expected = len(alike) * max((length or 0) / checked, 1)  # an estimate, unless the sweep has ended
+    return count_of(failure, failing, Prevalence(len(alike), checked, loader in state.totals), expected, length)

@@ -101,7 +101,7 @@ def each_fails_by_itself(suspect: Suspect) -> CheckResult:
     tried = [] if suspect.holders else proof.samples[:_MOST_TRIED_ALONE]
     if any(len(cause) > 1 for cause in proof.causes) or not all(map(prover.fails_by_itself, tried)):
         reason = "No one sample is the cause: they fail together, so none is accused."
-        return replace(failed("batch", reason), cause=Discovery.TOGETHER)
+        return failed("batch", reason, cause=Discovery.TOGETHER)
     if suspect.may_be_a_total and not all(prover.alone(sample).fails_like(suspect.case.failure) for sample in tried):
         return unknown("But the step does not run on one sample, so they may only fail together.")
     return PASSED
@@ -118,8 +118,8 @@ def value_is_the_datasets(suspect: Suspect) -> CheckResult:
         # A collate function may shift a value, as it does the edges of a graph, which is then bad without that too.
         if all(suspect.prover.alone(at).fails_like(suspect.case.failure) for at in places):
             return PASSED
-        reason = "The value is the collate function's: no record holds it or fails by itself, so none is named."
-        return replace(failed("batch", reason), cause=Discovery.ADDED)
+        reason = "The value is the collate function's, and no record could be shown to cause it, so none is named."
+        return failed("batch", reason, cause=Discovery.ADDED)
     if not batch.feed.changed or all(
         matcher
         and batch.items

@@ -143,3 +143,13 @@ def test_a_partial_count_speaks_for_the_rest_only_once_it_is_past_what_any_job_m
     count = count_records(failure, [0], Screening(total, 0, checked - found, values))
     assert (count.prevalence.of, count.prevalence.complete, count.is_common) == (checked, checked == total, is_common)
     assert count.needed_size is None
+
+
+@pytest.mark.parametrize(("held", "counted"), [(-1, 1), (30, 21)])
+def test_where_no_trial_answers_only_the_failures_own_kind_of_value_is_counted(held, counted):
+    finding = FakeRun(records([0, 1, 2, 3, 4, 12])).judged()
+    too_late = Trier(finding.suspect, Items({}, None, [], None, "batch"), deadline=0)
+    values = {5: [12]} | {index: [held] for index in range(50, 70)}
+    for trier in (too_late, None):
+        count = count_records(finding.suspect.case.failure, [5], Screening(100, 0, 79, values), trier)
+        assert (count.prevalence.records, count.prevalence.complete) == (counted, counted == 21)
