@@ -9,13 +9,17 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from .._bundle.containers import copied
 from .._bundle.pickling import take_apart
+from .._util.bugs import is_users
+from .chosen import as_list
 from .datasets import indices_of
+from .places import samplers_of
 
 _ROOM = 128 * 2**20  # bytes of items
+_SECONDS_FOR_THE_SAMPLER = 1
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -47,6 +51,32 @@ def records_of(loader: DataLoader[Any], left_out: Collection[int]) -> tuple[Iter
         stride += 1
     spread = (pool[at * stride % len(pool)] for at in range(len(pool)))
     return (index for index in spread if index not in left_out and index not in skipped), len(pool) - len(skipped)
+
+
+def records_to_count(loader: DataLoader[Any], left_out: Collection[int]) -> tuple[Iterator[int], int]:
+    """Return the same as `records_of`, but without the records that a sampler of the user's is not seen to draw.
+
+    Such a sampler may hold some back, as for the classes of a later task, and only a pass over it can tell which.
+    """
+    order, total = records_of(loader, left_out)
+    if not any(_is_users(sampler) for _, sampler in list(samplers_of(loader))[1:]):
+        return order, total
+    sampler: Any = loader.sampler if type(loader.batch_sampler) is BatchSampler else loader._index_sampler
+    dataset: Any = loader.dataset
+    is_drawn = bytearray(len(dataset))
+    deadline = time.monotonic() + _SECONDS_FOR_THE_SAMPLER
+    with suppress(Exception):  # it may not start again
+        for keys in islice(sampler, len(is_drawn)):
+            for index in as_list(keys):
+                is_drawn[index] = True
+            if time.monotonic() > deadline:
+                break
+    return (index for index in order if is_drawn[index]), total
+
+
+def _is_users(sampler: Any) -> bool:
+    code = getattr(getattr(type(sampler), "__iter__", None), "__code__", None)
+    return code is not None and is_users(code.co_filename)
 
 
 def read_items(

@@ -18,6 +18,7 @@ from .._bundle.manifest import Feed, Manifest, StepInfo
 from .._ops.edits import others_than
 from .._ops.layout import leaves_of
 from .._ops.rules.fixes import MARKERS
+from .._ops.table_fields import sequences_of_length
 from .._report.model import BatchField, ValidRange, Value, as_value
 from .._report.report import Report
 from .._report.wording import listed
@@ -118,8 +119,7 @@ def field_check(bundle: Path, manifest: Manifest, report: Report) -> FieldCheck:
     parts = tuple(_part(field, whole, feed) for field in report.checked_fields)
     check = FieldCheck(feed.path, parts, None, takes_integers=report.rule != "not_a_probability")
     if valid and not is_nan:
-        has_table = report.rule != "index_out_of_range" or str(report.op).startswith("embedding")
-        bounds = () if has_table else tuple(_dims_of(valid.high + 1, whole, feed))
+        bounds = tuple(_bounds(report, valid.high + 1, whole, feed))
         allowed = () if valid.ignored is None else (valid.ignored,)
         check = replace(check, valid=replace(valid, ignored=None), allowed=allowed, bounds=bounds)
     guilty = check.fields(batch)
@@ -189,11 +189,17 @@ def _is_of_samples(node: Any, feed: Feed) -> bool:
     return len(kinds) == 1
 
 
-def _dims_of(size: int, whole: Any, feed: Feed) -> Iterator[tuple[Route, int]]:
-    for path, leaf in leaves_of(whole, feed.path).items():
-        for dim, length in enumerate(leaf.shape):
-            if length == size and (dim or length != feed.size):
-                yield _route(whole, feed, path), dim
+def _bounds(report: Report, size: int, whole: Any, feed: Feed) -> Iterator[tuple[Route, int]]:
+    """Yield the dims of the batch from which the valid range may come, if it is not a table's."""
+    leaves = leaves_of(whole, feed.path)
+    if report.rule == "label_out_of_range" and report.culprit and report.culprit.inputs[0] in leaves:
+        for path in sequences_of_length(size, leaves, leaves[report.culprit.inputs[0]]):
+            yield _route(whole, feed, path), 1
+    elif report.rule == "index_out_of_range" and not str(report.op).startswith("embedding"):
+        for path, leaf in leaves.items():
+            for dim, length in enumerate(leaf.shape):
+                if length == size and (dim or length != feed.size):
+                    yield _route(whole, feed, path), dim
 
 
 def _extremes(field: Tensor) -> tuple[float, float]:

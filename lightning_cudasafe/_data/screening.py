@@ -14,7 +14,7 @@ from .._bundle.manifest import CAUGHT, Feed, Manifest, read_manifest
 from .._report.model import Culprit, Value
 from .._report.report import Report
 from .chosen import in_groups, is_batched
-from .dataset_sample import WHOLE, ReadLimit, read_items, records_of
+from .dataset_sample import WHOLE, ReadLimit, read_items, records_to_count
 from .field_check import field_check
 from .indices import Loaders
 from .refusal import CannotScan
@@ -59,12 +59,12 @@ def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
     loader = loaders[feed.loader]
     began = time.monotonic()
     own = list(dict.fromkeys(culprit.dataset_indices or ()))
-    order, total = records_of(loader, left_out={*passed, *own})
+    order, total = records_to_count(loader, left_out={*passed, *own})
     screening = _by_field(loader, chain(own, order), folder, question, Screening(total, len(passed)))
     if question.is_collate_portable is None:
         return screening
     if screening.values is None:
-        wanted, _ = records_of(loader, left_out={*passed, *own})
+        wanted, _ = records_to_count(loader, left_out={*passed, *own})
         seconds = question.seconds / 2
     else:
         wanted = iter(screening.values)

@@ -1,5 +1,6 @@
 """One pass over some records of a loader, for those that fail a check. Only their indices and bad values are kept."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -15,7 +16,7 @@ from .datasets import indices_of
 from .field_check import FieldCheck
 from .refusal import CannotScan
 
-_READINGS = 4  # of a suspect on its own: a random crop may miss the bad pixel
+_READINGS = 8  # the most, of a suspect on its own
 
 
 @dataclass
@@ -59,17 +60,35 @@ def sweep(
     except Exception as error:  # the dataset's, and what has been found still counts
         swept.error = headline(error)
     try:
-        for _ in range(_READINGS):
-            if not suspects:
-                break
-            for indices, batch in batches_of(loader, _alone(loader, suspects)):
-                if values := check.bad_values(check.fields(batch)):
-                    swept.bad[indices[0]] = values
-            suspects = [each for each in suspects if swept.bad.keys().isdisjoint(each)]
+        _read_alone(loader, check, suspects, swept.bad)
     except Exception as error:
         swept.error = headline(error)
-    swept.unexplained = set().union(*suspects)
+    swept.unexplained = set().union(*(each for each in suspects if swept.bad.keys().isdisjoint(each)))
     return swept
+
+
+def _read_alone(
+    loader: DataLoader[Any], check: FieldCheck, suspects: list[list[int]], bad: dict[int, list[Value]]
+) -> None:
+    """Add to `bad` the records of these groups that fail when they are read by themselves.
+
+    If some group has none at first, the field is random. A crop may then miss a record's bad pixel, and a sound record
+    may be mixed with a bad one by chance. So they are read more often, and must fail more than once.
+    """
+    failures = Counter[int]()
+    needed = 1
+    for _ in range(_READINGS):
+        if not suspects:
+            return
+        for indices, batch in batches_of(loader, _alone(loader, suspects)):
+            if values := check.bad_values(check.fields(batch)):
+                failures[indices[0]] += 1
+                bad[indices[0]] = values
+        if not all(any(failures[index] for index in group) for group in suspects):
+            needed = 2
+        suspects = [group for group in suspects if all(failures[index] < needed for index in group)]
+    for index in [index for index in bad if failures[index] < needed]:
+        del bad[index]
 
 
 def every_record(loader: DataLoader[Any]) -> Iterator[Any]:

@@ -5,6 +5,7 @@ import re
 from .._ops.failure import KERNEL_FAULT, Failure
 from .._ops.provenance import Hit, Start
 from .._ops.rules.fixes import MARKERS, UNDEFINED
+from .._ops.table_fields import sequences_of_length
 from .._report.wording import listed, number, share
 from .conclusion import Discovery
 from .count import needed_size
@@ -43,6 +44,8 @@ def advise_fix(failure: Failure, finding: Finding) -> str | None:
     named = len(culprit.dataset_indices or culprit.samples or ())
     if count and count.prevalence.records > named:
         return f"{share(count.prevalence)}. If they are wrong, correct or skip them. {fix}"
+    if finding.has_found(Discovery.NOT_GIVEN_AGAIN):
+        return f"The dataset may draw this value at random or mix it in, so see how it is made. {fix}"
     if not culprit.dataset_indices:
         return f"If the data of {'this sample' if named == 1 else 'these samples'} is wrong, correct it. {fix}"
     if named == 1:
@@ -65,7 +68,7 @@ def model_fix(failure: Failure, finding: Finding) -> str | None:
     if blame is None or finding.conclusion.fix:
         return blame and finding.conclusion.fix
     if lead and lead.nonfinite:
-        return f"{lead.path} already holds {lead.chain[0].value} on loading. If gaps are normal, impute them."
+        return f"{lead.path} already holds {lead.chain[0].value} on loading. If gaps are normal, fill or mask them."
     if trace and trace.origin:
         return _for_a_nan(trace.origin)
     if blame == "state" or failure.is_nonfinite:
@@ -93,25 +96,24 @@ def model_fix(failure: Failure, finding: Finding) -> str | None:
         lead = lead or (trace.hits[0] if trace and trace.hits else None)
         fix = _for_an_index(failure, finding, lead, failure.value, failure.size)
     is_too_large = failure.value >= failure.size and not (is_marker and failure.rule == "label_out_of_range")
-    return fix + _whose_size(failure, finding) if fix and is_too_large else fix
+    return _with_whose_size(fix, failure, finding) if fix and is_too_large else fix
 
 
-def _whose_size(failure: Failure, finding: Finding) -> str:
-    """Say which layers have the size that is too small, and whether it may be the length of a sequence instead."""
+def _with_whose_size(fix: str, failure: Failure, finding: Finding) -> str:
+    """Add which layers have the size that is too small, and whether it may be the length of a sequence instead."""
     if finding.has_found(Discovery.TOO_LONG) or finding.has_found(Discovery.TOGETHER):
-        return ""
-    words = ""
-    if layers := failure.layers:
+        return fix
+    if failure.layers:
         which = "Other layers" if _has_a_table(failure) else "Layers"
-        words = f" {which} of size {failure.size}: {listed(layers, 4)}."
-    if _has_a_table(failure):
-        return words
-    for path, field in finding.batches[0].items() if finding.batches else ():
-        is_sequence = field.dim() == (3 if field.is_floating_point() else 2)
-        if is_sequence and field.shape[1] == failure.size:
-            instead = "no larger model helps: the value points past that sequence, so correct or clip it"
-            return f"{words} But if {failure.size} is the length of {path}, {instead}."
-    return words
+        fix += f" {which} of size {failure.size}: {listed(list(map(repr, failure.layers)), 4)}."
+    if _has_a_table(failure) or not (finding.lead and finding.batches):
+        return fix
+    if sequences := sequences_of_length(failure.size or 0, finding.batches[0], finding.lead.mask):
+        return (
+            f"If the value is a position in {sequences[0]}, which is {failure.size} long, it points past the end: "
+            f"correct or clip it. Otherwise the model may be too small. {fix}"
+        )
+    return fix
 
 
 def _has_a_table(failure: Failure) -> bool:
@@ -126,9 +128,15 @@ def _renumber(failure: Failure, finding: Finding) -> str:
     return f"map the labels to 0..{classes - 1}"
 
 
-def is_lower_bound(failure: Failure, finding: Finding) -> bool:
-    """Whether a count may miss records for want of their field. A table may be given several, and a loss only one."""
-    return failure.rule == "index_out_of_range" and finding.may_have_more_fields
+def why_count_may_be_low(failure: Failure, finding: Finding) -> str | None:
+    """Say why a count may miss records, though it has reached them all."""
+    if failure.rule != "index_out_of_range":  # a table may be given several fields, and a loss only one
+        return None
+    if field := _varying_field_of_that_size(failure, finding):
+        return f"The valid range follows the size of {field}, so other records may fail in other batches."
+    if finding.may_have_more_fields:
+        return "More of the batch may index this table than was checked for the count."
+    return None
 
 
 def is_position_table(module: str | None) -> bool:
@@ -144,7 +152,9 @@ def for_a_long_sequence(positions: int, how_far: str) -> str:
 
 def _needed(failure: Failure, finding: Finding, unit: str) -> str:
     """Put the needed size into words. It is a lower bound unless the count has reached every record."""
-    is_partial = finding.count is None or not finding.count.prevalence.complete or is_lower_bound(failure, finding)
+    is_partial = (
+        finding.count is None or not finding.count.prevalence.complete or why_count_may_be_low(failure, finding)
+    )
     return f"{size_for(failure, finding)} {unit}" + (" or more" if is_partial else "")
 
 
@@ -208,7 +218,9 @@ def _varying_field_of_that_size(failure: Failure, finding: Finding) -> str | Non
 def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: int, size: int) -> str | None:
     ops = {link.name for link in lead.chain[1:]} if lead else set()
     is_copied = lead is not None and lead.copied
-    rows = _needed(failure, finding, "rows" if _has_a_table(failure) else "entries")
+    is_label = failure.rule == "label_out_of_range"
+    rows = _needed(failure, finding, "outputs" if is_label else "rows" if _has_a_table(failure) else "entries")
+    target = "the head" if is_label else "what it indexes"
     if finding.has_found(Discovery.TOGETHER) and value >= size:
         return (
             f"Together they need {rows}, and there are {size}. Raise that limit, or make batches that stay within it."
@@ -235,9 +247,9 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
     if finding.conclusion.blame == "batch":
         return None
     computed = f"The value is computed {f'from {lead.path}' if lead else 'in the step'}"
-    larger = f" If the value is right, what it indexes needs {rows}." if value >= size else ""
+    larger = f" If the value is right, {target} needs {rows}." if value >= size else ""
     if finding.conclusion.blame == "mismatch" and larger:
-        return f"{computed}. If that is right, what it indexes needs {rows}, and has {size}."
+        return f"{computed}. If that is right, {target} needs {rows}, and has {size}."
     if value == size and size_for(failure, finding) == size + 1 and ops & _ROUNDING and lead and not lead.candidates:
         first = number(lead.chain[0].value)
         return f"{first} gives an index one past the end, as rounding up or an inclusive bound would.{larger}"

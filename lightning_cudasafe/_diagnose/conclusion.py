@@ -21,6 +21,7 @@ class Discovery(Enum):
     TOO_LONG = auto()  # a size of the batch, and not a value
     TOGETHER = auto()  # the samples pass a limit only together
     ADDED = auto()  # the collate function or the loop has made the value
+    NOT_GIVEN_AGAIN = auto()  # the dataset gives something else for the same index
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,9 @@ def _doubtful(
     if screening.values is None:
         return {index: [] for index in screening.items.get("indices", ()) if index not in own}
     needed = needed_size(failure, list(chain(*screening.values.values())))
-    seen = {NOT_FINITE} if failure.is_nonfinite else {kind_of(value, needed) for value in bad_values(failure)}
+    seen = {kind_of(value, needed) for value in bad_values(failure)}
+    if failure.is_nonfinite:  # the op may have got it as an integer
+        seen.add(NOT_FINITE)
     by_kinds = defaultdict[frozenset[object], dict[int, list[Value]]](dict)
     for index, held in screening.values.items():
         if index not in own:

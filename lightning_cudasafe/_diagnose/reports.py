@@ -9,12 +9,10 @@ from .._ops.summary import draw, summarise_step
 from .._report.model import TIME_LIMIT, Caveat, Lead, Verdict
 from .._report.report import Report
 from .._report.wording import listed
-from .advice import advise_fix, is_lower_bound, model_fix, size_for
+from .advice import advise_fix, model_fix, size_for, why_count_may_be_low
 from .conclusion import Names
 from .finding import Finding
 from .leads import find_leads
-
-_OTHER_FIELDS = Caveat("other_fields", "More of the batch may index this table than was checked for the count.")
 
 
 def bare_report(folder: Path, manifest: Manifest, verdict: Verdict, explanation: str | None = None) -> Report:
@@ -37,6 +35,7 @@ def with_finding(report: Report, failure: Failure, finding: Finding) -> Report:
     """Add a finding to a report. This is the one place where a report gets its blame, its culprit and its fix."""
     count = finding.count
     lead = finding.lead
+    doubt = count and why_count_may_be_low(failure, finding)
     return replace(
         report,
         blame=finding.conclusion.blame,
@@ -54,7 +53,7 @@ def with_finding(report: Report, failure: Failure, finding: Finding) -> Report:
         chain=lead.chain if lead else [],
         picture=draw(lead.path, lead.mask) if lead and finding.holds_the_value else failure.picture,
         leads=_leads(report, finding),
-        caveats=[*report.caveats, _OTHER_FIELDS] if count and is_lower_bound(failure, finding) else report.caveats,
+        caveats=[*report.caveats, Caveat("lower_bound", doubt)] if doubt else report.caveats,
     )
 
 

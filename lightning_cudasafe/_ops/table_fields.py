@@ -41,6 +41,17 @@ def as_fields(used: Iterable[tuple[str, Tensor]]) -> list[BatchField]:
     return fields
 
 
+def sequences_of_length(size: int, tensors: dict[str, Tensor], own: Tensor) -> list[str]:
+    """Return the batch's sequences that are `size` long, so that the field `own` may hold positions in them.
+
+    A field that is as long itself has a value for each position instead, as the tags of tokens do.
+    """
+    if size in own.shape[1:]:
+        return []
+    sequences = {path: each for path, each in tensors.items() if each.dim() == (3 if each.is_floating_point() else 2)}
+    return [path for path, each in sequences.items() if each.shape[1] == size]
+
+
 def _whole_columns(mask: Tensor) -> list[int]:
     """Return the places along the last dim that the mask covers, or nothing if it covers any of them only in part."""
     if mask.dim() < 2:

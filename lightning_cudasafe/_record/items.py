@@ -18,7 +18,7 @@ from .._bundle.containers import copied
 from .._bundle.manifest import Feed, Manifest, StepInfo, collate_file, dataset_sample_file, items_file, read_manifest
 from .._bundle.pickling import Pickled, take_apart
 from .._bundle.saving import put_file
-from .._data.dataset_sample import SAMPLE, WHOLE, ReadLimit, read_items, records_of
+from .._data.dataset_sample import SAMPLE, WHOLE, ReadLimit, read_items, records_to_count
 from .._data.records import READINGS, Describe, read_item
 from .._ops.layout import is_same_batch
 from .._util import rng
@@ -133,7 +133,7 @@ class ItemSaver:
         suspect_loaders = {feed.loader for step in steps if step.suspect for feed in step.feeds}
         for number in suspect_loaders & portable.keys():
             with suppress(Exception):
-                order, total = records_of(self.loaders[number], left_out=_drawn(passed, number))
+                order, total = records_to_count(self.loaders[number], left_out=_drawn(passed, number))
                 dataset_sample = read_items(self.loaders[number], order, portable[number], limit) | {"total": total}
                 yield _File(dataset_sample_file(number), number, take_apart(dataset_sample, {}))
 

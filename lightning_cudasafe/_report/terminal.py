@@ -168,7 +168,8 @@ def _count(prevalence: Prevalence, report: Diagnosis) -> str:
     more = f" and {prevalence.records - _MOST_ROWS:,} more" if prevalence.records > _MOST_ROWS else ""
     which = f": dataset indices {listed(indices[:_MOST_ROWS])}{more}" if len(indices) > 1 else ""
     partial = "" if prevalence.complete else " The rest could not be checked."
-    return f"{share(prevalence)}{which}.{partial}" + (f" Checked: {where}." if where else "")
+    how = ", assuming that each record reaches this op" if report.verdict == "witnessed" else ""
+    return f"{share(prevalence)}{which}.{partial}" + (f" Checked: {where}{how}." if where else "")
 
 
 def _source(source: Source) -> str:

@@ -188,7 +188,7 @@ def test_a_value_beyond_the_steps_slice_is_not_counted_and_the_report_says_that_
     model = Computes(lambda self, batch: self.table(batch[:, :3]), table=nn.Embedding(9, 2))
     report = diagnosed(model, ids, recover=True)
     assert [each.dataset_index for each in report.triggers] == [45, 100]
-    assert "needs 10 rows or more" in report.fix and "other_fields" in [caveat.code for caveat in report.caveats]
+    assert "needs 10 rows or more" in report.fix and "lower_bound" in [caveat.code for caveat in report.caveats]
 
 
 @pytest.mark.parametrize(("first", "others"), [(9, [255]), (255, [9])])
@@ -204,7 +204,7 @@ def test_the_fix_says_which_values_it_would_leave(first, others):
 def test_the_fix_names_the_layers_of_that_size_and_no_others():
     layers = {"table": nn.Embedding(9, 4), "hidden": nn.Linear(4, 5), "head": nn.Linear(5, 9)}
     model = Computes(lambda self, batch: self.head(self.hidden(self.table(batch[1]))), **layers)
-    assert "Other layers of size 9: head." in diagnosed(model, with_a_tenth_class([45])).fix
+    assert "Other layers of size 9: 'head'." in diagnosed(model, with_a_tenth_class([45])).fix
 
 
 def test_a_label_that_is_a_position_is_not_only_blamed_on_a_head():
@@ -212,7 +212,23 @@ def test_a_label_that_is_a_position_is_not_only_blamed_on_a_head():
     starts[45] = 30
     model = Computes(lambda self, batch: nn.functional.cross_entropy(batch[0] * self.scale, batch[1]))
     report = diagnosed(model, TensorDataset(torch.ones(64, 7, dtype=torch.long), starts))
-    assert "if 7 is the length of batch[0], no larger model helps" in report.fix
+    assert "is a position in batch[0], which is 7 long" in report.fix
+
+
+class FirstHalf:
+    def __iter__(self):
+        return iter(torch.arange(496).view(-1, 16).tolist())
+
+    def __len__(self):
+        return 31
+
+
+def test_records_that_the_users_sampler_holds_back_are_not_counted():
+    loader = DataLoader(with_a_tenth_class([45, *range(496, 1000)]), batch_sampler=FirstHalf())
+    callback = CudaSafeCallback("bundles")
+    with pytest.raises(IndexError):
+        trainer("cpu", callback).fit(Classifier(classes=9), loader)
+    assert (callback.report.blame, astuple(callback.report.prevalence)) == ("sample", (1, 496, False))
 
 
 class Lazy(Dataset):

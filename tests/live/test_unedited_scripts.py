@@ -62,7 +62,7 @@ def test_the_count_and_a_scan_cover_each_column_that_the_table_was_seen_to_be_gi
 
 def test_a_crash_in_the_first_step_says_that_later_lines_were_not_seen(crashed):
     report, _ = crashed("triples at once")
-    assert "other_fields" in [caveat["code"] for caveat in report["caveats"]] and "9 rows or more" in report["fix"]
+    assert "lower_bound" in [caveat["code"] for caveat in report["caveats"]] and "9 rows or more" in report["fix"]
 
 
 def test_a_value_that_the_step_may_mask_is_not_counted_without_a_replay(crashed):
@@ -70,6 +70,11 @@ def test_a_value_that_the_step_may_mask_is_not_counted_without_a_replay(crashed)
     assert ([each["dataset_index"] for each in report["triggers"]], report["blame"]) == ([20, 50], "sample")
     assert (report["prevalence"], report["other_values"]) == ({"records": 2, "of": 41, "complete": False}, [-1])
     assert "a value like -1: 19 records of train" in cudasafe("scan", report["bundle"], "train.py", "clamped").stdout
+
+
+def test_one_batchs_length_is_not_taken_for_the_range_of_all_labels(crashed):
+    report, _ = crashed("spans")
+    assert (report["culprit"]["dataset_indices"], report["prevalence"], report["blame"]) == ([10], None, "sample")
 
 
 def test_no_record_is_named_for_one_number_that_matches_by_chance(crashed):

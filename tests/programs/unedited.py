@@ -50,6 +50,13 @@ def clamped():
         model.words(batch.cuda().clamp(min=0)).sum().item()
 
 
+def spans():
+    """The label is a position in the text, and the later texts are longer."""
+    records = [(torch.ones(6 if at < 24 else 8, dtype=torch.long), 7 if at in (10, 30, 31) else 2) for at in range(40)]
+    for ids, starts in DataLoader(records, 8):
+        nn.functional.cross_entropy(model(ids.cuda())[..., 0], starts.cuda()).item()
+
+
 def triples(first_bad=30):
     """The first and the last column index one table, and the middle one a larger table."""
     rows = torch.stack([torch.arange(60) % 8, torch.arange(60) % 20, torch.arange(60) % 7], 1)
@@ -104,8 +111,8 @@ try:
     elif way == "length":
         texts[11] = torch.full((9,), 8)  # its ids are the bad position too
         train(texts)
-    elif way == "clamped":
-        clamped()
+    elif way in ("clamped", "spans"):
+        {"clamped": clamped, "spans": spans}[way]()
     elif way.startswith("triples"):
         triples(2 if way == "triples at once" else 30)
     else:

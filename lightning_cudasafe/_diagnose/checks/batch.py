@@ -5,6 +5,7 @@ from dataclasses import replace
 from ..._data.records import ANOTHERS, is_the_records
 from ..._ops.edits import others_than
 from ..._ops.layout import is_same_batch, leaves_of
+from ..._report.model import Blame
 from ..._report.wording import listed, position
 from ..conclusion import PASSED, CheckResult, Discovery, failed, passed, unknown
 from ..divergence import DIVERGED
@@ -151,7 +152,8 @@ def record_gives_it_again(suspect: Suspect) -> CheckResult:
     if batch.items is None or all(_comes_again(suspect, batch.items, place, places) for place in places):
         return PASSED
     reason = "Read again, the dataset does not give the same for that index, so no record is named."
-    return failed("batch" if _was_proved_with_other_items(suspect) else "sample", reason)
+    blame: Blame = "batch" if _was_proved_with_other_items(suspect) else "sample"
+    return failed(blame, reason, cause=Discovery.NOT_GIVEN_AGAIN)
 
 
 def _was_proved_with_other_items(suspect: Suspect) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..._record.triggers import Triggers
 from ..._report.model import Culprit
 from ..._report.skip_limit import ALWAYS_ALLOWED
-from ..conclusion import PASSED, CheckResult, failed, passed, unknown
+from ..conclusion import PASSED, CheckResult, Discovery, failed, passed, unknown
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def record_holds_it_again(field: Field) -> CheckResult:
     if records:
         return passed(f"Read again, the {'record holds' if len(records) == 1 else 'records hold'} the value.")
     reason = "Read again, none of its records holds the value: it may be padding, or drawn at random."
-    return failed("sample" if has_rows else "batch", reason)
+    return failed("sample" if has_rows else "batch", reason, cause=Discovery.NOT_GIVEN_AGAIN)
 
 
 def trials_agree(field: Field) -> CheckResult:
