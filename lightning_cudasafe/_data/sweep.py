@@ -1,5 +1,6 @@
 """One pass over some records of a loader, for those that fail a check. Only their indices and bad values are kept."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from .field_check import FieldCheck
 from .refusal import CannotScan
 
 _READINGS = 8  # the most, of a suspect on its own
+_CHANCE = 0.01  # that a pass lists a sound record of a random dataset
 
 
 @dataclass
@@ -60,23 +62,23 @@ def sweep(
     except Exception as error:  # the dataset's, and what has been found still counts
         swept.error = headline(error)
     try:
-        _read_alone(loader, check, suspects, swept.bad)
+        _read_alone(loader, check, suspects, swept)
     except Exception as error:
         swept.error = headline(error)
     swept.unexplained = set().union(*(each for each in suspects if swept.bad.keys().isdisjoint(each)))
     return swept
 
 
-def _read_alone(
-    loader: DataLoader[Any], check: FieldCheck, suspects: list[list[int]], bad: dict[int, list[Value]]
-) -> None:
-    """Add to `bad` the records of these groups that fail when they are read by themselves.
+def _read_alone(loader: DataLoader[Any], check: FieldCheck, suspects: list[list[int]], swept: Swept) -> None:
+    """Add to `swept.bad` the records of these groups that fail when they are read by themselves.
 
     If some group has none at first, the field is random. A crop may then miss a record's bad pixel, and a sound record
-    may be mixed with a bad one by chance. So they are read more often, and must fail more than once.
+    may be mixed with a bad one by chance. So they are read more often, and must fail too often for chance.
     """
     failures = Counter[int]()
+    bad = swept.bad
     needed = 1
+    if_random = _too_many_for_chance(len(suspects), swept.records)
     for _ in range(_READINGS):
         if not suspects:
             return
@@ -85,10 +87,19 @@ def _read_alone(
                 failures[indices[0]] += 1
                 bad[indices[0]] = values
         if not all(any(failures[index] for index in group) for group in suspects):
-            needed = 2
+            needed = if_random
         suspects = [group for group in suspects if all(failures[index] < needed for index in group)]
     for index in [index for index in bad if failures[index] < needed]:
         del bad[index]
+
+
+def _too_many_for_chance(suspects: int, records: int) -> int:
+    """Return how many readings must fail, if any record is bad by chance as often as the pass has found one."""
+    in_a_reading = 2 * suspects / max(records, 1)  # it draws the record twice
+    for count in range(2, _READINGS):
+        if suspects * math.comb(_READINGS, count) * in_a_reading**count < _CHANCE:
+            return count
+    return _READINGS
 
 
 def every_record(loader: DataLoader[Any]) -> Iterator[Any]:

@@ -167,7 +167,7 @@ def _count(prevalence: Prevalence, report: Diagnosis) -> str:
     indices = [trigger.dataset_index for trigger in report.triggers]
     more = f" and {prevalence.records - _MOST_ROWS:,} more" if prevalence.records > _MOST_ROWS else ""
     which = f": dataset indices {listed(indices[:_MOST_ROWS])}{more}" if len(indices) > 1 else ""
-    partial = "" if prevalence.complete else " The rest could not be checked."
+    partial = "" if prevalence.complete else " There may be more."
     how = ", assuming that each record reaches this op" if report.verdict == "witnessed" else ""
     return f"{share(prevalence)}{which}.{partial}" + (f" Checked: {where}{how}." if where else "")
 

@@ -27,7 +27,7 @@ class BadAtTimes(Dataset):
 
 def swept(when):
     dataset = BadAtTimes(when)
-    return sweep(DataLoader(dataset, 4, sampler=range(12)), CHECK, in_groups(range(12), 4)), dataset.readings
+    return sweep(DataLoader(dataset, 4, sampler=range(1200)), CHECK, in_groups(range(1200), 4)), dataset.readings
 
 
 def test_a_steady_record_is_read_again_only_once():
