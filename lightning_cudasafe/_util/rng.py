@@ -1,54 +1,88 @@
-"""The states of the random generators that a step can draw from. Reading them does not synchronise."""
+"""Read and set the states of the random generators that a step can draw from. Reading does not wait for the device.
+
+The public calls for Python's and NumPy's states are slow, so their answers are remembered until the bytes of the
+generator object change. Those bytes are only compared. NumPy's key changes with every draw, so it is copied from the
+address that `BitGenerator.ctypes` documents.
+"""
 
 import pickle
 import random
-import struct
+import sys
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from .memory import MEMORY, Call
+from .memory import MEMORY
 
-_KEY = 624 * 4  # bytes in a Mersenne Twister's key. Python keeps its position before it, and NumPy after it
-_NORMAL = struct.Struct("i4xd")  # whether NumPy holds a spare normal, and that number
+_KEY = 624 * 4  # bytes in the key of NumPy's Mersenne Twister, which its position in the key follows
+
+
+def _fields_of(generator: object) -> memoryview:
+    """Return a view of an object's memory, without the header that holds its reference count."""
+    return MEMORY[id(generator) :][object.__basicsize__ : type(generator).__basicsize__]
+
+
+def _shows_draws(draw: Any) -> bool:
+    """Return whether calling this method of a generator changes the object's own bytes."""
+    fields = _fields_of(draw.__self__)
+    before = fields.tobytes()
+    draw()
+    return fields != before
+
+
+class _Remembered:
+    """The answer of a call, which is made again only when the memory that it depends on has changed."""
+
+    def __init__(self, memory: memoryview, ask: Callable[[], Any]) -> None:
+        self._memory = memory
+        self._ask = ask
+        self._latest: tuple[bytes, object, Any] = b"", None, None  # one attribute, so that threads need no lock
+
+    def read(self, extra: object = None) -> Any:
+        """`extra` is anything else that the answer depends on."""
+        seen, seen_extra, answer = self._latest
+        is_unchanged = seen.startswith(self._memory) and extra == seen_extra  # unlike `==`, it compares in one go
+        if not (is_unchanged and _STATES_ARE_INLINE):
+            seen = self._memory.tobytes()
+            answer = self._ask()
+            self._latest = seen, extra, answer
+        return answer
+
+
+_STATES_ARE_INLINE = _shows_draws(random.Random(0).random) and _shows_draws(np.random.RandomState(0).normal)
+_PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
+_python_state = _Remembered(_fields_of(_PYTHON), lambda: pickle.dumps(random.getstate()))
+# NumPy draws normals in pairs. It keeps the spare one outside the bit generator, so using it does not change that.
+_spare_normal = _Remembered(_fields_of(_NUMPY), lambda: _NUMPY.get_state()[3:])
+
+
+@lru_cache(1)  # it also keeps the generator's memory alive
+def _twister_state(generator: np.random.MT19937) -> _Remembered:
+    memory = MEMORY[generator.ctypes.state_address :][: _KEY + 4]
+    return _Remembered(memory, lambda: ("MT19937", bytes(memory[:_KEY]), int.from_bytes(memory[_KEY:], sys.byteorder)))
 
 
 class StateReader:
-    """Owns views of Python's and NumPy's generators. Asking those for their states takes ten times as long."""
+    """Reads the states of Python's, NumPy's and torch's global generators, and that of one device."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._module = None if device.type == "cpu" else torch.get_device_module(device)
-        self._python: Any = random.getstate.__self__  # type: ignore[attr-defined]
-        self._python_memory = MEMORY[id(self._python) + object.__basicsize__ :][: 4 + _KEY]
-        (probe := np.random.RandomState(0)).set_state(("MT19937", np.ones(624, np.uint32), 0, 1, 0.123))
-        offset = MEMORY[id(probe) :][: type(probe).__basicsize__].tobytes().find(struct.pack("d", 0.123)) - 8
-        self._normal = MEMORY[id(np.random.get_state.__self__) + offset :]  # type: ignore[attr-defined]
-        self._numpy: Any = None
-        self._seen: Any = None
-        self._is_raw = offset > 0  # and on the next line: the states lie where we expect
-        self._is_raw = self._is_raw and pickle.loads(self._read_python()) == random.getstate()
 
     def read(self) -> dict[str, Any]:
-        if (generator := get_bit_generator()) is not self._numpy:  # set_bit_generator may have given it any kind
-            is_twister = self._is_raw and type(generator) is np.random.MT19937
-            self._numpy = generator
-            self._key = MEMORY[generator.ctypes.state_address :] if is_twister else None
-        numpy = pickle.dumps(generator) if self._key is None else self._read_twister(self._key)
-        on_host = _as_bytes(torch.default_generator.get_state())
-        on_device = self._module and _as_bytes(self._module.get_rng_state(self._device))
-        return {"python": self._read_python(), "numpy": numpy, "torch": on_host, "device": on_device}
-
-    def _read_twister(self, key: memoryview) -> tuple[Any, ...]:
-        return "MT19937", bytes(key[:_KEY]), *struct.unpack_from("i", key, _KEY), *_NORMAL.unpack_from(self._normal)
-
-    def _read_python(self) -> bytes:
-        if (seen := (self._python_memory.tobytes(), self._python.gauss_next)) != self._seen or not self._is_raw:
-            state = random.Random.VERSION, Call(struct.unpack, ("625I", seen[0][4:] + seen[0][:4])), seen[1]
-            self._seen, self._pickled = seen, pickle.dumps(state if self._is_raw else random.getstate())
-        return self._pickled
+        generator = get_bit_generator()
+        is_twister = type(generator) is np.random.MT19937
+        return {
+            "python": _python_state.read(_PYTHON.gauss_next),
+            "numpy": _twister_state(generator).read() + _spare_normal.read() if is_twister else pickle.dumps(generator),
+            "torch": _as_bytes(torch.default_generator.get_state()),
+            "device": self._module and _as_bytes(self._module.get_rng_state(self._device)),
+        }
 
 
 def set_states(states: dict[str, Any], device: torch.device) -> None:
