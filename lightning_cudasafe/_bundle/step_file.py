@@ -61,9 +61,9 @@ def _outline(node: Any, path: str, found: Found, is_filled: bool = False) -> Any
     if kind is list or kind is tuple:
         if node and type(node[0]) in _SCALARS and _SCALARS.issuperset(map(type, node)):
             return node
-        return kind([_outline(child, f"{path}[{at}]", found, is_filled) for at, child in enumerate(node)])
+        return kind([_outline(child, item_path(path, at), found, is_filled) for at, child in enumerate(node)])
     if kind is dict and _KEYS.issuperset(map(type, node)):
-        return {key: _outline(child, f"{path}[{key!r}]", found, is_filled) for key, child in node.items()}
+        return {key: _outline(child, item_path(path, key), found, is_filled) for key, child in node.items()}
     if kind in _SCALARS or kind.__module__ == "tokenizers":  # a BatchEncoding's Encodings pickle themselves
         return node
     saved = _container(kind)
@@ -75,6 +75,12 @@ def _outline(node: Any, path: str, found: Found, is_filled: bool = False) -> Any
     own = "data" if isinstance(node, UserDict) else None  # its items are named as the mapping's own
     named = {name: _outline(part, path if name == own else f"{path}.{name}", found) for name, part in state.items()}
     return Call(_BUILD, (saved, object, None), named)
+
+
+@lru_cache(4096)
+def item_path(path: str, key: int | str) -> str:
+    """Return the path of a container's item. Each step needs the same ones, and looking one up is quicker."""
+    return f"{path}[{key!r}]"
 
 
 @lru_cache(4096)

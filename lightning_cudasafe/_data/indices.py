@@ -60,8 +60,14 @@ class _Pass(NamedTuple):
     place: LoaderPlace | None
 
 
+class _Thread(threading.local):
+    """What one run knows of the calling thread."""
+
+    is_own = False  # the run's loop has run in it
+
+
 class LoaderIndices:
-    """Owns the watched loaders, by the numbers that the manifest gives them, and what their iterators have drawn."""
+    """Tracks what the iterators of a run's loaders draw, and says which dataset indices went into a batch."""
 
     def __init__(self, *, watches_all: bool = False) -> None:
         """If it `watches_all`, it need not be told of loaders, and keeps no places in them."""
@@ -74,7 +80,8 @@ class LoaderIndices:
         self._rng = StateReader(CPU)
         self.is_holding = False  # while it is set, iterators draw nothing, so that workers load nothing
         self._iterators: dict[int, _Pass] = {}
-        self._threads = weakref.WeakSet([threading.current_thread()])
+        self.thread = _Thread()
+        self.thread.is_own = True
         self._has_own_loader = False
         self._patches = Patches()
         if watches_all:
@@ -82,16 +89,9 @@ class LoaderIndices:
             self._patches.callback(_open.remove, self)
         tap.listen(self._patches, start=self._start, restart=self._restart, draw=self._draw, fetch=self._fetch)
 
-    def claim_thread(self) -> None:
-        """The run's loop goes on in the calling thread, which need not be the one that began it."""
-        self._threads.add(threading.current_thread())
-
-    def is_own_thread(self) -> bool:
-        return threading.current_thread() in self._threads
-
     def is_other_runs_thread(self) -> bool:
-        """A thread that no run has claimed may be fetching ahead for this one."""
-        return not self.is_own_thread() and any(each.is_own_thread() for each in tuple(_open))
+        """Whether another run's loop is in this thread. One that no run has claimed may be prefetching for ours."""
+        return not self.thread.is_own and any(each.thread.is_own for each in tuple(_open))
 
     def watch(self, loader: Any, in_use: Collection[Any]) -> None:
         """Forgets loaders that are no longer `in_use`: a run that reloads them each epoch must not pile them up."""
@@ -216,14 +216,15 @@ class LoaderIndices:
                 known.watched.places = [*(each for each in places if each is not known.place), known.place]
         batch = fetch()
         if known:
-            (_, watched, drawn, _), state = known, vars(iterator)
+            _, watched, drawn, _ = known
+            state = vars(iterator)
             ahead = state.get("_send_idx", 0) - state.get("_rcvd_idx", 0)  # with the workers, and not yet given out
             watched.given.append((batch, drawn[-1 - ahead] if 0 <= ahead < len(drawn) else None))
             if len(watched.given) > max(self.ahead, len(watched.places)):
                 watched.given.popleft()
             watched.has_fed = True
             # Once the loop fetches for itself, what another thread fetches is no guide to the loop's batches.
-            is_own_thread = self.is_own_thread()
+            is_own_thread = self.thread.is_own
             self._has_own_loader |= is_own_thread
             if is_own_thread or not self._has_own_loader:
                 self._latest = watched

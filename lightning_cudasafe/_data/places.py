@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate, default_convert
 
 from .._bundle.containers import stored_attributes
 from .._bundle.revive import CPU
@@ -20,6 +21,7 @@ from .._util import rng
 Plain = dict[str, Any]
 
 _LINKS = ("batch_sampler", "sampler", "_sampler")
+_STATELESS = frozenset(map(id, (default_collate, default_convert, list, tuple)))  # collate functions
 _DEEPEST = 5  # wrappers around a sampler
 _LONGEST_ORDER = 2**17  # indices in a list that a sampler shuffles in place; each snapshot holds copies
 
@@ -129,6 +131,8 @@ def collator_of(loader: Any) -> Any:
 
 def _read_collator(loader: Any) -> Plain:
     """Return the collator's numbers and generators. This runs before each fetch, so it leaves out what may be long."""
+    if id(loader.collate_fn) in _STATELESS:
+        return {}
     states = {}
     for name, value in stored_attributes(collator_of(loader)).items():
         if callable(value):

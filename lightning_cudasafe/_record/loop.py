@@ -60,6 +60,8 @@ class LoopState(Protocol):
 
 def learning_rate(loop: LoopState) -> float:
     """Return the first parameter group's rate, or NaN if it cannot be read without waiting for the device."""
-    rate: Any = next((group.get("lr") for optimizer in loop.optimizers for group in optimizer.param_groups), None)
-    is_on_host = isinstance(rate, (int, float)) or getattr(rate, "is_cpu", False)
-    return float(rate) if is_on_host else math.nan
+    for optimizer in loop.optimizers:
+        for group in optimizer.param_groups:
+            rate: Any = group.get("lr")
+            return float(rate) if isinstance(rate, (int, float)) or getattr(rate, "is_cpu", False) else math.nan
+    return math.nan

@@ -5,9 +5,9 @@ import multiprocessing
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -32,7 +32,8 @@ _PROBE_PATIENCE = 10  # seconds
 _RESTART = "The GPU cannot be used again in this process: restart the kernel before you run anything else on it."
 
 
-class Place(NamedTuple):
+@dataclass(slots=True)
+class Place:
     """What a loop knows of the step that is about to run. The fields are as in StepInfo."""
 
     step: Step
@@ -160,13 +161,20 @@ class Recorder:
             return
         try:
             store.poll()
-            step, loaders, epoch_length, accumulate, function = place
+            step = place.step
             part_of_run = step.stage, step.epoch, step.dataloader_idx
             if part_of_run != self._part_of_run:
-                self._part_of_run, self._attributes = part_of_run, pickle.dumps(self._attribute_watch.read())
-            feeds = self.indices.of(batch) if feeds is None else feeds
+                self._part_of_run = part_of_run
+                self._attributes = pickle.dumps(self._attribute_watch.read())
             self._latest = StepInfo(
-                next(self._serials), step, feeds, loaders, epoch_length, accumulate, fetches=fetches, function=function
+                next(self._serials),
+                step,
+                self.indices.of(batch) if feeds is None else feeds,
+                place.loaders,
+                place.epoch_length,
+                place.accumulate,
+                fetches=fetches,
+                function=place.function,
             )
             self._moment = self._rng.read(), self._attributes + call
             store.add(self._latest, batch, self._moment, may_snapshot, self.may_defer)

@@ -37,12 +37,12 @@ class Functions:
         self._numbers: dict[Key, int] = {}
         self._passing: dict[Any, int] = {}  # by their code, those that have an optimizer of their own
 
-    def number(self, function: Any, variables: Variables, values: dict[str, Any]) -> tuple[int, bool]:
+    def number(self, function: Any, variables: Variables) -> tuple[int, bool]:
         """Returns the function's number, and whether the latest snapshot lacks the function."""
-        parts = {path: value for path, value in values.items() if issubclass(type(value), _PARTS)}
+        parts = {path: value for path, value in variables.found.items() if issubclass(type(value), _PARTS)}
         code = variables.functions[0].__code__ if variables.functions else type(function)
-        helpers = tuple(id(each.__code__) for each in variables.functions)
-        key: Key = code, helpers, frozenset((path, weakref.ref(part)) for path, part in parts.items())
+        helpers = tuple([id(each.__code__) for each in variables.functions])
+        key: Key = code, helpers, frozenset([(path, weakref.ref(part)) for path, part in parts.items()])
         if key not in self._numbers:
             if len(self._numbers) >= _MOST_FUNCTIONS:  # as when each step makes a loss module of its own
                 return max((number for other, number in self._numbers.items() if other[0] is code), default=-1), False
@@ -70,35 +70,33 @@ class Calls:
         self._in_a_row: dict[str, int] = {}
         self._latest: tuple[int, dict[str, VariableSlot]] | None = None
 
-    def before(self, function: Any, leaves: dict[str, Tensor], device: torch.device) -> tuple[StepCall, bool]:
-        """Returns the call, and whether no snapshot holds its function yet. `leaves` are the batch's tensors."""
+    def before(self, function: Any, leaves: dict[str, Tensor], device_type: str) -> tuple[StepCall, bool]:
+        """Describe the call, and say whether no snapshot holds its function yet. `leaves` are the batch's tensors."""
         variables = Variables(function)
-        values = variables.found
-        number, is_new = self._functions.number(function, variables, values)
+        number, is_new = self._functions.number(function, variables)
         self.count += 1
         self._latest = number, variables.slots
         left = self._by_path.get(number, {})
         rebound = self._rebound.setdefault(number, {})
-        in_batch = {id(tensor): path for path, tensor in leaves.items()}
         scalars = {}
         set_by_loop = []
         shared = {}
-        for path, value in values.items():
+        for path, value in variables.found.items():
             kind: type = type(value)
             if not _may_be_data(kind):
                 continue
             holder, key = variables.slots[path]
-            if _is_scalar(value):
+            mark = _mark(value)
+            if type(mark) is not tuple:
                 scalars[path] = value
-                mark = _mark(value)
                 if left.get(path, MISSING) != mark or self._by_slot.get((id(holder), key), mark) != mark:
                     set_by_loop.append(path)
-            elif id(value) in in_batch:
-                shared[path] = in_batch[id(value)]
-            elif issubclass(kind, (Tensor, np.ndarray)) and not isinstance(value, torch.nn.Parameter):
-                mark = _mark(value)
-                if self._by_slot.get((id(holder), key), left.get(path, mark)) != mark:
-                    self._note_rebound(path, value, rebound)
+            elif parts := [part for part, tensor in leaves.items() if tensor is value]:
+                shared[path] = parts[-1]
+            elif kind is str or isinstance(value, nn.Parameter):
+                continue
+            elif self._by_slot.get((id(holder), key), left.get(path, mark)) != mark:
+                self._note_rebound(path, value, rebound)
         return {
             "function": number,
             "count": self.count,
@@ -107,11 +105,12 @@ class Calls:
             "in_batch": shared,
             "rebound": rebound,
             "has_gradients": torch.is_grad_enabled(),
-            "autocast": torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+            "autocast": torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
             "rates": [[_number(group.get("lr")) for group in each.param_groups] for each in self._optimizers],
         }, is_new
 
     def after(self) -> None:
+        """Note what the step has left in its variables, so that the loop's changes can be told from the step's."""
         if self._latest is None:
             return
         number, slots = self._latest
@@ -140,18 +139,18 @@ def _may_be_data(kind: type) -> bool:
     return kind in SCALARS or issubclass(kind, (np.number, np.ndarray, Tensor))
 
 
-def _is_scalar(value: Any) -> bool:
-    kind = type(value)
-    return len(value) <= _LONGEST_TEXT if kind is str else kind in SCALARS or issubclass(kind, np.number)
-
-
 def _mark(value: Any) -> Any:
-    """Something to compare a variable's later value with. It keeps nothing alive."""
+    """Return something to compare a variable's later value with, which keeps nothing alive.
+
+    A scalar is its own mark. Anything else gives a tuple of its id and its version.
+    """
     kind: type = type(value)
+    if kind in SCALARS:
+        return (id(value), 0) if kind is str and len(value) > _LONGEST_TEXT else value
     if not _may_be_data(kind):
         return id(value), 0
-    if _is_scalar(value):
-        return value.item() if isinstance(value, np.number) else value
+    if issubclass(kind, np.number):
+        return value.item()
     return id(value), version_of(value) if issubclass(kind, Tensor) else 0
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._bundle.containers import ROOT, stored_parts
 from ..._bundle.manifest import Feed
+from ..._bundle.step_file import item_path
 from ..._data.indices import LoaderIndices
 from ..._util.bugs import passes_on
 from ..._util.patches import Patches
@@ -32,7 +33,7 @@ class LoadedBatch:
     on_host: Any  # as it was before a framework moved it, or None
 
     def root_in(self, leaves: dict[str, Tensor]) -> str | None:
-        """Where it lies, unchanged, in a batch that has these tensors."""
+        """Return the path at which this batch lies unchanged within one that has these tensors, or None."""
         if not self.marks:
             return None
         if self._lies_at(ROOT, leaves):
@@ -51,7 +52,7 @@ class LoadedBatch:
 
 
 class LoadedBatches:
-    """Owns the latest moves that a framework's loader has made."""
+    """Finds the feeds of each batch that the loop gets, also after Accelerate or Fabric has moved it to a device."""
 
     def __init__(self, indices: LoaderIndices, patches: Patches) -> None:
         self._indices = indices
@@ -61,13 +62,12 @@ class LoadedBatches:
                 patches.wrap(sys.modules[module], name, self._move)
 
     def claim(self, batch: Any, *, may_guess: bool) -> LoadedBatch:
-        """If `may_guess`, a batch that no loader gave is taken to be made of the oldest one that is left."""
+        """Look a batch up. If `may_guess`, one that no loader gave is taken to come from the oldest unclaimed one."""
         leaves = tensors_of(batch)
-        first = next(iter(leaves.values()), None)
         given = batch
         on_host = None
         for position, (moved, original, unmoved) in enumerate(tuple(self._moves)):
-            if moved() is first is not None:
+            if leaves and moved() is next(iter(leaves.values())):
                 given = original
                 on_host = unmoved
                 del self._moves[position]
@@ -76,7 +76,7 @@ class LoadedBatches:
         if not feeds and may_guess and (oldest := self._indices.oldest()) is not None:
             feeds = self._indices.of(oldest)
             if LoadedBatch(_marks(tensors_of(oldest)), [], None).root_in(leaves) != ROOT:
-                # With no records to mistake it for, it is simply what this loader gives.
+                # A feed without indices names no record, so it is left out.
                 feeds = changed([feed for feed in feeds if feed.indices is not None])
         return LoadedBatch(_marks(leaves), feeds, on_host)
 
@@ -98,15 +98,19 @@ class LoadedBatches:
 def trace_back(
     batch: Any, leaves: dict[str, Tensor], streams: Iterable[Iterable[LoadedBatch]]
 ) -> tuple[Any, list[Feed]]:
-    """A step's batch on the host if a framework has moved it, and its feeds. Each stream has its newest first."""
+    """Return a step's batch as it was on the host, or None if no framework has moved it, and its feeds.
+
+    Each of the `streams` lists its latest batches, newest first.
+    """
     feeds: list[Feed] = []
     unmatched = []
     for loaded_batches in map(list, streams):
-        found = next(((each, root) for each in loaded_batches if (root := each.root_in(leaves))), None)
-        if found is None:
+        for loaded_batch in loaded_batches:
+            if root := loaded_batch.root_in(leaves):
+                break
+        else:
             unmatched += loaded_batches[:1]
             continue
-        loaded_batch, root = found
         if root == ROOT and len(leaves) == len(loaded_batch.marks):
             is_all = loaded_batch.on_host is not None and _plain_parts(batch) == _plain_parts(loaded_batch.on_host)
             return loaded_batch.on_host if is_all else None, loaded_batch.feeds
@@ -115,18 +119,18 @@ def trace_back(
 
 
 def changed(feeds: list[Feed]) -> list[Feed]:
-    """For a batch that the loop has worked on. Its rows count as records only where their contents show it."""
+    """Mark the feeds of a batch that the loop has changed. A row then counts as a record only if its contents match."""
     return [replace(feed, default_collate=False, changed=True) for feed in feeds]
 
 
 def tensors_of(batch: Any) -> dict[str, Tensor]:
     if type(batch) in (list, tuple) and {Tensor}.issuperset(map(type, batch)):
-        return {f"{ROOT}[{at}]": part for at, part in enumerate(batch)}
+        return {item_path(ROOT, at): part for at, part in enumerate(batch)}
     return {path: part for path, part in stored_parts(batch) if issubclass(type(part), Tensor)}
 
 
 def _plain_parts(batch: Any) -> dict[str, Any]:
-    """The loop may have added to them. A move makes containers and tensors anew, and nothing else."""
+    """Return the ids of the parts that a move to the device keeps, to tell whether the loop has changed any."""
     made = (Tensor, list, tuple, Mapping)
     parts = ((path, part) for path, part in stored_parts(batch) if path != ROOT and not issubclass(type(part), made))
     return {path: id(part) for path, part in parts}

@@ -14,7 +14,7 @@ from ..._util.uncompiled import hidden_from_dynamo
 
 
 class LossTap:
-    """Owns the latest loss that a scaler was given. `before` gets each loss unscaled, and `after` follows its pass."""
+    """Calls `before` with each loss, as it was before any scaling, and `after` once its backward pass is over."""
 
     def __init__(
         self,
@@ -24,11 +24,11 @@ class LossTap:
         is_ours: Callable[[], bool] = lambda: True,
     ) -> None:
         """`is_ours` says whether the calling thread is the run's."""
-        self._is_ours = is_ours
+        self._is_ours = hidden_from_dynamo(is_ours)  # the step may be compiled
         self._before = before
         self._after = after
         self._unscaled: tuple[weakref.ref[Tensor], Tensor] | None = None
-        self._is_under_way = False  # a checkpoint may run a pass of its own within it
+        self._is_under_way = False  # activation checkpointing may run a backward pass within another
         patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
         patches.wrap_all(GradScaler, "scale", self._scale)
 
@@ -42,7 +42,7 @@ class LossTap:
 
     @passes_on
     def _backward(self, run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_under_way or not kwargs.get("accumulate_grad") or not self._is_in_our_thread():
+        if self._is_under_way or not kwargs.get("accumulate_grad") or not self._is_ours():
             return run(outputs, *args, **kwargs)
         unscaled = self._unscaled
         self._unscaled = None
@@ -54,10 +54,6 @@ class LossTap:
             self._is_under_way = False
         self._after()
         return result
-
-    @hidden_from_dynamo  # the step may be compiled
-    def _is_in_our_thread(self) -> bool:
-        return self._is_ours()
 
     @hidden_from_dynamo
     def _announce(self, outputs: Any, unscaled: tuple[weakref.ref[Tensor], Tensor] | None) -> None:

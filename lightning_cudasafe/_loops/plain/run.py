@@ -114,7 +114,7 @@ class Run:
     @uncompiled_frame
     @passes_on
     def _step(self, function: Callable[[Any], T], batch: Any) -> T:
-        """Under `torch.compile`, the function is compiled as it would have been, and nothing of ours is."""
+        """Record and run a step. Under `torch.compile`, the user's function is still compiled, and ours are not."""
         session = self._begin_step(function, batch)
         if session is None:
             return function(batch)
@@ -128,12 +128,16 @@ class Run:
 
     @hidden_from_dynamo
     def _begin_step(self, function: Any, batch: Any) -> Session | None:
-        """None if the step is not recorded. One that begins during another, in any thread, is a part of that."""
+        """Return the session, or None if the step is not recorded.
+
+        A step that begins during another, in any thread, counts as a part of that one.
+        """
         session = self._entered()
         if session.is_over or not self._stepping.acquire(blocking=False):
             return None
         try:
-            self._check_loop_skips(session)
+            if not self._streams.names:
+                self._check_loop_skips(session)
             session.begin_step(partial(self._note, session, function, batch))
         except BaseException:
             self._stepping.release()
@@ -159,7 +163,7 @@ class Run:
     def _iterate(self, stage: str | None, loader: Any, *, is_started: bool = False) -> Any:
         if (session := self._session) is None:
             return loader if is_started else iter(loader)
-        session.indices.claim_thread()
+        session.indices.thread.is_own = True
         streams = self._streams
         stream = streams.begin(stage, loader)
         try:
@@ -172,7 +176,7 @@ class Run:
     @hidden_from_dynamo
     @passes_on
     def _fetch(self, session: Session, streams: Streams, stream: Stream, iterator: Iterator[Any]) -> Any:
-        session.indices.claim_thread()
+        session.indices.thread.is_own = True
         fetches = session.indices.fetches
         try:
             batch = streams.within(stream, next, iterator)
@@ -201,9 +205,9 @@ class Run:
                 raise ValueError(refusal(name, problem))
 
     def _check_loop_skips(self, session: Session) -> None:
-        """A first step on a made-up batch, to warm up, is no reason to refuse."""
+        """Refuse a skip list if the loop goes round `run.batches`. A warm-up step on a made-up batch is allowed."""
         name = "train" if torch.is_grad_enabled() else "validate"
-        if name in self._settings.skips.names and not self._streams.names and session.indices.oldest() is not None:
+        if name in self._settings.skips.names and session.indices.oldest() is not None:
             raise ValueError(refusal(name, "the loop must take its batches from `run.batches(loader)`"))
 
     def _note(self, session: Session, function: Any, batch: Any) -> Noted:
@@ -211,10 +215,11 @@ class Run:
         streams = self._streams.in_use
         if session.recorder is None:
             device = device_of(self._parts.root(), leaves.values())
+            self._device_type = device.type
             updates = self._updates
             self._state = PlainState(self._parts, self._functions.by_number, device)
             self._state.has_pending_gradients = lambda: updates.has_pending_gradients
-        call, is_new = self._calls.before(function, leaves, self._state.device)
+        call, is_new = self._calls.before(function, leaves, self._device_type)
         call |= self._updates.before(call["count"])
         self._state.count = call["count"]
         if session.recorder is None:
@@ -224,10 +229,11 @@ class Run:
             self._modes = modes
             session.recorder.read_attributes_again()
         children = [id(child) for model in self._parts.models.values() for child in model._modules.values()]
-        is_rebuilt, self._children = children != self._children, children  # as with a new head
+        is_rebuilt = children != self._children  # as when the loop gives the model a new head
+        self._children = children
         if streams:
             stream = streams[0]
-            (on_host, feeds) = trace_back(batch, leaves, (each.loaded_batches for each in streams))
+            on_host, feeds = trace_back(batch, leaves, [each.loaded_batches for each in streams])
         else:  # the loop makes its batches in some other way
             loaded_batch = session.loaded_batches.claim(batch, may_guess=True)
             stream = Stream("train" if call["has_gradients"] else "validate", 0, 0, call["count"] - 1)

@@ -115,7 +115,7 @@ class Session:
         self.recorder = Recorder(state, partial(RecentStore, state, options), on_bundle, self.indices)
         self._running.enter_context(self.recorder.running())
         if options.has_steps:
-            LossTap(self.patches, self._begin_backward, is_ours=self.indices.is_own_thread)
+            LossTap(self.patches, self._begin_backward, is_ours=lambda: self.indices.thread.is_own)
 
     @passes_on
     def step(self, note: Callable[[], Noted], run: Callable[[], T]) -> T:
@@ -133,7 +133,7 @@ class Session:
 
     def begin_step(self, note: Callable[[], Noted]) -> None:
         """`note` may call `start`. A failure of ours ends the recording, and not the run."""
-        self.indices.claim_thread()
+        self.indices.thread.is_own = True
         try:
             noted = note()
             call = pickle.dumps(noted.call)

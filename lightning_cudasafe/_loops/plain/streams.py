@@ -39,7 +39,7 @@ class Stream:
 
 
 class Streams:
-    """Owns the passes that are under way. Each that trains is an epoch, unless it goes side by side with another."""
+    """The passes that are under way. Each training pass is an epoch, unless it goes side by side with another."""
 
     def __init__(self) -> None:
         self._open: list[Stream] = []  # the one that has given the latest batch is last
@@ -53,9 +53,11 @@ class Streams:
 
     @property
     def in_use(self) -> list[Stream]:
-        """Those that the next step may draw on, with the one that numbers it first."""
+        """The passes that the next step's batch may come from. The first gives the step its position."""
         if not self._open:
             return [self._latest] if self._latest else []
+        if len(self._open) == 1:
+            return self._open
         return sorted((each for each in self._open if each.stage == self._open[-1].stage), key=lambda each: each.number)
 
     def begin(self, stage: str | None, source: Any) -> Stream:
@@ -72,13 +74,13 @@ class Streams:
 
     def advance(self, stream: Stream) -> None:
         stream.batch_idx += 1
-        others = [each for each in self._open if each is not stream]
-        # One that has sat out two of this one's batches does not go side by side with it.
-        self._open = [
-            *(each for each in others if each.stage != stream.stage or each.moved_at >= stream.moved_at),
-            stream,
-        ]
-        self._latest, self._clock = stream, self._clock + 1
+        if self._open != [stream]:
+            others = [each for each in self._open if each is not stream]
+            # A pass that has sat out two of this one's batches does not go side by side with it.
+            self._open = [each for each in others if each.stage != stream.stage or each.moved_at >= stream.moved_at]
+            self._open.append(stream)
+        self._latest = stream
+        self._clock += 1
         stream.moved_at = self._clock
         if stream.stage == "train":
             self._since_training = {}
@@ -88,7 +90,7 @@ class Streams:
 
     @passes_on
     def within(self, stream: Stream, function: Callable[..., Any], *args: Any) -> Any:
-        """A DataLoader that this thread starts meanwhile is the stream's."""
+        """Call a function, and count any DataLoader that this thread starts meanwhile as the stream's."""
         thread = threading.get_ident()
         outer = self._fetching.get(thread)
         self._fetching[thread] = stream
@@ -101,14 +103,17 @@ class Streams:
                 self._fetching[thread] = outer
 
     def name_of(self, loader: Any) -> str | None:
-        """Of a DataLoader that is starting. Only a pass's first one is its own."""
+        """Return the name of a DataLoader that is starting. Only the first one that a pass starts has a name."""
         if (stream := self._fetching.get(threading.get_ident())) is None or stream.loader not in (None, id(loader)):
             return None
         stream.loader = id(loader)
         return stream.name
 
     def _number_of(self, stage: str, source: Any) -> int:
-        """By its turn since the latest training batch. The same loader keeps its number, and so does one made again."""
+        """Number an evaluation loader by its turn since the latest training batch.
+
+        A loader keeps its number, and so does one that is made again over the same dataset.
+        """
         if isinstance(source, DataLoader) and type(source.sampler) in (SequentialSampler, RandomSampler):
             source = source.dataset if hasattr(source.dataset, "__weakref__") else source
         self._numbers = {key: each for key, each in self._numbers.items() if each[0]() is not None}

@@ -4,6 +4,7 @@ An optimizer's `step` is seen as a call, because a fused one changes no version 
 gradients, a compiled optimizer, and an update that is written by hand.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ class _Group:
 
 
 class Updates:
-    """Owns what a few weights of each optimizer were like at the latest step's start and end."""
+    """Compares a few weights of each optimizer, and their gradients, at the start and the end of each step."""
 
     def __init__(self, parts: Parts, session: Session) -> None:
         self._parts = parts
@@ -62,81 +63,86 @@ class Updates:
 
     @property
     def may_snapshot(self) -> bool:
-        """A loop in which no update is ever seen still needs snapshots for a replay."""
+        """Whether a snapshot may be taken. One is allowed in the middle of an update if no update is ever seen."""
         if not self.is_mid_update:
             return True
         is_accumulating = any(group.is_pending for group in self._groups) and self._inside + self._outside > 0
         return not is_accumulating and not 0 < self._steps_in_batch < _LONG_BATCH
 
     def before(self, count: int) -> dict[str, Any]:
-        """What the loop has done before the step with this `count`."""
+        """Return what the loop has done to weights and gradients before the step with this `count`."""
         self._groups = self._groups or self._find_groups()
-        stepped, touched = self._changes()
-        self._outside += bool(stepped)
+        has_stepped, touched = self._changes()
+        self._outside += has_stepped
         if self._outside == _OFTEN and not self._inside:
             self._warn()
         for at in touched:
             if not self._has_run_backward:
                 self._groups[at].is_pending = False  # they were cleared
-        self._stepped_at = count if stepped else self._stepped_at
-        return {"stepped_at": self._stepped_at, "cleared": sorted(touched)}
+        if has_stepped:
+            self._stepped_at = count
+        return {"stepped_at": self._stepped_at, "cleared": touched}
 
     def begin_step(self, *, begins_batch: bool) -> None:
-        """A checkpoint goes on with a whole batch and without gradients, so only such a step can begin one.
+        """Work out whether this step is in the middle of an update.
+
+        A run that resumes from a checkpoint starts with a whole batch and no gradients, so it cannot start there.
 
         An optimizer that stepped during the latest batch accumulates nothing, even if a later backward pass of that
         batch went through its weights, as a generator's does through the discriminator.
         """
         self._steps_in_batch = 0 if begins_batch else self._steps_in_batch + 1
-        is_accumulating = any(group.is_pending and not group.has_stepped_in_batch for group in self._groups)
+        is_accumulating = False
+        for group in self._groups:
+            is_accumulating |= group.is_pending and not group.has_stepped_in_batch
+            if begins_batch:
+                group.has_stepped_in_batch = False
         has_gradients = self._has_run_backward and any(
             weight.grad is not None for group in self._groups for weight in group.weights
         )
         self.goes_on_accumulating = begins_batch and is_accumulating and bool(self._parts.optimizers)
         self.is_mid_update = not begins_batch or is_accumulating or has_gradients
-        for group in self._groups if begins_batch else ():
-            group.has_stepped_in_batch = False
 
     def after(self) -> None:
-        stepped, _ = self._changes()
-        self._inside += bool(stepped)
+        has_stepped, _ = self._changes()
+        self._inside += has_stepped
 
     def _find_groups(self) -> list[_Group]:
         lists = [[each for group in one.param_groups for each in group["params"]] for one in self._parts.optimizers]
         groups = []
         for weights in lists or [list(self._parts.root().parameters())]:
             trained = [each for each in weights if each.requires_grad]
-            probes = trained[:: -(-len(trained) // _PROBES) or 1] + trained[-1:]
+            probes = trained[: -1 : math.ceil(len(trained) / _PROBES) or 1] + trained[-1:]
             groups.append(_Group(weights, set(map(id, weights)), probes, _marks(probes)))
         return groups
 
-    def _changes(self) -> tuple[set[int], set[int]]:
-        """The groups whose weights were updated, and those whose gradients have changed."""
-        stepped = set()
-        touched = set()
+    def _changes(self) -> tuple[bool, list[int]]:
+        """Return whether weights were updated since the last look, and the groups whose gradients have changed."""
+        has_stepped = False
+        touched = []
         for at, group in enumerate(self._groups):
             earlier = group.marks
             group.marks = _marks(group.probes)
             if group.marks == earlier and not group.was_called:
                 continue
             if group.marks.gradients != earlier.gradients:
-                touched.add(at)
-                group.is_pending = any(gradient is not None for gradient in group.marks.gradients)
+                touched.append(at)
+                group.is_pending = any(group.marks.gradients)
             if group.was_called or _was_updated(earlier, group.marks):
-                stepped.add(at)
-                self._has_run_backward = self._has_run_backward and group.was_called  # a call has seen to it
+                has_stepped = True
+                self._has_run_backward &= group.was_called  # `_note_call` cleared it, so it is from a later pass
                 group.is_pending = False
                 group.has_stepped_in_batch = True
             group.was_called = False
-        return stepped, touched
+        return has_stepped, touched
 
     def _note_backward(self) -> None:
         self._has_run_backward = True
 
     def _note_call(self, call: Callable[[], None], optimizer: Optimizer) -> None:
-        """The optimizer may be one that `watch` was not given, or lie within one that it was."""
+        """Note an optimizer's step. It is matched by its weights, since `watch` may not have been given it."""
         call()
-        if torch.compiler.is_compiling() or not self._session.indices.is_own_thread():
+        if torch.compiler.is_compiling() or not self._session.indices.thread.is_own:
             return
         firsts = {id(weight) for group in optimizer.param_groups for weight in group["params"][:1]}
         for group in self._groups:
@@ -165,6 +171,6 @@ def _marks(weights: list[Tensor]) -> Marks:
 
 
 def _was_updated(earlier: Marks, now: Marks) -> bool:
-    """An update moves every weight that has a gradient. A forward pass may write to one, as `max_norm` does."""
+    """Whether every weight that has a gradient has moved. A forward pass may write to just one, as `max_norm` does."""
     versions = zip(earlier.weights, now.weights, now.gradients, strict=True)
     return earlier.weights != now.weights and all(old != new or gradient is None for old, new, gradient in versions)

@@ -29,7 +29,10 @@ _ACCELERATE = {  # what `accumulate` and `gather_for_metrics` go by
 
 
 class Variables:
-    """Owns the `slots` of one function by their paths, and the `functions` and `objects` that lead to them."""
+    """One function's variables: their `slots` by path, and the `functions` and `objects` that lead to them.
+
+    It is made anew for each step, because keeping it would keep alive objects that the loop has let go of.
+    """
 
     def __init__(self, function: Any) -> None:
         self.slots: dict[str, VariableSlot] = {}
@@ -54,7 +57,7 @@ class Variables:
             self._visit(value, path, names, depth - 1)
 
     def _visit(self, value: Any, path: str, names: frozenset[str], depth: int) -> None:
-        """`names` are those in the code that has it."""
+        """Add the variables within a value. `names` are those that the code which uses the value mentions."""
         kind: type = type(value)
         mark = id(value), 0 if kind is FunctionType else id(names)
         if mark in self._seen or not _may_lead_on(kind):
@@ -93,11 +96,11 @@ class Variables:
         for name in _in_order(names):
             if name in scope and name[:2] != "__":
                 self._add(f"{path}.{name}", scope, name, names, depth)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._add(f"{path}.{name}", cell, None, names, depth)
-        defaults = function.__defaults__ or ()
-        for index, name in enumerate(code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]):
-            self._add(f"{path}.{name}", function, index, names, depth)
+        for index, cell in enumerate(function.__closure__ or ()):
+            self._add(f"{path}.{code.co_freevars[index]}", cell, None, names, depth)
+        if defaults := function.__defaults__:
+            for index, name in enumerate(code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]):
+                self._add(f"{path}.{name}", function, index, names, depth)
         for name in function.__kwdefaults__ or ():
             self._add(f"{path}.{name}", function.__kwdefaults__, name, names, depth)
 
@@ -125,7 +128,7 @@ class Variables:
 
 
 def variables_of(function: FunctionType) -> dict[str, Any]:
-    """Its own globals and closure, by name."""
+    """Return the globals that a function names, and its closure, by name."""
     code = function.__code__
     scope = function.__globals__
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -143,14 +146,14 @@ def _may_lead_on(kind: type) -> bool:
 
 @lru_cache(1024)
 def _names_in(code: CodeType) -> frozenset[str]:
-    """With its strings, which may be keys."""
+    """Return the names that code mentions. Its strings count too, because they may be keys."""
     inner = (_names_in(each) if type(each) is CodeType else {each} for each in code.co_consts if _has_names(each))
     return frozenset(code.co_names).union(*inner)
 
 
 @lru_cache(1024)
 def _in_order(names: frozenset[str]) -> list[str]:
-    """A set's order differs from one process to the next, and the first way to a variable gives its path."""
+    """Sort the names. A variable's path is the first way that leads to it, and must be the same in a replay."""
     return sorted(names)
 
 
@@ -166,7 +169,7 @@ def _names_of(function: Any) -> frozenset[str]:
 
 @lru_cache(1024)
 def _methods_of(kind: type, names: frozenset[str]) -> tuple[list[FunctionType], frozenset[str]]:
-    """The user's methods that such code may call, and all the names that it and they use."""
+    """Return the user's methods that code with these names may call, and the names with those of the methods added."""
     own: dict[str, Any] = {
         name: part.fget if type(part) is property else part
         for base in reversed(kind.__mro__)
