@@ -36,7 +36,10 @@ def take_step_apart(batch: Any, moment: Moment) -> Pickled:
 
 
 def plain_step(batch: Any, moment: Moment, found: Found) -> list[Buffer] | None:
-    """The whole file, for the usual containers of scalars and ordinary host tensors. Keep `found` while it is read."""
+    """Return the pieces of a step's file, or None if the batch needs the general pickler.
+
+    The pieces are views of the batch's memory. `found` is filled with its tensors, and must outlive the views.
+    """
     try:
         outline = _outline(batch, ROOT, found, is_filled=True)
         structure = pickle.dumps({"outline": outline, "rng": moment[0], "settings": moment[1]}, 5)
@@ -48,7 +51,10 @@ def plain_step(batch: Any, moment: Moment, found: Found) -> list[Buffer] | None:
 
 
 def _outline(node: Any, path: str, found: Found, is_filled: bool = False) -> Any:
-    """What is pickled in its place. `is_filled`: loading gets here through lists, tuples and dicts alone."""
+    """Return what is pickled in place of a part of the batch, and add its tensors to `found`.
+
+    With `is_filled`, only lists, tuples and dicts lead to the part, so loading can put a tensor back by its path.
+    """
     kind: Any = type(node)
     if kind is Tensor:
         is_ordinary = node.is_cpu and node.layout is torch.strided and not node.is_nested and node.is_contiguous()
@@ -93,7 +99,10 @@ def _tensor(entry: tuple[str, torch.dtype, torch.Size]) -> Call:
 
 @lru_cache(256)
 def _container(kind: type) -> Call:
-    """A named tuple, dataclass or UserDict with no reducer of its own. A script's class is saved as it first was."""
+    """Pickle the class of a named tuple, dataclass or UserDict that has no reducer of its own.
+
+    The result is cached, so a class from the script is saved as it was at its first use.
+    """
     is_known = (
         is_dataclass(kind) or issubclass(kind, UserDict) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
     )

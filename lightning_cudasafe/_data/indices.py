@@ -1,4 +1,4 @@
-"""Learn the dataset indices of each batch. Torch offers no way, so this listens at the tap.
+"""Learn the dataset indices of each batch. Torch has no call for that, so this listens to its iterators through `tap`.
 
 Loaders, samplers and iterators stay the user's own objects, and nothing of theirs is called.
 """
@@ -47,7 +47,7 @@ class _WatchedLoader:
     columns: dict[str, str] | None
     has_fed: bool = False
     places: list[LoaderPlace] = field(default_factory=list)  # of its iterators, the one that was used last at the end
-    sought: deque[Plain | None] = field(default_factory=deque)  # where its next iterators begin
+    sought: deque[Plain | None] = field(default_factory=deque)  # the places at which its next iterators begin
     given: deque[tuple[Any, Indices]] = field(default_factory=deque)
 
 
@@ -70,7 +70,7 @@ class LoaderIndices:
     """Tracks what the iterators of a run's loaders draw, and says which dataset indices went into a batch."""
 
     def __init__(self, *, watches_all: bool = False) -> None:
-        """If it `watches_all`, it need not be told of loaders, and keeps no places in them."""
+        """With `watches_all`, it watches every loader that starts, and does not track their places for resuming."""
         self._watches_all = watches_all
         self.ahead = 2  # batches that may have been given and not yet asked about; Lightning fetches one ahead
         self.fetches = 0
@@ -94,7 +94,7 @@ class LoaderIndices:
         return not self.thread.is_own and any(each.thread.is_own for each in tuple(_open))
 
     def watch(self, loader: Any, in_use: Collection[Any]) -> None:
-        """Forgets loaders that are no longer `in_use`: a run that reloads them each epoch must not pile them up."""
+        """Watch a loader, and forget those that are no longer `in_use`, since a run may make new ones each epoch."""
         for number, watched in list(self._watched.items()):
             if watched.has_fed and not (watched.original() is loader or any(watched.loader is it for it in in_use)):
                 self._watched.pop(number, None)
@@ -110,7 +110,10 @@ class LoaderIndices:
         return {number: watched.loader for number, watched in list(self._watched.items())}
 
     def of(self, batch: Any) -> list[Feed]:
-        """Matched by identity, so that prefetching or combined loaders cannot shift indices to another batch."""
+        """Return what each loader put into a batch. It can be asked once for each batch.
+
+        Batches are matched by identity, so that prefetching or combined loaders cannot shift indices to another one.
+        """
         feeds = []
         for number, watched in list(self._watched.items()):
             paths: list[str] = []  # one loader may give several parts
@@ -130,11 +133,11 @@ class LoaderIndices:
         return feeds
 
     def oldest(self) -> Any:
-        """Of the batches that the latest loader has given, and that nobody has asked about. None if there is none."""
+        """Return the latest loader's oldest batch that `of` has not been asked about, or None."""
         return self._latest.given[0][0] if self._latest and self._latest.given else None
 
     def forget(self, iterator: Any = None) -> None:
-        """This one, and every loader that has no other. No items can be read from those any more."""
+        """Forget an iterator, and each loader that has no live one. A crash can then read no items from those."""
         self._iterators.pop(id(iterator), None)
         in_use = [each.watched for each in tuple(self._iterators.values()) if each.iterator() is not None]
         self._watched = {
@@ -143,7 +146,7 @@ class LoaderIndices:
         self._latest = None
 
     def places_of(self, loaders: list[Any], *, is_in_hand: bool) -> list[Plain | None]:
-        """They have just given the parts of one batch, in this order."""
+        """Return the places of the loaders that have just given the parts of one batch, in this order."""
         found: list[Plain | None] = []
         for position, loader in enumerate(loaders):
             watched = self._find(loader)
@@ -153,7 +156,7 @@ class LoaderIndices:
         return found
 
     def seek(self, loader: Any, place: Plain | None) -> None:
-        """Its next iterator begins there, and after a second call the one after that."""
+        """Make the loader's next iterator begin at a place. A second call is for the iterator after that."""
         if watched := self._find(loader):
             watched.sought.append(place)
 
@@ -233,7 +236,7 @@ class LoaderIndices:
 
 
 def _without_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """A loader holds the iterator of its persistent workers, which must end once the script has let go of it."""
+    """Return the loader, or a copy without its persistent workers, which must end when the script lets go of it."""
     if not loader.persistent_workers or hasattr(loader, "__del__"):
         return loader
     copy = object.__new__(type(loader))
@@ -255,7 +258,10 @@ def _keeps_order(dataset: Any) -> bool:
 
 
 def _behind(dataset: Any, indices: Indices) -> tuple[Indices, list[str] | None]:
-    """At once, because a process that aborts cannot be asked later."""
+    """Return the indices in the innermost datasets, and those datasets' paths, if the dataset is a wrapper.
+
+    This is done at each step, because a process that aborts cannot be asked later.
+    """
     if indices is None or not is_wrapper(dataset):
         return None, None
     _, paths, within = zip(*(locate(dataset, each) for each in indices), strict=True) if indices else ((), (), ())
@@ -263,7 +269,10 @@ def _behind(dataset: Any, indices: Indices) -> tuple[Indices, list[str] | None]:
 
 
 def _as_integers(indices: Any) -> Indices:
-    """A sampler may yield any key that its dataset accepts, and reading some would use them up or wait for a device."""
+    """Return a sampler's draw as a list of integers, or None.
+
+    A sampler may yield any key that its dataset accepts, and reading some would use them up or wait for a device.
+    """
     kind = type(indices)
     if kind is np.ndarray or (kind is Tensor and indices.is_cpu):
         indices = indices.tolist()

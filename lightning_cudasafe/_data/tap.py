@@ -18,7 +18,9 @@ def listen(
     draw: WrapperFunction | None = None,
     fetch: WrapperFunction | None = None,
 ) -> None:
-    """Each wrapper gets the original method, the iterator, and then the arguments. A later one encloses an earlier.
+    """Wrap the methods of every DataLoader iterator.
+
+    Each wrapper gets the original method, the iterator, and then the arguments. A later one encloses an earlier.
 
     Args:
         start: An iterator is made. Its first argument is the loader.
@@ -36,12 +38,15 @@ def listen(
 
 
 def is_part_of_start(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    """Of a `restart` with these, after the loader."""
+    """Return whether a `restart` is the one within `start`, given its arguments after the loader."""
     return any(arguments) or bool(keywords.get("first_iter"))
 
 
 def before_each_iterator(module: Any, call: Callable[[], None]) -> None:
-    """For good. `module` is torch's, which has only just been run, so that `listen` could not import it yet."""
+    """Have `call` called before any DataLoader makes an iterator. This is never undone.
+
+    `module` is torch's dataloader module. It is passed in because its import has not finished yet.
+    """
     make = module.DataLoader._get_iterator
 
     @wraps(make)

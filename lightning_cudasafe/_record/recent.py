@@ -66,7 +66,7 @@ def pending_bundle(loop: LoopState, options: Options) -> PendingBundle:
 
 
 class RecentStore:
-    """Owns the two ring buffers with their index, the crash writer, and the bundle that a crash would leave."""
+    """The Store of an ordinary run. One ring buffer holds steps and another holds snapshots, until a crash."""
 
     def __init__(self, loop: LoopState, options: Options) -> None:
         self._loop = loop
@@ -158,7 +158,7 @@ class RecentStore:
                 announce.say(f"If no report follows, run: {command('cudasafe', 'replay', str(folder))}")
             has_room = add_model(folder, parts, announce.say)
         if pending.url:
-            upload(folder, pending.url)  # the machine may go with the job. A later one says how it went
+            upload(folder, pending.url)  # early, since the machine may go with the job. A later upload reports
         if has_room:
             add_the_rest(folder, parts, announce.say)
         if self._options.has_steps:  # first, since a replay needs them and the rank may soon be killed

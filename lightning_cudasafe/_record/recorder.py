@@ -1,4 +1,4 @@
-"""The one recorder. A loop tells it what happens, and it puts that into a store."""
+"""The recorder that all loops share. A loop tells it what happens, and it puts that into a store."""
 
 import itertools
 import multiprocessing
@@ -50,15 +50,18 @@ class Store(Protocol):
     def phase(self) -> str: ...
 
     def enter(self, phase: int) -> None:
-        """One of the PHASES."""
+        """Note that the step has reached one of the PHASES."""
 
     def poll(self, has_ended: bool = False) -> None:
-        """Between steps, and at the loop's end, with the device idle. Raises the device's error, and NonfiniteLoss."""
+        """Check on the earlier steps, and raise the device's error or NonfiniteLoss.
+
+        It is called between steps, and once more with `has_ended` when the loop is over and the device is idle.
+        """
 
     def add(self, info: StepInfo, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None: ...
 
     def demand_snapshot(self) -> None:
-        """Before the next step, which the snapshots so far could not replay."""
+        """Take a snapshot before the next step, because the earlier ones could not replay it."""
 
     def amend(self, info: StepInfo, batch: Any, moment: Moment) -> None:
         """Replace the latest step's batch, while the step is under way."""
@@ -66,21 +69,21 @@ class Store(Protocol):
     def note_loss(self, loss: torch.Tensor) -> None: ...
 
     def note_loop_event(self, loop_event: str) -> None:
-        """One of the LOOP_EVENTS: the loop is about to run the hooks for that."""
+        """Note that the loop is about to run the hooks for one of the LOOP_EVENTS."""
 
     def end_step(self) -> None: ...
 
     def save_bundle(self, cause: Cause, error: Exception, indices: LoaderIndices) -> Path | None:
-        """Returns the bundle, if this crash gets one."""
+        """Save a crash, and return its folder. Returns None if this crash gets no bundle."""
 
     def abandon(self, reason: str) -> None:
-        """Recording has failed, and this store is closed."""
+        """Report that recording has failed. The store has already been closed."""
 
     def close(self) -> None: ...
 
 
 class Recorder:
-    """Owns the numbering of steps, the loaders' indices, the taps on the loop, and what happens when it raises.
+    """Numbers a loop's steps, gives them to a store with their indices and random states, and handles a crash.
 
     A failure of ours stops the recording, never the training.
     """
@@ -106,7 +109,7 @@ class Recorder:
         self._part_of_run: object = None  # the latest step's stage, epoch and loader
 
     def run(self, loop: Callable[[], Any]) -> Any:
-        """The outermost loop gets a store of its own: a tuner puts the weights back after each of its runs."""
+        """Record a loop. Each outermost loop gets a new store, since a tuner resets the weights in between."""
         if self._is_running:
             return loop()
         with self.running():
@@ -137,7 +140,7 @@ class Recorder:
         self.safely(self.indices.watch, loader, in_use)
 
     def read_attributes_again(self) -> None:
-        """At the next step. Otherwise the module's are read only when the stage, epoch or loader changes."""
+        """Read the module's attributes at the next step. Otherwise that waits for a new stage, epoch or loader."""
         self._part_of_run = None
 
     def demand_snapshot(self) -> None:
@@ -153,9 +156,13 @@ class Recorder:
         feeds: list[Feed] | None = None,
         call: bytes = b"",
     ) -> None:
-        """`batch` is as the loader gave it. `may_snapshot`: no gradients are pending, and the module is in its mode.
+        """Record the step that is about to run.
 
-        A loop may know the `feeds` better, and `call` is a pickle of its own for its StepRunner.
+        Args:
+            batch: As the loader gave it.
+            may_snapshot: No gradients are pending, and the module is in the mode that later steps need.
+            feeds: Given by a loop that knows them better than the loaders do.
+            call: A pickle of the loop's own, which its StepRunner gets in a replay.
         """
         if (store := self._store) is None:
             return
@@ -183,7 +190,7 @@ class Recorder:
             self._give_up(error)
 
     def begin_fetching_step(self, place: Place, may_snapshot: bool) -> None:
-        """For a step that fetches its own batches."""
+        """Begin a step that fetches its own batches, each of which then goes to `add_fetched`."""
         self._fetched: list[Any] = []
         self.begin_step([], place, may_snapshot, fetches=0)
         self.enter(FORWARD)
@@ -215,7 +222,8 @@ class Recorder:
         self.indices.close()
 
     def _begin(self) -> None:
-        self._serials, self._attribute_watch = itertools.count(), AttributeWatch(self._loop.module)
+        self._serials = itertools.count()
+        self._attribute_watch = AttributeWatch(self._loop.module)
         self._latest = self._part_of_run = None
         self._store = self._open_store()
 
@@ -238,7 +246,7 @@ class Recorder:
         store.amend(self._latest, self._fetched if count > 1 else self._fetched[0], self._moment)
 
     def safely(self, action: Callable[..., object], *args: Any) -> None:
-        """A failure of ours ends the recording, and not the run."""
+        """Call a function of ours. If it fails, the recording ends and the run goes on."""
         try:
             action(*args)
         except Exception as error:
@@ -253,14 +261,14 @@ class Recorder:
         (store.abandon if store else warn_of_stopping)(errors.explained(error))
 
     def stop(self) -> None:
-        """Nothing more is recorded in this run."""
+        """Close the store, so that nothing more is recorded in this run."""
         store = self._store
         self._store = None
         if store:
             store.close()
 
     def _handle(self, error: BaseException) -> None:
-        """Raises nothing of ours. It prints where it could warn, since scripts often silence warnings."""
+        """Capture a crash without raising anything of ours. Problems are printed, as scripts often silence warnings."""
         self._folder: Path | None = None
         try:
             with unwinding(passes_on=False):

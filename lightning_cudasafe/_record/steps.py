@@ -55,14 +55,14 @@ class _Arriving:
 
 
 class Steps:
-    """Owns the steps' ring buffer, the thread that writes to it, and the marks that show which are still suspects."""
+    """Keeps recent steps in a ring buffer. A step is a suspect until the device has been seen to finish it."""
 
     def __init__(self, device: Device, budget: MemoryBudget, ring_buffer: RingBuffer, index: RingBufferIndex) -> None:
         self._device = device
         self._budget = budget
         self._ring_buffer = ring_buffer
         self._index = index
-        self._poisoning: list[_Held] = []  # these outlast newer ones
+        self._poisoning: list[_Held] = []  # the steps just before a non-finite loss, which outlast newer ones
         self._healthy: deque[_Held] = deque()
         self._suspects: deque[_Held] = deque()
         self.size = self._evict_at = self._look_at = 0
@@ -72,7 +72,7 @@ class Steps:
         self._has_warned = False
         self._writer = ThreadPoolExecutor(1, "cudasafe")
         self._writing: Future[None] | None = None
-        self._in_use: object = None  # what the writer reads
+        self._in_use: object = None  # keeps alive the memory that the writer thread reads
 
     @property
     def first_nonfinite(self) -> StepInfo | None:
@@ -93,7 +93,10 @@ class Steps:
         self._in_use = None  # only now: freeing a pinned batch on a dead device aborts the process
 
     def add(self, info: StepInfo, batch: Any, moment: Moment, stays_unchanged: bool) -> bool:
-        """Returns whether it is time to `evict`. `stays_unchanged`: the step will not write to host tensors."""
+        """Record a step, and return whether it is time to `evict`.
+
+        With `stays_unchanged`, the step will not write to its host tensors, so a thread may copy the large ones.
+        """
         self._suspects.append(self._hold(info, batch, moment, stays_unchanged))
         return self.size > self._evict_at
 
@@ -139,7 +142,7 @@ class Steps:
         if not self._suspects or loss.numel() != 1:
             return
         if type(loss) is not Tensor and not is_dense(loss := getattr(loss, "_local_tensor", loss)):
-            return  # a DTensor's own part will do, and any other wrapper costs only the loss
+            return  # a DTensor's local part can be read, but the loss in any other wrapper goes unrecorded
         held = self._suspects[-1]
         held.rate = rate
         if loss.is_cpu:
@@ -150,7 +153,7 @@ class Steps:
             held.losses += (self._losses.receive(self._loss_count % _LOSS_SLOTS, loss.detach().reshape(1).float()),)
 
     def note_loop_event(self, loop_event: str) -> None:
-        """Its hooks belong to the latest step, whose end is marked only when the next begins."""
+        """Add a loop event to the latest step. That step's end is marked only when the next begins, after the hooks."""
         if self._suspects:
             self._index.add_loop_event(self._suspects[-1].slot.row, loop_event)
 
@@ -186,7 +189,7 @@ class Steps:
         self._evict_at = min(self.size + _BETWEEN_EVICTIONS, self._budget.batches)
 
     def contents(self, cause: Cause) -> BundleParts:
-        """For saving. Makes no device call."""
+        """Return the steps for a bundle. This makes no call to the device, which may be dead."""
         self.finish_writing()
         if cause.kind == "nonfinite_loss" and (last := self._first_nonfinite) is not None:
             healthy = [h for h in (*self._poisoning, *self._healthy) if h.serial < last.serial]

@@ -17,7 +17,7 @@ WrapperFunction = Callable[..., Any]
 
 
 class _Switch:
-    """Owns one method of a class, or one function of a module, for as long as it has a wrapper.
+    """Replaces one method of a class, or one function of a module, for as long as it has a wrapper.
 
     The list of wrappers is replaced and never changed, so a call in another thread needs no lock.
     """
@@ -66,24 +66,27 @@ _switching = threading.RLock()  # a garbage collection may close a run while thi
 
 
 def without_wrappers(kind: type, attributes: dict[str, Any]) -> dict[str, Any]:
-    """A class's attributes as written. A script's class is pickled with its methods, and ours cannot be."""
+    """Return a class's attributes as the user wrote them.
+
+    A script's class is pickled with its methods, and our wrappers cannot be pickled.
+    """
     originals = {name: switch.original for (home, name), switch in list(_switches.items()) if home is kind}
     own = {name: value for name, value in attributes.items() if name not in originals}
     return own | {name: method for name, method in originals.items() if method is not None}
 
 
 class _Wrapped(partial):
-    """For a method that the user has already replaced on the object. It is pickled as theirs."""
+    """A wrapper around a function, which is pickled as that function alone."""
 
     def __reduce__(self) -> Any:
         return itemgetter(-1), (self.args[-1:],)
 
 
 class Patches(ExitStack):
-    """Owns the undoing of each change that is made through it."""
+    """Makes changes to objects, and undoes them all when it is closed."""
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        """Goes past __setattr__, which DataLoader and nn.Module override."""
+        """Set an attribute without calling the object's __setattr__, which DataLoader and nn.Module override."""
         attributes = vars(owner)
         is_class = isinstance(owner, type)
         assign = partial(setattr, owner) if is_class else attributes.__setitem__
@@ -94,7 +97,7 @@ class Patches(ExitStack):
         assign(name, value)
 
     def wrap(self, owner: Any, name: str, wrapper: WrapperFunction) -> None:
-        """`wrapper` gets the original method, then its arguments."""
+        """Wrap one object's method or a module's function. `wrapper` gets the original, and then its arguments."""
         if isinstance(owner, ModuleType):
             self._switch(owner, name, (None, wrapper))
         elif name in vars(owner):
@@ -103,13 +106,16 @@ class Patches(ExitStack):
             self._switch(type(owner), name, (owner, wrapper))
 
     def wrap_own(self, owner: Any, name: str, wrapper: WrapperFunction) -> None:
-        """On the object, for one whose class may be a script's, and so be pickled with all its methods."""
+        """Put the wrapper on the object itself. That suits a script's class, which is pickled with all its methods."""
         self.set(owner, name, _Wrapped(wrapper, getattr(owner, name)))
 
     def wrap_all(
         self, kind: type, name: str, wrapper: WrapperFunction, decorator: WrapperFunction | None = None
     ) -> None:
-        """`wrapper` gets the original method, the instance, then its arguments. `decorator` is for the new method."""
+        """Wrap a method for every instance. `wrapper` gets the original method, the instance, and then its arguments.
+
+        `decorator` is applied to the method that replaces the original.
+        """
         self._switch(kind, name, (None, wrapper), decorator)
 
     def _switch(
@@ -119,7 +125,7 @@ class Patches(ExitStack):
         entry: tuple[Any, WrapperFunction],
         decorator: WrapperFunction | None = None,
     ) -> None:
-        """Runs may overlap, also in several threads, so their wrappers can be undone in any order."""
+        """Add a wrapper. Runs may overlap, also in several threads, so wrappers can be removed in any order."""
         with _switching:
             switch = _switches.get((home, name))
             # A module's function may since have been replaced by one that does not call ours.

@@ -18,7 +18,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from .memory import MEMORY
 
-_KEY = 624 * 4  # bytes in the key of NumPy's Mersenne Twister, which its position in the key follows
+_KEY = 624 * 4  # bytes in the key of NumPy's Mersenne Twister. Its position comes next, as an int
 
 
 def _fields_of(generator: object) -> memoryview:

@@ -20,7 +20,7 @@ with suppress(ImportError):  # `lightning` is optional, and its Callback is an u
 
 
 class RecordingCallback(_Callback):
-    """Owns a Recorder from a subclass's `setup` to the stage's end. The Trainers of both packages accept it."""
+    """Holds a Recorder from a subclass's `setup` to the stage's end. The Trainers of both packages accept it."""
 
     _recorders: Mapping[int, Recorder] = {}  # by the Trainer's id: a hook may run another Trainer with these callbacks
 
@@ -63,7 +63,7 @@ class RecordingCallback(_Callback):
         Taps(trainer, recorder)
 
     def _give_way(self, trainer: Any) -> None:
-        """To a bisect's recorder."""
+        """Stop recording, because a bisect has a recorder of its own."""
         self._close(trainer)
 
     def _close(self, trainer: Any) -> None:

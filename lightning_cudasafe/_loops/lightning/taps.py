@@ -16,7 +16,7 @@ _HOST_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 
 
 class Taps:
-    """Owns what turns the Trainer's counters into a step's Place. The recorder undoes its wrappers on closing."""
+    """Wraps a Trainer's methods to tell a Recorder of each run and step. Closing the recorder undoes the wrappers."""
 
     def __init__(self, trainer: Any, recorder: Recorder) -> None:
         self._trainer = trainer
@@ -35,7 +35,7 @@ class Taps:
             patches.wrap(loop, "run", self._recorder.run)
 
     def _tap_batches(self, patches: Patches) -> None:
-        """Callbacks see a batch only once it is on the device, and after hooks that may have changed it."""
+        """Record each batch as loaded. A callback sees it only on the device, after hooks that may change it."""
         trainer = self._trainer
         module = self._trainer.lightning_module
         steps = ("training_step", "validation_step", "test_step", "predict_step")
@@ -48,7 +48,7 @@ class Taps:
             patches.wrap(loop, step_method(loop), partial(self._before_evaluation, loop))
 
     def _tap_loop_events(self, patches: Patches) -> None:
-        """Another callback's hook may fail before ours is called."""
+        """Note the starts and ends of epochs. A hook would be too late, since another callback's may fail first."""
 
         def loop_event(name: str, method: Callable[[], Any]) -> Any:
             self._recorder.loop_event(name)
@@ -102,7 +102,7 @@ class Taps:
         return fetched
 
     def _place(self, batch_idx: int, dataloader_idx: int, loaders: int) -> tuple[Place, bool]:
-        """With whether a snapshot may be taken there."""
+        """Return the place of the step that is about to run, and whether a snapshot may be taken there."""
         trainer = self._trainer
         stage = trainer.state.stage._value_
         update = trainer.global_step
@@ -116,7 +116,7 @@ class Taps:
 
 
 def tap_loaders(trainer: Any, patches: Patches, watch: Callable[[Any, list[Any]], None]) -> None:
-    """By on_train_start, workers have already been handed their first indices."""
+    """Give each loader to `watch` before it starts. By on_train_start, workers already have their first indices."""
 
     def in_use() -> list[Any]:
         combined = [loop._combined_loader for loop in (trainer.fit_loop, *evaluation_loops(trainer))]

@@ -35,10 +35,10 @@ class Functions:
         self.by_number: dict[int, Any] = {}
         self._watched = watched
         self._numbers: dict[Key, int] = {}
-        self._passing: dict[Any, int] = {}  # by their code, those that have an optimizer of their own
+        self._passing: dict[Any, int] = {}  # by code, the latest function with an optimizer of its own
 
     def number(self, function: Any, variables: Variables) -> tuple[int, bool]:
-        """Returns the function's number, and whether the latest snapshot lacks the function."""
+        """Return the function's number, and whether the latest snapshot lacks the function."""
         parts = {path: value for path, value in variables.found.items() if issubclass(type(value), _PARTS)}
         code = variables.functions[0].__code__ if variables.functions else type(function)
         helpers = tuple([id(each.__code__) for each in variables.functions])
@@ -64,9 +64,9 @@ class Calls:
         self.count = 0
         self._functions = functions
         self._optimizers = optimizers
-        self._by_path: dict[int, dict[str, Any]] = {}  # for each function
-        self._by_slot: dict[tuple[int, Any], Any] = {}  # for all, since two may share a variable
-        self._rebound: dict[int, dict[str, tuple[int, bool]]] = {}  # when each last was, and whether it is floating
+        self._by_path: dict[int, dict[str, Any]] = {}  # the marks that each function's last step left
+        self._by_slot: dict[tuple[int, Any], Any] = {}  # the same for all functions, since two may share a variable
+        self._rebound: dict[int, dict[str, tuple[int, bool]]] = {}  # the latest step, and whether it holds floats
         self._in_a_row: dict[str, int] = {}
         self._latest: tuple[int, dict[str, VariableSlot]] | None = None
 

@@ -59,7 +59,7 @@ class Noted:
 
 
 def agreed_with_command(options: Options, state: PlainState) -> Options:
-    """Under `cudasafe run`, its `--dirpath` is the default, and it learns where bundles go."""
+    """Under `cudasafe run`, use its `--dirpath` as the default, and tell it where bundles go."""
     if not (options.dirpath or options.url) and (given := _attach.option("dirpath")):
         options = replace(options, url=given) if "://" in given else replace(options, dirpath=Path(given))
     _attach.tell_command(options.dirpath or state.default_dirpath, options.url, bundles_in)
@@ -67,7 +67,7 @@ def agreed_with_command(options: Options, state: PlainState) -> Options:
 
 
 class Session:
-    """Owns the taps on loaders and losses, and from the first step on a Recorder: only then is the device known."""
+    """Listens to loaders and losses. It makes a Recorder at the first step, because only then is the device known."""
 
     def __init__(
         self, loop: str, settings: Settings, name_of: Callable[[Any], str | None], keep: Callable[[Report], Any]
@@ -95,11 +95,11 @@ class Session:
 
     @property
     def skipped_names(self) -> set[str]:
-        """Those of the list that some pass has had."""
+        """The names in the skip list that have been applied to a loader."""
         return set(self._marks)
 
     def start(self, state: PlainState) -> None:
-        """Again, if the loop has moved to another device."""
+        """Start a Recorder. This is called again if the loop moves to another device."""
         self._running.close()
         settings = self._settings
         options = agreed_with_command(self._settings.options, state)
@@ -119,7 +119,7 @@ class Session:
 
     @passes_on
     def step(self, note: Callable[[], Noted], run: Callable[[], T]) -> T:
-        """A step within a step is a part of that."""
+        """Record and run a step. One that begins within another counts as a part of that one."""
         if self.is_over or self.is_in_step:
             return run()
         self.begin_step(note)
@@ -132,7 +132,7 @@ class Session:
         return result
 
     def begin_step(self, note: Callable[[], Noted]) -> None:
-        """`note` may call `start`. A failure of ours ends the recording, and not the run."""
+        """Record the step that `note` describes, which may call `start`. If we fail, only the recording ends."""
         self.indices.thread.is_own = True
         try:
             noted = note()
@@ -153,7 +153,7 @@ class Session:
         self.is_in_step = True
 
     def end_step(self, error: BaseException | None = None) -> None:
-        """The loop may catch an error and go on, so one that has killed the device is dealt with at once."""
+        """End a step. An error that has killed the device is handled at once, since the loop may catch it and go on."""
         self.is_in_step = False
         if self.recorder is None or self.is_over:
             return
@@ -174,7 +174,7 @@ class Session:
             self.recorder.stop()
 
     def close(self, error: BaseException | None) -> None:
-        """With no `error` it waits for the device, and raises what that has died of."""
+        """End the recording, and handle the `error`. With none, wait for the device, and raise if that has died."""
         self.is_over = True
         self.is_in_step = False
         with self.patches:
@@ -216,14 +216,14 @@ class Session:
 
 
 def warn_of_unused(names: list[str], passes: set[str]) -> None:
-    """At the end of a block. An exception there would keep the script from saving what it has trained."""
+    """Warn of skip-list names that no loader had. Raising would keep the script from saving what it has trained."""
     for name in names:
         others = f"only {', '.join(map(repr, sorted(passes)))}" if passes else "and none was seen at all"
         announce.insist(f"The skip list's records of {name!r} were not skipped: no pass had that name, {others}.")
 
 
 def _behind(error: BaseException | None) -> BaseException | None:
-    """A loop may answer the step's error with one of its own, or by exiting."""
+    """Return the step's error if the loop answered it with one of its own, or by exiting. Otherwise return `error`."""
     inner = error
     while isinstance(inner, (Exception, SystemExit)) and not isinstance(inner, (RuntimeError, IndexError)):
         inner = inner.__context__

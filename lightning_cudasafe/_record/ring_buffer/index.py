@@ -36,7 +36,7 @@ _ROWS = 2**15  # more than the steps that are kept and those that a launch queue
 _WIDTH = 8  # words in a row. Row 0 is the header.
 _TABLE = _ROWS * _WIDTH * STAMP.size
 _LOSSES = 2000  # the latest, in a ring behind the table
-_LOSS = struct.Struct("qdd")  # a step's global step, loss and learning rate
+_LOSS = struct.Struct("qdd")  # the global step before a step, its loss, and the learning rate
 _SIZE = _TABLE + _LOSSES * _LOSS.size
 _PHASE, _NOTICE, _CRASH_WRITER, _LOSS_COUNT, _LENDER, _LENT_RING_BUFFER, _JOB = range(7)
 _STAMP, _FILE, _OFFSET, _LENGTH, _NOTE, _STATE, _THEN = range(7)
@@ -64,11 +64,11 @@ class Entry:
 
     @property
     def is_whole(self) -> bool:
-        """The stamp goes last in the same write, so it arrives even if the writer never runs Python again."""
+        """Whether the record was written to its end. Its stamp is the last part of the write."""
         return os.pread(self.file, STAMP.size, self.offset + self.length + self.note) == STAMP.pack(self.stamp)
 
     def is_listed(self, index_file: int) -> bool:
-        """Its slot is not used again before its row is removed."""
+        """Whether the index still lists the record. While it does, the slot cannot have been used again."""
         return os.pread(index_file, STAMP.size, self.row * STAMP.size) == STAMP.pack(self.stamp)
 
     @property
@@ -87,7 +87,7 @@ class Entry:
 
 
 class RingBufferIndex:
-    """Without `memfd` it is ordinary memory, and nobody else reads it."""
+    """One row for each record, and the latest losses. Without `memfd` it is private, and there is no crash writer."""
 
     def __init__(self, file: int | None = None) -> None:
         if file is None and (file := memory_file(INDEX_NAME)) is not None:
@@ -107,7 +107,7 @@ class RingBufferIndex:
 
     @property
     def is_being_read(self) -> bool:
-        """When one thread crashes, the others run on until the crash writer lets it die. They must not reuse slots."""
+        """Whether the crash writer is reading. Threads that have not crashed run on, and must not reuse slots."""
         return self._words[_CRASH_WRITER] == _READING
 
     @property
@@ -115,7 +115,7 @@ class RingBufferIndex:
         return self._words[_CRASH_WRITER] != _WATCHING
 
     def add(self, file: int, offset: int, length: int, note: int) -> tuple[int, bytes]:
-        """Returns the row, and the stamp that must follow the note."""
+        """List a record. Returns its row, and the stamp that must be written behind its note."""
         row = self._free.pop()
         words = self._words
         self._stamps += 1
@@ -128,7 +128,7 @@ class RingBufferIndex:
         self._words[row + _STATE] = _CONFIRMED[finite_loss]
 
     def add_loop_event(self, row: int, loop_event: str) -> None:
-        """As a digit, of which a word holds nineteen."""
+        """Append a loop event to a row. Each is one digit of a number, and a word holds nineteen of them."""
         if (digits := self._words[row + _THEN]) < _BASE**18:
             self._words[row + _THEN] = digits * _BASE + LOOP_EVENTS.index(loop_event) + 1
 
@@ -141,7 +141,7 @@ class RingBufferIndex:
         self._words[_LOSS_COUNT] = count + 1
 
     def history(self) -> list[tuple[int, Value, float | None]]:
-        """Oldest first."""
+        """Return the global step, the loss and the learning rate of recent steps, oldest first."""
         count = self._words[_LOSS_COUNT]
         places = (_TABLE + at % _LOSSES * _LOSS.size for at in range(max(count - _LOSSES, 0), count))
         rows = (_LOSS.unpack_from(self._memory, place) for place in places)
@@ -163,7 +163,7 @@ class RingBufferIndex:
         return pickle.loads(os.pread(self.file, os.fstat(self.file).st_size, self._words[_NOTICE]))
 
     def begin_reading(self) -> list[Entry]:
-        """Oldest first."""
+        """Stop the reuse of slots, and return the records, oldest first."""
         self._words[_CRASH_WRITER] = _READING
         return self._entries()
 
@@ -172,7 +172,10 @@ class RingBufferIndex:
         self._words[_LENDER] = os.getpid()
 
     def lent_by(self, process: int, job: str) -> int | None:
-        """The ring buffer's descriptor there. Its children have the index open too, and do not count."""
+        """Return the descriptor of the ring buffer that a process has lent, or None.
+
+        The lender's children have the index open too, so the process id is compared.
+        """
         is_local_rank_zero = (self._words[_LENDER], self._words[_JOB]) == (process, zlib.crc32(job.encode()))
         return self._words[_LENT_RING_BUFFER] if is_local_rank_zero else None
 

@@ -36,14 +36,14 @@ class Slot:
         return pickle.loads(self.trailer)
 
     def correct(self, info: object) -> None:
-        """Before it is written, and with a record whose pickle is as long."""
+        """Replace the slot's description before the slot is written. The new pickle must be as long as the old."""
         note = pickle.dumps(info)
         assert len(note) + STAMP.size == len(self.trailer)
         self.trailer = note + self.trailer[len(note) :]
 
 
 class RingBuffer:
-    """Owns one sparse file in memory, and its free slots."""
+    """Hands out slots of one sparse file in memory, and uses released ones again."""
 
     def __init__(self, index: RingBufferIndex) -> None:
         self._index = index
@@ -59,7 +59,7 @@ class RingBuffer:
         self._emptied: defaultdict[int, list[Slot]] = defaultdict(list)  # by capacity
 
     def reserve(self, length: int, info: object) -> Slot:
-        """Writing to used memory is several times faster than to fresh memory."""
+        """Return a slot for a record, a used one if possible: writing to fresh memory is several times slower."""
         note = pickle.dumps(info)
         size = length + len(note) + STAMP.size
         while self._free and not self._index.is_being_read:
@@ -69,7 +69,8 @@ class RingBuffer:
             self._empty(slot)
         else:
             slot = self._new_slot(size)
-        slot.length, slot.is_backed = length, size <= slot.touched
+        slot.length = length
+        slot.is_backed = size <= slot.touched
         if not slot.is_backed:
             self.size -= slot.touched
             slot.touched = size + -size % mmap.PAGESIZE
@@ -94,7 +95,11 @@ class RingBuffer:
             self._empty(self._free.pop())
 
     def write(self, slot: Slot, buffers: Iterable[Buffer]) -> None:
-        """Through the mapping if it can: that is twice as fast, but a page that cannot be had would be a SIGBUS."""
+        """Write a record into its slot.
+
+        The mapping is twice as fast as a system call. It is used only for pages that already exist, because running
+        out of memory in it would be a SIGBUS.
+        """
         if not self.is_in_memory:
             self._file.seek(slot.offset)
             self._file.writelines(buffers)
@@ -110,7 +115,7 @@ class RingBuffer:
                 self._mapping.madvise(_MADV_POPULATE_WRITE, slot.offset, slot.touched)
 
     def write_at_once(self, slot: Slot, buffers: Sequence[Buffer]) -> None:
-        """For a thread, which would starve if it took the GIL back for each buffer. Only if it is in memory."""
+        """Write in one system call, so that a thread need not wait for the GIL again. The file must be in memory."""
         self._write_at(slot.offset, [*buffers, slot.trailer])
 
     def read(self, slot: Slot) -> ByteRange:
@@ -121,7 +126,7 @@ class RingBuffer:
         return ByteRange(pread, slot.offset, slot.length)
 
     def lend(self, job: str) -> None:
-        """Other ranks may read it from now on, even after this one has closed it."""
+        """Let other ranks read this ring buffer from now on, even after this rank has closed it."""
         self._index.lend(self._descriptor, job)
         self._owner = None
         close_in_forks(self.close)
