@@ -16,7 +16,7 @@ from .._bundle.pending import PendingBundle, TooManyBundles
 from .._live.fault import find_fault, print_unsaved
 from .._live.kernels import strict, witnessing
 from .._record import crash
-from .._record.crash_writer.link import CrashWriterLink
+from .._record.crash_writer.link import CrashWriterLink, warn_of_no_crash_writer
 from .._record.recent import Options, pending_bundle
 from .._record.ring_buffer.index import RingBufferIndex
 from .._report import announce
@@ -65,9 +65,7 @@ class WholeScript:
                 index.post(self._pending)
                 self._resources.callback(CrashWriterLink(index.file, [self._pending.witness_file]).close)
         except Exception as error:
-            announce.warn(
-                f"The crash writer could not be set up ({explained(error)}), so an abort may leave no bundle."
-            )
+            warn_of_no_crash_writer(explained(error))
 
     def _finish(self) -> None:
         with self._resources:

@@ -26,7 +26,7 @@ from .._util.device import Device, waits_allowed
 from .._util.errors import explained, leak
 from .._util.signals import deferring
 from .crash import is_unrelated, nonfinite_loss
-from .crash_writer.link import CrashWriterLink
+from .crash_writer.link import CrashWriterLink, warn_of_no_crash_writer
 from .items import ItemSaver, SavedItems, likeliest_first
 from .loop import LoopState, learning_rate
 from .memory_budget import MemoryBudget
@@ -215,7 +215,7 @@ class RecentStore:
                 files = [*(ring_buffer.fileno() for ring_buffer in self._ring_buffers), self._pending.witness_file]
                 self._link = CrashWriterLink(self._index.file, [file for file in files if file is not None])
         except OSError as error:
-            announce.warn(f"The crash writer could not be set up ({error}), so an abort may leave no bundle.")
+            warn_of_no_crash_writer(error)
 
     def _snapshot(self, serial: int, step: Step, may_snapshot: bool) -> None:
         try:

@@ -1,4 +1,8 @@
-"""The recorder that all loops share. A loop tells it what happens, and it puts that into a store."""
+"""The recorder that all loops share. A loop tells it what happens, and it puts that into a store.
+
+It queues an event after each step, and polls it without blocking. It waits for the device only at the first step, the
+first training step, the first call of each step function, and the end of the run.
+"""
 
 import itertools
 import multiprocessing

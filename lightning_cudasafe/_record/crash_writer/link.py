@@ -30,6 +30,10 @@ main(*map(int, sys.argv[2:]))
 _active: list["CrashWriterLink"] = []  # several when a hook runs a Trainer of its own
 
 
+def warn_of_no_crash_writer(reason: object) -> None:
+    announce.warn(f"The crash writer could not be set up ({reason}), so an abort may leave no bundle.")
+
+
 class CrashWriterLink:
     """Starts the crash writer's process, and points `faulthandler` at its socket for as long as it lives."""
 
@@ -90,7 +94,7 @@ class CrashWriterLink:
         try:
             self._start()
         except OSError as error:
-            announce.warn(f"The crash writer could not be set up ({error}), so an abort may leave no bundle.")
+            warn_of_no_crash_writer(error)
             self._release()
 
     def _has_hung_up(self, seconds: float) -> bool:

@@ -1,4 +1,8 @@
-"""Take snapshots often enough to replay from, and rarely enough to cost half a percent of the time."""
+"""Take snapshots often enough to replay from, and rarely enough to cost half a percent of the time.
+
+A snapshot counts only once the device has got past it. The last finite one is kept, and one that is at least `_HISTORY`
+steps older.
+"""
 
 import math
 import sys
