@@ -82,7 +82,7 @@ def model_fix(failure: Failure, finding: Finding) -> str | None:
     if field := _varying_field_of_that_size(failure, finding):
         return (
             f"What it indexes has {failure.size} entries, as {field} has in this batch. So the index points past the "
-            "data: number it from 0 within its own sample, or supply the entries that are missing."
+            "data: correct it, or supply the entries that are missing."
         )
     is_marker = failure.value in MARKERS and not (lead and _ARITHMETIC & {link.name for link in lead.chain[1:]})
     if "one_hot" in str(failure.site.op) and failure.value >= failure.size and failure.value not in MARKERS:
@@ -106,6 +106,8 @@ def _with_whose_size(fix: str, failure: Failure, finding: Finding) -> str:
     if failure.layers:
         which = "Other layers" if _has_a_table(failure) else "Layers"
         fix += f" {which} of size {failure.size}: {listed(list(map(repr, failure.layers)), 4)}."
+    if _has_a_table(failure) and finding.trace is None and finding.lead and finding.lead.mask.dim() > 1:
+        return f"{fix} If the model also predicts these ids, enlarge its head too."  # only a replay knows its layers
     if _has_a_table(failure) or not (finding.lead and finding.batches):
         return fix
     if sequences := sequences_of_length(failure.size or 0, finding.batches[0], finding.lead.mask):

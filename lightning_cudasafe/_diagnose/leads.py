@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._bundle import tensorfile
 from .._bundle.containers import is_within
-from .._bundle.manifest import BARE, CAUGHT, Manifest, StepInfo, read_manifest
+from .._bundle.manifest import BARE, CAUGHT, Feed, Manifest, StepInfo, read_manifest
 from .._report.model import Lead
 from .._report.wording import counted, number
 
@@ -143,10 +143,18 @@ def _lead(info: StepInfo, name: str, where: Tensor, words: str, row: int | None 
         indices = [feed.indices[at] for at in samples] if feed.indices and len(feed.indices) == len(where) else None
     place = ""
     if samples:
-        place = f" in dataset index {indices[0]}" if indices else f" in sample {samples[0]}"
+        place = f" in {index_in_words(feed, samples[0])}" if feed and indices else f" in sample {samples[0]}"
         if len(samples) > 1:
             place += f" and {len(samples) - 1} more"
     return Lead(info.step, name, samples, indices, f"{name} {words}{place}.")
+
+
+def index_in_words(feed: Feed, place: int) -> str:
+    """Give the dataset index at this place in the batch, and the record's own if a split makes that another."""
+    assert feed.indices
+    record = feed.record_at(place)
+    own = f" (index {record.index} of {record.dataset})" if feed.within else ""
+    return f"dataset index {feed.indices[place]}{own}"
 
 
 def _tensors(folder: Path, info: StepInfo) -> Iterator[tuple[str, Tensor]]:

@@ -27,6 +27,7 @@ from .advice import for_a_long_sequence, is_position_table
 from .checks import witness as checks
 from .finding import HEALTHY_STEPS, Finding
 from .judge import make_checks
+from .leads import index_in_words
 from .reports import with_finding
 
 Ask = Callable[[Question], Screening | None]
@@ -113,7 +114,7 @@ def _without_a_field(report: Report, fault: WitnessedFault, match: Match | None)
         return replace(report, explanation=f"{_SEEN} {reason}")
     drawn = (match.feed and match.feed.indices) or []
     indices = [drawn[row] for row in match.rows or () if drawn] or None
-    where = f" in dataset index {indices[0]}" if indices else ""
+    where = f" in {index_in_words(match.feed, match.rows[0])}" if indices and match.feed and match.rows else ""
     message = f"{match.inputs[0]} is {number(report.value)} too{where}."
     lead = Lead(match.info.step, match.inputs[0], match.rows, indices, message)
     explanation = f"{_SEEN} One number may equal a field of the batch by chance, so no record is named."
