@@ -172,7 +172,7 @@ def _tap_trainers(module: Any) -> None:
     @wraps(build)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         build(self, *args, **kwargs)
-        _begin("huggingface.run", "attach", self)
+        _begin("huggingface.run", "attach", kind)
 
     kind.__init__ = __init__
 

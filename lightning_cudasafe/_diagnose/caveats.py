@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from .._report.model import Caveat
-from .._report.wording import counted, listed
+from .._report.wording import listed, position
 from .finding import Finding
 from .modes import lacks_weights
 from .reproduce import Attempt, Result, drew_differently, skipped_steps
@@ -40,8 +40,8 @@ def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Itera
     if trials.withheld:
         names = listed(sorted(trials.withheld))
         yield "withheld", f"Withheld from the bundle as secret: {names}. The replay read a placeholder instead."
-    if skipped := skipped_steps(trial):
-        yield "stale_weights", f"The weights lack the updates of {counted(skipped, 'earlier step')}."
+    if skipped_steps(trial):
+        yield "stale_weights", f"The weights are from before {position(snapshot.step)}, and lack the later updates."
     if outcome.missing_kernel and outcome.failure:
         yield "missing_kernel", "A kernel has no CPU version, so each step ran only as far as that."
     if trial.shape_only:

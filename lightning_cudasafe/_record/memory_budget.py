@@ -25,7 +25,7 @@ class MemoryBudget:
     def __init__(self, total: int | None, local_ranks: int, held: Callable[[], int] = lambda: 0) -> None:
         """`total` is for the machine. `held` tells how much this rank has taken."""
         self._ranks = max(local_ranks, 1)
-        self._held = held
+        self.held = held
         if total is None:
             total = min(memory_limit(self._ranks) // _DEFAULT_DIVISOR, _CEILING)
         self._allowed = total // self._ranks
@@ -42,7 +42,7 @@ class MemoryBudget:
 
         Half of what would be free without the recorder stays free, for the job's own peaks.
         """
-        held = self._held()
+        held = self.held()
         free = min(limit.free for limit in limits(self._ranks, held))
         free = int(free * self._weight) // self._ranks
         self._share_out(min(self._allowed, max(free + held, 0) // 2))

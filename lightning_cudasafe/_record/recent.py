@@ -185,6 +185,7 @@ class RecentStore:
         if self._link is not None:
             self._link.close(patience=_WAIT_FOR_CRASH_WRITER if self._index.crash_writer_took_over else 0)
         self._resources.close()
+        self._budget.held = int  # That ends a cycle, which would keep the user's model until a garbage collection.
         # A kept exception keeps us too, and a worker forked later would abort on freeing pinned memory or an event.
         held = self._steps.give_up_device_objects(), self._snapshots.give_up_device_objects()
         if self._device.sticky_error(patience=0):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from support import trainer
+from support import run_program, trainer
 from support.planted import Classifier, bundles, labelled
 from torch.utils.data import DataLoader, Dataset, default_collate
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -218,3 +218,9 @@ def test_a_run_is_the_same_with_the_callback_and_stays_recorded(first_seed):
 def test_a_lambda_as_on_report_does_not_stop_the_trainer_from_being_pickled():
     run = pickle.loads(pickle.dumps(trainer("cpu", CudaSafeCallback(on_report=lambda report: None))))
     assert isinstance(run.callbacks[0], CudaSafeCallback)
+
+
+@pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])
+def test_lightning_stays_as_quiet_as_the_user_has_made_it(package, tmp_path):
+    done = run_program("quiet_lightning", package, cwd=tmp_path, cold=True)
+    assert (done.returncode, "GPU available" in done.stderr) == (0, False)

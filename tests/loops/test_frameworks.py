@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import copy_program, cudasafe, run
+from support import copy_program, cudasafe, run, run_attached
 from support.frameworks import LOOPS, hugging_face_trainer, unwatched
 from support.plain import Net, crashes, only_bundle
 from support.planted import BAD, accused, assert_proves, bundles, labelled, loader
@@ -165,3 +165,13 @@ def test_the_command_attaches_to_an_unmodified_trainer(tmp_path, gpu_or_cpu):
     assert (done.returncode, only_bundle().parent) == (1, Path("there").absolute())
     assert accused(load_bundle(only_bundle()).report) == [BAD]
     assert done.stderr.count("dataset index 21") == 1
+
+
+def test_the_command_leaves_a_trainer_as_the_script_changes_copies_or_drops_it(tmp_path):
+    copy_program("changed_trainers", tmp_path)
+    plain, attached = (
+        [line for line in done.stdout.splitlines() if line.startswith("result:")]
+        for done in (run("train.py"), run_attached("train.py"))
+    )
+    assert attached == plain and plain[1].startswith("result: True")
+    assert accused(load_bundle(only_bundle()).report) == [11]

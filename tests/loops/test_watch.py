@@ -438,6 +438,20 @@ def test_what_the_script_lets_go_of_is_freed():
     assert alive[0]() is None
 
 
+def test_the_model_and_the_data_are_freed_without_a_garbage_collection(device):
+    def trial():
+        model, optimizer, train_step = training(device)
+        data = DataLoader(TensorDataset(torch.zeros(8, 6), torch.zeros(8).long()), 4)
+        with watch(model, optimizer) as watched:
+            for batch in watched.batches(data):
+                watched.step(train_step, batch)
+        return [weakref.ref(each) for each in (model, optimizer, data.dataset)]
+
+    trial()  # torch's first optimizer imports modules, whose frames keep it
+    gc.disable()
+    assert [each() for each in trial()] == [None, None, None]
+
+
 def test_a_look_at_the_first_batch_leaves_the_numbers_alone():
     model, optimizer, train_step = training("cpu")
     data = loader(bad=[BAD])

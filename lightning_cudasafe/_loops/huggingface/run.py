@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,8 @@ from .state import HuggingFaceState, default_dirpath, evaluation_datasets
 
 _UNUSED = "Nothing is recorded unless `trainer.train()` is called inside a `with watch(trainer):` block."
 _NAME = re.compile(r"train|(validate|predict)( \d+)?")
-_attached: dict[int, weakref.ref["TrainerRun"]] = {}  # by `cudasafe run`, under their Trainers' ids
+_attached: dict[int, "TrainerRun"] = {}  # by `cudasafe run`, under their Trainers' ids
+_tapped: set[int] = set()  # the ids of the Trainers that are being watched
 
 _RESUME = "resume_from_checkpoint"
 
@@ -42,10 +43,27 @@ def is_hugging_faces(value: Any) -> bool:
     return any((kind.__module__, kind.__name__) == ("transformers.trainer", "Trainer") for kind in type(value).__mro__)
 
 
-def attach(trainer: Any) -> None:
-    """Watch a Trainer for `cudasafe run`. It keeps its taps for good, unless the script watches it itself."""
-    run = TrainerRun(trainer, Settings(Options(None, None, None), skips=with_the_commands(SkipList()))).__enter__()
-    _attached[id(trainer)] = weakref.ref(run)
+@cache
+def attach(kind: type) -> Patches:
+    """For `cudasafe run`, watch each Trainer during its outermost call.
+
+    In between it carries nothing of ours, since the script may yet patch its class, copy it or drop it.
+    """
+    patches = Patches()
+    for name in ("train", "evaluate", "predict", "evaluation_loop"):
+        patches.wrap_all(kind, name, partial(_watch_call, name))
+    return patches
+
+
+@passes_on
+def _watch_call(name: str, method: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if id(trainer) in _tapped:
+        return method(*args, **kwargs)
+    if id(trainer) not in _attached:
+        settings = Settings(Options(None, None, None), skips=with_the_commands(SkipList()))
+        _attached[id(trainer)] = TrainerRun(None, settings)
+        weakref.finalize(trainer, _attached.pop, id(trainer))
+    return _attached[id(trainer)].run_once(trainer, name, method, *args, **kwargs)
 
 
 class TrainerRun:
@@ -73,11 +91,38 @@ class TrainerRun:
         self._if_unused = weakref.finalize(self, announce.insist, _UNUSED)
 
     def __enter__(self) -> "TrainerRun":
+        self._tap()
+        self._has_run = False
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._untap()
+        if not self._has_run and error is None:
+            announce.insist(_UNUSED)
+        if error is None:
+            # One list may serve several blocks, so a stage that did not run counts only if nothing was skipped.
+            stages = set(map(stage_of, self._passes))
+            unused = [name for name in self._settings.skips.names if name not in self._skipped_names]
+            if self._skipped_names:
+                unused = [name for name in unused if stage_of(name) in stages]
+            warn_of_unused(unused, self._passes)
+
+    @passes_on
+    def run_once(self, trainer: Any, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Watch the Trainer for this one call of its method `name`."""
+        self._trainer = trainer
+        wrapper = self._tap()[name]
+        if name == "evaluation_loop":  # a subclass has an `evaluate` or a `predict` that does not call the original
+            wrapper = partial(self._run, "predict" if kwargs.get("description") == "Prediction" else "validate")
+            method = partial(self._evaluate, method)
+        try:
+            return wrapper(method, *args, **kwargs)
+        finally:
+            self._untap()
+
+    def _tap(self) -> dict[str, Callable[..., Any]]:
+        """Wrap the Trainer's methods, and return the wrappers by name."""
         self._if_unused.detach()
-        reference = _attached.pop(id(self._trainer), None)
-        attached = reference() if reference else None
-        if attached:
-            attached._patches.close()
         wrappers: dict[str, Callable[..., Any]] = {
             "train": self._train,
             "evaluate": partial(self._run, "validate"),
@@ -89,21 +134,13 @@ class TrainerRun:
         }
         for name, wrapper in wrappers.items():
             self._patches.wrap_own(self._trainer, name, wrapper)
-        self._has_run = False
-        return self
+        _tapped.add(id(self._trainer))
+        return wrappers
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def _untap(self) -> None:
         self._patches.close()
-        self._trainer = None  # the script keeps this object, and may want to free its model
-        if not self._has_run and error is None:
-            announce.insist(_UNUSED)
-        if error is None:
-            # One list may serve several blocks, so a stage that did not run counts only if nothing was skipped.
-            stages = set(map(stage_of, self._passes))
-            unused = [name for name in self._settings.skips.names if name not in self._skipped_names]
-            if self._skipped_names:
-                unused = [name for name in unused if stage_of(name) in stages]
-            warn_of_unused(unused, self._passes)
+        _tapped.discard(id(self._trainer))
+        self._trainer = None  # the script may keep this object, and want to free its model
 
     @passes_on
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,11 +1,11 @@
 """The hooks through which a Trainer tells a Recorder how far a step has got."""
 
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-import pytorch_lightning
 import torch
 
 from ... import _attach
@@ -14,9 +14,23 @@ from ..._record.ring_buffer.index import FORWARD, OPTIMIZER
 from ..._util.uncompiled import hidden_from_dynamo
 from .taps import Taps
 
-_Callback: Any = pytorch_lightning.Callback
-with suppress(ImportError):  # `lightning` is optional, and its Callback is an unrelated class
-    _Callback = type("Callback", (_Callback, import_module("lightning.pytorch").Callback), {})
+
+def _callback_class() -> Any:
+    """Return a Callback of both of Lightning's packages, whose classes are unrelated. `lightning` is optional.
+
+    Each package sends the other's messages to its own logger as it is imported, which would undo the user's log level.
+    """
+    shared = vars(import_module("lightning_utilities.core.rank_zero"))
+    users = dict(shared) if {"pytorch_lightning", "lightning.pytorch"} & sys.modules.keys() else {}
+    optional = []
+    with suppress(ImportError):
+        optional.append(import_module("lightning.pytorch").Callback)
+    required = import_module("pytorch_lightning").Callback  # last, since sorted imports put it after this package
+    shared.update(users)
+    return type("Callback", (required, *optional), {})
+
+
+_Callback: Any = _callback_class()
 
 
 class RecordingCallback(_Callback):

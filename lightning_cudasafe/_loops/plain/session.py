@@ -189,6 +189,9 @@ class Session:
                 self._running.__exit__(type(sticky), sticky, None)
                 delivery.print_waiting()
             self._running.__exit__(None if error is None else type(error), error, getattr(error, "__traceback__", None))
+            if not sticky:  # Both refer back to this session, and a cycle would keep the model's memory taken.
+                self.recorder = None
+                self.on_backward = bool
 
     def _forget_exception(self) -> None:
         if self._raised is not None and self.recorder:
