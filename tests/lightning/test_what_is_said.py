@@ -107,11 +107,11 @@ def test_a_label_that_the_step_shifts_below_0_is_not_taken_for_a_marker(tmp_path
     assert accused(report) == [BAD] and "ignore_index" not in report.fix
 
 
-def test_no_record_is_named_or_counted_for_the_padding_that_its_collate_function_gives_it(tmp_path):
+def test_no_record_is_confirmed_or_counted_for_the_padding_that_its_collate_function_gives_it(tmp_path):
     rows = [torch.ones(3 if at == BAD else 5, dtype=torch.long) for at in range(48)]
     data = DataLoader(rows, 8, collate_fn=partial(nn.utils.rnn.pad_sequence, batch_first=True, padding_value=-1))
     report = replay(crash(tmp_path, "cpu", Computes(lambda self, x: self.table(x), table=nn.Embedding(4, 2)), data))
-    assert (report.blame, report.culprit.dataset_indices, report.prevalence) == ("batch", None, None)
+    assert (report.culprit.confirmed, report.prevalence) == (None, None)
     assert "collate function" in report.fix and "correct the data" not in report.fix
 
 

@@ -119,8 +119,8 @@ def value_is_the_datasets(suspect: Suspect) -> CheckResult:
         # A collate function may shift a value, as it does the edges of a graph, which is then bad without that too.
         if all(suspect.prover.alone(at).fails_like(suspect.case.failure) for at in places):
             return PASSED
-        reason = "The value is the collate function's, and no record could be shown to cause it, so none is named."
-        return failed("batch", reason, cause=Discovery.ADDED)
+        reason = "But the value is the collate function's, so the record may be sound."
+        return replace(unknown(reason), cause=Discovery.ADDED)
     if not batch.feed.changed or all(
         matcher
         and batch.items

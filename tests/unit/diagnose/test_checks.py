@@ -94,7 +94,7 @@ STOPS = {
     ),
     "value_is_the_datasets": (
         lambda: FakeRun(records(sound_ids(at13=2)), collate=pads_record_13).judged(),
-        ("FAILED", "batch", None, None),
+        ("UNKNOWN", "sample", [13], None),
     ),
     "record_gives_it_again": (
         lambda: FakeRun(Resamples(records(sound_ids(99, at13=12)))).judged(),
