@@ -81,7 +81,7 @@ def _read_alone(loader: DataLoader[Any], check: FieldCheck, suspects: list[list[
     if_random = _too_many_for_chance(len(suspects), swept.records)
     for _ in range(_READINGS):
         if not suspects:
-            return
+            break
         for indices, batch in batches_of(loader, _alone(loader, suspects)):
             if values := check.bad_values(check.fields(batch)):
                 failures[indices[0]] += 1
