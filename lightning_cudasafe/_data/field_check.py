@@ -152,9 +152,9 @@ def kind_of(value: Value, needed_size: int | None) -> object:
 
 
 def _part(field: BatchField, whole: Any, feed: Feed) -> _Part:
-    route = _route(whole, feed, field.path.replace("[*]", "[0]"))
-    width = leaves_of(whole)[field.path.replace("[*]", "[0]")].shape[-1] if field.columns else None
-    return _Part(field, route, width)
+    path = field.path.replace("[*]", "[0]")
+    width = leaves_of(whole)[path].shape[-1] if field.columns else None
+    return _Part(field, _route(whole, feed, path), width)
 
 
 def _healthy_batches(bundle: Path, manifest: Manifest, culprit: StepInfo, feed: Feed) -> Iterator[Any]:

@@ -108,9 +108,9 @@ def _with_whose_size(fix: str, failure: Failure, finding: Finding) -> str:
         fix += f" {which} of size {failure.size}: {listed(list(map(repr, failure.layers)), 4)}."
     if _has_a_table(failure) and finding.trace is None and finding.lead and finding.lead.mask.dim() > 1:
         return f"{fix} If the model also predicts these ids, enlarge its head too."  # only a replay knows its layers
-    if _has_a_table(failure) or not (finding.lead and finding.batches):
+    if _has_a_table(failure) or finding.lead is None:
         return fix
-    if sequences := sequences_of_length(failure.size or 0, finding.batches[0], finding.lead.mask):
+    if sequences := sequences_of_length(failure.size or 0, finding.failing_batch, finding.lead.mask):
         return (
             f"If the value is a position in {sequences[0]}, which is {failure.size} long, it points past the end: "
             f"correct or clip it. Otherwise the model may be too small. {fix}"

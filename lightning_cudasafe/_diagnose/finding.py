@@ -42,6 +42,11 @@ class Finding:
         batch = self.suspect.batch
         return [leaves_of(each.batch) for each in (batch, *batch.healthy[:HEALTHY_STEPS])]
 
+    @property
+    def failing_batch(self) -> dict[str, Tensor]:
+        """The first of `batches`. A suspect has it at hand, and need not load the healthy ones."""
+        return leaves_of(self.suspect.batch.batch) if self.suspect else next(iter(self.batches), {})
+
     @cached_property
     def conclusion(self) -> Conclusion:
         return conclude(self.results, self.count is not None and self.count.is_common)
@@ -85,9 +90,8 @@ class Finding:
         if not (fields and self.lead and self.lead.copied) or (self.table_fields and self.has_seen_a_whole_step):
             return False
         whole = {each.path for each in fields if each.columns is None}
-        return any(
-            tensor.dtype in (torch.int64, torch.int32) and path not in whole for path, tensor in self.batches[0].items()
-        )
+        others = [tensor for path, tensor in self.failing_batch.items() if path not in whole]
+        return any(tensor.dtype in (torch.int64, torch.int32) for tensor in others)
 
     def has_found(self, cause: Discovery) -> bool:
         return any(result.cause is cause for result in self.results)
