@@ -4,9 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
+from functools import cached_property
 from typing import Any, Protocol
 
 from .._data.screening import Question, Reread
+from .._live.fault import WitnessedFault, find_fault
+from .._ops.failure import Failure
 from .._replay.imports import Size
 from .._replay.trial import Outcome, Replayer, Trial
 from .._replay.trial_error import TrialErrorKind
@@ -65,6 +68,18 @@ class Trials:
     @property
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
+
+    @cached_property
+    def _witnessed(self) -> WitnessedFault | None:
+        return find_fault(self.manifest.cause, self.manifest.setup)
+
+    def was_witnessed(self, failure: Failure) -> bool:
+        """Whether the run itself was seen to fail in that step and line, with that value in as many elements."""
+        fault = self._witnessed
+        if fault is None:
+            return False
+        is_same_place = fault.serial == failure.serial and fault.source == failure.site.source
+        return is_same_place and fault.violation.problem == failure.problem
 
     def run(self, trial: Trial, purpose: str, share_of_time: float = 1) -> Outcome:
         if self._is_paused:

@@ -20,6 +20,7 @@ from support import (
     loader,
     only_report,
     run_program,
+    unwitnessed,
 )
 from support.markers import marker_for_trials
 from support.rig.warm import WITH_STARTUP_CODE
@@ -150,14 +151,29 @@ def test_a_device_trial_that_hangs_is_ended_and_the_cpus_answer_is_kept(gpu, tmp
     def hangs(self, x, home=os.getpid()):  # noqa: B008
         return x.is_cuda and os.getpid() != home and time.sleep(600)
 
-    report = replay(crash(tmp_path, gpu, StricterOnCpu(hangs), loader(16, bad=[9])), time_limit=16)
+    report = replay(unwitnessed(crash(tmp_path, gpu, StricterOnCpu(hangs), loader(16, bad=[9]))), time_limit=16)
     assert (report.culprit.dataset_indices, report.culprit.confirmed) == ([9], None)
     assert [caveat.code for caveat in report.caveats] == ["cuda_branch", "time_limit"]
 
 
 def test_where_the_device_agrees_the_cpus_answer_stands(gpu, tmp_path):
-    report = replay(crash(tmp_path, gpu, StricterOnCpu(), loader(bad=[45])))
+    report = replay(unwitnessed(crash(tmp_path, gpu, StricterOnCpu(), loader(bad=[45]))))
     assert (report.verdict, report.culprit.dataset_indices, report.caveats) == ("reproduced", [45], [])
+
+
+def test_where_the_witness_agrees_no_device_is_needed(gpu, tmp_path):
+    bundle = crash(tmp_path, gpu, StricterOnCpu(), loader(bad=[45]))
+    report = replay_without_a_gpu(bundle)
+    assert (report.culprit.dataset_indices, report.culprit.confirmed, report.caveats) == ([45], True, [])
+    assert replay_without_a_gpu(unwitnessed(bundle)).culprit.confirmed is None
+
+
+def test_the_witness_does_not_vouch_for_a_later_sample_that_only_the_cpu_rejects(gpu, tmp_path):
+    data = labelled(bad=[43])
+    data.tensors[1][45] = -1
+    bundle = crash(tmp_path, gpu, StricterOnCpu(), DataLoader(data, 8))
+    assert replay(bundle).culprit.dataset_indices == [43]
+    assert not replay_without_a_gpu(bundle).culprit.confirmed
 
 
 CAUGHT_ON_THE_HOST = {

@@ -189,15 +189,56 @@ def test_nobody_is_accused_when_a_guard_cannot_run(tmp_path):
     assert report.leads[0].dataset_indices == [18, BAD]
 
 
-def test_a_callback_that_only_logs_need_not_run_for_an_accusation(tmp_path):
-    class Logs(pl.Callback):
-        def __init__(self):
-            self.numbers = (number for number in range(99))
+class CannotRun(pl.Callback):
+    """A generator cannot be saved, so its hook fails in a replay."""
 
-        def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            print(next(self.numbers))
+    def __init__(self, act):
+        self.numbers, self.act = (number for number in range(99)), act
 
-    assert_proves(replay(crash(tmp_path, "cpu", Classifier(), loader(bad=[BAD]), callbacks=[Logs()])))
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.started = next(self.numbers)
+        self.act(batch[1])
+
+
+def test_a_callback_that_only_logs_need_not_run_for_an_accusation(tmp_path, device):
+    assert_proves(replay(crash(tmp_path, device, Classifier(), loader(bad=[BAD]), callbacks=[CannotRun(len)])))
+
+
+def test_nor_for_several_records_that_the_witness_has_seen(tmp_path, gpu):
+    report = replay(crash(tmp_path, gpu, Classifier(), loader(bad=[18, BAD]), callbacks=[CannotRun(len)]))
+    assert (accused(report), report.culprit.confirmed) == ([18, BAD], True)
+
+
+def mask_in_numpy(labels):
+    np.putmask(labels.numpy(), labels.numpy() == 255, -100)
+
+
+def test_nobody_is_accused_when_a_guard_that_writes_through_a_library_cannot_run(tmp_path):
+    report = replay(crash(tmp_path, "cpu", Classifier(), with_a_harmless_255(), callbacks=[CannotRun(mask_in_numpy)]))
+    assert (report.verdict, report.culprit) == ("reproduced", None)
+
+
+@pytest.mark.parametrize("harmless", [10, 18, 23])
+def test_on_a_gpu_the_record_that_such_a_guard_masks_is_not_named(tmp_path, gpu, harmless):
+    data = labelled(bad=[BAD])
+    data.tensors[1][harmless] = 255
+    trail_by(100)
+    masks = CannotRun(lambda labels: labels.masked_fill_(labels == 255, -100))
+    assert accused(replay(crash(tmp_path, gpu, Classifier(), DataLoader(data, 8), callbacks=[masks]))) in ([BAD], None)
+
+
+def test_nobody_is_accused_when_a_guard_that_cannot_run_has_made_the_bad_value(tmp_path):
+    def relabel(labels):
+        if (labels == 255).any():
+            labels.masked_fill_(labels == 255, 0)
+            labels[0] = 77
+
+    data = labelled()
+    data.tensors[1][18] = 255
+    assert (
+        replay(crash(tmp_path, "cpu", Classifier(), DataLoader(data, 8), callbacks=[CannotRun(relabel)])).culprit
+        is None
+    )
 
 
 def test_a_callback_whose_code_is_gone_costs_nothing(tmp_path, monkeypatch):

@@ -104,7 +104,7 @@ class AssertsItsDevice(Classifier):
 
 
 def test_a_cure_counts_when_it_gets_past_the_failing_op(tmp_path, gpu, monkeypatch):
-    bundle = crash(tmp_path, gpu, AssertsItsDevice(), loader(bad=[BAD]))
+    bundle = unwitnessed(crash(tmp_path, gpu, AssertsItsDevice(), loader(bad=[BAD])))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     report = replay(bundle)
     assert report.culprit.dataset_indices == [BAD] and "replaced, the step passes" in report.explanation

@@ -11,7 +11,7 @@ from ..suspect import UNUSUAL
 
 
 def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
-    """Check that each hook ran which may change the batch, or the gradients if the fault came through them.
+    """Check that no hook which may change the batch or the gradients was left out, where that could matter.
 
     A hook that masks labels or zeroes gradients makes samples harmless which fail without it.
     """
@@ -25,7 +25,20 @@ def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
     missing = [name for name, kind in case.outcome.hooks.missing_altering_hooks.items() if matters[kind]]
     if not (missing and finding.conclusion.blame):
         return PASSED
+    # What the run died of, no hook has prevented. Of several samples, though, one may have been made harmless.
+    is_only_one = bool(suspect and suspect.proof and len(suspect.accused) == 1 and not finding.accomplices)
+    if case.trials.was_witnessed(case.failure) and (is_only_one or finding.holds_the_value):
+        return PASSED
+    if _ended_the_run(case) and is_only_one and (finding.holds_the_value or through_gradients):
+        return PASSED
     return failed(None, f"Nobody is accused: {listed(missing, 3)} did not run in the replay, and may prevent this.")
+
+
+def _ended_the_run(case: Case) -> bool:
+    """Whether the failure is in the run's last step, and has the words of the run's exception if that was one."""
+    manifest = case.trials.manifest
+    is_same_error = manifest.cause.kind != "exception" or case.failure.error == manifest.cause.headline
+    return case.failure.serial == manifest.suspects[-1].serial and is_same_error
 
 
 def steps_ran_to_their_end(case: Case, finding: Finding) -> CheckResult:

@@ -100,7 +100,10 @@ STOPS = {
         lambda: FakeRun(Resamples(records(sound_ids(99, at13=12)))).judged(),
         ("FAILED", "sample", None, None),
     ),
-    "altering_hooks_ran": (lambda: FakeRun(BAD, outcome={"hooks": HOOK}).judged(), ("FAILED", None, None, None)),
+    "altering_hooks_ran": (
+        lambda: FakeRun(records(sound_ids(at13=12, at14=255)), outcome={"hooks": HOOK}).judged(),
+        ("FAILED", None, None, None),
+    ),
     "steps_ran_to_their_end": (
         lambda: FakeRun(BAD, computes, outcome={"is_cut_short": True}).judged(),
         ("FAILED", None, None, None),
@@ -134,6 +137,21 @@ def test_a_bad_record_passes_every_check(step, collate):
     finding = FakeRun(BAD, step, collate).judged()
     assert [result.check for result in finding.results] == [*STOPS]
     assert (not_passed(finding), named(finding)) == ({}, ("sample", [13], True))
+
+
+def test_a_missing_hook_has_not_prevented_the_only_value_that_could_end_the_run():
+    assert named(FakeRun(BAD, outcome={"hooks": HOOK}).judged()) == ("sample", [13], True)
+
+
+def test_a_missing_hook_may_have_prevented_a_failure_before_the_runs_last_step():
+    run = FakeRun(BAD, outcome={"hooks": HOOK})
+    run.steps.append(replace(run.steps[-1], serial=4))
+    run.batches.append(run.batches[0])
+    assert named(run.judged()) == (None, None, None)
+
+
+def test_a_missing_hook_may_have_changed_what_a_value_is_computed_from():
+    assert named(FakeRun(BAD, computes, outcome={"hooks": HOOK}).judged()) == (None, None, None)
 
 
 @pytest.mark.parametrize("most", [1, 4, 5, 6, 7])
