@@ -3,7 +3,6 @@
 A sampler's order follows from its state and the random states when it began, so those are kept, and not the order.
 """
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -11,12 +10,12 @@ from types import MethodType
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import default_collate, default_convert
 
 from .._bundle.containers import stored_attributes
 from .._bundle.revive import CPU
 from .._util import rng
+from .._util.generators import read_generator, set_generator
 
 Plain = dict[str, Any]
 
@@ -156,44 +155,6 @@ def set_attributes(owner: Any, states: Plain) -> None:
             set_generator(present.get(name), (kind, state))
 
 
-def read_generator(value: Any) -> tuple[str, Any] | None:
-    if type(value) is torch.Generator:
-        return "torch", value.get_state().numpy().tobytes()
-    if type(value) is random.Random:
-        return "python", value.getstate()
-    if type(value) is np.random.Generator:
-        return "numpy", _without_arrays(value.bit_generator.state)
-    if type(value) is np.random.RandomState:
-        return "legacy numpy", _without_arrays(value.get_state(legacy=False))
-    return None
-
-
-def new_generator(saved: tuple[str, Any]) -> Any:
-    """Return a generator to which `set_generator` can give this state. Making it draws from no other."""
-    kind, state = saved
-    if kind == "numpy":
-        return np.random.Generator(getattr(np.random, state["bit_generator"])(0))
-    if kind == "torch":
-        return torch.Generator()
-    return random.Random(0) if kind == "python" else np.random.RandomState(0)
-
-
-def set_generator(value: Any, saved: tuple[str, Any]) -> None:
-    """Give a generator its saved state, unless the script has another kind of object in its place."""
-    kind, state = saved
-    present = read_generator(value)
-    if present is None or present[0] != kind:
-        return
-    if kind == "torch":
-        value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif kind == "numpy":
-        value.bit_generator.state = state
-    elif kind == "python":
-        value.setstate(state)
-    else:
-        value.set_state(state)
-
-
 def _read_order(value: Any) -> tuple[str, Any] | None:
     if type(value) in (bool, int, float):
         return "number", value
@@ -203,10 +164,3 @@ def _read_order(value: Any) -> tuple[str, Any] | None:
         if type(value) is list and len(value) <= _LONGEST_ORDER and set(map(type, value)) == {int}:
             return "order", value[:]
     return None
-
-
-def _without_arrays(state: Any) -> Any:
-    """Turn arrays into lists, because `torch.load` refuses arrays by default."""
-    if isinstance(state, dict):
-        return {name: _without_arrays(part) for name, part in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state

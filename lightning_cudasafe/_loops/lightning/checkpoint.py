@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._bundle import revive
 from ..._bundle.manifest import Setup, SnapshotInfo
+from ..._bundle.migrate import upgraded_loop_position
 from ..._bundle.resume import KEY, CannotResume
 from ..._recover import peers
 from ..._recover.rescue import Rescue
@@ -17,7 +18,6 @@ from ..._replay.runner import HookLog
 from ..._report.wording import listed
 from ..._util.errors import headline
 from ..._util.patches import Patches
-from .migrate import upgraded_loop_position
 from .runner import LightningRunner
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from ..._bundle.run_state import MODEL
 from ..._data.places import collator_of
-from ..._record.run_state.changes import MODEL
 from ..._record.run_state.owners import Owners, VariablesByName, variables_of
 
 LIGHTNINGS_OWN = ("pytorch_lightning.", "lightning.", "lightning_fabric.")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from importlib import import_module
 from typing import Any
 
+from ..._bundle.migrate import upgraded_loop_position
 from ..._bundle.resume import KEY
 from ..._bundle.revive import CPU
 from ..._data.datasets import has_indices
@@ -19,7 +20,6 @@ from ..._report.announce import say
 from ..._util import rng
 from ..._util.patches import Patches
 from ..._util.secrets import is_withheld
-from .migrate import upgraded_loop_position
 from .parts import loaders_parts, owners_of_state
 from .state import lightning_package
 

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..._data.places import new_generator, set_generator
+from ..._bundle.run_state import Kind, Node, Path, PathStep
+from ..._util.generators import new_generator, set_generator
 from ..._util.secrets import is_withheld
-from .changes import FACTORIES, SEQUENCES, Kind, Node, Path, PathStep, base_among, can_be_rebuilt, parts_of
+from .changes import FACTORIES, SEQUENCES, base_among, can_be_rebuilt, parts_of
 from .owners import Owners
 
 _ABSENT: Any = object()

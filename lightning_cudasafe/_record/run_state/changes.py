@@ -18,20 +18,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..._bundle.containers import stored_attributes
+from ..._bundle.run_state import MODEL, Kind, Node, Path, PathStep, SavedChanges
 from ..._bundle.safe_reduce import is_proxy
-from ..._data.places import read_generator
 from ..._util.code import is_users_module, users_bases
 from ..._util.errors import headline
+from ..._util.generators import read_generator
 from ..._util.memory import is_dense
 from .contents import OF_ANY_MODULE, checksum_of, is_resource
 from .owners import Owners
 
-PathStep = tuple[bool, Any]  # whether it is an attribute, and its name, key or place
-Path = tuple[Any, ...]  # an owner's name, and the steps from there
-Node = tuple[Any, ...]  # a Kind, and what that needs
-SavedChanges = dict[str, Any]  # `nodes` and `tensors` by their paths, and a description of each thing that is `lost`
-
-MODEL = "model"
 SEQUENCES = (list, tuple, deque, set, frozenset)
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}  # of a defaultdict that is made anew
 
@@ -46,21 +41,6 @@ _MOST_NUMBERS = 4  # in a tuple that counts as a setting of a dataset
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE, which every class that is written in Python has
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MISSING: Any = object()
-
-
-class Kind:
-    """The first element of a node. The comments give the other elements. They are strings, for `torch.load`."""
-
-    VALUE = "value"  # the value
-    TENSOR = "tensor"  # whether it is on the device, and for a Parameter its requires_grad
-    WEIGHT = "weight"  # requires_grad. Its values are in the checkpoint
-    ARRAY = "array"  # the dtype, the shape, and whether it is a NumPy scalar
-    GENERATOR = "generator"  # its state
-    MEMBER = "member"  # an Enum's module and class, and the member's name
-    KEPT = "kept"  # what each start makes for itself, within something that is saved whole
-    LINK = "link"  # the path of the same object
-    OBJECT = "object"  # its module and class, its changed parts, and the steps that are gone, or None if it is whole
-    ANNOTATED = "annotated"  # the node of a tensor or a function, and an OBJECT for the attributes that were put on it
 
 
 def parts_of(value: Any) -> dict[PathStep, Any]:

@@ -18,8 +18,9 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+from lightning_cudasafe._bundle.run_state import MODEL
 from lightning_cudasafe._record.run_state.apply_changes import apply_changes
-from lightning_cudasafe._record.run_state.changes import MODEL, Changes
+from lightning_cudasafe._record.run_state.changes import Changes
 from lightning_cudasafe._record.run_state.owners import Owners, variables_of
 
 STEPS = 0
