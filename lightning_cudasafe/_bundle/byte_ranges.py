@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 from .manifest import STRUCTURE
 
@@ -29,11 +29,19 @@ class ByteRange:
             yield self.pread(min(_CHUNK, self.length - start), self.offset + start)
 
 
+class HeaderEntry(TypedDict):
+    """What the header of a safetensors file says of one tensor."""
+
+    dtype: str
+    shape: list[int]
+    data_offsets: NotRequired[list[int]]
+
+
 class FilePart(NamedTuple):
     """One tensor of a safetensors file."""
 
     name: str
-    entry: dict[str, Any]  # in the file's header
+    entry: HeaderEntry
     data: ByteRange
 
 

@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass
 from enum import Enum
 from pathlib import PurePath
 from types import MemberDescriptorType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -18,16 +18,23 @@ _MAX_DEPTH = 8  # batches can hold cycles
 _ATOMS = (Tensor, np.ndarray, np.generic, str, bytes, int, float, PurePath, Enum, type, ModuleType, nn.Module)
 
 
-def children(node: Any) -> list[tuple[str, Any, Any]]:
-    """Return (suffix of the expression, key or attribute name, child) for each direct part of a node."""
+class Child(NamedTuple):
+    """A direct part of a container."""
+
+    suffix: str  # what it adds to its parent's path, such as "[2]" or ".boxes"
+    key: Any  # its key, index or attribute name
+    value: object
+
+
+def children(node: object) -> list[Child]:
     if node is None or isinstance(node, _ATOMS):
         return []
     if isinstance(node, Mapping):
-        return [(f"[{key!r}]", key, child) for key, child in node.items()]
+        return [Child(f"[{key!r}]", key, child) for key, child in node.items()]
     if isinstance(node, (list, tuple)):
         names = getattr(node, "_fields", None)
-        return [(f".{names[i]}" if names else f"[{i}]", i, child) for i, child in enumerate(node)]
-    return [(f".{name}", name, getattr(node, name)) for name in _attributes(node) if hasattr(node, name)]
+        return [Child(f".{names[i]}" if names else f"[{i}]", i, child) for i, child in enumerate(node)]
+    return [Child(f".{name}", name, getattr(node, name)) for name in _attributes(node) if hasattr(node, name)]
 
 
 def _attributes(node: Any) -> list[str]:
@@ -38,7 +45,7 @@ def _attributes(node: Any) -> list[str]:
     return [*getattr(node, "__dict__", ()), *getattr(node, "__slots__", ())]
 
 
-def walk(node: Any, path: str = ROOT, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def walk(node: object, path: str = ROOT, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Yield the path and the value of every part of a batch, parents first."""
     yield path, node
     if depth < _MAX_DEPTH:
@@ -65,10 +72,10 @@ def stored_parts(node: Any, path: str = ROOT, depth: int = 0) -> Iterator[tuple[
         yield from stored_parts(child, path + suffix, depth + 1)
 
 
-def stored_attributes(node: Any) -> dict[str, Any]:
+def stored_attributes(node: object) -> dict[str, Any]:
     """Return an object's `__dict__` and slots, without calling any `__getattr__`."""
     kind = type(node)
-    found = dict[str, Any]()
+    found = dict[str, object]()
     for base in kind.__mro__:
         if "__slots__" not in vars(base):
             continue
@@ -79,11 +86,11 @@ def stored_attributes(node: Any) -> dict[str, Any]:
     return found | (object.__getattribute__(node, "__dict__") if kind.__dictoffset__ else {})
 
 
-def _stored(node: Any) -> list[tuple[Any, Any]]:
+def _stored(node: object) -> list[tuple[object, object]]:
     return [] if type(node).__module__ == "builtins" else list(stored_attributes(node).items())
 
 
-def _stored_items(node: Any, depth: int = 2) -> list[tuple[Any, Any]]:
+def _stored_items(node: Any, depth: int = 2) -> list[tuple[object, object]]:
     """Return a mapping's items. One that is no dict keeps them in a dict, perhaps inside another mapping."""
     if issubclass(type(node), dict):
         return list(dict.items(node))
@@ -94,7 +101,7 @@ def _stored_items(node: Any, depth: int = 2) -> list[tuple[Any, Any]]:
 def copied(batch: Any) -> Any:
     """Return a deep copy of a batch. It shares the handles that cannot be copied, such as a lock or an open file."""
     parts = [part for _, part in walk(batch)]
-    copies = dict[int, Any]()
+    copies = dict[int, object]()
     for part in parts:
         if isinstance(part, Tensor) and type(part) is not Tensor and not part.requires_grad:  # `deepcopy` may refuse
             clone = part.detach().clone()
@@ -106,7 +113,7 @@ def copied(batch: Any) -> Any:
         return copy.deepcopy(batch, copies | {id(part): part for part in parts if _is_handle(part)})
 
 
-def _is_handle(part: Any) -> bool:
+def _is_handle(part: object) -> bool:
     try:
         copy.copy(part)
     except TypeError:
@@ -118,7 +125,7 @@ def is_within(path: str, parent: str) -> bool:
     return path == parent or path.startswith((f"{parent}[", f"{parent}."))
 
 
-def replace_parts(node: Any, parts: Mapping[str, Any], path: str = ROOT) -> Any:
+def replace_parts(node: Any, parts: Mapping[str, object], path: str = ROOT) -> Any:
     """Put `parts` at their paths. Mutable containers are changed in place."""
     if path in parts:
         return parts[path]

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from . import revive
+from .safe_reduce import Reduction
 
 # By name, so that nothing is imported for a run that uses none of them.
-_MADE_ANEW: dict[str, Any] = {
+_MADE_ANEW: dict[str, object] = {
     "_thread.lock": threading.Lock,
     "_thread.RLock": threading.RLock,
     "_queue.SimpleQueue": queue.SimpleQueue,
@@ -35,7 +36,7 @@ _MUTED = {
 }
 
 
-def reduce_handle(value: Any) -> Any:
+def reduce_handle(value: Any) -> Reduction | None:
     """Return how to pickle a handle, as `__reduce__` would, or None if the value is no handle."""
     kind = type(value)
     names = [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]

@@ -22,7 +22,7 @@ def readdress(memo: dict[int, Any], places: dict[int, int]) -> None:
     """Replace the old addresses in unpickled objects with the new ones. `places` is from `places_of_addresses`."""
     moved = {old: id(memo[place]) for old, place in places.items()}
 
-    def new(value: Any) -> Any:
+    def new(value: object) -> object:
         if type(value) is tuple:
             parts = tuple(map(new, value))
             return parts if any(map(is_not, parts, value)) else value
@@ -46,5 +46,5 @@ def readdress(memo: dict[int, Any], places: dict[int, int]) -> None:
                     table[key] = part
 
 
-def _attributes(value: Any) -> Any:
+def _attributes(value: object) -> Any:
     return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None

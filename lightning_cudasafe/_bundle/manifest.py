@@ -30,6 +30,8 @@ RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_
 
 OUTERMOST = "loader.dataset"  # the expression for a dataset that is behind no wrapper
 
+LossEntry = tuple[int, Value, float | None]  # a step's global step, loss and learning rate
+
 _STORED_AS = {"snapshots": "anchors", "dataset_samples": "censuses", "saved_at": "sealed"}  # keys in the file
 
 _ABOUT_A_VALUE = re.compile(  # how the CPU's kernels word the checks that are asserts on a device
@@ -233,7 +235,7 @@ class Manifest:
     items: list[int] = field(default_factory=list)  # the steps whose items were read again
     collates: list[int] = field(default_factory=list)  # the loaders whose collate functions were saved
     dataset_samples: list[int] = field(default_factory=list)  # the loaders of which records not yet reached were saved
-    history: list[tuple[int, Value, float | None]] = field(default_factory=list)  # global step, loss, learning rate
+    history: list[LossEntry] = field(default_factory=list)
     is_reduced: bool = False  # a bisect has shown that the failure needs each of the steps after the snapshot
     writer: str | None = None  # the process that last added to it, which may add more for as long as it lives
 

@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from .._report.wording import counted
 from .._util import secrets
@@ -25,6 +24,7 @@ from .manifest import (
     MANIFEST,
     Cause,
     FrozenInfo,
+    LossEntry,
     Manifest,
     Setup,
     SnapshotInfo,
@@ -58,9 +58,9 @@ class PendingBundle:
     started: float = field(default_factory=time.time)
     cause: Cause | None = None
     created: str = ""
-    history: list[Any] = field(default_factory=list)
+    history: list[LossEntry] = field(default_factory=list)
 
-    def because(self, cause: Cause, history: Sequence[Any] = ()) -> "PendingBundle":
+    def because(self, cause: Cause, history: Sequence[LossEntry] = ()) -> "PendingBundle":
         """Return a copy that has the crash's cause and time."""
         return replace(
             self, cause=cause, history=list(history), created=datetime.now(UTC).isoformat(timespec="seconds")

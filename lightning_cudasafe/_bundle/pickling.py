@@ -28,12 +28,13 @@ from .._util.secret_rules import Naming, naming_of
 from . import revive, wrappers
 from .handles import reduce_handle
 from .identities import places_of_addresses
-from .safe_reduce import as_stored, is_proxy, reduce_quietly, with_state
+from .safe_reduce import Reduction, as_stored, is_proxy, reduce_quietly, with_state
 from .scrubbing import scrubbed, scrubbed_name
 from .tensorfile import file_order, header
 
-LeaveOut = Callable[[Any], bool | revive.Placeholder]
-Overrides = Mapping[int, Mapping[str, Any]]  # by an object's id, what is saved in place of some of its attributes
+LeaveOut = Callable[[object], bool | revive.Placeholder]
+Reducer = Callable[[object], Reduction | None]
+Overrides = Mapping[int, Mapping[str, object]]  # by an object's id, what is saved in place of some of its attributes
 
 _MOST_SPAN_PER_ELEMENT = 16  # a strided tensor with wider gaps is rebuilt as a contiguous one
 _REFUSALS = (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError)
@@ -73,11 +74,11 @@ class Pickled:
 
 
 def take_apart(
-    value: Any,
+    value: object,
     names: Mapping[int, str],
     *,
     leave_out: LeaveOut = lambda value: False,
-    reducer: Callable[[Any], Any] | None = None,
+    reducer: Reducer | None = None,
     optimizer_state: bool = True,
     weights: bool = True,
     replacements: Overrides | None = None,
@@ -97,12 +98,12 @@ def take_apart(
     return Pickled(structure, tensors, sorted(pickler.placeholders), pickler.lost_modules, pickler.surprises)
 
 
-def take_small_apart(value: Any, limit: int) -> bytes | None:
+def take_small_apart(value: object, limit: int) -> bytes | None:
     """Return a value's pickle, or None if it exceeds `limit` bytes, holds a tensor or cannot be saved whole."""
     if type(value) in (bool, int, float, type(None)):
         return pickle.dumps(value)
 
-    def leave_out(part: Any) -> bool:
+    def leave_out(part: object) -> bool:
         if isinstance(part, (Tensor, nn.Module)) or reduce_handle(part):
             raise OverflowError
         return False
@@ -114,7 +115,7 @@ def take_small_apart(value: Any, limit: int) -> bytes | None:
     return None
 
 
-def is_larger_than(limit: int, value: Any, leave_out: LeaveOut) -> bool:
+def is_larger_than(limit: int, value: object, leave_out: LeaveOut) -> bool:
     """Return whether a value takes more than `limit` bytes. It stops early, so asking about a whole corpus is cheap."""
     pickler = _Pickler(_Bounded(limit), {}, leave_out, optimizer_state=True, weights=True)
     try:
@@ -148,7 +149,7 @@ class _Pickler(cloudpickle.Pickler):
         leave_out: LeaveOut,
         optimizer_state: bool,
         weights: bool,
-        reducer: Callable[[Any], Any] | None = None,
+        reducer: Reducer | None = None,
         replacements: Overrides | None = None,
     ) -> None:
         super().__init__(file, protocol=5)
@@ -157,14 +158,14 @@ class _Pickler(cloudpickle.Pickler):
         self._reducer = reducer
         self._optimizer_state = optimizer_state
         self._weights = weights
-        self._name_by_memory: dict[tuple[Any, ...], str] = {}
+        self._name_by_memory: dict[tuple[object, ...], str] = {}
         self.tensors: dict[str, Tensor] = {}
         self.placeholders: set[str] = set()
         self.lost_modules: list[str] = []
         self.surprises: list[str] = []
         self._replacements = replacements or {}
 
-    def dump(self, value: Any) -> None:
+    def dump(self, value: object) -> None:
         """Pickle a value, with the script's classes and functions by value.
 
         In a spawned rank the script is named `__mp_main__`, which cloudpickle takes for an importable module.
@@ -179,7 +180,7 @@ class _Pickler(cloudpickle.Pickler):
         finally:
             cloudpickle.unregister_pickle_by_value(script)
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if is_proxy(type(value)):  # `isinstance` would make it load its target
             return as_stored(value, object)
         if isinstance(value, (type, FunctionType)):
@@ -214,7 +215,7 @@ class _Pickler(cloudpickle.Pickler):
             return with_state(reduced, {name: instead.get(name, part) for name, part in reduced[2].items()})
         return reduced
 
-    def _reduce(self, value: Any) -> Any:
+    def _reduce(self, value: Any) -> Reduction | str:
         if isinstance(value, tuple) and _names_a_secret(type(value)):  # a tuple's pickle would not show the names
             return copyreg.__newobj_ex__, (type(value), (), value._asdict())  # type: ignore[attr-defined]
         if isinstance(value, Tensor) and is_dense(value):
@@ -246,11 +247,11 @@ class _Pickler(cloudpickle.Pickler):
             return revive.blank, (type(value),), vars(value)
         return reduce_quietly(value, self.proto)
 
-    def _placeholder(self, value: Any) -> Any:
+    def _placeholder(self, value: object) -> Reduction:
         self.placeholders.add(type(value).__name__)
         return revive.Placeholder, (type(value).__name__,)
 
-    def _optimizer(self, optimizer: Optimizer) -> dict[str, Any]:
+    def _optimizer(self, optimizer: Optimizer) -> dict[str, object]:
         # Its own __getstate__ drops a subclass's attributes. `step` is a scheduler's wrapper, bound by weak reference.
         state = {name: value for name, value in vars(optimizer).items() if name != "step"}
         return state if self._optimizer_state else state | {"state": type(optimizer.state)(dict)}
@@ -258,7 +259,7 @@ class _Pickler(cloudpickle.Pickler):
     def _is_left_out(self, tensor: Tensor) -> bool:
         return not self._weights and isinstance(tensor, nn.Parameter) and tensor.dim() > 1
 
-    def _tensor(self, tensor: Tensor, kind: type) -> Any:
+    def _tensor(self, tensor: Tensor, kind: type) -> Reduction:
         name = None if self._is_left_out(tensor) else self._name(tensor)
         trains = tensor.requires_grad and tensor.is_leaf
         arguments = (name, tensor.dtype, tuple(tensor.shape), _stride_to_keep(tensor), not tensor.is_cpu, kind, trains)
@@ -277,7 +278,7 @@ class _Pickler(cloudpickle.Pickler):
         return self._name_by_memory[memory]
 
 
-def _without_our_patches(kind: type, reduced: Any) -> Any:
+def _without_our_patches(kind: type, reduced: Any) -> Reduction:
     """Take our wrappers out of cloudpickle's reduction of a class. That of a built-in class has no state."""
     if len(reduced) < 3:
         return reduced
@@ -285,7 +286,7 @@ def _without_our_patches(kind: type, reduced: Any) -> Any:
     return with_state(reduced, (without_wrappers(kind, attributes), slots))
 
 
-def _with_overrides(function: FunctionType, reduced: Any, instead: Mapping[str, Any] | None) -> Any:
+def _with_overrides(function: FunctionType, reduced: Any, instead: Mapping[str, object] | None) -> Reduction:
     """Put the values of `instead` in place of globals and closure variables, in cloudpickle's reduction."""
     if not instead:
         return reduced

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from operator import attrgetter
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from .._util.bugs import PACKAGE, is_users
 from .._util.secrets import is_withheld
@@ -57,7 +57,7 @@ def restore(saved: SavedVariables) -> None:
                 _restore(module, path, unpickle(zlib.decompress(pickled), _refuse))
 
 
-def _restore(module: str, path: str, new: Any) -> None:
+def _restore(module: str, path: str, new: object) -> None:
     *owners, name = path.split(".")
     owner = attrgetter(*owners)(sys.modules[module]) if owners else sys.modules[module]
     old = vars(owner).get(name)
@@ -70,7 +70,7 @@ def _restore(module: str, path: str, new: Any) -> None:
         setattr(owner, name, new)
 
 
-def _refuse(kind: str) -> Any:
+def _refuse(kind: str) -> NoReturn:
     raise pickle.UnpicklingError(kind)
 
 
@@ -106,18 +106,18 @@ def _users_modules(roots: set[str]) -> list[ModuleType]:
     return [found[name] for name in sorted(found)]
 
 
-def _module_of(value: Any) -> str:
+def _module_of(value: object) -> str:
     if type(value) is ModuleType:
         return value.__name__
     return str((value if issubclass(type(value), (type, FunctionType)) else type(value)).__module__)
 
 
-def _is_off_limits(value: Any) -> bool:
+def _is_off_limits(value: object) -> bool:
     """Return whether a value must not be read: the environment has secrets, and a lazy proxy would load its target."""
     return value is os.environ or is_proxy(type(value)) or type(value) in weakref.ProxyTypes
 
 
-def _variables(module: ModuleType) -> Iterator[tuple[str, Any]]:
+def _variables(module: ModuleType) -> Iterator[tuple[str, object]]:
     """Yield the path and value of a module's data, of its classes' data, and of what the script has patched in."""
     for name, value in list(vars(module).items()):
         is_code = issubclass(type(value), (type, FunctionType))

@@ -9,12 +9,13 @@ import marshal
 import math
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, MemberDescriptorType
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn, Self, TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -31,12 +32,22 @@ from .manifest import FROZEN, SnapshotInfo
 from .unpickling import unpickle
 from .withheld import revive_constants
 
+T = TypeVar("T")
+
 CPU = torch.device("cpu")
 OTHER_PYTHON = "CUDASAFE_OTHER_PYTHON"  # set in a replay whose Python would crash on the bundle's bytecode
 
 _RANDOM_BLOCK = 1_000_003  # a prime, so that no two rows are alike
 _RANDOM_SCALE = 0.02  # a usual standard deviation for initial weights
 _ADD = {list: "append", set: "add"}
+
+
+class LoadedStep(TypedDict):
+    """What a step's file holds."""
+
+    batch: Any
+    rng: dict[str, Any]  # the random states before the step
+    settings: bytes  # the module's pickled attributes
 
 
 @dataclass
@@ -57,10 +68,9 @@ def load(path: Path, device: torch.device = CPU) -> Any:
     return _unpickle(*tensorfile.read(path), device)
 
 
-def load_step(path: Path, device: torch.device = CPU) -> dict[str, Any]:
-    """Load a step's file, as a dict with its `batch`, `rng` and `settings`."""
+def load_step(path: Path, device: torch.device = CPU) -> LoadedStep:
     stored, structure = tensorfile.read(path)
-    step: dict[str, Any] = _unpickle(stored, structure, device)
+    step = _unpickle(stored, structure, device)
     if "outline" in step:
         step["batch"] = _filled(step.pop("outline"), ROOT, stored)
     return step
@@ -89,7 +99,7 @@ def _unpickle(stored: dict[str, Tensor], structure: bytes, device: torch.device,
         _loading.reset(token)
 
 
-def _filled(outline: Any, path: str, stored: dict[str, Tensor]) -> Any:
+def _filled(outline: Any, path: str, stored: dict[str, Tensor]) -> object:
     """Rebuild a batch from its containers, by putting each stored tensor at its path."""
     if type(outline) is dict:
         return {key: _filled(child, f"{path}[{key!r}]", stored) for key, child in outline.items()}
@@ -111,14 +121,14 @@ class Placeholder:
     def __repr__(self) -> str:
         return f"<a {self._kind} that was not saved>"
 
-    def __enter__(self) -> Any:  # a replay has one thread, so a lock can do nothing
+    def __enter__(self) -> Self:  # a replay has one thread, so a lock can do nothing
         return self
 
     def __exit__(self, *exception: object) -> None:
         pass
 
     @passes_on
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise PlaceholderUsed(f"the step uses a {self._kind}, which could not be saved")
 
     __call__ = __getitem__ = __iter__ = __next__ = _refuse
@@ -133,7 +143,7 @@ class Placeholder:
 class DataPlaceholder(Placeholder):
     """Stands for a dataset, a loader or a large collection. It has its length and plain attributes, but no items."""
 
-    def __init__(self, kind: str, length: int | None, described: dict[str, Any]) -> None:
+    def __init__(self, kind: str, length: int | None, described: dict[str, object]) -> None:
         vars(self).update(described, _kind=kind, _length=length)
 
     def __len__(self) -> int:
@@ -151,7 +161,7 @@ class DataPlaceholder(Placeholder):
 class Muted(Placeholder):
     """Stands for a logger or a file being written. It accepts everything and writes nothing."""
 
-    def _accept(self, *args: Any, **kwargs: Any) -> Any:
+    def _accept(self, *args: object, **kwargs: object) -> Any:
         return self
 
     __call__ = __getitem__ = __setitem__ = _accept
@@ -165,7 +175,7 @@ class Muted(Placeholder):
 class Idle(Muted):
     """A stream, an event or a call that has nothing to do on the CPU."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__("stream or event")
 
     def elapsed_time(self, end: object) -> float:
@@ -202,11 +212,11 @@ class Unwatched(Muted):
     """Stands for what `watch` returned, which a step may refer to."""
 
     @passes_on
-    def step(self, function: Any, batch: Any) -> Any:
+    def step(self, function: Callable[[object], T], batch: object) -> T:
         return function(batch)
 
 
-def sharing(kind: Any) -> Any:
+def sharing(kind: Any) -> object:
     """Rebuild one of Accelerate's states, whose instances all share their attributes."""
     rebuilt = blank(kind)
     rebuilt.__dict__ = kind._shared_state
@@ -217,12 +227,12 @@ def optional_from_here() -> None:
     """Mark the rest of a pickle as dispensable. It may need missing code, as a tracker's callback does."""
 
 
-def same(value: Any) -> Any:
+def same(value: T) -> T:
     return value
 
 
 @passes_on
-def script(saved: bytes, tensors: dict[str, Tensor] | None = None, training: bool = False) -> Any:
+def script(saved: bytes, tensors: dict[str, Tensor] | None = None, training: bool = False) -> nn.Module:
     """Rebuild a TorchScript module or function, with the tensors that it had at the snapshot."""
     module = _serialization.load(io.BytesIO(saved), map_location=_loading.get().device).train(training)
     for path, value in (tensors or {}).items():
@@ -271,7 +281,7 @@ def _random(shape: tuple[int, ...]) -> Tensor:
     return block.repeat(math.ceil(count / len(block)))[:count].view(shape)
 
 
-def attributes(target: Any, state: dict[str, Any]) -> None:
+def attributes(target: object, state: dict[str, object]) -> None:
     """Set an object's attributes directly. `Tensor.__setstate__` would expect a legacy tuple."""
     vars(target).update(state)
 
@@ -288,12 +298,12 @@ def generator(seed: int, state: bytes, on_device: bool) -> torch.Generator:
     return rebuilt
 
 
-def stream(is_generic: bool) -> Any:
+def stream(is_generic: bool) -> torch.Stream | Idle:
     place = _loading.get().device
     return Idle() if place == CPU else (torch if is_generic else torch.get_device_module(place)).Stream(place)
 
 
-def event(is_generic: bool) -> Any:
+def event(is_generic: bool) -> torch.Event | Idle:
     """Rebuild an event as one that has been recorded, since a step may time itself from the step before."""
     place = _loading.get().device
     if place == CPU:
@@ -318,7 +328,7 @@ def blank(kind: type, base: Any = object) -> Any:
     return base.__new__(kind)
 
 
-def stored_state(target: Any, state: tuple[dict[str, Any], Any, list[Any]]) -> None:
+def stored_state(target: object, state: tuple[dict[str, object], Any, list[Any]]) -> None:
     """Fill an object without calling any of its methods.
 
     `state` has its attributes, its built-in base class, and the items that it holds as an instance of that.
@@ -338,7 +348,7 @@ def stored_state(target: Any, state: tuple[dict[str, Any], Any, list[Any]]) -> N
             getattr(base, _ADD[base])(target, item)
 
 
-def weak(target: Any) -> Any:
+def weak(target: object) -> weakref.ref[object]:
     """Rebuild a weak reference, and keep its target alive. Whatever did that in the run may not have been saved."""
     if target is None:
         return weakref.ref(set())
@@ -346,7 +356,7 @@ def weak(target: Any) -> Any:
     return weakref.ref(target)
 
 
-def reopened(path: str, position: int) -> Any:
+def reopened(path: str, position: int) -> BinaryIO | Placeholder:
     try:
         file = open(path, "rb")  # noqa: SIM115
     except OSError:

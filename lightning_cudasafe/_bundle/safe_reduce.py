@@ -6,7 +6,7 @@ to another process. So it is called on a duplicate.
 
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FunctionType, ModuleType
 from typing import Any
@@ -20,6 +20,8 @@ from .._util.errors import leak
 from . import revive
 from .containers import stored_attributes
 
+Reduction = tuple[object, ...]  # what `__reduce__` returns: a function, its arguments, and perhaps a state
+
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__getnewargs__")
 _TRUSTED_PACKAGES = {"torch", "lightning", "pytorch_lightning", "lightning_cudasafe", *sys.stdlib_module_names}
 _COPIED = (list, dict, set, OrderedDict, defaultdict)
@@ -29,7 +31,7 @@ _TRUSTED_AFTER = 8
 
 _calls_without_draws: Counter[type] = Counter()
 # A duplicate with a finaliser is never freed, since that would release what it shares with the original. It is reused.
-_spare_duplicates: dict[type, Any] = {}
+_spare_duplicates: dict[type, object] = {}
 
 
 class _HandleUsed(BaseException):
@@ -39,13 +41,13 @@ class _HandleUsed(BaseException):
 class _HandleProxy:
     """Takes the place of a handle in a duplicate, so that a hook cannot close it. It is pickled as the handle."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: object) -> None:
         self._handle = handle
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Reduction:
         return revive.same, (self._handle,)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in _CLOSING_METHODS:
             return lambda *args, **kwargs: None
         found = getattr(self._handle, name)
@@ -54,7 +56,7 @@ class _HandleProxy:
         return found
 
 
-def reduce_quietly(value: Any, protocol: int) -> Any:
+def reduce_quietly(value: object, protocol: int) -> Reduction | str:
     """Return what `value.__reduce_ex__` would, without letting the user's hooks change the value."""
     kind: Any = type(value)
     base = next(base for base in kind.__mro__ if not base.__flags__ & _IS_HEAP_TYPE or base in _COPIED)
@@ -78,14 +80,14 @@ def reduce_quietly(value: Any, protocol: int) -> Any:
             _keep_as_spare(duplicate)
 
 
-def _new_duplicate(kind: type, base: Any) -> Any:
-    duplicate = base.__new__(kind)
+def _new_duplicate(kind: type, base: type) -> object:
+    duplicate = revive.blank(kind, base)
     if hasattr(kind, "__del__"):
         leak(duplicate)
     return duplicate
 
 
-def _reduce_through(duplicate: Any, value: Any, base: Any, protocol: int) -> Any:
+def _reduce_through(duplicate: object, value: object, base: type, protocol: int) -> Reduction | str:
     """Fill `duplicate` with the state of `value`, and call the pickling hooks on it."""
     attributes = _attributes(value)
     shared = {name: _safe_to_share(part) for name, part in attributes.items()}
@@ -99,7 +101,7 @@ def _reduce_through(duplicate: Any, value: Any, base: Any, protocol: int) -> Any
     return with_state(reduced, {name: originals.get(id(part), part) for name, part in reduced[2].items()})
 
 
-def with_state(reduced: Any, state: Any) -> Any:
+def with_state(reduced: Sequence[object], state: object) -> Reduction:
     """Return a result of `__reduce__` with another state, which is its third item."""
     return *reduced[:2], state, *reduced[3:]
 
@@ -125,13 +127,13 @@ def _keeping_random_states(kind: type) -> Iterator[None]:
             rng.set_states(before, torch.device("cpu"))
 
 
-def as_stored(value: Any, base: Any) -> Any:
+def as_stored(value: object, base: type) -> Reduction:
     """Return a reduction that saves and loads what an object stores, without calling any of its methods."""
     state = _attributes(value), base, _items(value, base)
     return revive.blank, (type(value), base), state, None, None, revive.stored_state
 
 
-def is_proxy(kind: Any) -> bool:
+def is_proxy(kind: type) -> bool:
     """Return whether instances of a class pass themselves off as something else, through a `__class__` property."""
     overrides = any(isinstance(base.__dict__.get("__class__"), property) for base in kind.__mro__)
     return overrides and not issubclass(kind, (type, ModuleType, Tensor, nn.Module, dict, list, tuple))
@@ -146,16 +148,16 @@ def _is_foreign(kind: type, name: str) -> bool:
     )
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: Any) -> dict[str, object]:
     found = stored_attributes(value)
     return found | {"default_factory": value.default_factory} if issubclass(type(value), defaultdict) else found
 
 
-def _items(value: Any, base: Any) -> list[Any]:
+def _items(value: Any, base: Any) -> list[object]:
     return [] if base is object else list(base.items(value) if issubclass(base, dict) else base.__iter__(value))
 
 
-def _safe_to_share(part: Any) -> Any:
+def _safe_to_share(part: Any) -> object:
     """Return what a duplicate gets for an attribute: a container's copy, a handle's proxy, or the object itself."""
     if type(part) in (*_COPIED, deque):
         return part.copy()
@@ -170,7 +172,7 @@ def _is_untouched(shared: Any, part: Any) -> bool:
     return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
 
 
-def _keep_as_spare(duplicate: Any) -> None:
+def _keep_as_spare(duplicate: object) -> None:
     """Empty a duplicate, and keep it for the next object of its class."""
     with suppress(AttributeError):
         object.__setattr__(duplicate, "__dict__", {})

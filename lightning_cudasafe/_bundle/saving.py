@@ -93,7 +93,7 @@ def add_file(folder: Path, name: str, text: str) -> None:
         put_file(folder, name, [text.encode()])
 
 
-def put_file(folder: Path, name: str, chunks: Iterable[bytes]) -> list[int]:
+def put_file(folder: Path, name: str, chunks: Iterable[bytes | memoryview]) -> list[int]:
     """Write a file whole or not at all, and return its size and CRC-32."""
     partial = folder / f".partial-{this_writer()}-{name}"
     size = 0

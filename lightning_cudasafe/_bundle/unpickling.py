@@ -16,7 +16,7 @@ class _Moved:
     """A mixin for unpicklers, which finds the classes that have moved since a bundle was written."""
 
     @passes_on
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         return super().find_class(*present_name(module, name))  # type: ignore[misc]
 
 
@@ -30,13 +30,14 @@ class _Forgiving(_Moved, pickle._Unpickler):
     It is the one written in Python, because only that lets its instructions be replaced.
     """
 
-    stack: list[Any]
-    stand_in: Callable[[str], Any]
+    stack: list[object]
+    memo: dict[int, object]
+    stand_in: Callable[[str], object]
 
     _is_optional = False
 
     @passes_on
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         self._is_optional |= name == OPTIONAL
         try:
             return super().find_class(module, name)
@@ -72,13 +73,13 @@ class _Forgiving(_Moved, pickle._Unpickler):
 
 
 @passes_on
-def unpickle(structure: bytes, stand_in: Callable[[str], Any]) -> Any:
+def unpickle(structure: bytes, stand_in: Callable[[str], object]) -> Any:
     """Load a pickle, with `stand_in(name)` for each object that cannot be rebuilt.
 
     A second pickle may follow the first, with the places of the objects whose addresses the first one holds.
     """
     file = io.BytesIO(structure)
-    unpickler: Any = _Strict(file)
+    unpickler: _Strict | _Forgiving = _Strict(file)
     try:
         value = unpickler.load()
     except Exception as error:

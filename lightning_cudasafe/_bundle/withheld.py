@@ -40,7 +40,7 @@ class Reads:
 _reads: list[Reads] = []  # one for each trial under way
 
 
-def revive(value: Any) -> Any:
+def revive(value: str | bytes) -> str | bytes:
     """Return a placeholder that notes when it is read.
 
     Outside a trial it stays plain, so that a checkpoint that holds it loads with `weights_only`.
@@ -92,12 +92,12 @@ def _counts(frame: FrameType | None) -> bool:
     return is_by_library
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: str | bytes) -> str | bytes:
     return str.__str__(value) if isinstance(value, str) else bytes.__getitem__(value, slice(None))
 
 
-def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
-    def noted(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _noting(method: Callable[..., object]) -> Callable[..., object]:
+    def noted(self: str | bytes, *args: Any, **kwargs: Any) -> object:
         plain = _plain(self)
         if _reads and _counts(sys._getframe(1)):
             _reads[-1].add(_NAME.findall(str(plain) if isinstance(plain, str) else repr(plain)) or ["bytes"])
@@ -110,7 +110,7 @@ def _with_noting_methods(base: type) -> type:
     """Return a subclass of `str` or `bytes` whose methods note that the value was read."""
     names = [name for name in vars(base) if name[0] != "_" and name not in ("maketrans", "fromhex")]
     names += [f"__{name}__" for name in _OPERATORS.split() if hasattr(base, f"__{name}__")]
-    methods: dict[str, Any] = {name: _noting(getattr(base, name)) for name in names}
+    methods: dict[str, object] = {name: _noting(getattr(base, name)) for name in names}
     methods |= {
         "__radd__": _noting(lambda plain, other: other + plain),
         "__int__": _noting(int),

@@ -15,6 +15,7 @@ from torch.jit import _serialization  # torch 2.16 no longer exports save and lo
 from torch.nn.parallel import DistributedDataParallel
 
 from . import revive
+from .safe_reduce import Reduction
 
 # By name, so that nothing is imported for a run that uses none of them.
 _LIBRARIES = ("accelerate.", "lightning.fabric.", "lightning_fabric.")
@@ -22,10 +23,10 @@ _AS_STORED = {"_FabricOptimizer", "ConvertOutputsToFp32"}
 _SHARING = {"PartialState", "AcceleratorState", "GradientState"}
 
 
-_saved_scripts: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+_saved_scripts: weakref.WeakKeyDictionary[torch.jit.ScriptModule, bytes] = weakref.WeakKeyDictionary()
 
 
-def reduce_wrapping(value: Any) -> Any:
+def reduce_wrapping(value: Any) -> Reduction | None:
     """Return how to pickle a scaler or an object of DDP, Fabric or Accelerate, or None for any other value."""
     kind = type(value)
     if kind in (DistributedDataParallel, nn.DataParallel):
@@ -40,7 +41,7 @@ def reduce_wrapping(value: Any) -> Any:
     return (revive.Idle, ()) if "_BackwardSyncControl" in names else None
 
 
-def reduce_function(function: FunctionType) -> Any:
+def reduce_function(function: FunctionType) -> Reduction | None:
     """Return how to pickle Dynamo's wrapper as the function inside it, or None for any other function.
 
     `functools.wraps` copies Dynamo's attribute to other functions, so the wrapper is known by its globals.
@@ -50,7 +51,7 @@ def reduce_function(function: FunctionType) -> Any:
     return (revive.same, (original,)) if is_wrapper else None
 
 
-def reduce_object(value: Any) -> Any:
+def reduce_object(value: Any) -> Reduction | None:
     """Return how to pickle an object of TorchScript or Dynamo, or None for any other value."""
     if isinstance(value, torch.jit.ScriptFunction):
         return revive.script, (value.save_to_buffer({}),)
@@ -64,7 +65,7 @@ def reduce_object(value: Any) -> Any:
     return None
 
 
-def reduce_wrapper(name: str, inner: Any) -> Any:
+def reduce_wrapper(name: str, inner: Any) -> Reduction:
     return revive.Wrapper, (), {"_modules": {name: inner}, "training": inner.training}
 
 

@@ -15,6 +15,7 @@ from .._replay.guard import unguarded
 from .._replay.imports import Imports
 from .._replay.isolation import prepare_to_fork
 from .._replay.processes import TrialProcesses
+from .._report.bisection import Bisection
 from .._report.report import Report
 from .request import MODEL, Request
 from .runner import ProcessRunner
@@ -29,7 +30,7 @@ def answer(request: Request, scratch: Path) -> object:
         return refusal
 
 
-def _investigate(request: Request, scratch: Path) -> object:
+def _investigate(request: Request, scratch: Path) -> Report | Bisection:
     folder = Path(request.folder)
     options = request.bisect
     earlier = earlier_report(folder)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -38,13 +38,13 @@ class Datasets:
     def screen(self, question: Question) -> Screening | None:
         return self._in_a_fork(self._screening(question), question.seconds)
 
-    def _items(self, question: Reread) -> list[Any]:
+    def _items(self, question: Reread) -> list[object]:
         return [self._loaders[question.loader].dataset[at] for at in question.indices]
 
     def answer(self, question: Question | Reread, file: Path) -> None:
         """Answer the investigating process. Items need our own pickler, so the fork writes them to the file."""
         if isinstance(question, Reread):
-            read: Callable[[], Any] = partial(self._items, question)
+            read: Callable[[], object] = partial(self._items, question)
             seconds = 0.0
         else:
             read = self._screening(question)
@@ -60,7 +60,7 @@ class Datasets:
             self._timer.cancel()
             self._timer.join()
 
-    def _screening(self, question: Question) -> Callable[[], Any]:
+    def _screening(self, question: Question) -> Callable[[], Screening | None]:
         if self._timer is None:
             self._timer = threading.Timer(_BRIEF, self._show, [question.report])
             self._timer.start()

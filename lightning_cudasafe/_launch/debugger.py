@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import TracebackType
-from typing import Any
+from types import FrameType, TracebackType
 
 from .._bundle.bundle import read_report
 from .._bundle.manifest import BundleError, Manifest
@@ -121,10 +120,10 @@ def _is_ours(module: str) -> bool:
 class _Debugger(pdb.Pdb):
     """Starts in the user's frame, from which `down` leads into the libraries."""
 
-    def __init__(self, start: Any) -> None:
+    def __init__(self, start: FrameType | None) -> None:
         super().__init__()
         self._start = start
 
-    def get_stack(self, f: Any, t: Any) -> Any:
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
         stack, innermost = super().get_stack(f, t)
         return stack, next((i for i, (frame, _) in enumerate(stack) if frame is self._start), innermost)

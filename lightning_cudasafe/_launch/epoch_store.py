@@ -11,7 +11,7 @@ import signal
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
 import torch
 
@@ -33,7 +33,7 @@ from .._util import secrets
 from .._util.device import Device
 from .._util.errors import explained, headline
 
-Upcoming = tuple[Any, Step, int]  # a batch, its step, and the number of loaders
+Upcoming = tuple[object, Step, int]  # a batch, its step, and the number of loaders
 
 _JOURNAL = "steps.jsonl"
 _TIME_FOR_ALL_ITEMS = 1800  # seconds
@@ -72,13 +72,13 @@ class EpochStore:
     def enter(self, phase: int) -> None:
         self.phase = PHASES[phase]
 
-    def add(self, info: StepInfo, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
+    def add(self, info: StepInfo, batch: object, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
         step = info.step
         if not self._steps or _epoch_of(self._steps[-1].step) != _epoch_of(step):
             self._begin_epoch(step)
         self._write_step(info, batch, moment)
 
-    def amend(self, info: StepInfo, batch: Any, moment: Moment) -> None:
+    def amend(self, info: StepInfo, batch: object, moment: Moment) -> None:
         self._steps.pop()
         self._write_step(info, batch, moment)
 
@@ -113,10 +113,9 @@ class EpochStore:
         self._write_manifest(cause)
         (self._folder / _CRASHED).touch()
         nearest = sorted(self._steps, key=lambda info: abs(info.serial - failed.serial))
-        limits: dict[str, Any] = {}
+        saver = ItemSaver(indices.loaders(), StatePickler(self._loop), None)
         if self._find_all:
-            limits = {"seconds": _TIME_FOR_ALL_ITEMS, "room": self._limit - self._used}
-        saver = ItemSaver(indices.loaders(), StatePickler(self._loop), None, **limits)
+            saver = replace(saver, seconds=_TIME_FOR_ALL_ITEMS, room=self._limit - self._used)
         saver.save(self._folder, nearest, lambda saved: self._write_manifest(cause, saved))
 
     def abandon(self, reason: str) -> None:
@@ -150,7 +149,7 @@ class EpochStore:
         except Exception as error:
             self._refuse(f"The rest of the epoch could not be loaded: {explained(error)}")
 
-    def _write_step(self, info: StepInfo, batch: Any, moment: Moment) -> None:
+    def _write_step(self, info: StepInfo, batch: object, moment: Moment) -> None:
         info = replace(info, serial=len(self._steps))
         contents = take_step_apart(batch, moment)
         if self._find_all and info.serial == 0 and info.step.stage == "train" and info.epoch_length:

@@ -7,7 +7,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .._bundle.bundle import bundle_folder, earlier_report, save_report
 from .._bundle.integrity import holds_bytecode, verify
@@ -23,13 +23,24 @@ from .._util.signals import unwinding
 from .request import MODEL, QUESTION, READING, RECORDS, Request
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch import nn
+
+    from .._report.bisection import Bisection
     from .datasets import Datasets
+
+    FreshModel = nn.Module | Callable[[], nn.Module] | str  # a string is the command's "module:factory"
 
 _TIME_FOR_IMPORTS = 45  # seconds, on top of the limit
 
 
 def replay(
-    path: str | os.PathLike[str], *, device: str = "cpu", model: Any = None, time_limit: float = DEFAULT_TIME_LIMIT
+    path: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    model: "FreshModel | None" = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> Report:
     """Run a bundle's suspect steps again in a fresh process, and diagnose the failure.
 
@@ -48,7 +59,7 @@ def replay(
 
 
 def diagnose_bundle(
-    folder: Path, device: str, model: Any, time_limit: float, datasets: "Datasets | None" = None
+    folder: Path, device: str, model: "FreshModel | None", time_limit: float, datasets: "Datasets | None" = None
 ) -> Report:
     """Diagnose a bundle. Only the crashed process has `datasets`."""
     deadline = time.monotonic() + time_limit
@@ -71,7 +82,7 @@ def diagnose_bundle(
             report, ending = investigate(Path(scratch), folder, device, time_limit, None, False, datasets)
     if manifest.setup.loop == BARE:
         report = stepless.explained(bare_report(folder, manifest, "replay_failed"), manifest)
-    elif report is None:
+    elif not isinstance(report, Report):
         explanation = f"The replay failed for its own reasons: {ending.trial_error}."
         report = bare_report(folder, manifest, "replay_failed", explanation)
     if ending.is_late:
@@ -133,7 +144,7 @@ def investigate(
     bisect: BisectOptions | None,
     is_fresh: bool,
     datasets: "Datasets | None" = None,
-) -> tuple[Any, Ending]:
+) -> "tuple[Report | Bisection | None, Ending]":
     """Run the investigating process, and return its latest answer, if it has given one, and how it ended."""
     path = import_path(read_manifest(folder).setup)
     request = Request(str(folder), path, os.getcwd(), device, seconds, bisect, is_fresh, datasets is not None)

@@ -33,7 +33,7 @@ _DEEPEST = 48
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _OF_A_LOADER = ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "collate_fn", "generator")
 
-_accumulators: dict[int, tuple[Any, str]] = {}  # by id, each with its digest when this process first met it
+_accumulators: dict[int, tuple[object, str]] = {}  # by id, each with its digest when this process first met it
 
 
 def short(*parts: object) -> str:
@@ -50,15 +50,15 @@ class Digester:
         values: The value of each of those variables.
     """
 
-    def __init__(self, is_ignored: Callable[[Any], bool]) -> None:
+    def __init__(self, is_ignored: Callable[[object], bool]) -> None:
         self.code: dict[str, str] = {}
         self.variables: dict[str, str] = {}
-        self.values: dict[str, Any] = {}
+        self.values: dict[str, object] = {}
         self._is_ignored = is_ignored
-        self._met: dict[int, Any] = {}
-        self._named: deque[tuple[str, Any]] = deque()  # variables that are still to be digested
+        self._met: dict[int, object] = {}
+        self._named: deque[tuple[str, object]] = deque()  # variables that are still to be digested
 
-    def of(self, value: Any, depth: int = _DEEPEST) -> str:
+    def of(self, value: object, depth: int = _DEEPEST) -> str:
         """Return a digest of the value and all that it holds."""
         kind = type(value)
         if kind in _SCALARS:
@@ -81,7 +81,7 @@ class Digester:
             return type(tensor).__name__
         return short(tensor.dtype, tuple(tensor.shape), is_dense(tensor) and checksum_of(tensor, most_bytes))
 
-    def pass_over(self, value: Any) -> None:
+    def pass_over(self, value: object) -> None:
         """Mark an object as met, because the caller digests its attributes one by one. Its class's code counts."""
         self._met[id(value)] = value
         self._note_class(type(value))
@@ -97,7 +97,7 @@ class Digester:
                 self.variables[name] = self._of_variable(value)
                 self.values[name] = value
 
-    def _of_variable(self, value: Any) -> str:
+    def _of_variable(self, value: object) -> str:
         """Digest a variable, but a list or set only once in this process.
 
         Code appends its results to such a list, and that does not make a second `fit` another job.
@@ -129,7 +129,7 @@ class Digester:
             return self.of(value.__wrapped__, depth)
         return None if is_resource(value) else self._as_pickled(value, depth)
 
-    def _array(self, array: Any, depth: int) -> object:
+    def _array(self, array: np.ndarray | np.generic, depth: int) -> object:
         if isinstance(array, np.memmap) and array.filename and os.path.exists(array.filename):
             file = os.stat(array.filename)  # reading it all could take hours
             return array.shape, str(array.filename), array.offset, file.st_size, file.st_mtime_ns
@@ -208,7 +208,7 @@ def _instructions(code: CodeType) -> object:
     return code.co_code, code.co_names, [_constant(each) for each in code.co_consts]
 
 
-def _constant(value: Any) -> object:
+def _constant(value: object) -> object:
     if type(value) is CodeType:
         return _instructions(value)
     return sorted(map(ascii, value)) if type(value) is frozenset else value

@@ -32,7 +32,7 @@ _LARGEST_SEED = 2**32  # torch's own, in a script that sets none, is 64 random b
 class Experiment:
     """Collects the facts that identify one run. Make it before any checkpoint is loaded."""
 
-    def __init__(self, is_machinery: Callable[[Any], bool]) -> None:
+    def __init__(self, is_machinery: Callable[[object], bool]) -> None:
         """`is_machinery` says which objects only run the job or report on it."""
         self.facts = Facts()
         self.digester = Digester(is_machinery)
@@ -69,7 +69,7 @@ class Experiment:
         self.add_code(facts)
         return facts
 
-    def data(self, loaders: dict[str, Any]) -> Facts:
+    def data(self, loaders: dict[str, object]) -> Facts:
         """Return the facts of the training loaders, as the script has just made them."""
         facts = Facts()
         digester = self.digester
@@ -83,7 +83,7 @@ class Experiment:
         facts.settings = {name: each for name, each in facts.settings.items() if name not in self.facts.settings}
         return facts
 
-    def add_attributes(self, owner_name: str, owner: Any, attributes: dict[str, Any]) -> None:
+    def add_attributes(self, owner_name: str, owner: object, attributes: dict[str, Any]) -> None:
         """Add an object's attributes one by one, so that a message can name the one that differs."""
         own = dict(attributes)
         hyperparameters = own.pop("_hparams", {})
@@ -107,12 +107,12 @@ class Experiment:
             if type(value) is not list:  # a list may be a log
                 self._add_numbers(facts, label, value)
 
-    def _add_numbers(self, facts: Facts, name: str, value: Any) -> None:
+    def _add_numbers(self, facts: Facts, name: str, value: object) -> None:
         if numbers := _numbers_in(name, value, _DEEPEST_NUMBER, self._is_machinery):
             facts.numbers[name] = short(numbers)
 
 
-def _numbers_in(name: str, value: Any, depth: int, is_machinery: Callable[[Any], bool]) -> list[float]:
+def _numbers_in(name: str, value: Any, depth: int, is_machinery: Callable[[object], bool]) -> list[float]:
     """Return the numbers in a setting or a configuration, except those that may be new at each start."""
     kind = type(value)
     if _OF_ONE_START.search(name):
@@ -122,7 +122,7 @@ def _numbers_in(name: str, value: Any, depth: int, is_machinery: Callable[[Any],
     if not depth or is_machinery(value) or issubclass(kind, (nn.Module, Dataset, DataLoader, type)):
         return []
     if kind in (list, tuple):
-        parts: dict[Any, Any] = dict(enumerate(value))
+        parts: dict[Any, object] = dict(enumerate(value))
     elif issubclass(kind, dict):
         parts = dict(dict.items(value))
     else:
@@ -153,7 +153,7 @@ def _torchs_settings(layer: torch.nn.Module) -> object:
     return numbers_of(vars(layer)) if type(layer).__module__.startswith("torch.nn.") else None
 
 
-def numbers_of(attributes: dict[str, Any]) -> object:
+def numbers_of(attributes: dict[str, object]) -> object:
     """Return the public attributes that are numbers, or lists of numbers."""
 
     def is_numeric(value: Any) -> bool:

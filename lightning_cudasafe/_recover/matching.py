@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from .._data.skip_list import stage_of
 from .._report.announce import say
@@ -52,7 +51,7 @@ class Matching:
             stages.add("train")
         return stages
 
-    def choose(self, loaders: Mapping[str, Any], data: Facts | None) -> Job:
+    def choose(self, loaders: Mapping[str, object], data: Facts | None) -> Job:
         """Return the job that this start continues, or a new job. `data` is None if there are no loaders yet."""
         for candidate in self._candidates:
             job = candidate.job
@@ -90,7 +89,7 @@ class Matching:
         earlier = job.state.identity
         return self._script_for(job).differences(earlier.script, is_restart=False) if earlier else []
 
-    def _compare_data(self, candidate: Candidate, loaders: Mapping[str, Any], data: Facts | None) -> None:
+    def _compare_data(self, candidate: Candidate, loaders: Mapping[str, object], data: Facts | None) -> None:
         job = candidate.job
         is_restart = candidate.is_restart
         earlier = job.state.identity and job.state.identity.data  # a crash in the sanity check comes before it

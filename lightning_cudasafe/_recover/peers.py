@@ -32,7 +32,7 @@ class LoopPositionFiles:
     def write(self, loop_position: dict[str, Any], has_snapshot: bool) -> None:
         """Write a loop position, which waits for the device. A failing disk only makes a resumed run less exact."""
         batches = loop_position["batches"]
-        chunks: Any = take_apart(loop_position, {}).buffers()
+        chunks = take_apart(loop_position, {}).buffers()
         try:
             if not self._written:  # those of an earlier start belong to a crash that has been dealt with
                 self._start()

@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from .._bundle.bundle import save_report
 from .._bundle.manifest import Manifest
@@ -14,10 +13,8 @@ from .rescue import diagnosed
 _SECONDS = 240  # of which most go to counting the other records
 
 
-def prove(
-    command: Sequence[str], options: dict[str, Any], max_skipped: int | None, bundle: Path, manifest: Manifest
-) -> None:
-    """Add what the trials find to the bundle's report. `options` are those of `_attach.environment`."""
+def prove(command: Sequence[str], skip: str | None, max_skipped: int | None, bundle: Path, manifest: Manifest) -> None:
+    """Add what the trials find to the bundle's report. `skip` is the file that lists the records to leave out."""
     report = diagnosed(bundle)
     if not needs_proof(manifest, report):
         return
@@ -31,7 +28,7 @@ def prove(
     is_counted = report.prevalence is not None
     state = RecordSearch(find_all=not is_counted, enough=max_skipped, failures=[failing], is_given=True)
     with tempfile.TemporaryDirectory(prefix="cudasafe-", ignore_cleanup_errors=True) as scratch:
-        search = ScriptSearch(command, Path(scratch), state, _SECONDS, **options)
+        search = ScriptSearch(command, Path(scratch), state, _SECONDS, skip=skip)
         stopped = search.finish()
     result = result_of(search.state, stopped, report)
     say(result.explanation)

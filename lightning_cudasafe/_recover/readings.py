@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -28,6 +28,7 @@ from .._util import rng
 from .digest import Digester, short
 from .job import Crash
 
+T = TypeVar("T")
 Reading = dict[str, str | None]  # the digest of each field of an item, or None for one that is random
 Readings = dict[str, Reading]  # by dataset index, as JSON has it
 
@@ -84,7 +85,7 @@ def _records_of(bundle: Path, manifest: Manifest) -> tuple[dict[str, list[int]],
     return accused, beside
 
 
-def _spread(loader: Any) -> list[int]:
+def _spread(loader: DataLoader[object]) -> list[int]:
     indices = indices_of(loader)
     return list(indices[:: len(indices) // _SPREAD + 1])
 
@@ -139,7 +140,7 @@ def _saved(bundle: Path) -> dict[str, Readings]:
     return {}
 
 
-def read(loader: Any, indices: list[int], seconds: float = math.inf) -> Readings:
+def read(loader: DataLoader[object], indices: list[int], seconds: float = math.inf) -> Readings:
     """Return the digests of as many of these records as time allows, up to the first one that fails."""
     found = {}
     deadline = time.monotonic() + seconds
@@ -150,7 +151,7 @@ def read(loader: Any, indices: list[int], seconds: float = math.inf) -> Readings
     return found
 
 
-def _in_a_fork(reader: Dataset[Any], indices: list[int]) -> Iterator[Any]:
+def _in_a_fork(reader: Dataset[T], indices: list[int]) -> Iterator[T]:
     """Yield the reader's items from a forked worker, so that the dataset's caches, files and generators stay put."""
     if sys.platform != "linux" or not indices:
         return
@@ -167,7 +168,7 @@ def _in_a_fork(reader: Dataset[Any], indices: list[int]) -> Iterator[Any]:
         yield from worker
 
 
-def _item(loader: Any, index: int) -> Any:
+def _item(loader: DataLoader[object], index: int) -> object:
     is_batched = loader.batch_sampler is None and not isinstance(next(iter(loader.sampler)), int)
     return loader.dataset[[index] if is_batched else index]
 
@@ -175,7 +176,7 @@ def _item(loader: Any, index: int) -> Any:
 class _BytesRead(Dataset[tuple[int, int]]):
     """Gives the number of bytes that loading an item reads. The kernel counts them, so native code is covered."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         self._loader = loader
 
     def __getitem__(self, index: int) -> tuple[int, int]:
@@ -188,7 +189,7 @@ class _BytesRead(Dataset[tuple[int, int]]):
 class _Digests(Dataset[tuple[int, Reading]]):
     """Gives the digests of a loader's items. Each item is read twice, to find the fields that are random."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         self._loader = loader
 
     def __getitem__(self, index: int) -> tuple[int, Reading]:
@@ -199,5 +200,5 @@ class _Digests(Dataset[tuple[int, Reading]]):
     def _read(self, index: int) -> dict[str, str]:
         rng.reseed(0, CPU)
         item = _item(self._loader, index)
-        fields = {suffix: part for suffix, _, part in children(item)} or {"": item}
+        fields = {child.suffix: child.value for child in children(item)} or {"": item}
         return {field: short(Digester(lambda _: False).of(part)) for field, part in fields.items()}

@@ -3,9 +3,8 @@
 import signal
 import uuid
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from .._bundle.manifest import Manifest
 from .._data.skip_list import SkipList
@@ -25,7 +24,7 @@ class ScriptRun:
     interrupted_by: signal.Signals | None = None  # the signal that told it to end
 
 
-StartScript = Callable[[dict[str, Any], SkipList], ScriptRun]  # it runs the script once, without those records
+StartScript = Callable[[Launch, SkipList], ScriptRun]  # it runs the script once, without those records
 Prove = Callable[[SkipList, Path, Manifest], None]  # it may add the record to a bundle's report
 
 
@@ -52,7 +51,7 @@ def _keep_starting(
         jobs = [Job(Path(home), each) for each, home in homes.items()]
         awaited = {job.name: job.state.began for job in jobs if not job.state.resumes_itself}
         skips = next((job.skips for job in jobs if job.state.resumes_itself), SkipList())
-        attempt = start(asdict(Launch(name, restarts, homes, max_skipped)), skips)
+        attempt = start(Launch(name, restarts, homes, max_skipped), skips)
         if attempt.interrupted_by:
             return _end_interrupted(homes, attempt.interrupted_by, attempt.status)
         status = attempt.status

@@ -22,7 +22,7 @@ from .._util.patches import Patches
 from .rescue import Rescue
 
 # It gets the snapshot and the scratch folder, and returns what to save, or None if it has written the output itself.
-Dump = Callable[[Rescue, Setup, dict[str, Any], Path], dict[str, Any] | None]
+Dump = Callable[[Rescue, Setup, dict[str, Any], Path], dict[str, object] | None]
 
 
 def main(dump: Dump) -> None:
@@ -57,7 +57,7 @@ def check_weights(module: nn.Module) -> None:
             raise CannotResume(f"its weights are non-finite: {name} holds NaN or infinity")
 
 
-def _checkpoint(rescue: Rescue, dump: Dump, scratch: Path) -> dict[str, Any] | None:
+def _checkpoint(rescue: Rescue, dump: Dump, scratch: Path) -> dict[str, object] | None:
     setup = read_manifest(rescue.bundle).setup
     with Patches() as patches:
         join_group(setup, rescue.snapshot.step.rank, patches)
@@ -69,7 +69,7 @@ def _checkpoint(rescue: Rescue, dump: Dump, scratch: Path) -> dict[str, Any] | N
         return dump(rescue, setup, snapshot, scratch)
 
 
-def _save(checkpoint: dict[str, Any], output: Path) -> None:
+def _save(checkpoint: dict[str, object], output: Path) -> None:
     def refuse(placeholder: revive.Placeholder, protocol: int) -> None:
         raise CannotResume(f"its state includes a {placeholder._kind}, which was not saved")
 

@@ -36,7 +36,7 @@ class _Note(str):
             self.was_shown = True
         return self[:]
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (self[:],)
 
 
@@ -78,7 +78,7 @@ def print_waiting() -> None:
             print_report(waiting.report, Console(stderr=True))
 
 
-def _after_cell(result: Any) -> None:
+def _after_cell(result: object) -> None:
     """Print the waiting reports, except that of an exception that ended the cell, whose notes IPython has shown."""
     shown = getattr(getattr(result, "error_in_exec", None), "__notes__", None)
     _waiting[:] = [each for each in _waiting if each.notes is not shown]
@@ -120,7 +120,7 @@ def _off_screen() -> Iterator[None]:
         yield
 
 
-def _is_on_screen(handler: Any) -> bool:
+def _is_on_screen(handler: logging.Handler | None) -> bool:
     return _is_stderr(getattr(handler, "stream", None) or getattr(getattr(handler, "console", None), "file", None))
 
 

@@ -8,15 +8,15 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
-_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+_hints: Callable[[object], dict[str, object]] = cache(get_type_hints)
 
 
-def from_plain(kind: type[T], plain: dict[str, Any]) -> T:
+def from_plain(kind: type[T], plain: dict[str, object]) -> T:
     """Build a dataclass from parsed JSON. Unknown keys are skipped: later releases may add some."""
     return kind(**{name: _convert(hint, plain[name]) for name, hint in _hints(kind).items() if name in plain})
 
 
-def _convert(hint: Any, value: Any) -> Any:
+def _convert(hint: Any, value: Any) -> object:
     if isinstance(hint, UnionType):
         kinds = [kind for kind in get_args(hint) if kind is not NoneType]
         return value if value is None or len(kinds) > 1 else _convert(kinds[0], value)

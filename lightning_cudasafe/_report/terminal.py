@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 from .model import (
     NO_STEP,
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from rich.table import Table
     from rich.text import Text
 
-Row = tuple[str, str]
+T = TypeVar("T")
+Row = tuple[str, str]  # a label and its text
 
 _MOST_ROWS = 8
 _MOST_FRAMES = 5
@@ -91,7 +92,7 @@ def _is_cured(report: Diagnosis) -> bool:
     return report.verdict == "not_reproduced" and any(caveat.code == "fresh_model" for caveat in report.caveats)
 
 
-def as_text(print_to: Callable[[Any, "Console"], None], result: object) -> str:
+def as_text(print_to: Callable[[T, "Console"], None], result: T) -> str:
     from rich.console import Console
 
     buffer = io.StringIO()

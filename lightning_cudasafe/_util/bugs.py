@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 PACKAGE = __name__.partition(".")[0]
 DEMO = f"{PACKAGE}._loops.lightning.old_demo"  # its code counts as the user's
 
-F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
 
 _passing_on: set[CodeType] = set()
 
@@ -25,7 +26,7 @@ def passes_on(function: F) -> F:
 
 
 @passes_on
-def call_for_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_for_user(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     return function(*args, **kwargs)
 
 

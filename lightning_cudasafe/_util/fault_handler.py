@@ -29,7 +29,7 @@ class _EnableCall:
     """The arguments of one call of `faulthandler.enable`."""
 
     descriptor: int
-    file: Any  # It is kept so that it stays open.
+    file: object  # It is kept so that it stays open.
     options: dict[str, Any]
 
 
@@ -137,7 +137,7 @@ def _catch_up() -> None:
         _users_call = _enable_call(_file_in_use(), {}) if _is_enabled() else None
 
 
-def _file_in_use() -> Any:
+def _file_in_use() -> object:
     """Disable `faulthandler`, and return the file that loses a reference by that.
 
     A bare descriptor cannot be found in this way, so stderr is assumed.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-Flag = tuple[Callable[[], Any], Callable[[Any], Any]]  # its getter and its setter
+Flag = tuple[Callable[[], object], Callable[[Any], object]]  # its getter and its setter
 
 _BACKEND_FLAGS = """cudnn.enabled cudnn.benchmark cudnn.deterministic cudnn.allow_tf32 cudnn.conv.fp32_precision
 cudnn.rnn.fp32_precision cuda.matmul.fp32_precision cuda.matmul.allow_fp16_reduced_precision_reduction
@@ -18,7 +18,7 @@ cuda.matmul.allow_bf16_reduced_precision_reduction cuda.matmul.allow_fp16_accumu
 def _backend(path: str) -> Flag:
     owner, _, name = path.rpartition(".")
 
-    def write(value: Any) -> None:
+    def write(value: object) -> None:
         setattr(attrgetter(owner)(torch.backends), name, value)
 
     return partial(attrgetter(path), torch.backends), write
@@ -57,7 +57,7 @@ if torch.__version__.startswith("2.9."):  # there, reading these warns
 _unless_missing = partial(suppress, AttributeError, RuntimeError)
 
 
-def read_flags() -> dict[str, Any]:
+def read_flags() -> dict[str, object]:
     flags = {}
     for name, (read, _) in (_ON_ANY_DEVICE | _KERNEL_CHOICES).items():
         with _unless_missing():
@@ -65,7 +65,7 @@ def read_flags() -> dict[str, Any]:
     return flags
 
 
-def apply_flags(flags: Mapping[str, Any], *, is_runs_device: bool) -> None:
+def apply_flags(flags: Mapping[str, object], *, is_runs_device: bool) -> None:
     for name, (read, write) in (_ON_ANY_DEVICE | (_KERNEL_CHOICES if is_runs_device else {})).items():
         with _unless_missing():
             if name in flags and flags[name] != read():

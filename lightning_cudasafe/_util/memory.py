@@ -1,7 +1,6 @@
 """Get at host memory quickly, by its address. NumPy's view of a tensor would stop its owner from resizing it."""
 
 import ctypes
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,10 +26,10 @@ MEMORY = memoryview(_Owned.from_address(0))  # slice it by address, and keep the
 class Call:
     """Unpickles as the result of a call, which is given as `__reduce__` would give it."""
 
-    def __init__(self, *reduced: Any) -> None:
+    def __init__(self, *reduced: object) -> None:
         self._reduced = reduced
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return self._reduced
 
 

@@ -14,10 +14,10 @@ class Portable:
         self.function = function
         self._is_being_pickled = False
 
-    def __deepcopy__(self, memo: Any) -> "Portable":
+    def __deepcopy__(self, memo: object) -> "Portable":
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         if self._is_being_pickled:  # it refers to its own holder
             raise pickle.PicklingError
         self._is_being_pickled = True

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def hidden_from_dynamo(function: F) -> F:

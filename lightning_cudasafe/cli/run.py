@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,7 @@ from .._bundle.manifest import BundleError, Manifest
 from .._bundle.upload import check_url, upload
 from .._data.skip_list import SkipList, read_skip_list
 from .._launch import replay as launch
+from .._recover.identity import Launch
 from .._recover.policy import MAX_RESTARTS
 from .._recover.proof import prove
 from .._recover.supervise import ScriptRun, supervise
@@ -102,11 +104,13 @@ def run(
             file.write_text(json.dumps(vars(skips)), encoding="utf-8")
             return str(file)
 
-        def start(launch: dict[str, Any] | None, proven: SkipList) -> ScriptRun:
-            return _start([sys.executable, *script], options | {"launch": launch, "skip": skip_file(proven)})
+        def start(launch: Launch | None, proven: SkipList) -> ScriptRun:
+            return _start(
+                [sys.executable, *script], options | {"launch": launch and asdict(launch), "skip": skip_file(proven)}
+            )
 
         def prove_record(proven: SkipList, bundle: Path, manifest: Manifest) -> None:
-            prove(script, {"skip": skip_file(proven)}, max_skipped, bundle, manifest)
+            prove(script, skip_file(proven), max_skipped, bundle, manifest)
 
         if recover:
             status = supervise(start, MAX_RESTARTS if max_restarts is None else max_restarts, max_skipped, prove_record)

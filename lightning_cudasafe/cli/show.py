@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import typer
 from rich.console import Console
@@ -14,11 +14,20 @@ from .._bundle.bundle import bundle_folder, read_report
 from .._bundle.integrity import verify
 from .._bundle.manifest import BundleError, read_manifest
 from .._bundle.saving import bundles_in
+from .._report.model import Verdict
 from .._report.redaction import redacted
 from .._report.report import markdown
 from .._report.terminal import headline, print_report
 from .._report.wording import command, listed, position, printable
 from .common import AsJson, bundle_errors
+
+
+class _Entry(NamedTuple):
+    """One bundle in the listing of a folder. The fields are the keys of its JSON."""
+
+    bundle: str
+    verdict: Verdict | None
+    summary: str
 
 
 def show(
@@ -37,9 +46,9 @@ def show(
         folder = bundle_folder(path or "cudasafe")
         bundles = bundles_in(folder) + _hugging_face_bundles(folder if path else None)
         if bundles:
-            entries = [{"bundle": str(each), **_listed(each, redact)} for each in bundles]
+            entries = [_entry(each, redact) for each in bundles]
             if as_json:
-                print(json.dumps(entries, indent=2))
+                print(json.dumps([entry._asdict() for entry in entries], indent=2))
             else:
                 _print_listing(entries, Console())
             return
@@ -68,14 +77,13 @@ def _hugging_face_bundles(output_dir: Path | None) -> list[Path]:
     return [bundle for folder in near for bundle in bundles_in(folder)]
 
 
-def _listed(bundle: Path, redact: bool) -> dict[str, Any]:
-    """Return a bundle's verdict and a one-line summary, for the listing of a folder."""
+def _entry(bundle: Path, redact: bool) -> _Entry:
     try:
         report = read_report(bundle)
         if report is None:
-            return {"verdict": None, "summary": _undiagnosed(bundle, redact)}
+            return _Entry(str(bundle), None, _undiagnosed(bundle, redact))
     except BundleError as error:
-        return {"verdict": None, "summary": str(error)}
+        return _Entry(str(bundle), None, str(error))
     parts = [headline(report)]
     if report.step:
         parts.append(position(report.step))
@@ -84,13 +92,13 @@ def _listed(bundle: Path, redact: bool) -> dict[str, Any]:
         inner = [record.index for record in report.culprit.records]
         if inner and inner != report.culprit.dataset_indices:
             parts.append(f"record {listed(inner, 3)}")
-    return {"verdict": report.verdict, "summary": "; ".join(parts)}
+    return _Entry(str(bundle), report.verdict, "; ".join(parts))
 
 
-def _print_listing(entries: list[dict[str, Any]], console: Console) -> None:
+def _print_listing(entries: list[_Entry], console: Console) -> None:
     for entry in entries:
-        console.print(Text(printable(entry["bundle"]), style="bold"), soft_wrap=True)
-        console.print(Text(f"  {printable(entry['summary'])}"), soft_wrap=True)
+        console.print(Text(printable(entry.bundle), style="bold"), soft_wrap=True)
+        console.print(Text(f"  {printable(entry.summary)}"), soft_wrap=True)
 
 
 def _undiagnosed(bundle: Path, redact: bool) -> str:

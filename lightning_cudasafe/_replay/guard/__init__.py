@@ -123,7 +123,7 @@ def kept_alive() -> Iterator[None]:
     process = os.getpid()
 
     @bugs.passes_on
-    def end(original: Callable[..., Any], *args: Any) -> None:
+    def end(original: Callable[..., object], *args: Any) -> None:
         if os.getpid() == process:
             refuse("end its process")
         original(*args)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._util.bugs import passes_on
 from .exemptions import exempt, network, this_thread
-from .files import Function, is_path
+from .files import FilePath, Function, is_path
 from .refusals import refuse
 from .replacements import Replacements
 from .view import WRITES, View
@@ -35,7 +35,7 @@ def refuse_the_rest(view: View, replacements: Replacements) -> None:
 
 
 @passes_on
-def _bind(bind: Function, address: Any) -> None:
+def _bind(bind: Function, address: object) -> None:
     """Bind a server to a spare port. The run may still have its own, or be about to take it again."""
     if isinstance(address, tuple):
         address = address[0], 0, *address[2:]
@@ -70,11 +70,11 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
                 refuse(f"change {os.fsdecode(path)}")
 
 
-def _is_own_socket(address: Any) -> bool:
+def _is_own_socket(address: object) -> bool:
     """Whether it is a socket in a folder of the replay's, as those of multiprocessing are."""
     return is_path(address) and os.path.isabs(address) and _is_writable(address)
 
 
-def _is_writable(path: Any) -> bool:
+def _is_writable(path: FilePath) -> bool:
     with exempt():
         return _views[-1].is_writable(os.path.realpath(os.fsdecode(path)))

@@ -99,7 +99,7 @@ def _is_compilation(command: list[str]) -> bool:
 
 
 @passes_on
-def _system(system: Function, command: Any) -> int:
+def _system(system: Function, command: str | bytes) -> int:
     status = subprocess.call(command, shell=True)
     return status << 8 if os.name == "posix" and status > 0 else abs(status)
 

@@ -27,7 +27,7 @@ class _Network:
 
 this_thread = _ThisThread()
 network = _Network()
-_jobs: dict[int, SimpleQueue[tuple[Callable[[], Any], Future[Any]]]] = {}  # by process, since a fork has no threads
+_jobs: dict[int, SimpleQueue[tuple[Callable[[], object], Future[Any]]]] = {}  # by process, since a fork has no threads
 
 
 @contextmanager

@@ -8,21 +8,22 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from ..._util.bugs import passes_on
 from .exemptions import exempt
 from .replacements import Replacements
 from .view import View
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
+FilePath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 _READERS = ("stat", "access", "statvfs", "listxattr", "getxattr")
 _READERS_OF_LINKS = ("lstat", "readlink")
 _METADATA = ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr", "chflags", "fchmod", "fchown")
 
 
-def is_path(value: Any) -> bool:
+def is_path(value: object) -> TypeGuard[FilePath]:
     """Whether it is a path. A descriptor is not, nor an empty string, which the original function must refuse."""
     return isinstance(value, (str, bytes, os.PathLike)) and bool(os.fspath(value))
 
@@ -58,13 +59,13 @@ def redirect_files(view: View, replacements: Replacements) -> None:
     replacements.set(builtins, "open", io.open)
 
 
-def _joined(path: Any, dir_fd: int | None) -> str:
+def _joined(path: FilePath, dir_fd: int | None) -> str:
     text = os.fsdecode(path)
     return text if dir_fd is None else os.path.join(os.readlink(f"/proc/self/fd/{dir_fd}"), text)
 
 
 @passes_on
-def _call_with_path(function: Function, original: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_with_path(function: Function, original: Function, path: object, *args: Any, **kwargs: Any) -> object:
     if not is_path(path):
         return original(path, *args, **kwargs)
     with exempt():
@@ -76,11 +77,11 @@ def _call_with_path(function: Function, original: Function, path: Any, *args: An
 
 
 @passes_on
-def _open(original: Function, file: Any, *args: Any, opener: Function | None = None, **kwargs: Any) -> Any:
+def _open(original: Function, file: object, *args: Any, opener: Function | None = None, **kwargs: Any) -> object:
     """Open a file in the view through an opener, so that the file object keeps the name that it was given."""
 
     @passes_on
-    def open_in_view(path: Any, flags: int) -> Any:
+    def open_in_view(path: FilePath, flags: int) -> object:
         with exempt(False):
             return opener(path, flags) if opener else os.open(path, flags, 0o666)
 
@@ -94,20 +95,21 @@ class _Files:
     def __init__(self, view: View) -> None:
         self._view = view
 
-    def read(self, original: Function, path: str, *args: Any, **kwargs: Any) -> Any:
+    def read(self, original: Function, path: str, *args: Any, **kwargs: Any) -> object:
         answer = original(self._view.to_read(path, kwargs.get("follow_symlinks", True)), *args, **kwargs)
         self._view.last_found = path
         return answer
 
-    def read_link(self, original: Function, path: str) -> Any:
+    def read_link(self, original: Function, path: str) -> object:
         return original(self._view.to_read(path, follows=False))
 
     @passes_on
-    def change_metadata(self, original: Function, path: Any = None, *args: Any, **kwargs: Any) -> None:
+    def change_metadata(self, original: Function, path: object = None, *args: Any, **kwargs: Any) -> None:
         """Change only the view's own files. Even a read-only descriptor would change the user's real file."""
         path = kwargs.pop("fd", path)
         if not isinstance(path, int):
-            return _call_with_path(self._change_metadata, original, path, *args, **kwargs)
+            _call_with_path(self._change_metadata, original, path, *args, **kwargs)
+            return
         with exempt():
             os.fstat(path)  # it raises for a closed one
             if self._view.is_own_descriptor(path):
@@ -120,7 +122,7 @@ class _Files:
         else:
             os.lstat(place)  # `Path.touch` creates the file if this raises
 
-    def open(self, original: Function, path: str, flags: int, mode: int = 0o777) -> Any:
+    def open(self, original: Function, path: str, flags: int, mode: int = 0o777) -> object:
         return original(*self._view.to_open(path, flags), mode)
 
     def truncate(self, original: Function, path: str, length: int) -> None:
@@ -163,7 +165,15 @@ class _Files:
         original(place)
         self._view.cwd = name
 
-    def rename(self, original: Function, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
+    def rename(
+        self,
+        original: Function,
+        src: FilePath,
+        dst: FilePath,
+        *,
+        src_dir_fd: int | None = None,
+        dst_dir_fd: int | None = None,
+    ) -> None:
         with exempt():
             names = [self._name(src, src_dir_fd), self._name(dst, dst_dir_fd)]
             if all(map(self._view.is_writable, names)):
@@ -171,7 +181,7 @@ class _Files:
             else:
                 self._view.rename(*names)
 
-    def link(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
+    def link(self, original: Function, src: FilePath, dst: FilePath, **options: int | None) -> None:
         """Make a symbolic link if the source is the user's file, since a hard link would be a way to write to it."""
         with exempt():
             source = self._view.locate(_joined(src, options.get("src_dir_fd"))).place
@@ -181,11 +191,13 @@ class _Files:
             else:
                 os.symlink(source, target)
 
-    def symlink(self, original: Function, src: Any, dst: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> None:
+    def symlink(
+        self, original: Function, src: FilePath, dst: FilePath, *args: Any, dir_fd: int | None = None, **kwargs: Any
+    ) -> None:
         with exempt():
             original(src, self._view.to_create(_joined(dst, dir_fd)), *args, **kwargs)
 
-    def listdir(self, original: Function, path: Any = None) -> Any:
+    def listdir(self, original: Function, path: object = None) -> object:
         path = os.curdir if path is None else path
         if not is_path(path):
             return original(path)
@@ -194,14 +206,14 @@ class _Files:
         self._view.last_found = os.fsdecode(path)
         return list(map(os.fsencode, names)) if isinstance(os.fspath(path), bytes) else names
 
-    def scandir(self, original: Function, path: Any = None) -> Any:
+    def scandir(self, original: Function, path: object = None) -> object:
         path = os.curdir if path is None else path
         with exempt():
             if not is_path(path) or self._view.lists_as_it_is(os.fsdecode(path)):
                 return original(path)
         return _Listing([_Entry(os.fspath(path), name) for name in os.listdir(path)])
 
-    def _name(self, path: Any, dir_fd: int | None) -> str:
+    def _name(self, path: FilePath, dir_fd: int | None) -> str:
         return self._view.locate(_joined(path, dir_fd), follows=False).name
 
 
@@ -212,7 +224,7 @@ class _Entry:
         self.name = name
         self.path = os.path.join(folder, name)
 
-    def __fspath__(self) -> Any:
+    def __fspath__(self) -> str | bytes:
         return self.path
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:

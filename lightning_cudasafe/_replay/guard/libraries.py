@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 from urllib.parse import quote, unquote, urlsplit
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 
 from ..._util.bugs import passes_on
 from .exemptions import exempt
-from .files import Function, is_path
+from .files import FilePath, Function, is_path
 from .refusals import refuse
 from .replacements import Replacements
 from .view import View, is_huge
@@ -90,13 +90,13 @@ def _replace(replacements: Replacements, function: str, wrapper: Function, modul
         replacements.replace(attrgetter(kind)(module) if kind else module, name, wrapper)
 
 
-def _is_local(path: Any) -> bool:
+def _is_local(path: object) -> TypeGuard[FilePath]:
     return is_path(path) and "://" not in os.fsdecode(path)
 
 
 @passes_on
-def _with_place(view: View, argument: _PathArgument, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    def place_of(path: Any) -> Any:
+def _with_place(view: View, argument: _PathArgument, original: Function, /, *args: Any, **kwargs: Any) -> object:
+    def place_of(path: object) -> object:
         with exempt():
             return argument.place(view, os.fsdecode(path)) if _is_local(path) else path
 
@@ -107,7 +107,7 @@ def _with_place(view: View, argument: _PathArgument, original: Function, /, *arg
 
 
 @passes_on
-def _connect_sqlite(view: View, connect: Function, database: Any, *args: Any, **kwargs: Any) -> Any:
+def _connect_sqlite(view: View, connect: Function, database: FilePath, *args: Any, **kwargs: Any) -> object:
     path = os.fsdecode(database)
     query = ""
     if path.startswith("file:") and kwargs.get("uri"):
@@ -126,7 +126,7 @@ def _connect_sqlite(view: View, connect: Function, database: Any, *args: Any, **
 
 
 @passes_on
-def _open_hdf5(view: View, initialise: Function, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+def _open_hdf5(view: View, initialise: Function, name: object, mode: str = "r", *args: Any, **kwargs: Any) -> object:
     if _is_local(name):
         with exempt():
             name = {"r": _read, "r+": _update, "a": _update}.get(mode, _write)(view, os.fsdecode(name))
@@ -134,7 +134,7 @@ def _open_hdf5(view: View, initialise: Function, name: Any, mode: str = "r", *ar
 
 
 @passes_on
-def _open_lmdb(view: View, open_lmdb: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+def _open_lmdb(view: View, open_lmdb: Function, path: FilePath, *args: Any, **kwargs: Any) -> object:
     with exempt():
         place = view.locate(os.fsdecode(path)).place
         data = os.path.join(place, "data.mdb") if kwargs.get("subdir", True) else place
@@ -154,7 +154,7 @@ def _arrow_file(view: View, base: Any) -> type:
     """Subclass pyarrow's file, through which pandas writes Parquet. Nothing else can change its `__new__`."""
 
     @passes_on
-    def new(kind: type, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    def new(kind: type, path: object, mode: str = "r", *args: Any, **kwargs: Any) -> object:
         if is_path(path):
             with exempt():
                 path = {"r": _read, "a": _update}.get(mode[0], _write)(view, os.fsdecode(path))
@@ -165,8 +165,15 @@ def _arrow_file(view: View, base: Any) -> type:
 
 @passes_on
 def _new_memmap(
-    view: View, new: Function, kind: type, filename: Any, dtype: Any = np.uint8, mode: str = "r+", *args: Any, **kw: Any
-) -> Any:
+    view: View,
+    new: Function,
+    kind: type,
+    filename: object,
+    dtype: object = np.uint8,
+    mode: str = "r+",
+    *args: Any,
+    **kw: Any,
+) -> object:
     """Map a file copy-on-write if it is too large to copy."""
     if mode in ("r+", "readwrite") and is_path(filename):
         with exempt():
@@ -177,7 +184,9 @@ def _new_memmap(
 
 
 @passes_on
-def _map_file(view: View, from_file: Function, filename: Any, shared: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _map_file(
+    view: View, from_file: Function, filename: FilePath, shared: bool | None = None, *args: Any, **kwargs: Any
+) -> object:
     with exempt():
         place = view.locate(os.fsdecode(filename)).place
         shared = shared and not view.is_too_large_to_copy(place)  # else it is mapped copy-on-write
@@ -202,7 +211,9 @@ def _map_block(descriptor: int, size: int, **options: Any) -> mmap.mmap:
 
 
 @passes_on
-def _create_store(create: Function, hostname: str, port: int, rank: int, world_size: int, *_: Any, **__: Any) -> Any:
+def _create_store(
+    create: Function, hostname: str, port: int, rank: int, world_size: int, *_: object, **__: object
+) -> object:
     """Give a lone rank a local store, and refuse others: `init_process_group` would wait for many minutes."""
     if world_size != 1:
         refuse("reach the network")

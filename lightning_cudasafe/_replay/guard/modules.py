@@ -16,7 +16,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Any
 
 from ..._util.bugs import is_users, passes_on
 from . import refusals
@@ -39,7 +38,7 @@ def _execute(view: View, execute: Function, loader: SourceFileLoader, module: Mo
 
 
 @passes_on
-def _run(run: Callable[[], None], view: View, loader: SourceFileLoader, module: ModuleType, *hidden: str) -> None:
+def _run(run: Callable[[], object], view: View, loader: SourceFileLoader, module: ModuleType, *hidden: str) -> None:
     """Run a module's code, and go on past an error that the guard caused. `hidden` are the paths hidden so far."""
     before = len(refusals.so_far)
     try:
@@ -79,7 +78,8 @@ def _hidden(path: str, view: View) -> Iterator[None]:
 
 def _is_on_purpose(error: BaseException) -> bool:
     """Whether it is an exit, or comes from the user's own `raise` or `assert`."""
-    last: Any = error.__traceback__
+    last = error.__traceback__
+    assert last is not None
     while last.tb_next:
         last = last.tb_next
     code = last.tb_frame.f_code

@@ -1,27 +1,30 @@
 """Replace a function under every name that it has, also in a module that is imported later."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._util.bugs import is_installed, passes_on
 from ..._util.patches import Patches, WrapperFunction
 from .exemptions import this_thread, unguarded
 
+if TYPE_CHECKING:
+    from importlib.abc import Loader
+
 
 class _Replacement:
     """Stands in for a function. Like a built-in one, it does not become a method when a class holds it."""
 
-    def __init__(self, call: WrapperFunction, original: Callable[..., Any]) -> None:
+    def __init__(self, call: WrapperFunction, original: Callable[..., object]) -> None:
         update_wrapper(self, original)
         self._call = call
         self.original = original
 
     @passes_on
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> object:
         return self._call(self.original, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
@@ -48,7 +51,7 @@ class Replacements(Patches):
         sys.meta_path.insert(0, self)
         self.callback(sys.meta_path.remove, self)
 
-    def replace(self, owner: Any, name: str, wrapper: WrapperFunction) -> None:
+    def replace(self, owner: object, name: str, wrapper: WrapperFunction) -> None:
         """Replace a function by `wrapper`, which gets the original and then its arguments.
 
         A name that this platform or version lacks is left out.
@@ -88,7 +91,9 @@ class Replacements(Patches):
         else:
             adapt(sys.modules[name])
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name not in self._awaited:
             return None
         others = [finder for finder in sys.meta_path if finder is not self]
@@ -98,7 +103,7 @@ class Replacements(Patches):
         return spec
 
     @passes_on
-    def _call(self, wrapper: WrapperFunction, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, wrapper: WrapperFunction, original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         if this_thread.is_exempt or not self.is_open:
             return original(*args, **kwargs)
         if this_thread.is_at_prompt:
@@ -107,18 +112,20 @@ class Replacements(Patches):
 
 
 @passes_on
-def _call_method(call: WrapperFunction, method: Callable[..., Any], instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_method(
+    call: WrapperFunction, method: Callable[..., object], instance: object, /, *args: Any, **kwargs: Any
+) -> object:
     return call(method, *args, **kwargs)
 
 
 class _AdaptingLoader:
     """Loads a module as its own loader does, and then has it adapted."""
 
-    def __init__(self, loader: Any, adapters: list[Callable[[ModuleType], None]]) -> None:
+    def __init__(self, loader: "Loader", adapters: list[Callable[[ModuleType], None]]) -> None:
         self._loader = loader
         self._adapters = adapters
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     @passes_on
