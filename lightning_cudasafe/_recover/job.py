@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._bundle import jobs
 from .._bundle.manifest import BundleError, Feed, Manifest, loader_name
@@ -24,8 +24,6 @@ from . import policy
 from .identity import Identity
 from .rescue import diagnosed, remove_checkpoint, write_checkpoint
 
-Crash = tuple[Path, Manifest]
-
 LOG = "recovery.log"
 RANKS = "ranks"
 
@@ -36,6 +34,35 @@ _TIME_TO_SAVE = 600  # seconds
 _TIME_TO_RESCUE = 900  # the user's hooks run, and the other ranks are waiting
 
 
+class Crash(NamedTuple):
+    """A bundle's folder, with its manifest."""
+
+    bundle: Path
+    manifest: Manifest
+
+
+class Checkpoint(NamedTuple):
+    """A file or a folder to resume from."""
+
+    path: str
+    global_step: int
+
+
+class Stop(NamedTuple):
+    """The crash after which a job does not go on."""
+
+    bundle: str
+    reason: str
+
+
+class _Accused(NamedTuple):
+    """The records that a report blames, and the loader that gave them."""
+
+    loader: str  # its name in skip lists
+    indices: list[int]
+    feed: Feed
+
+
 def folder_of(dirpath: Path, name: str) -> Path:
     return dirpath / _STATES / name
 
@@ -43,9 +70,11 @@ def folder_of(dirpath: Path, name: str) -> Path:
 def jobs_in(dirpath: Path) -> list["Job"]:
     """Return the jobs in a folder, with their crashes. A job whose state was deleted is known by its bundles."""
     crashes: dict[str, list[Crash]] = {file.parent.name: [] for file in dirpath.glob(f"{_STATES}/*/{_STATE}")}
-    for folder, manifest in sorted(jobs.manifests_in(dirpath), key=lambda crash: crash[1].saved_at):
-        if manifest.setup.experiment and not manifest.follows:
-            crashes.setdefault(manifest.setup.experiment, []).append((folder, manifest))
+    found = map(Crash._make, jobs.manifests_in(dirpath))
+    for crash in sorted(found, key=lambda crash: crash.manifest.saved_at):
+        experiment = crash.manifest.setup.experiment
+        if experiment and not crash.manifest.follows:
+            crashes.setdefault(experiment, []).append(crash)
     return [Job(dirpath, name, own) for name, own in crashes.items()]
 
 
@@ -65,9 +94,9 @@ class State:
     identity: Identity | None = None  # of its latest start. The first release kept none
     by_loader: dict[str, list[int]] = field(default_factory=dict)
     datasets: dict[str, dict[str, Any]] = field(default_factory=dict)
-    values: list[Value | None] = field(default_factory=list)  # the one at fault in each skipped record
+    values: list[Value | None] = field(default_factory=list)  # the bad value of each skipped record
     max_skipped: int | None = None
-    handled: list[str] = field(default_factory=list)  # the run ids of bundles
+    handled: list[str] = field(default_factory=list)  # the run ids of the crashes that `settle` has dealt with
     listing: str | None = None  # the file for `skip=`, which outlives this state
     restarts: int = 0
     steps_lost: int = 0
@@ -75,11 +104,11 @@ class State:
     is_undercounted: bool = False  # a start ended without a bundle, so its lost steps are not known
     rescued: int | None = None  # the global step of our checkpoint
     is_unused: bool = False  # no start has resumed from our checkpoint yet
-    saved: tuple[str, int] | None = None  # the latest checkpoint of the user's, and its global step
+    saved: Checkpoint | None = None  # the latest one that the user's code saved
     written: list[str] = field(default_factory=list)  # every checkpoint that its Trainers have saved
     spoiled: list[Spoiled] = field(default_factory=list)
     transient: int | None = None  # the global step of the latest fault that did not reproduce
-    stopped: tuple[str, str] | None = None  # the bundle, and why
+    stopped: Stop | None = None
     began: float = 0  # the time of the latest start
     is_finished: bool = False
     made_dirpath: bool = False
@@ -135,7 +164,7 @@ class Job:
             return False
         if state.is_finished:
             return state.identity is not None and not state.identity.launches.keys().isdisjoint(launches)
-        return Path(state.stopped[0]).exists() if state.stopped else self.has_crashed
+        return Path(state.stopped.bundle).exists() if state.stopped else self.has_crashed
 
     def take_over(self, identity: Identity, max_skipped: int | None) -> None:
         """Make this start the job's latest, and drop the state that does not carry over to it."""
@@ -175,7 +204,7 @@ class Job:
             state.restarts += 1
             state.reached = (report.step or manifest.cause.step).global_step
         else:
-            state.stopped = str(bundle), reason
+            state.stopped = Stop(str(bundle), reason)
             self.tell(f"The job stops after the crash in {bundle}, because {reason}.")
         state.handled.append(manifest.run_id)
         self.save()
@@ -228,11 +257,10 @@ class Job:
         state = self.state
         if not policy.is_proven(report):
             return policy.against_retrying(manifest, report, state.transient)
-        name, _, feed = _accused(manifest, report)
+        accused = _accused(manifest, report)
+        known = state.by_loader.get(accused.loader, ())
         values = state.values + [None] * (self.skips.count - len(state.values))
-        return policy.against_skipping(
-            report, name, state.by_loader.get(name, ()), values, feed.length, state.max_skipped
-        )
+        return policy.against_skipping(report, accused.loader, known, values, accused.feed.length, state.max_skipped)
 
     def _skip(self, bundle: Path, manifest: Manifest, report: Report) -> None:
         assert report.culprit is not None
@@ -246,7 +274,8 @@ class Job:
         state.listing = state.listing or f"skipped-{manifest.run_id[:6]}.json"
         with suppress(OSError):
             put_file(self.dirpath, state.listing, [json.dumps(vars(self.skips), indent=2).encode()])
-        for index, record in dict(zip_longest(indices, report.culprit.records)).items():  # a substitute repeats
+        records = dict(zip_longest(indices, report.culprit.records))  # a batch may hold an index twice
+        for index, record in records.items():
             fields = "".join(f", {key}={value!r}" for key, value in record.fields.items()) if record else ""
             which = f" (index {record.index} of {record.dataset}{fields})" if record else ""
             why = f"{report.op}: {report.problem}, in {position(report.culprit.step)}"
@@ -280,9 +309,9 @@ class Job:
             self.tell(f"The run's state could not be rescued ({reason}), so it goes on from an earlier one.")
 
 
-def _accused(manifest: Manifest, report: Report) -> tuple[str, list[int], Feed]:
-    """Return the name of the culprit's loader, the accused indices, and what that loader gave."""
+def _accused(manifest: Manifest, report: Report) -> _Accused:
     culprit = report.culprit
     assert culprit and culprit.dataset_indices
     feed = manifest.feed_of(culprit)
-    return loader_name(culprit.step.stage, culprit.step.dataloader_idx, feed.path), culprit.dataset_indices, feed
+    loader = loader_name(culprit.step.stage, culprit.step.dataloader_idx, feed.path)
+    return _Accused(loader, culprit.dataset_indices, feed)

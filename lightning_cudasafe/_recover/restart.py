@@ -3,20 +3,12 @@
 import os
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 from .._bundle.bundle import earlier_report
 from .._report import announce
 from .._util.errors import explained
-from .job import Job
+from .job import Checkpoint, Job, Stop
 from .policy import MAX_RESTARTS
-
-
-class Checkpoint(NamedTuple):
-    """A file or a folder to resume from."""
-
-    path: str
-    global_step: int
 
 
 def go_on(job: Job, given: Checkpoint | None, *, is_supervised: bool) -> str | None:
@@ -24,7 +16,7 @@ def go_on(job: Job, given: Checkpoint | None, *, is_supervised: bool) -> str | N
     for bundle, manifest in job.crashes:
         job.settle(bundle, manifest, None if is_supervised else MAX_RESTARTS)
     if job.state.stopped:
-        raise _stop(job, *job.state.stopped)
+        raise _stop(job, job.state.stopped)
     checkpoint = _choose(job, given) if job.state.restarts else None
     if job.skips.count and not job.state.restarts:
         job.tell(f"Skipping {job.skips}, as proven earlier in this launch.")
@@ -36,7 +28,7 @@ def go_on(job: Job, given: Checkpoint | None, *, is_supervised: bool) -> str | N
 
 def note_checkpoint(job: Job, path: str, global_step: int) -> None:
     """Remember a checkpoint of the user's, so that a job that is preempted long after a crash resumes from it."""
-    job.state.saved = os.path.abspath(path), global_step
+    job.state.saved = Checkpoint(os.path.abspath(path), global_step)
     job.state.written = list(dict.fromkeys([*job.state.written, os.path.realpath(path)]))
     save(job)
 
@@ -63,8 +55,8 @@ def _choose(job: Job, given: Checkpoint | None) -> str | None:
     has_rescued = state.rescued is not None and job.checkpoint.exists()
     ours = [Checkpoint(str(job.checkpoint), state.rescued or 0)] if has_rescued else []
     theirs = [given] if given else []
-    if state.saved and os.path.exists(state.saved[0]) and not state.is_unused:
-        theirs.append(Checkpoint(*state.saved))
+    if state.saved and os.path.exists(state.saved.path) and not state.is_unused:
+        theirs.append(state.saved)
     sound = [each for each in theirs if not job.is_spoiled(*each)]
     if given and given not in sound:
         if not (ours or sound):
@@ -86,16 +78,17 @@ def _choose(job: Job, given: Checkpoint | None) -> str | None:
     return None if best == given else best.path
 
 
-def _stop(job: Job, bundle: str, reason: str) -> Exception:
+def _stop(job: Job, stop: Stop) -> Exception:
+    """Print the summary of a job that has stopped, and return the error to raise."""
     summary = job.summary("has stopped")
     if job.told:
         job.tell(summary)
     else:
         announce.say(summary)
     error = RuntimeError(
-        f"This job does not go on after its crash, because {reason}. "
-        f"Correct the model, or to start it again as it is, move or delete {bundle}"
+        f"This job does not go on after its crash, because {stop.reason}. "
+        f"Correct the model, or to start it again as it is, move or delete {stop.bundle}"
     )
-    if report := earlier_report(Path(bundle)):
+    if report := earlier_report(Path(stop.bundle)):
         error.add_note(f"\n{report}")
     return error

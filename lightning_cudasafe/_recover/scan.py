@@ -11,6 +11,7 @@ from typing import Any
 from .. import _attach
 from .._bundle.manifest import BundleError, read_manifest
 from .._data.refusal import CannotScan
+from .._data.skip_list import SkipList
 from .._launch.replay import open_for_replay, replay
 from .._launch.script import run_script
 from .._replay.spawn import describe_exit
@@ -32,7 +33,7 @@ class Findings:
 
     by_loader: dict[str, list[int]] = field(default_factory=dict)
     datasets: dict[str, dict[str, Any]] = field(default_factory=dict)
-    skipped: dict[str, list[Any]] = field(default_factory=dict)  # the script's own indices and mark, by loader
+    skipped: SkipList = field(default_factory=SkipList)  # what the script skips already
     stages: list[str] = field(default_factory=list)  # of the loaders that were met
     check: str = ""
     notes: list[str] = field(default_factory=list)
@@ -42,7 +43,7 @@ class Findings:
     @property
     def newly_found(self) -> int:
         """How many of the listed records the script does not skip yet."""
-        known = {name: indices for name, (indices, _) in self.skipped.items()}
+        known = self.skipped.by_loader
         return sum(len(set(indices).difference(known.get(name, ()))) for name, indices in self.by_loader.items())
 
     @property
@@ -84,7 +85,8 @@ def scan_script(bundle: Path, command: Sequence[str]) -> tuple[Report, Findings]
         callback = _IN_LIGHTNING if is_lightning else None
         attached = _attach.environment(callback, arguments, scratch=scratch, visitor=_IN_OTHER_LOOPS, scan=arguments)
         status = run_script([sys.executable, *command], attached)
-        if not (file := Path(scratch, FINDINGS)).exists():
+        file = Path(scratch, FINDINGS)
+        if not file.exists():
             ending = describe_exit(status) if status else "ended"
             raise BundleError(f"Nothing was scanned: the script {ending} before it had used a loader.")
         findings = from_plain(Findings, json.loads(file.read_bytes()))

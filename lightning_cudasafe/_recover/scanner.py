@@ -52,7 +52,9 @@ class Scanner:
         except CannotScan as refusal:
             findings.refusal = str(refusal)
         for skips in lists:
-            findings.skipped |= {name: [each, skips.datasets.get(name, {})] for name, each in skips.by_loader.items()}
+            for name, indices in skips.by_loader.items():
+                findings.skipped.by_loader[name] = indices
+                findings.skipped.datasets[name] = skips.datasets.get(name, {})
         self._save()
         return findings.refusal is None
 
@@ -104,4 +106,4 @@ class Scanner:
         put_file(Path(_attach.option("scratch")), FINDINGS, [json.dumps(asdict(self._findings)).encode()])
 
 
-scanner = cache(Scanner)
+scanner = cache(Scanner)  # all the loops of a process share one

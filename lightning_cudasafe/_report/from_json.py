@@ -25,4 +25,6 @@ def _convert(hint: Any, value: Any) -> object:
         raise TypeError(f"expected {expected.__name__}, found {type(value).__name__}")
     if get_origin(hint) is list:
         return [_convert(get_args(hint)[0], item) for item in value]
+    if isinstance(hint, type) and issubclass(hint, tuple):  # JSON has a named tuple as a list
+        return hint(*value)
     return from_plain(hint, value) if isinstance(hint, type) and is_dataclass(hint) else value

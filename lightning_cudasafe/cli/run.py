@@ -22,6 +22,7 @@ from .._bundle.upload import check_url, upload
 from .._data.skip_list import SkipList, read_skip_list
 from .._launch import replay as launch
 from .._recover.identity import Launch
+from .._recover.job import Crash
 from .._recover.policy import MAX_RESTARTS
 from .._recover.proof import prove
 from .._recover.supervise import ScriptRun, supervise
@@ -41,7 +42,7 @@ class RunCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         is_flag = {name: getattr(option, "is_flag", False) for option in self.get_params(ctx) for name in option.opts}
-        ours = 0
+        ours = 0  # how many of the words are our options and their values
         while ours < len(args):
             name, has_value, _ = args[ours].partition("=")
             if name == "--" or not name.startswith("--"):
@@ -105,9 +106,8 @@ def run(
             return str(file)
 
         def start(launch: Launch | None, proven: SkipList) -> ScriptRun:
-            return _start(
-                [sys.executable, *script], options | {"launch": launch and asdict(launch), "skip": skip_file(proven)}
-            )
+            this_start = {"launch": launch and asdict(launch), "skip": skip_file(proven)}
+            return _start([sys.executable, *script], options | this_start)
 
         def prove_record(proven: SkipList, bundle: Path, manifest: Manifest) -> None:
             prove(script, skip_file(proven), max_skipped, bundle, manifest)
@@ -141,7 +141,7 @@ def _start(command: list[str], options: dict[str, Any]) -> ScriptRun:
         for bundle, manifest in manifests_in(folder):
             if bundle.name not in before and not manifest.follows:
                 _diagnose(bundle, url)
-                crashes.append((bundle, manifest))
+                crashes.append(Crash(bundle, manifest))
     return ScriptRun(status, crashes)
 
 

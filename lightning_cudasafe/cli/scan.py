@@ -56,8 +56,9 @@ def scan(
         if not found.by_loader:
             raise BundleError("No loader could be listed, so no list was written. Try `cudasafe bisect --all`.")
         skips = SkipList({name: each for name, each in found.by_loader.items() if each}, found.datasets)
-        for name in found.skipped.keys() - found.by_loader.keys():
-            skips.by_loader[name], skips.datasets[name] = found.skipped[name]
+        for name in found.skipped.by_loader.keys() - found.by_loader.keys():
+            skips.by_loader[name] = found.skipped.by_loader[name]
+            skips.datasets[name] = found.skipped.datasets[name]
         try:
             _keep_earlier(output, skips)
             output.write_text(json.dumps(vars(skips), indent=2), encoding="utf-8")
