@@ -69,7 +69,7 @@ def parts_of(file: ByteRange) -> list[FilePart]:
 
 
 def outline(snapshot: ByteRange) -> ByteRange:
-    """Return a snapshot's file without its large tensors."""
+    """Return a snapshot's outline, which is its file without the large tensors."""
 
     def is_kept(part: FilePart) -> bool:
         return part.name == STRUCTURE or is_small(part.data.length, is_floating="F" in part.entry["dtype"])
@@ -89,10 +89,10 @@ def rewritten(file: ByteRange, structure: bytes, rename: Callable[[str], str]) -
     return _file_of([*tensors, pickled])
 
 
-def joined(own: ByteRange, lenders: list[ByteRange], names: list[str]) -> ByteRange:
-    """Return `own` with the tensors in `names` added, each from the first of `lenders` that has it."""
-    lent = {part.name: part for lender in reversed(lenders) for part in parts_of(lender)}
-    parts = [*(lent[name] for name in names), *parts_of(own)]
+def joined(own: ByteRange, sources: list[ByteRange], names: list[str]) -> ByteRange:
+    """Return `own` with the tensors in `names` added, each from the first of `sources` that has it."""
+    by_name = {part.name: part for source in reversed(sources) for part in parts_of(source)}
+    parts = [*(by_name[name] for name in names), *parts_of(own)]
     return _file_of(sorted(parts, key=_element_bits, reverse=True))  # widest first keeps them aligned
 
 

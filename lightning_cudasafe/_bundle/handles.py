@@ -45,7 +45,7 @@ def reduce_handle(value: Any) -> Reduction | None:
             return _MADE_ANEW[name], ()
     if not _MUTED.isdisjoint(names):
         return revive.Muted, (kind.__name__,)
-    if kind is queue.Queue:  # what it holds is a backlog, and with no consumer a bounded one would block
+    if kind is queue.Queue:  # it comes back empty, since a replay has no consumer and a full queue would block
         return queue.Queue, ()
     if kind is _Cached and (value.__module__ in ("__main__", "__mp_main__") or "<locals>" in value.__qualname__):
         return functools.cache, (value.__wrapped__,)  # it would be saved by a name that a replay lacks

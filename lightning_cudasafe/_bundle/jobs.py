@@ -16,7 +16,7 @@ from .manifest import BundleError, Manifest, read_manifest
 from .saving import bundles_in, this_writer
 
 AT_WORK = ".at-work"
-_LONGEST_CLAIM = 10  # seconds; a claim that stands for longer is a killed rank's
+_LONGEST_CLAIM = 10  # seconds; an older claim was left by a rank that was killed
 _POLL = 0.02  # seconds
 _SLOW_POLL = 0.1
 _CLOCK_SKEW = 600  # seconds, at most, between this machine and the file system
@@ -42,7 +42,7 @@ def leader_of(dirpath: Path, job: str | None, since: float) -> Path | None:
 
 
 @contextmanager
-def taking_turns(dirpath: Path, job: str | None, since: float) -> Iterator[Path | None]:
+def claiming_lead(dirpath: Path, job: str | None, since: float) -> Iterator[Path | None]:
     """Give the leader's bundle. If there is none, the block must save it, and the other ranks wait for that."""
     claim = dirpath / f".claim-{job}"
     deadline = time.monotonic() + _LONGEST_CLAIM
@@ -81,12 +81,12 @@ def wait_for(leader: Path, seconds: float) -> None:
     """Wait while the leader is at work on its bundle, because a launcher ends every rank once one has exited."""
     deadline = time.monotonic() + seconds
     time.sleep(_SLOW_POLL)  # the bundle is marked just after it is saved
-    last = None
-    heard = time.monotonic()
+    last_beat = None
+    last_change = time.monotonic()
     with suppress(OSError):
-        while (now := time.monotonic()) < min(deadline, heard + _SILENCE):
+        while (now := time.monotonic()) < min(deadline, last_change + _SILENCE):
             beat = (leader / AT_WORK).stat().st_mtime_ns
-            if beat != last:
-                last = beat
-                heard = now
+            if beat != last_beat:
+                last_beat = beat
+                last_change = now
             time.sleep(_SLOW_POLL)

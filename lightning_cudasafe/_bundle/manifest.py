@@ -109,7 +109,7 @@ class Feed:
 
     path: str  # "batch", or a part of it when loaders are combined
     loader: int
-    default_collate: bool  # and nothing else of the user's could have reordered its rows
+    default_collate: bool  # torch collated the batch, and no code of the user's could have reordered its rows
     size: int | None
     indices: list[int] | None
     within: list[int] | None = None  # the indices in the innermost datasets, if those are behind wrappers
@@ -234,7 +234,7 @@ class Manifest:
     saved_at: float = 0  # the time at which its evidence was written
     items: list[int] = field(default_factory=list)  # the steps whose items were read again
     collates: list[int] = field(default_factory=list)  # the loaders whose collate functions were saved
-    dataset_samples: list[int] = field(default_factory=list)  # the loaders of which records not yet reached were saved
+    dataset_samples: list[int] = field(default_factory=list)  # the loaders whose dataset samples were saved
     history: list[LossEntry] = field(default_factory=list)
     is_reduced: bool = False  # a bisect has shown that the failure needs each of the steps after the snapshot
     writer: str | None = None  # the process that last added to it, which may add more for as long as it lives

@@ -99,9 +99,9 @@ class PendingBundle:
         healthy = [step for step in steps if not step.suspect]
         suspects = [step for step in steps if step.suspect]
         manifest = self.manifest(healthy[-_FIRST_HEALTHY_STEPS:] + suspects, [])
-        if (folder_of(dirpath, manifest) / MANIFEST).exists():  # the crash writer, after a process that died part way
+        if (folder_of(dirpath, manifest) / MANIFEST).exists():  # the process had got this far before it died
             return folder_of(dirpath, manifest)
-        with jobs.taking_turns(dirpath, self.setup.job, self.started) as leader:
+        with jobs.claiming_lead(dirpath, self.setup.job, self.started) as leader:
             if leader is None:
                 self._check_room(dirpath, manifest.cause)
             files = {info.file: scrubbed_file(data) for info, data in parts if info.file in manifest.data_files}
@@ -132,8 +132,8 @@ def keep_out_of_git(folder: Path) -> None:
 def _counts_against(old: Cause, new: Cause) -> bool:
     """Return whether an old crash counts towards `max_bundles` when a new one is saved.
 
-    Slips in development must not use up the room of a crash that took hours to come. A mistyped index reads as a bad
-    value does, so there only the same line counts, as it would in a restart loop.
+    Only crashes that are at least as severe count, so that typos in development leave room for a real fault. A mistyped
+    index raises the same exception as a bad value. So such exceptions count only if they are from the same line.
     """
     if old.kind == new.kind == "exception" and new.is_about_a_value:
         return old.is_about_a_value and old.source == new.source
@@ -194,7 +194,8 @@ def _add(folder: Path, stage: BundleParts, say: Callable[[str], None]) -> bool:
         if not new or (has_weights and any(snapshot.outline for snapshot in snapshots)):
             return True
         steps = [*manifest.steps, *(info for info, _ in new if isinstance(info, StepInfo))]
-        snapshots += [snapshot for snapshot in manifest.snapshots if not (snapshots and snapshot.outline)]
+        replaces_outline = bool(snapshots)
+        snapshots += [snapshot for snapshot in manifest.snapshots if not (replaces_outline and snapshot.outline)]
         grown = replace(manifest, steps=sorted(steps, key=_serial), snapshots=sorted(snapshots, key=_serial))
         try:
             extend(folder, grown, {info.file: scrubbed_file(data) for info, data in new})

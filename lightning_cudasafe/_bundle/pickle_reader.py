@@ -68,7 +68,8 @@ def read_pickles(data: bytes) -> Contents:
     memo: dict[int, PickleNode] = {}
     number = Use(PickleNode("other"), 0)
     while (start := file.tell()) < len(data):
-        if data[start] in _STARTS_A_NUMBER and (run := _NUMBERS.match(data, start)):
+        run = _NUMBERS.match(data, start) if data[start] in _STARTS_A_NUMBER else None
+        if run:
             stack += [number] * len(_NUMBER.findall(data, start, run.end()))
             file.seek(run.end())
             continue

@@ -189,9 +189,8 @@ class _Pickler(cloudpickle.Pickler):
                 return by_value
             if isinstance(value, type):
                 return _without_our_patches(value, by_value)
-            return wrappers.reduce_function(value) or _with_overrides(
-                value, by_value, self._replacements.get(id(value))
-            )
+            instead = self._replacements.get(id(value))
+            return wrappers.reduce_function(value) or _with_overrides(value, by_value, instead)
         if isinstance(value, CodeType):  # cloudpickle would drop the file name
             return revive.code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if type(value) in self.dispatch_table and not isinstance(value, io.IOBase):
@@ -241,7 +240,8 @@ class _Pickler(cloudpickle.Pickler):
             return reduced
         if isinstance(value, Optimizer):
             return revive.blank, (type(value),), self._optimizer(value)
-        if (reduced := wrappers.reduce_object(value) or reduce_handle(value)) is not None:
+        reduced = wrappers.reduce_object(value) or reduce_handle(value)
+        if reduced is not None:
             return reduced
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # these refuse to be pickled
             return revive.blank, (type(value),), vars(value)
@@ -293,7 +293,8 @@ def _with_overrides(function: FunctionType, reduced: Any, instead: Mapping[str, 
     state, slots = reduced[2]
     cells = zip(function.__code__.co_freevars, slots["__closure__"] or (), strict=True)
     slots["__globals__"] = {name: instead.get(name, value) for name, value in slots["__globals__"].items()}
-    slots["__closure__"] = tuple(CellType(instead[name]) if name in instead else cell for name, cell in cells) or None
+    closure = tuple(CellType(instead[name]) if name in instead else cell for name, cell in cells)
+    slots["__closure__"] = closure or None
     return with_state(reduced, (state, slots))
 
 

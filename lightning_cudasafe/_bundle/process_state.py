@@ -23,7 +23,8 @@ from .revive import stored_state
 from .safe_reduce import is_proxy
 from .unpickling import unpickle
 
-SavedVariables = list[tuple[str, str, bytes]]  # a module, the path of a variable in it, and its pickle
+# Each is a module, the path of a variable in it, and its pickle. Bundles hold them, so they stay plain tuples.
+SavedVariables = list[tuple[str, str, bytes]]
 
 _TABLES = {"omegaconf.basecontainer": "BaseContainer._resolvers", "hydra.core.singleton": "Singleton._instances"}
 _LARGEST = 2**18  # bytes of one variable
@@ -43,7 +44,8 @@ def save(roots: set[str]) -> SavedVariables:
         with suppress(Exception):
             for key, value in attrgetter(path)(sys.modules[name]).items():
                 is_set_by_script = not key.startswith("oc.") if isinstance(key, str) else key.__name__ == "HydraConfig"
-                if is_set_by_script and (pickled := take_small_apart({key: value}, _LARGEST)):
+                pickled = take_small_apart({key: value}, _LARGEST) if is_set_by_script else None
+                if pickled:
                     saved.append((name, path, pickled))
     # Pickled code comes with the text of its file, so it is worth compressing.
     return [(module, path, zlib.compress(pickled, 1)) for module, path, pickled in saved]
@@ -52,7 +54,7 @@ def save(roots: set[str]) -> SavedVariables:
 def restore(saved: SavedVariables) -> None:
     """Set the saved variables, in place if possible, since other modules may have imported the objects themselves."""
     for module, path, pickled in saved:
-        with suppress(Exception):  # then it stays as the import left it, and the control shows whether that matters
+        with suppress(Exception):  # then the variable keeps the value that the import gave it
             if module in sys.modules or module in _TABLES:  # else the model does not use it
                 _restore(module, path, unpickle(zlib.decompress(pickled), _refuse))
 
@@ -62,7 +64,7 @@ def _restore(module: str, path: str, new: object) -> None:
     owner = attrgetter(*owners)(sys.modules[module]) if owners else sys.modules[module]
     old = vars(owner).get(name)
     is_path_elsewhere = isinstance(new, (str, os.PathLike)) and os.path.isabs(new) and not os.path.exists(new)
-    if is_withheld(new):  # whatever the import left is not the run's value either
+    if is_withheld(new):  # a secret: the placeholder is set, so that a trial notes when it is read
         setattr(owner, name, new)
     elif module in _TABLES:
         vars(owner)[name].update(new | vars(owner)[name])

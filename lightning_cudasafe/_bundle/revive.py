@@ -72,7 +72,7 @@ def load_step(path: Path, device: torch.device = CPU) -> LoadedStep:
     stored, structure = tensorfile.read(path)
     step = _unpickle(stored, structure, device)
     if "outline" in step:
-        step["batch"] = _filled(step.pop("outline"), ROOT, stored)
+        step["batch"] = _with_tensors(step.pop("outline"), ROOT, stored)
     return step
 
 
@@ -99,12 +99,12 @@ def _unpickle(stored: dict[str, Tensor], structure: bytes, device: torch.device,
         _loading.reset(token)
 
 
-def _filled(outline: Any, path: str, stored: dict[str, Tensor]) -> object:
+def _with_tensors(outline: Any, path: str, stored: dict[str, Tensor]) -> object:
     """Rebuild a batch from its containers, by putting each stored tensor at its path."""
     if type(outline) is dict:
-        return {key: _filled(child, f"{path}[{key!r}]", stored) for key, child in outline.items()}
+        return {key: _with_tensors(child, f"{path}[{key!r}]", stored) for key, child in outline.items()}
     if type(outline) in (list, tuple):
-        return type(outline)(_filled(child, f"{path}[{at}]", stored) for at, child in enumerate(outline))
+        return type(outline)(_with_tensors(child, f"{path}[{at}]", stored) for at, child in enumerate(outline))
     return stored[path].clone() if path in stored else outline
 
 
@@ -204,7 +204,7 @@ class Parallel(Wrapper):
     @passes_on
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         place = next((weight.device for weight in self.parameters()), CPU)
-        args, kwargs = tree_map_only(Tensor, lambda each: each.to(place), (args, kwargs))  # as they do
+        args, kwargs = tree_map_only(Tensor, lambda each: each.to(place), (args, kwargs))  # as the real wrappers do
         return super().forward(*args, **kwargs)
 
 
@@ -298,12 +298,12 @@ def generator(seed: int, state: bytes, on_device: bool) -> torch.Generator:
     return rebuilt
 
 
-def stream(is_generic: bool) -> torch.Stream | Idle:
+def stream(is_generic: bool) -> "torch.Stream | Idle":
     place = _loading.get().device
     return Idle() if place == CPU else (torch if is_generic else torch.get_device_module(place)).Stream(place)
 
 
-def event(is_generic: bool) -> torch.Event | Idle:
+def event(is_generic: bool) -> "torch.Event | Idle":
     """Rebuild an event as one that has been recorded, since a step may time itself from the step before."""
     place = _loading.get().device
     if place == CPU:

@@ -168,7 +168,8 @@ def _safe_to_share(part: Any) -> object:
 def _is_untouched(shared: Any, part: Any) -> bool:
     if type(part) not in (*_COPIED, deque):
         return True
-    now, before = (each.values() if isinstance(each, dict) else each for each in (shared, part))
+    now = shared.values() if isinstance(shared, dict) else shared
+    before = part.values() if isinstance(part, dict) else part
     return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import pairwise, product
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._util.secret_rules import (
     LARGEST_GROUP,
@@ -33,18 +33,14 @@ from .byte_ranges import ByteRange, rewritten, structure_of
 from .pickle_reader import PickleNode, Use, read_pickles
 
 _STRINGS = ("text", "bytes")
-_VALUE_ATTRIBUTES = (
-    "_val",
-    "_content",
-    "_secret_value",
-)  # where OmegaConf's nodes and Pydantic's secrets keep their values
-_DEEPEST = 8  # as far as the value in a jar of cookies
+_VALUE_ATTRIBUTES = ("_val", "_content", "_secret_value")  # where OmegaConf and Pydantic keep a wrapped value
+_DEEPEST = 8  # levels of nesting, enough to reach a cookie's value in a cookie jar
 _LONGEST_SECRET = 2**14
 _LONGEST_COMMAND = 64  # words
 _COMPRESSED = b"\x78\x01"  # how zlib's data starts when `process_state` has compressed a variable
 _PICKLE_STARTS = (b"\x80\x04", b"\x80\x05")  # protocols 4 and 5
 _HARMLESS_VALUE = re.compile(r"(?i)[\d.,-]{0,5}|true|false")  # in a copy of the environment
-_WRAP = pickle.GLOBAL + f"{withheld.__name__}\n{withheld.revive.__name__}\n".encode()
+_PUSH_REVIVE = pickle.GLOBAL + f"{withheld.__name__}\n{withheld.revive.__name__}\n".encode()
 
 
 def learn_from(structure: bytes) -> None:
@@ -70,6 +66,21 @@ def scrubbed_name(name: str) -> str:
     return known().scrub(name, in_data=True)
 
 
+class _Code(NamedTuple):
+    """Code that was saved by value, with the lines of its file."""
+
+    code: CodeType
+    lines: list[str]
+
+
+class _Edit(NamedTuple):
+    """Instructions that replace the bytes of a pickle from `start` to `end`."""
+
+    start: int
+    end: int
+    instructions: bytes
+
+
 class _Pickle:
     """A pickle, and the places in it that must be withheld. Creating it adds the secrets that it shows to `secrets`."""
 
@@ -82,12 +93,12 @@ class _Pickle:
         is_outermost_dict = not name and root.node.kind == "dict"
         self._in_data = is_outermost_dict and root.node.get("module") is None  # a batch or items, and no snapshot
         self._named: dict[Use, str] = {}  # the places that hold a secret under its name
-        self._inner: dict[PickleNode, _Pickle] = {}
-        self._codes: dict[PickleNode, tuple[CodeType, list[str]]] = {}  # with the lines of their files
-        self._lines: set[PickleNode] = set()
-        self._keys: set[PickleNode] = set()
-        self._globals: set[PickleNode] = set()
-        self._variables: dict[PickleNode, str] = {}  # the names of the pickles in this one
+        self._inner: dict[PickleNode, _Pickle] = {}  # the bytes that are pickles themselves
+        self._codes: dict[PickleNode, _Code] = {}
+        self._lines: set[PickleNode] = set()  # of source code
+        self._keys: set[PickleNode] = set()  # of dicts
+        self._globals: set[PickleNode] = set()  # the names of modules, classes and functions
+        self._variables: dict[PickleNode, str] = {}  # the compressed variables of `process_state`, with their names
         self._look_under(name, root)
         for node in self._contents.nodes:  # a node comes after its arguments, so a function's code is known in time
             self._look_at(node)
@@ -148,7 +159,8 @@ class _Pickle:
         if len(arguments) != 2 or arguments[0].node.kind != "bytes":
             return
         lines = [part.node for part in arguments[1].node.parts]
-        self._codes[arguments[0].node] = marshal.loads(arguments[0].node.value), [line.value for line in lines]
+        marshalled = arguments[0].node
+        self._codes[marshalled] = _Code(marshal.loads(marshalled.value), [line.value for line in lines])
         if not self._lines.issuperset(lines):
             self._lines.update(lines)
             source = "".join(line.value for line in lines)
@@ -159,7 +171,7 @@ class _Pickle:
         """Pair a function's defaults and closure with their names, which cloudpickle saves only in the code."""
         with suppress(LookupError):
             marshalled = function.node.arguments_of("_make_function")[0].node.arguments_of("code")[0]
-            code = self._codes[marshalled.node][0]
+            code = self._codes[marshalled.node].code
             slots = state.node.parts[1].node
             if defaults := slots.get("__defaults__"):
                 names = code.co_varnames[: code.co_argcount]
@@ -236,17 +248,17 @@ class _Pickle:
                 continue
             uses = named.get(node, [])
             if len(uses) == node.uses:
-                edits.append((node.start, node.end, self._in_place_of(uses[0])))
+                edits.append(_Edit(node.start, node.end, self._in_place_of(uses[0])))
             elif (instruction := self._scrub(node, secrets)) is not None:
-                edits.append((node.start, node.end, instruction))
+                edits.append(_Edit(node.start, node.end, instruction))
             else:  # the object is shared with an innocent place, as the word "train" may be
-                edits += [(use.end, use.end, pickle.POP + self._in_place_of(use)) for use in uses]
+                edits += [_Edit(use.end, use.end, pickle.POP + self._in_place_of(use)) for use in uses]
         if not edits:
             return self._data
         pieces = []
         done = 0
         # Frames are optional, and the edits would make their lengths wrong.
-        edits += [(start, end, b"") for start, end in self._contents.frames]
+        edits += [_Edit(start, end, b"") for start, end in self._contents.frames]
         for start, end, instruction in sorted(edits):
             pieces += [self._data[done:start], instruction]
             done = end
@@ -334,4 +346,4 @@ def _as_instruction(value: str | bytes | bytearray) -> bytes:
 
 
 def _as_withheld(value: str | bytes) -> bytes:
-    return _WRAP + _as_instruction(value) + pickle.TUPLE1 + pickle.REDUCE
+    return _PUSH_REVIVE + _as_instruction(value) + pickle.TUPLE1 + pickle.REDUCE

@@ -38,18 +38,22 @@ def file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def header(tensors: Mapping[str, Tensor], structure: bytes) -> bytes:
     """Return the header of a file that holds these tensors, which must be in `file_order`, and then the pickle."""
-    return arrange(tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()), len(structure))[0]
+    specs = tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
+    encoded, _ = arrange(specs, len(structure))
+    return encoded
 
 
 @lru_cache(256)
 def arrange(specs: TensorSpecs, structure_size: int) -> tuple[bytes, list[int]]:
     """Return a file's header, and the indices of `specs` in `file_order`. Most steps of a run have the same specs."""
-    order = sorted(range(len(specs)), key=lambda place: -specs[place][1].itemsize)
+    widths = [dtype.itemsize for _, dtype, _ in specs]
+    order = sorted(range(len(specs)), key=lambda place: -widths[place])
     entries = {}
     offset = 0
     for name, dtype, shape in (*map(specs.__getitem__, order), (STRUCTURE, torch.uint8, [structure_size])):
         size = math.prod(shape) * dtype.itemsize
-        kind, stored_shape = (DTYPES[dtype], shape) if dtype in DTYPES else ("U8", [size])
+        kind = DTYPES.get(dtype, "U8")  # a dtype that the format lacks is stored as bytes
+        stored_shape = shape if dtype in DTYPES else [size]
         entries[name] = {"dtype": kind, "shape": stored_shape, "data_offsets": (offset, offset + size)}
         offset += size
     return encode_header(entries), order

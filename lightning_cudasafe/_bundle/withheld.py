@@ -73,7 +73,7 @@ def noting_reads() -> Iterator[Reads]:
         environment.decodevalue = decode
 
 
-def _counts(frame: FrameType | None) -> bool:
+def _is_read_by_step(frame: FrameType | None) -> bool:
     """Return whether a read from this frame is the step's.
 
     It is not if we read the value ourselves, or if a library does as it rebuilds an object that holds it.
@@ -99,7 +99,7 @@ def _plain(value: str | bytes) -> str | bytes:
 def _noting(method: Callable[..., object]) -> Callable[..., object]:
     def noted(self: str | bytes, *args: Any, **kwargs: Any) -> object:
         plain = _plain(self)
-        if _reads and _counts(sys._getframe(1)):
+        if _reads and _is_read_by_step(sys._getframe(1)):
             _reads[-1].add(_NAME.findall(str(plain) if isinstance(plain, str) else repr(plain)) or ["bytes"])
         return method(plain, *args, **kwargs)
 

@@ -32,7 +32,7 @@ def reduce_wrapping(value: Any) -> Reduction | None:
     if kind in (DistributedDataParallel, nn.DataParallel):
         return revive.Parallel, (), {"_modules": {"module": value.module}, "training": value.training}
     names = {base.__name__ for base in kind.__mro__ if str(base.__module__).startswith(_LIBRARIES)}
-    if isinstance(value, GradScaler) or names & _AS_STORED:  # a scaler's own way waits for the device
+    if isinstance(value, GradScaler) or names & _AS_STORED:  # a scaler's `__getstate__` waits for the device
         return revive.blank, (kind,), vars(value), None, None, revive.attributes
     if names & _SHARING:
         return revive.sharing, (kind,), dict(vars(value)), None, None, revive.attributes

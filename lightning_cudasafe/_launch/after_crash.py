@@ -46,14 +46,8 @@ class CrashHandler:
                 self._follow(folder.with_name(manifest.follows))
             elif self.diagnose:
                 self._diagnose(folder, error, datasets if loaders else None)
-            elif self.is_last_word and (report := witnessed_report(folder)):
-                self._hand_out(_without_secrets(report, folder), error)
             else:
-                error.add_note(f"To find out why, run: {printable(command('cudasafe', 'replay', str(folder)))}")
-                # The command will report, but by then the dataset is gone.
-                if manifest.setup.loop == BARE and witnessed_report(folder):
-                    with closing(datasets):
-                        witnessed_report(folder, datasets, self.time_limit)
+                self._report_without_replay(folder, error, datasets, manifest.setup.loop)
             if self.url:
                 say(upload(folder, self.url))
         finally:
@@ -65,6 +59,17 @@ class CrashHandler:
         if self.diagnose:
             time.sleep(_TIME_TO_PRINT)
 
+    def _report_without_replay(self, folder: Path, error: BaseException, datasets: Datasets, loop: str) -> None:
+        report = witnessed_report(folder) if self.is_last_word else None
+        if report:
+            self._deliver(report, folder, error)
+            return
+        error.add_note(f"To find out why, run: {printable(command('cudasafe', 'replay', str(folder)))}")
+        # `cudasafe run` reports later, when the dataset is gone. So the records are counted now.
+        if loop == BARE and witnessed_report(folder):
+            with closing(datasets):
+                witnessed_report(folder, datasets, self.time_limit)
+
     def _diagnose(self, folder: Path, error: BaseException, datasets: Datasets | None) -> None:
         try:
             with closing(datasets) if datasets else nullcontext():
@@ -72,14 +77,15 @@ class CrashHandler:
         except (Terminated, KeyboardInterrupt):
             with suppress(BundleError):
                 if so_far := read_report(folder):
-                    self._hand_out(_without_secrets(so_far, folder), error)
+                    self._deliver(so_far, folder, error)
                     delivery.print_waiting()  # the process may not live to print a traceback
                     if self.url:
                         upload(folder, self.url, with_data=False)
             raise
-        self._hand_out(_without_secrets(report, folder), error)
+        self._deliver(report, folder, error)
 
-    def _hand_out(self, report: Report, error: BaseException) -> None:
+    def _deliver(self, report: Report, folder: Path, error: BaseException) -> None:
+        report = _without_secrets(report, folder)
         for listener in (lambda report: delivery.deliver(report, error), *self.listeners):
             try:
                 listener(report)

@@ -22,8 +22,8 @@ from .._report.report import Report
 
 T = TypeVar("T")
 
-_PATIENCE = 10  # seconds past the limit, for a batch that is being read
-_BRIEF = 3  # seconds; if the count takes longer, the report does not wait for it
+_GRACE_PERIOD = 10  # seconds past the limit, for a batch that is being read
+_BRIEF = 3  # seconds; if the count takes longer, the first report is shown meanwhile
 
 
 class Datasets:
@@ -76,7 +76,7 @@ class Datasets:
         if not CAN_FORK:
             return None
         with suppress(OSError):  # there may be no memory for a fork
-            result = isolated(in_one_thread, seconds + _PATIENCE)
+            result = isolated(in_one_thread, seconds + _GRACE_PERIOD)
             if not isinstance(result, TrialError):
                 return result
         return None

@@ -46,24 +46,24 @@ def debug(folder: Path, device: str, model: str | None) -> Verdict:
         if report and report.verdict != "reproduced":
             say(f"The diagnosis says {report.verdict}, so what fails on the CPU may not be what killed the run.")
 
-        def counts(trial: Trial, failure: Failure) -> bool:
+        def is_credible(trial: Trial, failure: Failure) -> bool:
             return not trial.shape_only or matches(manifest.cause, failure)
 
-        def stop_if_it_counts(trial: Trial, failure: Failure, error: BaseException) -> None:
-            if counts(trial, failure):
+        def stop_if_credible(trial: Trial, failure: Failure, error: BaseException) -> None:
+            if is_credible(trial, failure):
                 with guard.at_prompt(callers_folder):
                     _stop_at(failure, error)
 
         def run(trial: Trial) -> Outcome:
             with guard.undone():
-                return replayer.run(trial, partial(stop_if_it_counts, trial))
+                return replayer.run(trial, partial(stop_if_credible, trial))
 
         on_cpu = [mode for mode in modes_for(manifest, device, size) if mode.device == "cpu"]
         for trial in (mode.of(plan) for mode in on_cpu for plan in plans(manifest)):
             outcome = run(trial)
             if outcome.is_silent:
                 outcome = run(replace(trial, halt_at_silent=True))
-            if outcome.failure is not None and counts(trial, outcome.failure):
+            if outcome.failure is not None and is_credible(trial, outcome.failure):
                 return "reproduced" if matches(manifest.cause, outcome.failure) else "different_failure"
     if outcome.trial_error is not None:
         raise BundleError(f"The replay could not run: {outcome.trial_error}.")

@@ -37,7 +37,7 @@ Upcoming = tuple[object, Step, int]  # a batch, its step, and the number of load
 
 _JOURNAL = "steps.jsonl"
 _TIME_FOR_ALL_ITEMS = 1800  # seconds
-_FIRST_SEED = 100  # past those that the judge tries
+_FIRST_SEED = 100  # larger than any seed that the judge tries
 _CRASHED = "crashed"
 _HEALTHY = "healthy"
 _REFUSAL = "refusal.txt"
@@ -60,7 +60,7 @@ class EpochStore:
         self._loop = loop
         self._device = Device(loop.device)
         self._folder = folder / f"rank{loop.rank}"
-        self._asked = limit
+        self._disk_limit = limit
         self._find_all = find_all
         self._setup = describe_setup(loop, stop_on_nonfinite)
         self._steps: list[StepInfo] = []
@@ -109,7 +109,7 @@ class EpochStore:
             self._refuse(f"The run failed outside its steps, in a loader, a hook or a callback: {headline(error)}")
         failed = self._steps[-1]
         if self._find_all:
-            self._add_the_rest(indices)
+            self._add_remaining_batches(indices)
         self._write_manifest(cause)
         (self._folder / _CRASHED).touch()
         nearest = sorted(self._steps, key=lambda info: abs(info.serial - failed.serial))
@@ -133,13 +133,13 @@ class EpochStore:
         self._folder.mkdir(parents=True)
         self._steps = []
         self._used = 0
-        self._limit = min(self._asked, shutil.disk_usage(self._folder).free // 2)
+        self._limit = min(self._disk_limit, shutil.disk_usage(self._folder).free // 2)
         self._snapshot = SnapshotInfo(0, step, "full", True, snapshot.placeholders)
         secrets.start_over()
         self._write(self._snapshot.file, snapshot)
         self._write_manifest(Cause("abort", "Crash", "the process died", "step", step, None))  # if nothing is raised
 
-    def _add_the_rest(self, indices: LoaderIndices) -> None:
+    def _add_remaining_batches(self, indices: LoaderIndices) -> None:
         last = self._steps[-1]
         try:
             for batch, step, loaders in self._loop.remaining_batches([info.step for info in self._steps]):
@@ -153,7 +153,7 @@ class EpochStore:
         info = replace(info, serial=len(self._steps))
         contents = take_step_apart(batch, moment)
         if self._find_all and info.serial == 0 and info.step.stage == "train" and info.epoch_length:
-            self._expect(contents.nbytes * info.epoch_length // 4)  # later batches may be smaller
+            self._check_room(contents.nbytes * info.epoch_length // 4)  # later batches may be smaller
         self._write(info.file, contents)
         with (self._folder / _JOURNAL).open("a") as journal:
             journal.write(json.dumps(asdict(info)) + "\n")
@@ -163,21 +163,21 @@ class EpochStore:
 
     def _write_manifest(self, cause: Cause, saved: SavedItems | None = None) -> None:
         setup = replace(self._setup, **changeable_setup())
-        if cause.kind != "abort":  # That one is written ahead of time, when more may yet be compiled.
+        if cause.kind != "abort":  # An abort's manifest is written in advance, when more may yet be compiled.
             setup = replace(setup, compiled_functions=compiled_functions())
         manifest = PendingBundle(self._folder, 1, self._loop.rank, setup).because(cause).manifest([], [self._snapshot])
         manifest = saved.listed_in(manifest) if saved else manifest
         (self._folder / MANIFEST).write_text(manifest.to_json())
 
     def _write(self, name: str, pickled: Pickled) -> None:
-        self._expect(pickled.nbytes)
+        self._check_room(pickled.nbytes)
         with (self._folder / name).open("wb") as file:
             file.writelines(pickled.buffers())
             self._used += file.tell()
 
-    def _expect(self, size: int) -> None:
+    def _check_room(self, size: int) -> None:
         if self._used + size > self._limit:
-            cause = "the disk limit" if self._limit == self._asked else "half of the free disk space"
+            cause = "the disk limit" if self._limit == self._disk_limit else "half of the free disk space"
             self._refuse(
                 f"The epoch needs more than {self._limit / 2**20:,.1f} MiB, which is {cause}, after "
                 f"{len(self._steps)} steps. Raise disk_limit (--disk-limit), choose a larger disk with dirpath "

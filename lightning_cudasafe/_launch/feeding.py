@@ -19,7 +19,7 @@ from .._util.bugs import PACKAGE
 from .script import run_script
 
 _VISITOR = f"{PACKAGE}._loops.trial_run.bisect:visitor"
-_FETCHED_AHEAD = 2
+_FETCHED_AHEAD = 2  # batches that a loop may have taken before it runs a step
 
 
 class ScriptSearch:

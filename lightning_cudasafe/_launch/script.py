@@ -11,7 +11,7 @@ _TIME_TO_END = 2  # seconds
 _POLL = 1
 
 
-def run_script(command: list[str], variables: dict[str, str], is_late: Callable[[], bool] = bool) -> int:
+def run_script(command: list[str], variables: dict[str, str], is_late: Callable[[], bool] = lambda: False) -> int:
     """Run the script with its output on stderr, apart from the result. Raises TimeoutExpired once it `is_late`."""
     say("This is a trial run of the script. It changes none of your files, and what it prints is not of real training.")
     with subprocess.Popen(command, env=os.environ | variables, stdout=2, close_fds=False) as script:

@@ -33,7 +33,7 @@ _DEEPEST = 48
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _OF_A_LOADER = ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "collate_fn", "generator")
 
-_accumulators: dict[int, tuple[object, str]] = {}  # by id, each with its digest when this process first met it
+_first_digests: dict[int, tuple[object, str]] = {}  # by id, each list or set with its digest when first met
 
 
 def short(*parts: object) -> str:
@@ -104,7 +104,8 @@ class Digester:
         """
         if type(value) not in (list, set):
             return self.of(value)
-        return _accumulators.setdefault(id(value), (value, self.of(value)))[1]
+        _, digest = _first_digests.setdefault(id(value), (value, self.of(value)))
+        return digest
 
     def _contents(self, value: Any, depth: int) -> object:
         kind = type(value)

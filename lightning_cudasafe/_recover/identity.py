@@ -26,7 +26,7 @@ class Launch:
 
     name: str
     restarts: int = 0
-    homes: dict[str, str] = field(default_factory=dict)  # by job: Hydra gives each start a folder of its own
+    homes: dict[str, str] = field(default_factory=dict)  # each job's dirpath, since Hydra changes it at each start
     max_skipped: int | None = None
 
 

@@ -16,7 +16,7 @@ from .readings import compare, loaders_to_compare, opens_no_file
 
 CHECKPOINT = "the checkpoint that it starts from"
 
-_NAMED = 3  # differences in a message
+_MOST_NAMED = 3  # differences in a message
 
 
 @dataclass
@@ -93,7 +93,8 @@ class Matching:
         job = candidate.job
         is_restart = candidate.is_restart
         earlier = job.state.identity and job.state.identity.data  # a crash in the sanity check comes before it
-        if data and earlier and (differences := data.differences(earlier, is_restart=is_restart)):
+        differences = data.differences(earlier, is_restart=is_restart) if data and earlier else []
+        if differences:
             candidate.differences = differences
             return
         wanted = loaders_to_compare(job.crashes)
@@ -101,7 +102,7 @@ class Matching:
             candidate.doubt = "its loaders cannot be made before training begins"
         for name, loader in loaders.items():
             changed, compared, doubt = compare(name, loader, job.crashes)
-            # If all differ, the items may depend on the epoch. We cannot tell, so the launcher's word decides.
+            # If all differ, the items may depend on the epoch. We cannot tell, so a restart is trusted.
             if changed and not (is_restart and len(changed) == compared > 1):
                 candidate.differences = [f"dataset index {index} of {name}" for index in changed]
                 return
@@ -130,4 +131,4 @@ class Matching:
 
 
 def _differ(names: list[str]) -> str:
-    return f"it differs in {listed(names, _NAMED)}"
+    return f"it differs in {listed(names, _MOST_NAMED)}"

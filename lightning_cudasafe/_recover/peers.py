@@ -12,7 +12,7 @@ from .._bundle.saving import put_file
 from .._report.announce import warn
 from .job import RANKS, folder_of
 
-# Between them, these two cover every snapshot that is still held.
+# A rank holds only snapshots from its recent batches and a few older ones, so markers beyond these are removed.
 _RECENT_BATCHES = 64
 _OLDER_SNAPSHOTS = 4
 _LATEST = 3  # loop positions that stay in any case, because another rank may be behind

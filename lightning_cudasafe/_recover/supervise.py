@@ -32,7 +32,7 @@ def supervise(
     start: StartScript, max_restarts: int, max_skipped: int | None = None, prove: Prove = lambda *_: None
 ) -> int:
     """Run the script until the job finishes or must stop, and return its exit status."""
-    homes: dict[str, str] = {}
+    homes: dict[str, str] = {}  # the dirpath of each job that has crashed, by the job's name
     try:
         with unwinding(passes_on=False):  # A signal may also come between two starts.
             return _keep_starting(start, prove, max_restarts, max_skipped, homes)
@@ -49,7 +49,7 @@ def _keep_starting(
     restarts = 0
     while True:
         jobs = [Job(Path(home), each) for each, home in homes.items()]
-        awaited = {job.name: job.state.began for job in jobs if not job.state.resumes_itself}
+        began = {job.name: job.state.began for job in jobs if not job.state.resumes_itself}
         skips = next((job.skips for job in jobs if job.state.resumes_itself), SkipList())
         attempt = start(Launch(name, restarts, homes, max_skipped), skips)
         if attempt.interrupted_by:
@@ -58,7 +58,8 @@ def _keep_starting(
         crashes = attempt.crashes
         if not (homes or crashes):  # Nothing has happened that is ours to sum up.
             return status
-        is_resumed = not awaited or any(Job(Path(homes[each]), each).state.began > at for each, at in awaited.items())
+        # A start that takes up a job saves its own time as `began`.
+        is_resumed = not began or any(Job(Path(homes[each]), each).state.began > at for each, at in began.items())
         if status == 0:
             reason = "the script caught its crash and exited 0" if crashes else None
             return _end(homes, "has finished", reason, status)

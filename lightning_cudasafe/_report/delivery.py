@@ -110,13 +110,13 @@ def _on_screen() -> list[logging.Handler]:
 def _off_screen() -> Iterator[None]:
     """Keep our log messages from the handlers that write to the screen, within the block."""
 
-    def is_anothers(entry: logging.LogRecord) -> bool:
+    def is_from_another_logger(entry: logging.LogRecord) -> bool:
         return entry.name != _logger.name
 
     with ExitStack() as undo:
         for handler in _on_screen():
-            handler.addFilter(is_anothers)
-            undo.callback(handler.removeFilter, is_anothers)
+            handler.addFilter(is_from_another_logger)
+            undo.callback(handler.removeFilter, is_from_another_logger)
         yield
 
 
@@ -146,10 +146,10 @@ def _install_hooks() -> None:
     previous = sys.excepthook
 
     def excepthook(*exception: Any) -> None:
-        is_tracker = "sentry" in str(getattr(previous, "__module__", ""))  # it reads the notes, and then prints
+        is_sentry = "sentry" in str(getattr(previous, "__module__", ""))  # it reads the notes, and then prints
         for _, note, notes in _waiting:  # the report comes last instead, in colour and at the screen's width
             note.is_hidden = True
-            notes[:] = [each for each in notes if each is not note or is_tracker]
+            notes[:] = [each for each in notes if each is not note or is_sentry]
         previous(*exception)
         print_waiting()
 

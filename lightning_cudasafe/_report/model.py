@@ -137,7 +137,8 @@ class BatchField:
         return len(columns) > 1 and columns[-1] - columns[0] == len(columns) - 1
 
     def __str__(self) -> str:
-        if not (columns := self.columns):
+        columns = self.columns
+        if not columns:
             return self.path
         if self.is_slice:
             return f"{self.path}[..., {columns[0]}:{columns[-1] + 1}]"

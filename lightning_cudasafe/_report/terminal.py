@@ -74,7 +74,8 @@ def print_report(report: Diagnosis, console: "Console") -> None:
     if has_step and report.bundle and not _is_cured(report):
         can_debug = report.verdict == "reproduced"
         console.print(Text("  To stop at the failing op in a debugger:" if can_debug else "  To replay it again:"))
-        _print_command(command("cudasafe", "replay", report.bundle, *["--pdb"] * can_debug), console)
+        options = ["--pdb"] if can_debug else []
+        _print_command(command("cudasafe", "replay", report.bundle, *options), console)
 
 
 def _print_indented(content: "Table | Text", console: "Console") -> None:
@@ -115,7 +116,9 @@ def headline(report: Diagnosis) -> str:
 def place(module: str | None) -> str:
     if module is None:
         return "the step"
-    return f"module {module}" if module.isdecimal() else module or "the top-level module"
+    if not module:
+        return "the top-level module"
+    return f"module {module}" if module.isdecimal() else module
 
 
 def _rows(report: Diagnosis) -> Iterator[Row]:
@@ -156,7 +159,8 @@ def _rows(report: Diagnosis) -> Iterator[Row]:
     yield from (("lead", _lead(lead, report.step)) for lead in report.leads)
     if report.fix:
         yield "fix", report.fix
-    if (resume := report.resume) and resume.global_step:  # the first weights are worth nothing
+    resume = report.resume
+    if resume and resume.global_step:  # resuming from step 0 would save no training
         yield "resume", f"from global step {resume.global_step}, with {counted(resume.steps_lost, 'step')} lost"
     yield from (("caveat", caveat.message) for caveat in report.caveats if caveat.matters)
 
@@ -224,7 +228,7 @@ def _culprit(culprit: Culprit, report: Diagnosis) -> Iterator[Row]:
 
 
 def _adds_to_index(record: Record, culprit: Culprit) -> bool:
-    """Whether it says more than the line for its sample."""
+    """Whether a record's line would say more than the line for its sample."""
     shown = {text for labels in culprit.labels for text in labels.values()}
     is_inner = record.dataset != "loader.dataset" or record.index not in (culprit.dataset_indices or ())
     return is_inner or not shown.issuperset(record.fields.values())
@@ -269,11 +273,11 @@ def plot(divergence: Divergence) -> list[str]:
         _PLOT_HEIGHT - 1 if size is None else round(math.log(size / low) / span * (_PLOT_HEIGHT - 1)) for size in sizes
     ]
     ends = {_PLOT_HEIGHT - 1: f"{high:.2g}", 0: f"{low:.2g}"}
-    lines = [
-        f"{ends.get(level, ''):>8} |"
-        + "".join(" " if at != level else "*" if size else "!" for at, size in zip(levels, sizes, strict=True))
-        for level in reversed(range(_PLOT_HEIGHT))
-    ]
+    marks = ["*" if size else "!" for size in sizes]
+    lines = []
+    for level in reversed(range(_PLOT_HEIGHT)):
+        row = "".join(mark if at == level else " " for at, mark in zip(levels, marks, strict=True))
+        lines.append(f"{ends.get(level, ''):>8} |{row}")
     rates = [rate for rate in divergence.learning_rates if rate is not None]
     shown = " to ".join(dict.fromkeys(number(float(f"{rate:.3g}")) for rate in (*rates[:1], *rates[-1:])))
     return [

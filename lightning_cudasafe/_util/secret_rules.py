@@ -86,7 +86,7 @@ _PASSWORD_OPTIONS = {  # by the program. A long option says what it is, and is k
     "curl": rf"""(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user)(?:{_GAP}|=?["']?)[^\s"':]*:(?!//)""",
 }
 _ACCOUNT = rf"(?:login|account){_GAP}[^\s\\]+"
-# Each has the text that a match must contain, which is far quicker to look for, then a pattern and a name.
+# Each row has hints, a pattern and a name. The slow pattern is tried only on a text that contains one of the hints.
 _SHAPES = [
     (("://",), r"""://([^\s/"'<>{}:\0]*:[^\s/"'{}\0]+|[\w-]{20,})@""", "login"),
     # A password with a slash ends at the first @ that a host follows, or else at the last. A port is no password.

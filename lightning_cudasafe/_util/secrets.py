@@ -42,7 +42,7 @@ class Secrets:
                 self.add(name, value)
             self.learn_shapes(value)
             self.learn_names(value, is_code=False)
-        self._words.clear()  # nothing says that the program has read them
+        self._words.clear()  # the program may never have read these variables, and plain words turn up anywhere
 
     def add(self, name: str, value: str) -> None:
         if len(value) < _SHORTEST or len(self._anywhere) + len(self._words) >= _MOST_VALUES:

@@ -17,7 +17,7 @@ _POLL = 0.1  # seconds
 
 # A terminal or a scheduler may signal every process of the job, or only us. This helper process tells the two apart.
 # Nobody signals it alone, so if it got a signal too, so did the script.
-_BYSTANDER = """
+_SIGNAL_PROBE = """
 import signal, sys, time
 for number in map(int, sys.stdin):
     time.sleep(0.1)
@@ -29,7 +29,7 @@ def run_script(command: list[str], variables: dict[str, str]) -> tuple[int, set[
     """Run a command to its end. Return its exit status, and the signals that we received meanwhile."""
     received: list[int] = []
     with ExitStack() as stack:
-        bystander = stack.enter_context(_start_bystander()) if os.name == "posix" else None
+        probe = stack.enter_context(_start_probe()) if os.name == "posix" else None
         stack.enter_context(handling(_FORWARDED, received.append))
         child = stack.enter_context(_start_script(command, variables))
         handled = 0
@@ -38,7 +38,7 @@ def run_script(command: list[str], variables: dict[str, str]) -> tuple[int, set[
                 child.wait(_POLL)
             for number in received[handled:]:
                 handled += 1
-                if bystander is not None and not _was_sent_to_all(bystander, number):
+                if probe is not None and not _was_sent_to_all(probe, number):
                     child.send_signal(number)
     return child.returncode, set(received)
 
@@ -54,17 +54,17 @@ def _start_script(command: list[str], variables: dict[str, str]) -> subprocess.P
     return subprocess.Popen(command, env=os.environ | variables, close_fds=False, preexec_fn=end_with_us)
 
 
-def _start_bystander() -> subprocess.Popen[bytes]:
+def _start_probe() -> subprocess.Popen[bytes]:
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)  # the helper inherits this mask
     try:
-        command = [sys.executable, "-IS", "-c", _BYSTANDER]
+        command = [sys.executable, "-IS", "-c", _SIGNAL_PROBE]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _was_sent_to_all(bystander: subprocess.Popen[bytes], number: int) -> bool:
-    assert bystander.stdin and bystander.stdout
+def _was_sent_to_all(probe: subprocess.Popen[bytes], number: int) -> bool:
+    assert probe.stdin and probe.stdout
     with suppress(OSError):
-        bystander.stdin.write(b"%d\n" % number)
-    return bystander.stdout.readline() == b"1\n"
+        probe.stdin.write(b"%d\n" % number)
+    return probe.stdout.readline() == b"1\n"

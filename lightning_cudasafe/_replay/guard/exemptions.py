@@ -54,7 +54,8 @@ def open_network() -> Iterator[None]:
 
 def start_unguarded_thread() -> None:
     """Start the thread that `unguarded` uses. Landlock binds only its caller's thread and what that starts later."""
-    jobs = _jobs[os.getpid()] = SimpleQueue()
+    _jobs[os.getpid()] = SimpleQueue()
+    jobs = _jobs[os.getpid()]
 
     def serve() -> None:
         this_thread.is_exempt = True

@@ -72,7 +72,7 @@ def _call_with_path(function: Function, original: Function, path: object, *args:
         try:
             return function(original, _joined(path, kwargs.pop("dir_fd", None)), *args, **kwargs)
         except OSError as error:
-            error.filename = error.filename and os.fspath(path)  # the user knows nothing of its place
+            error.filename = error.filename and os.fspath(path)  # name the user's path, and not the view's copy
             raise
 
 
@@ -126,7 +126,8 @@ class _Files:
         return original(*self._view.to_open(path, flags), mode)
 
     def truncate(self, original: Function, path: str, length: int) -> None:
-        with open(self._view.to_open(path, os.O_WRONLY)[0], "ab") as file:
+        place, _ = self._view.to_open(path, os.O_WRONLY)
+        with open(place, "ab") as file:
             file.truncate(length)
 
     def create(self, original: Function, path: str, *args: Any, **kwargs: Any) -> None:

@@ -57,7 +57,7 @@ _PATH_ARGUMENTS = (
     _PathArgument("cv2", "imread", 0, "filename", _read),
     _PathArgument("pyarrow.parquet.core", "ParquetWriter.__init__", 0, "where", _write),
     _PathArgument("pyarrow.parquet.core", "read_table", 0, "source", _read),
-    _PathArgument("_gdbm", "open", 0, "filename", _update),  # under shelve, as the next
+    _PathArgument("_gdbm", "open", 0, "filename", _update),  # shelve uses this and the next
     _PathArgument("_dbm", "open", 0, "filename", partial(_update, suffixes=(".db", ".dir", ".pag"))),
 )
 

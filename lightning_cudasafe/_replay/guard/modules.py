@@ -34,7 +34,7 @@ def _execute(view: View, execute: Function, loader: SourceFileLoader, module: Mo
     try:
         _run(partial(execute, module), view, loader, module)
     finally:
-        view.last_found = None  # what an import has looked for is nothing to the module that asked for it
+        view.last_found = None  # a path that this module looked up must not be hidden for its importer
 
 
 @passes_on

@@ -12,8 +12,8 @@ from ..._util.errors import Refused, frames_of, headline, users_line
 # How native code words Landlock's refusal, how sqlite words ours, and what a server says if the run still has its port.
 _DENIED = ("Permission denied", "readonly database", "ddress already in use")
 
-so_far: list[str] = []
-in_imports: list[str] = []  # those after which a module was imported only in part
+so_far: list[str] = []  # a description of each refusal
+in_imports: list[str] = []  # the refusals that left a module imported only in part
 
 
 def note(action: str) -> None:
@@ -29,8 +29,10 @@ def refuse(action: str) -> NoReturn:
 def refusal_behind(error: BaseException) -> str | None:
     """Describe the refusal that led to the error, if one did. A library may have raised its own in place of ours."""
     chain = [error]
-    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+    earlier = error.__cause__ or error.__context__
+    while earlier and earlier not in chain:
         chain.append(earlier)
+        earlier = earlier.__cause__ or earlier.__context__
     for each in chain:
         if isinstance(each, Refused):
             return str(each)

@@ -150,7 +150,8 @@ class View:
             if os.path.isdir(old.place):
                 raise _error(errno.EXDEV, source)  # `shutil.move` then copies it
             shutil.copyfile(old.place, new.place)
-            return self.remove(old.name)
+            self.remove(old.name)
+            return
         self.remove(new.name)
         if self.is_writable(old.name):
             shutil.move(old.place, self.to_create(new.name))

@@ -63,7 +63,7 @@ def write_everything_half():
     manifest = extend(BUNDLE, read_manifest(BUNDLE), {})
     jobs.begin_work(BUNDLE)
     put_file(BUNDLE, "items-00000003.safetensors", [b"whole, but not listed"])
-    with jobs.taking_turns(FOLDER, "0123abcd", time.time()):
+    with jobs.claiming_lead(FOLDER, "0123abcd", time.time()):
         save_bundle(FOLDER, replace(manifest, run_id="f" * 32), {"step-00000000.safetensors": chunks(write_snapshot)})
 
 
