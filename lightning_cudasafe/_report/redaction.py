@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import PurePath
 
+from .model import Caveat
 from .report import Report
 
 
@@ -23,6 +24,7 @@ def redacted(report: Report) -> Report:
         chain=[replace(link, value=None) for link in report.chain],
         comparisons=[],
         batch=[replace(summary, low=None, high=None) for summary in report.batch],
+        caveats=[_without_error(caveat) for caveat in report.caveats],
         advice=[],
         token=None,
         triggers=[],
@@ -31,3 +33,8 @@ def redacted(report: Report) -> Report:
         needed_size=None,
         leads=[],
     )
+
+
+def _without_error(caveat: Caveat) -> Caveat:
+    """The caveat about a hook quotes the exception that the hook raised, and that may quote the data."""
+    return replace(caveat, message="A hook could not run in the replay.") if caveat.code == "hooks" else caveat

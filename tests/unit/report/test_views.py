@@ -6,6 +6,7 @@ import pytest
 from support.snapshots import assert_matches_snapshot
 
 from lightning_cudasafe._report import model
+from lightning_cudasafe._report.model import Caveat
 from lightning_cudasafe._report.redaction import redacted
 from lightning_cudasafe._report.report import Report, markdown, parse_report
 
@@ -107,6 +108,12 @@ def test_redaction_keeps_code_shapes_and_positions():
         assert getattr(left, name) == getattr(FULL, name)
     assert left.origin == replace(FULL.origin, given=None)
     assert (left.error, left.culprit.samples, left.batch[0].shape) == ("AcceleratorError", [1, 6], [8, 4])
+
+
+def test_redaction_drops_the_error_of_a_hook_that_could_not_run():
+    caveat = Caveat("hooks", "on_train_batch_end could not run in the replay (KeyError: 'ada').")
+    (left,) = redacted(replace(FULL, caveats=[caveat])).caveats
+    assert left == Caveat("hooks", "A hook could not run in the replay.")
 
 
 def test_free_text_goes_only_where_it_could_quote_the_data():
