@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 from .manifest import STRUCTURE
 
@@ -29,11 +29,19 @@ class ByteRange:
             yield self.pread(min(_CHUNK, self.length - start), self.offset + start)
 
 
+class HeaderEntry(TypedDict):
+    """What the header of a safetensors file says of one tensor."""
+
+    dtype: str
+    shape: list[int]
+    data_offsets: NotRequired[list[int]]
+
+
 class FilePart(NamedTuple):
     """One tensor of a safetensors file."""
 
     name: str
-    entry: dict[str, Any]  # in the file's header
+    entry: HeaderEntry
     data: ByteRange
 
 
@@ -61,7 +69,7 @@ def parts_of(file: ByteRange) -> list[FilePart]:
 
 
 def outline(snapshot: ByteRange) -> ByteRange:
-    """Return a snapshot's file without its large tensors."""
+    """Return a snapshot's outline, which is its file without the large tensors."""
 
     def is_kept(part: FilePart) -> bool:
         return part.name == STRUCTURE or is_small(part.data.length, is_floating="F" in part.entry["dtype"])
@@ -81,10 +89,10 @@ def rewritten(file: ByteRange, structure: bytes, rename: Callable[[str], str]) -
     return _file_of([*tensors, pickled])
 
 
-def joined(own: ByteRange, lenders: list[ByteRange], names: list[str]) -> ByteRange:
-    """Return `own` with the tensors in `names` added, each from the first of `lenders` that has it."""
-    lent = {part.name: part for lender in reversed(lenders) for part in parts_of(lender)}
-    parts = [*(lent[name] for name in names), *parts_of(own)]
+def joined(own: ByteRange, sources: list[ByteRange], names: list[str]) -> ByteRange:
+    """Return `own` with the tensors in `names` added, each from the first of `sources` that has it."""
+    by_name = {part.name: part for source in reversed(sources) for part in parts_of(source)}
+    parts = [*(by_name[name] for name in names), *parts_of(own)]
     return _file_of(sorted(parts, key=_element_bits, reverse=True))  # widest first keeps them aligned
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from operator import attrgetter
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from .._util.bugs import PACKAGE, is_users
 from .._util.secrets import is_withheld
@@ -23,7 +23,8 @@ from .revive import stored_state
 from .safe_reduce import is_proxy
 from .unpickling import unpickle
 
-SavedVariables = list[tuple[str, str, bytes]]  # a module, the path of a variable in it, and its pickle
+# Each is a module, the path of a variable in it, and its pickle. Bundles hold them, so they stay plain tuples.
+SavedVariables = list[tuple[str, str, bytes]]
 
 _TABLES = {"omegaconf.basecontainer": "BaseContainer._resolvers", "hydra.core.singleton": "Singleton._instances"}
 _LARGEST = 2**18  # bytes of one variable
@@ -43,7 +44,8 @@ def save(roots: set[str]) -> SavedVariables:
         with suppress(Exception):
             for key, value in attrgetter(path)(sys.modules[name]).items():
                 is_set_by_script = not key.startswith("oc.") if isinstance(key, str) else key.__name__ == "HydraConfig"
-                if is_set_by_script and (pickled := take_small_apart({key: value}, _LARGEST)):
+                pickled = take_small_apart({key: value}, _LARGEST) if is_set_by_script else None
+                if pickled:
                     saved.append((name, path, pickled))
     # Pickled code comes with the text of its file, so it is worth compressing.
     return [(module, path, zlib.compress(pickled, 1)) for module, path, pickled in saved]
@@ -52,17 +54,17 @@ def save(roots: set[str]) -> SavedVariables:
 def restore(saved: SavedVariables) -> None:
     """Set the saved variables, in place if possible, since other modules may have imported the objects themselves."""
     for module, path, pickled in saved:
-        with suppress(Exception):  # then it stays as the import left it, and the control shows whether that matters
+        with suppress(Exception):  # then the variable keeps the value that the import gave it
             if module in sys.modules or module in _TABLES:  # else the model does not use it
                 _restore(module, path, unpickle(zlib.decompress(pickled), _refuse))
 
 
-def _restore(module: str, path: str, new: Any) -> None:
+def _restore(module: str, path: str, new: object) -> None:
     *owners, name = path.split(".")
     owner = attrgetter(*owners)(sys.modules[module]) if owners else sys.modules[module]
     old = vars(owner).get(name)
     is_path_elsewhere = isinstance(new, (str, os.PathLike)) and os.path.isabs(new) and not os.path.exists(new)
-    if is_withheld(new):  # whatever the import left is not the run's value either
+    if is_withheld(new):  # a secret: the placeholder is set, so that a trial notes when it is read
         setattr(owner, name, new)
     elif module in _TABLES:
         vars(owner)[name].update(new | vars(owner)[name])
@@ -70,7 +72,7 @@ def _restore(module: str, path: str, new: Any) -> None:
         setattr(owner, name, new)
 
 
-def _refuse(kind: str) -> Any:
+def _refuse(kind: str) -> NoReturn:
     raise pickle.UnpicklingError(kind)
 
 
@@ -106,18 +108,18 @@ def _users_modules(roots: set[str]) -> list[ModuleType]:
     return [found[name] for name in sorted(found)]
 
 
-def _module_of(value: Any) -> str:
+def _module_of(value: object) -> str:
     if type(value) is ModuleType:
         return value.__name__
     return str((value if issubclass(type(value), (type, FunctionType)) else type(value)).__module__)
 
 
-def _is_off_limits(value: Any) -> bool:
+def _is_off_limits(value: object) -> bool:
     """Return whether a value must not be read: the environment has secrets, and a lazy proxy would load its target."""
     return value is os.environ or is_proxy(type(value)) or type(value) in weakref.ProxyTypes
 
 
-def _variables(module: ModuleType) -> Iterator[tuple[str, Any]]:
+def _variables(module: ModuleType) -> Iterator[tuple[str, object]]:
     """Yield the path and value of a module's data, of its classes' data, and of what the script has patched in."""
     for name, value in list(vars(module).items()):
         is_code = issubclass(type(value), (type, FunctionType))

@@ -11,7 +11,7 @@ import signal
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
 import torch
 
@@ -33,11 +33,11 @@ from .._util import secrets
 from .._util.device import Device
 from .._util.errors import explained, headline
 
-Upcoming = tuple[Any, Step, int]  # a batch, its step, and the number of loaders
+Upcoming = tuple[object, Step, int]  # a batch, its step, and the number of loaders
 
 _JOURNAL = "steps.jsonl"
 _TIME_FOR_ALL_ITEMS = 1800  # seconds
-_FIRST_SEED = 100  # past those that the judge tries
+_FIRST_SEED = 100  # larger than any seed that the judge tries
 _CRASHED = "crashed"
 _HEALTHY = "healthy"
 _REFUSAL = "refusal.txt"
@@ -60,7 +60,7 @@ class EpochStore:
         self._loop = loop
         self._device = Device(loop.device)
         self._folder = folder / f"rank{loop.rank}"
-        self._asked = limit
+        self._disk_limit = limit
         self._find_all = find_all
         self._setup = describe_setup(loop, stop_on_nonfinite)
         self._steps: list[StepInfo] = []
@@ -72,13 +72,13 @@ class EpochStore:
     def enter(self, phase: int) -> None:
         self.phase = PHASES[phase]
 
-    def add(self, info: StepInfo, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
+    def add(self, info: StepInfo, batch: object, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
         step = info.step
         if not self._steps or _epoch_of(self._steps[-1].step) != _epoch_of(step):
             self._begin_epoch(step)
         self._write_step(info, batch, moment)
 
-    def amend(self, info: StepInfo, batch: Any, moment: Moment) -> None:
+    def amend(self, info: StepInfo, batch: object, moment: Moment) -> None:
         self._steps.pop()
         self._write_step(info, batch, moment)
 
@@ -109,14 +109,13 @@ class EpochStore:
             self._refuse(f"The run failed outside its steps, in a loader, a hook or a callback: {headline(error)}")
         failed = self._steps[-1]
         if self._find_all:
-            self._add_the_rest(indices)
+            self._add_remaining_batches(indices)
         self._write_manifest(cause)
         (self._folder / _CRASHED).touch()
         nearest = sorted(self._steps, key=lambda info: abs(info.serial - failed.serial))
-        limits: dict[str, Any] = {}
+        saver = ItemSaver(indices.loaders(), StatePickler(self._loop), None)
         if self._find_all:
-            limits = {"seconds": _TIME_FOR_ALL_ITEMS, "room": self._limit - self._used}
-        saver = ItemSaver(indices.loaders(), StatePickler(self._loop), None, **limits)
+            saver = replace(saver, seconds=_TIME_FOR_ALL_ITEMS, room=self._limit - self._used)
         saver.save(self._folder, nearest, lambda saved: self._write_manifest(cause, saved))
 
     def abandon(self, reason: str) -> None:
@@ -134,13 +133,13 @@ class EpochStore:
         self._folder.mkdir(parents=True)
         self._steps = []
         self._used = 0
-        self._limit = min(self._asked, shutil.disk_usage(self._folder).free // 2)
+        self._limit = min(self._disk_limit, shutil.disk_usage(self._folder).free // 2)
         self._snapshot = SnapshotInfo(0, step, "full", True, snapshot.placeholders)
         secrets.start_over()
         self._write(self._snapshot.file, snapshot)
         self._write_manifest(Cause("abort", "Crash", "the process died", "step", step, None))  # if nothing is raised
 
-    def _add_the_rest(self, indices: LoaderIndices) -> None:
+    def _add_remaining_batches(self, indices: LoaderIndices) -> None:
         last = self._steps[-1]
         try:
             for batch, step, loaders in self._loop.remaining_batches([info.step for info in self._steps]):
@@ -150,11 +149,11 @@ class EpochStore:
         except Exception as error:
             self._refuse(f"The rest of the epoch could not be loaded: {explained(error)}")
 
-    def _write_step(self, info: StepInfo, batch: Any, moment: Moment) -> None:
+    def _write_step(self, info: StepInfo, batch: object, moment: Moment) -> None:
         info = replace(info, serial=len(self._steps))
         contents = take_step_apart(batch, moment)
         if self._find_all and info.serial == 0 and info.step.stage == "train" and info.epoch_length:
-            self._expect(contents.nbytes * info.epoch_length // 4)  # later batches may be smaller
+            self._check_room(contents.nbytes * info.epoch_length // 4)  # later batches may be smaller
         self._write(info.file, contents)
         with (self._folder / _JOURNAL).open("a") as journal:
             journal.write(json.dumps(asdict(info)) + "\n")
@@ -164,21 +163,21 @@ class EpochStore:
 
     def _write_manifest(self, cause: Cause, saved: SavedItems | None = None) -> None:
         setup = replace(self._setup, **changeable_setup())
-        if cause.kind != "abort":  # That one is written ahead of time, when more may yet be compiled.
+        if cause.kind != "abort":  # An abort's manifest is written in advance, when more may yet be compiled.
             setup = replace(setup, compiled_functions=compiled_functions())
         manifest = PendingBundle(self._folder, 1, self._loop.rank, setup).because(cause).manifest([], [self._snapshot])
         manifest = saved.listed_in(manifest) if saved else manifest
         (self._folder / MANIFEST).write_text(manifest.to_json())
 
     def _write(self, name: str, pickled: Pickled) -> None:
-        self._expect(pickled.nbytes)
+        self._check_room(pickled.nbytes)
         with (self._folder / name).open("wb") as file:
             file.writelines(pickled.buffers())
             self._used += file.tell()
 
-    def _expect(self, size: int) -> None:
+    def _check_room(self, size: int) -> None:
         if self._used + size > self._limit:
-            cause = "the disk limit" if self._limit == self._asked else "half of the free disk space"
+            cause = "the disk limit" if self._limit == self._disk_limit else "half of the free disk space"
             self._refuse(
                 f"The epoch needs more than {self._limit / 2**20:,.1f} MiB, which is {cause}, after "
                 f"{len(self._steps)} steps. Raise disk_limit (--disk-limit), choose a larger disk with dirpath "

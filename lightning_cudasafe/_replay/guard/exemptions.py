@@ -27,7 +27,7 @@ class _Network:
 
 this_thread = _ThisThread()
 network = _Network()
-_jobs: dict[int, SimpleQueue[tuple[Callable[[], Any], Future[Any]]]] = {}  # by process, since a fork has no threads
+_jobs: dict[int, SimpleQueue[tuple[Callable[[], object], Future[Any]]]] = {}  # by process, since a fork has no threads
 
 
 @contextmanager
@@ -54,7 +54,8 @@ def open_network() -> Iterator[None]:
 
 def start_unguarded_thread() -> None:
     """Start the thread that `unguarded` uses. Landlock binds only its caller's thread and what that starts later."""
-    jobs = _jobs[os.getpid()] = SimpleQueue()
+    _jobs[os.getpid()] = SimpleQueue()
+    jobs = _jobs[os.getpid()]
 
     def serve() -> None:
         this_thread.is_exempt = True
