@@ -1,7 +1,8 @@
 """Altered copies of a batch, for trials."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+
+import torch
 
 from .._bundle.containers import copied, replace_parts, walk
 from .layout import Layout, leaves_of
@@ -10,13 +11,13 @@ from .layout import Layout, leaves_of
 def fits(layout: Layout, replacement: Layout) -> bool:
     """Whether the replacement's samples can be put into this batch without changing a shape."""
 
-    def row_shapes(of: Layout) -> dict[str, Any]:
+    def row_shapes(of: Layout) -> dict[str, torch.Size]:
         return {path: of.leaves[path].movedim(axis, 0).shape[1:] for path, axis in of.rows.items()}
 
     return row_shapes(layout) == row_shapes(replacement) and layout.lists == replacement.lists
 
 
-def substitute(layout: Layout, swaps: Mapping[int, tuple[Layout, int]], only: str | None = None) -> Any:
+def substitute(layout: Layout, swaps: Mapping[int, tuple[Layout, int]], only: str | None = None) -> object:
     """Copy the batch with some samples replaced, in every field or `only` in one.
 
     `swaps` gives, for each sample to replace, another batch and the sample of it to put there.
@@ -41,7 +42,7 @@ def substitute(layout: Layout, swaps: Mapping[int, tuple[Layout, int]], only: st
     return replace_parts(batch, parts)
 
 
-def by_itself(layout: Layout, sample: int) -> Any:
+def by_itself(layout: Layout, sample: int) -> object:
     """Return a batch that holds only this sample."""
     batch = copied(layout.batch)
     everything = dict(walk(batch))
@@ -49,7 +50,7 @@ def by_itself(layout: Layout, sample: int) -> Any:
     return replace_parts(batch, parts | {name: everything[name][sample : sample + 1] for name in layout.lists})
 
 
-def cropped(layout: Layout, axes: Mapping[str, int], width: int) -> Any:
+def cropped(layout: Layout, axes: Mapping[str, int], width: int) -> object:
     """Return a copy of the batch in which each tensor in `axes` is cut to `width` along its axis."""
     parts = {path: layout.leaves[path].narrow(axis, 0, width).clone() for path, axis in axes.items()}
     return replace_parts(copied(layout.batch), parts)

@@ -13,7 +13,7 @@ KERNEL_CHECK = "kernel_check"  # a kernel that has no rule rejected its operands
 NONFINITE_LOSS = "nonfinite_loss"  # a fault only under stop_on_nonfinite
 EXCEPTION = "exception"  # raised outside any op
 NAN_IN_COLLECTIVE = "nan_in_collective"  # a fault only under TORCH_NCCL_NAN_CHECK
-_CAST_NAN = (-(2**63), 2**63 - 1, -(2**31), 2**31 - 1)
+_CAST_NAN = (-(2**63), 2**63 - 1, -(2**31), 2**31 - 1)  # what a NaN or an infinity becomes as an integer
 ABOUT_VALUES = re.compile(r"out of (bounds|range)|ind(ex|ices)|between|negative|invalid(?! for)|nan", re.IGNORECASE)
 
 

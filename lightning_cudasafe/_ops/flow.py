@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .ops import is_higher_order, map_tensors, tensors_in, uses_only_shape
+from .ops import Arguments, is_higher_order, map_tensors, tensors_in, uses_only_shape
 from .tape import TapeEntry
 
 Part = tuple[Tensor, Tensor]  # an operand, and a mask over it
@@ -20,7 +19,10 @@ class Flow:
 
     values: list[Part]
     choices: list[Part] = field(default_factory=list)  # indices and masks that chose those values
-    exact: bool = True  # if not, a guess by shape
+    exact: bool = True  # False if it was guessed from the shapes
+
+
+_Rule = Callable[[TapeEntry, Tensor], Flow]
 
 
 def flow(entry: TapeEntry, output: int, mask: Tensor) -> Flow:
@@ -62,7 +64,7 @@ def _pointwise(entry: TapeEntry, mask: Tensor) -> Flow:
     return Flow([_unbroadcast(operand, mask) for operand in _operands(entry)])
 
 
-def _pointwise_in(*names: str) -> Callable[[TapeEntry, Tensor], Flow]:
+def _pointwise_in(*names: str) -> _Rule:
     return lambda entry, mask: Flow(
         [_unbroadcast(operand, mask) for operand in tensors_in([entry.arguments.get(name) for name in names])]
     )
@@ -74,7 +76,7 @@ def _foreach(entry: TapeEntry, output: int, mask: Tensor) -> Flow:
     return Flow(parts[1:] if entry.name == "foreach_copy" else parts, exact=entry.name != "foreach_norm")
 
 
-def _selected(condition: Tensor, if_true: Any, if_false: Any, mask: Tensor) -> Flow:
+def _selected(condition: Tensor, if_true: Tensor | float, if_false: Tensor | float, mask: Tensor) -> Flow:
     branches = ((if_true, mask & condition.bool()), (if_false, mask & ~condition.bool()))
     values = [_unbroadcast(branch, taken) for branch, taken in branches if isinstance(branch, Tensor)]
     return Flow(values, [_unbroadcast(condition, mask)])
@@ -88,8 +90,11 @@ def _masked_fill(entry: TapeEntry, mask: Tensor) -> Flow:
     return _selected(entry.arguments["mask"], entry.arguments["value"], entry.arguments["self"], mask)
 
 
-def _moved(*names: str, choices: Callable[..., list[Part]] | None = None) -> Callable[[TapeEntry, Tensor], Flow]:
-    """Make the rule for an op that only moves elements. It runs the op again on their serial numbers."""
+def _moved(*names: str, choices: Callable[[Arguments, Tensor], list[Part]] | None = None) -> _Rule:
+    """Make the rule for an op that only moves the elements of the arguments `names`.
+
+    The rule numbers those elements, runs the op on the numbers, and sees which ones land under the mask.
+    """
 
     def rule(entry: TapeEntry, mask: Tensor) -> Flow:
         numbered: list[tuple[Tensor, int]] = []
@@ -119,7 +124,7 @@ def _only_along(mask: Tensor, dim: int) -> Tensor:
     return mask.movedim(dim, 0).reshape(mask.shape[dim], -1).any(1)
 
 
-def _index_choices(arguments: dict[str, Any], mask: Tensor) -> list[Part]:
+def _index_choices(arguments: Arguments, mask: Tensor) -> list[Part]:
     """Find the indices that chose the masked elements of `self[indices]`.
 
     The indices' common shape takes up one run of the result's dims.
@@ -241,7 +246,7 @@ def _guess(operand: Tensor, mask: Tensor, dims: list[int]) -> Part:
     return _everything(operand)
 
 
-def _same_shape(name: str, arguments: dict[str, Any], mask: Tensor) -> list[Part]:
+def _same_shape(name: str, arguments: Arguments, mask: Tensor) -> list[Part]:
     return [_unbroadcast(arguments[name], mask)]
 
 
@@ -251,7 +256,7 @@ _REARRANGING = (
     *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_nearest_exact2d", "masked_select"),
 )
 
-_FLOWS: dict[str, Callable[[TapeEntry, Tensor], Flow]] = {
+_FLOWS: dict[str, _Rule] = {
     **dict.fromkeys(("zero", "normal", "uniform", "random", "exponential"), _from_nothing),
     **dict.fromkeys(("to", "clone", "bucketize", "poisson"), _pointwise_in("self")),
     "searchsorted": _searchsorted,

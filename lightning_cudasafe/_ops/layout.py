@@ -1,10 +1,10 @@
-"""Which rows of a batch are one sample's, where it has a row for each. Dimension 0 is not always the answer."""
+"""Find which part of each tensor or list in a batch belongs to which sample. It is not always a row along dim 0."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from .._util.memory import is_dense
 _LOCATES = re.compile("id|index|offset|pos|start|row|line|shard", re.IGNORECASE)  # such fields are shown first
 
 
-def leaves_of(batch: Any, root: str = "batch") -> dict[str, Tensor]:
+def leaves_of(batch: object, root: str = "batch") -> dict[str, Tensor]:
     """Return every tensor under `root`, by its path. Numeric arrays appear as tensors over the same memory."""
     leaves = {}
     for path, part in walk(batch):
@@ -27,15 +27,16 @@ def leaves_of(batch: Any, root: str = "batch") -> dict[str, Tensor]:
     return leaves
 
 
-def is_same_batch(first: Any, second: Any) -> bool:
-    ours, theirs = (
-        {path: part for path, part in walk(batch) if isinstance(part, (int, float, str))} | leaves_of(batch)
-        for batch in (first, second)
-    )
+def is_same_batch(first: object, second: object) -> bool:
+    def values(batch: object) -> Mapping[str, object]:
+        return {path: part for path, part in walk(batch) if isinstance(part, (int, float, str))} | leaves_of(batch)
+
+    ours = values(first)
+    theirs = values(second)
     return ours.keys() == theirs.keys() and all(is_equal(part, theirs[path]) for path, part in ours.items())
 
 
-def is_equal(first: Any, second: Any) -> bool:
+def is_equal(first: object, second: object) -> bool:
     """Compare two tensors or plain values, with NaN equal to NaN."""
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return type(first) is type(second) and bool(first == second or (first != first and second != second))
@@ -52,11 +53,18 @@ class Collated:
     root: str
     size: int | None
     default_collate: bool
-    axes: Mapping[str, int] | None = None  # of every tensor and list with a row for each item, where items show that
+    axes: Mapping[str, int] | None = None  # from `axes_of`, if single items could be collated
 
     @property
     def leaves(self) -> dict[str, Tensor]:
         return leaves_of(self.batch, self.root)
+
+
+class ListItem(NamedTuple):
+    """One sample's item in a list that has an item for each."""
+
+    list_path: str
+    sample: int
 
 
 @dataclass(frozen=True)
@@ -70,21 +78,21 @@ class Layout:
     rows: dict[str, int] = field(default_factory=dict)  # tensors with a slice for each sample, and its axis
     lists: list[str] = field(default_factory=list)  # with one item per sample
 
-    def item_holding(self, path: str) -> tuple[str, int] | None:
+    def item_holding(self, path: str) -> ListItem | None:
         """Return the list of samples that `path` lies in, and the sample's position there."""
         name = next((name for name in self.lists if path.startswith(f"{name}[")), None)
-        return None if name is None else (name, int(path[len(name) + 1 :].partition("]")[0]))
+        return None if name is None else ListItem(name, int(path[len(name) + 1 :].partition("]")[0]))
 
     def samples_in(self, path: str, mask: Tensor) -> set[int] | None:
         """Return the samples that the masked elements belong to, or None if the tensor has no rows."""
         if (item := self.item_holding(path)) is not None:
-            return {item[1]}
+            return {item.sample}
         return set(mask.nonzero()[:, self.rows[path]].tolist()) if path in self.rows else None
 
     def field_of(self, path: str) -> str:
         """Return the path with `*` for the sample's position, so that it is the same for every sample."""
         item = self.item_holding(path)
-        return path if item is None else path.replace(f"{item[0]}[{item[1]}]", f"{item[0]}[*]", 1)
+        return path if item is None else path.replace(f"{item.list_path}[{item.sample}]", f"{item.list_path}[*]", 1)
 
     def parts(self, sample: int) -> dict[str, Any]:
         """Return the sample's tensors, numbers and strings, by their paths."""
@@ -111,7 +119,7 @@ class Layout:
                 found[_field_name(path if path in self.rows else path.removesuffix(f"[{sample}]"))] = str(part)
         return dict(sorted(found.items(), key=lambda field: with_integers and not _LOCATES.search(field[0])))
 
-    def of_one(self, batch: Any) -> "Layout":
+    def of_one(self, batch: object) -> "Layout":
         """Return the layout of a batch that the same collate function made of a single item."""
         return replace(self, batch=batch, size=1, leaves=leaves_of(batch))
 
@@ -120,13 +128,13 @@ def _field_name(path: str) -> str:
     return path.rpartition("['")[2][:-2] if path.endswith("']") else path.removeprefix("batch.")
 
 
-def axes_of(whole: Any, alone: Sequence[Any], root: str) -> dict[str, int]:
+def axes_of(whole: object, alone: Sequence[object], root: str) -> dict[str, int]:
     """Find the axis of each tensor and list that has a row for each item.
 
-    An item collated `alone` has one row there.
+    `alone` holds batches of one item each. The axis is the first that has size 1 in all of them, and more in `whole`.
     """
 
-    def shapes(batch: Any) -> dict[str, Sequence[int]]:
+    def shapes(batch: object) -> dict[str, Sequence[int]]:
         lists = {path: [len(part)] for path, part in walk(batch) if _is_sequence(part) and is_within(path, root)}
         return lists | {path: leaf.shape for path, leaf in leaves_of(batch, root).items()}
 
@@ -144,9 +152,10 @@ def find_layout(collated: Collated, peers: Sequence[Collated]) -> Layout | None:
 
     `peers` are other batches of the same loader. A pattern must hold in them too, or it is chance.
     """
-    if (size := _size(collated)) is None:
+    size = _size(collated)
+    if size is None:
         return None
-    others = [(peer.leaves, peer_size) for peer in peers if (peer_size := _size(peer))]
+    others = [(peer.leaves, count) for peer, count in zip(peers, map(_size, peers), strict=True) if count]
     leaves = collated.leaves
     is_known = collated.default_collate or collated.axes is not None
     is_assumed = size != collated.size and not is_known
@@ -158,7 +167,8 @@ def find_layout(collated: Collated, peers: Sequence[Collated]) -> Layout | None:
             possible = [0] if collated.default_collate or collated.size is None else list(range(leaf.dim()))
         sizes = [(leaf, size), *((peer[path], count) for peer, count in others if path in peer)]
         axes = [axis for axis in possible if all(each.shape[axis : axis + 1] == (count,) for each, count in sizes)]
-        if axes and layout.item_holding(path) is None and (len(axes) == 1 or size == 1):  # it may be time first
+        is_unambiguous = len(axes) == 1 or size == 1  # a square tensor may have time first
+        if axes and is_unambiguous and layout.item_holding(path) is None:
             layout.rows[path] = axes[0]
     return layout if layout.rows or layout.lists else None
 
@@ -182,7 +192,7 @@ def _size(collated: Collated) -> int | None:
     return common.pop() if len(common) == 1 and (collated.size is None or max(common) < collated.size) else None
 
 
-def _is_sequence(part: Any) -> bool:
+def _is_sequence(part: object) -> bool:
     strings = isinstance(part, np.ndarray) and part.ndim == 1 and part.dtype.kind in "UO"
     return strings or (isinstance(part, (list, tuple)) and not hasattr(part, "_fields"))
 

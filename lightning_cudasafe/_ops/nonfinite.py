@@ -7,10 +7,11 @@ from torch import Tensor
 
 from .._report.wording import number
 from .flow import Flow, Part
+from .ops import is_higher_order
 from .tape import TapeEntry
 
 _SUMS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "sum"}  # these make NaN only from two overflows
-_POLES = ("log", "atanh", "erfinv", "lgamma", "digamma")
+_SINGULAR = ("log", "atanh", "erfinv", "lgamma", "digamma")  # these are infinite at a finite input
 _ROLES = {"div": ("the dividend", "the divisor"), "pow": ("the base", "the exponent")}
 _OPERANDS = ("self", "tensor1", "tensor2", "other", "exponent")
 
@@ -25,7 +26,7 @@ def sources(entry: TapeEntry, found: Flow, values: Tensor) -> list[Part]:
     for test in tests:
         parts = [(operand, mask & test(operand)) for operand, mask in floats]
         if not found.exact and values.is_floating_point() and not any(mask.any() for _, mask in parts):
-            parts = [(operand, test(operand)) for operand, _ in floats]  # batch norm mixes rows, for one
+            parts = [(operand, test(operand)) for operand, _ in floats]  # the guess may miss: batch norm mixes rows
         parts = [(operand, mask) for operand, mask in parts if mask.any()]
         if parts:
             return parts
@@ -46,12 +47,12 @@ def is_overflow(entry: TapeEntry, found: Flow, values: Tensor) -> bool:
     singular = entry.name in ("div", "reciprocal", "rsqrt", "pow") and any(
         (t[mask] == 0).any() for t, mask in found.values
     )
-    return bool(values.isinf().any() or entry.name in _SUMS) and not singular and not entry.name.startswith(_POLES)
+    return bool(values.isinf().any() or entry.name in _SUMS) and not singular and not entry.name.startswith(_SINGULAR)
 
 
 def given(entry: TapeEntry, found: Flow, mask: Tensor, values: Tensor) -> str | None:
     """Describe the op's operands at the first of `values` that is not finite. `mask` says where those lie."""
-    if entry.op.namespace == "aten" and torch.Tag.pointwise in entry.op.tags:
+    if not is_higher_order(entry.op) and entry.op.namespace == "aten" and torch.Tag.pointwise in entry.op.tags:
         first = int((~values.isfinite()).nonzero()[0])
         place = tuple(mask.nonzero()[first].tolist())
         operands = [entry.arguments[name] for name in _OPERANDS if name in entry.arguments]

@@ -27,7 +27,7 @@ class Hit:
     nonfinite: bool
     chain: list[Link]
     element: tuple[int, ...]  # where the chain begins
-    # If several elements went into the bad value, this hit as it would be for each. Its own chain then names none.
+    # If several elements went into the bad value, there is a hit here for each, and `chain` names no element.
     candidates: tuple["Hit", ...] = ()
 
     @property
@@ -81,9 +81,10 @@ _COPYING |= {"flip", "roll", "constant_pad_nd", "sort", "where", "masked_fill", 
 def trace(
     tape: Tape, length: int, seeds: list[Part], state: Iterable[tuple[str, Tensor]], *, are_bad_values: bool
 ) -> Trace:
-    """Walk back from the last step's first `length` entries. This undoes the steps, so it works once.
+    """Find where the elements `seeds` came from. The failing op follows the last step's first `length` entries.
 
-    Unless `are_bad_values`, the seeds are only what the op was given.
+    `are_bad_values` is False if the failure names no bad value, so that the seeds are just what the op was given.
+    The walk undoes the tape's in-place writes, so a tape can be traced only once.
     """
     named = [(name, tensor, tape.known_key(tensor)) for name, tensor in state]
     weights = {known for _, tensor, known in named if known and isinstance(tensor, nn.Parameter)}
@@ -199,7 +200,7 @@ class _Walk:
     weights: set[StorageKey]
     from_batch: set[StorageKey]
     are_bad_values: bool
-    # If given, it is one of these walks. Each takes one route into a storage, so that its links fit its elements.
+    # The list that this walk is in, if it follows a single route. A second route into a storage adds a walk to it.
     routes: list["_Walk"] | None = None
     wanted: dict[StorageKey, Tensor] = field(default_factory=dict)  # a mask over each whole storage
     paths: dict[StorageKey, _Path] = field(default_factory=dict)

@@ -24,7 +24,7 @@ _FRAMEWORK = re.compile(
     r"-packages[/\\](torch|lightning|pytorch_lightning|lightning_fabric|lightning_utilities|accelerate)[/\\]"
 )
 _TRIAL_MODULE = f"{PACKAGE}._replay.trial"
-_IN_BETWEEN = ("pytorch_lightning.", "lightning.", f"{PACKAGE}._ops.", f"{PACKAGE}._replay.", "torch._ops")
+_FORWARDING_MODULES = ("pytorch_lightning.", "lightning.", f"{PACKAGE}._ops.", f"{PACKAGE}._replay.", "torch._ops")
 _NOT_THE_USERS = (str(Path(__file__).parents[1]), contextlib.__file__, "<")
 
 
@@ -131,11 +131,11 @@ def _in_step(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[FrameType, i
         module = frame.f_globals.get("__name__", "")
         if module == _TRIAL_MODULE:
             break
-        if not _is_in_between(module):
+        if not _only_forwards(module):
             kept.append((frame, line))
     return kept
 
 
 @cache
-def _is_in_between(module: str) -> bool:
-    return module.startswith(_IN_BETWEEN)
+def _only_forwards(module: str) -> bool:
+    return module.startswith(_FORWARDING_MODULES)

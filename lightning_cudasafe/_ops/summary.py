@@ -1,5 +1,6 @@
 """What a report shows of a tensor: its shape, range and NaN counts, and where its bad elements lie."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from .._report.model import Picture, TensorSummary
 
 _HEIGHT = 8
 _WIDTH = 48
-_BY_ID = ("convert_ids_to_tokens", "id_to_token", "id_to_piece")  # the methods of tokenizers that decode one id
+_DECODERS = ("convert_ids_to_tokens", "id_to_token", "id_to_piece")  # the methods of tokenizers that decode one id
 
 
 def summarise(name: str, tensor: Tensor) -> TensorSummary:
@@ -76,12 +77,12 @@ def layers_of_size(module: nn.Module, size: int) -> list[str]:
     return [name for name, part in module.named_modules() if size in [vars(part).get(width) for width in widths]]
 
 
-def decode(owners: list[Any], value: int, size: int) -> str | None:
+def decode(owners: Iterable[object], value: int, size: int) -> str | None:
     """Decode the id with a tokenizer that one of `owners` holds, if the table is about as large as its vocabulary."""
     for name, tokenizer in (pair for owner in owners for pair in getattr(owner, "__dict__", {}).items()):
         with suppress(Exception):
             if "tok" in name.lower() and value >= 0 and size >= _length(tokenizer) // 2 and value < _length(tokenizer):
-                method = next(filter(None, (getattr(tokenizer, each, None) for each in _BY_ID)), None)
+                method = next(filter(None, (getattr(tokenizer, each, None) for each in _DECODERS)), None)
                 return str(method(value) if method else tokenizer.decode([value]))
     return None
 

@@ -10,7 +10,8 @@ from .._report.model import BatchField, ValidRange
 from .ops import Arguments, tensors_in, with_tensor_replaced
 from .rules.checks import first_violation
 
-_MOST_COLUMNS = 0.75  # of a field's width. A table that takes more is given a shifted sequence, and so any column
+# A table that is given more than this share of a field's columns is given a shifted sequence, so every column counts.
+_MOST_COLUMNS = 0.75
 
 
 def operands_with_range(op: str, arguments: Arguments, value: float, valid: ValidRange) -> list[Tensor]:

@@ -6,7 +6,6 @@ each op its operands as they were. Views are not recorded: elements are identifi
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +13,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._bundle.byte_ranges import is_small
 from .._util.memory import is_dense
-from .ops import is_view, map_tensors, short_name, tensors_in, written_names
+from .ops import Arguments, Op, is_view, map_tensors, short_name, tensors_in, written_names
 from .sites import Site
 
-StorageKey = tuple[int, int]
+StorageKey = tuple[int, int]  # its address, and the size of an element
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -31,9 +30,9 @@ def key(tensor: Tensor) -> StorageKey:
 class TapeEntry:
     """One op, with its operands on the host and what it overwrote."""
 
-    op: Any
+    op: Op
     name: str
-    arguments: dict[str, Any]
+    arguments: Arguments
     site: Site
     written: list[Tensor]
     overwritten: list[Tensor]
@@ -60,7 +59,7 @@ class Tape:
     """Holds the taped steps, and a copy on the host (a mirror) of each device storage that they touch."""
 
     def __init__(self, limit: int, essential: Collection[int], weights: Iterable[Tensor]) -> None:
-        """Past a quarter of `limit` bytes, old steps that are not `essential` are forgotten. Past all, it gives up."""
+        """Steps that are not `essential` are dropped above a quarter of `limit` bytes. Above `limit`, taping raises."""
         self._limit = limit
         self._essential = essential
         large = [each.shape for each in weights if is_dense(each) and not is_small(each.nbytes, is_floating=True)]
@@ -100,7 +99,7 @@ class Tape:
         mirror = self._mirrors.get(StorageWeakRef(tensor.untyped_storage()))
         return None if mirror is None else (mirror.data_ptr(), tensor.element_size())
 
-    def before(self, op: Any, arguments: dict[str, Any], site: Site) -> TapeEntry | None:
+    def before(self, op: Op, arguments: Arguments, site: Site) -> TapeEntry | None:
         """Begin an entry for an op that is about to run. Returns None for an op that is not taped."""
         name = short_name(op)
         if is_view(op) or name in _UNINITIALISED:
@@ -111,7 +110,7 @@ class Tape:
         written = tensors_in([aliases[parameter] for parameter in written_names(op, arguments)])
         return TapeEntry(op, name, aliases, site, written, [tensor.clone() for tensor in written])
 
-    def after(self, entry: TapeEntry, arguments: dict[str, Any], result: Any) -> None:
+    def after(self, entry: TapeEntry, arguments: Arguments, result: object) -> None:
         """Complete the entry with the op's outputs, and add it to the step."""
         written = tensors_in([arguments[parameter] for parameter in written_names(entry.op, arguments)])
         for tensor in written:

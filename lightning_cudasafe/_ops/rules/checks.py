@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from ..._util.shape_only_tensors import is_shape_only
 from ..ops import MASK_DTYPES, Arguments
 from . import fixes
 
-Fix = str | Callable[[Any], str] | None
+Fix = str | Callable[[float], str] | None
 
 _GROUP_ALIGNMENT = 16  # bytes
 
@@ -41,11 +40,10 @@ class Violation:
 
 
 Violations = Iterator[Violation]
+Rule = Callable[[Arguments], Violations]
 
 
-def first_violation(
-    op: str, arguments: Arguments, rule: Callable[[Arguments], Violations] | None = None
-) -> Violation | None:
+def first_violation(op: str, arguments: Arguments, rule: Rule | None = None) -> Violation | None:
     """Check a call against the op's rule, or against `rule` if one is given."""
     try:
         return next((rule or RULES[op])(arguments), None)
@@ -92,7 +90,7 @@ def _indices(
         yield replace(violation, excess=max(int(index.max()) - size + 1, 0) or None, size=None if fix else size)
 
 
-def along_dim(*, wraps: bool = False) -> Callable[[Arguments], Violations]:
+def along_dim(*, wraps: bool = False) -> Rule:
     def rule(a: Arguments) -> Violations:
         size = a["self"].shape[a["dim"]] if a["self"].dim() else 1
         return _indices(a["index"], size, wraps=wraps, where=f" along dim {a['dim']}")
@@ -143,7 +141,8 @@ def _offsets(offsets: Tensor, total: int) -> Violations:
 def _grouped_mm(a: Arguments) -> Violations:
     left = a["self"]
     right = a["mat2"]
-    if (offsets := a["offs"]) is None:
+    offsets = a["offs"]
+    if offsets is None:
         return
     # The groups split one dim of each 2-D operand. With a 3-D left one they split the result's columns too.
     if left.dim() == 3:
@@ -260,7 +259,7 @@ def _repeat_interleave(a: Arguments) -> Violations:
         yield _count(repeats, torch.ones_like(repeats, dtype=torch.bool), problem, fixes.OUTPUT_SIZE)
 
 
-def max_unpool(*, wraps: bool = False) -> Callable[[Arguments], Violations]:
+def max_unpool(*, wraps: bool = False) -> Rule:
     return lambda a: _indices(a["indices"], math.prod(a["output_size"]), wraps=wraps, fix=fixes.UNPOOL)
 
 
@@ -279,7 +278,7 @@ def _assert_async(a: Arguments) -> Violations:
         yield Violation("failed_assertion", a["self"], a["self"] == 0, None, problem, fixes.ASSERTION)
 
 
-RULES: dict[str, Callable[[Arguments], Violations]] = {
+RULES: dict[str, Rule] = {
     "index": _advanced_indexing,
     "index_put": _advanced_indexing,
     "take": _flat_indexing,

@@ -7,21 +7,21 @@ Inductor turns some index ops into plain indexing, where -1 is the last row, and
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch._decomp import decomposition_table  # It holds the arithmetic that the compiler puts in an op's place.
+from torch._ops import OpOverload
 
 from ..ops import Arguments
-from .checks import Violations, along_dim, max_unpool
+from .checks import Rule, Violations, along_dim, max_unpool
 
 
 @dataclass(frozen=True)
 class Compiled:
     """How an op behaves in compiled code."""
 
-    rule: Callable[[Arguments], Violations]  # what it still checks
-    run: Callable[[Any, Arguments], Any]  # gives its result for operands that the eager kernel rejects
+    rule: Rule  # what it still checks
+    run: Callable[[OpOverload, Arguments], object]  # gives its result for operands that the eager kernel rejects
 
 
 def _wrapped(index: Tensor, size: int) -> Tensor:
@@ -37,22 +37,22 @@ def _index_reduce(arguments: Arguments) -> Violations:
     return along_dim(wraps=arguments["reduce"] == "mean")(arguments)
 
 
-def _run_wrapping(op: Any, arguments: Arguments) -> Any:
+def _run_wrapping(op: OpOverload, arguments: Arguments) -> object:
     size = arguments["self"].shape[arguments["dim"]] if arguments["self"].dim() else 1
     return op(**arguments | {"index": _wrapped(arguments["index"], size)})
 
 
-def _run_unpool(op: Any, arguments: Arguments) -> Any:
+def _run_unpool(op: OpOverload, arguments: Arguments) -> object:
     return op(**arguments | {"indices": _wrapped(arguments["indices"], math.prod(arguments["output_size"]))})
 
 
-def _run_bernoulli(op: Any, arguments: Arguments) -> Any:
+def _run_bernoulli(op: OpOverload, arguments: Arguments) -> object:
     """Compiled code compares a uniform draw with the probability, so any value acts as if it were clamped."""
     name = "p" if "p" in arguments else "self"
     return op(**arguments | {name: arguments[name].nan_to_num(0).clamp(0, 1)})
 
 
-def _run_decomposed(op: Any, arguments: Arguments) -> Any:
+def _run_decomposed(op: OpOverload, arguments: Arguments) -> object:
     return decomposition_table[op](**arguments)
 
 

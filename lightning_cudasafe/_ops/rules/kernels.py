@@ -13,15 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from ..._bundle.manifest import Setup
 from ..._util.bugs import call_for_user
 from ..._util.memory import is_dense
 from ..._util.shape_only_tensors import is_shape_only
-from ..ops import Arguments, map_tensors, tensors_in
+from ..ops import Arguments, Op, is_higher_order, map_tensors, tensors_in
 from .compiled import COMPILED, Compiled
 
-in_fused_kernel = ContextVar("in_fused_kernel", default=False)  # whose generated code may check no index
+# True while plain ops stand in for a fused kernel, whose generated code may check no index.
+in_fused_kernel = ContextVar("in_fused_kernel", default=False)
 
 _HALVES = (torch.float16, torch.bfloat16)
 # A GPU adds these products up in float32 too, and the CPU's own half-precision kernels are 10 to 20 times slower.
@@ -56,8 +58,8 @@ class Kernels:
             return arguments
         return as_cuda_reads(name, arguments, is_deterministic=torch.are_deterministic_algorithms_enabled())
 
-    def call(self, op: Any, name: str, args: Any, kwargs: Arguments, arguments: Arguments) -> Any:
-        if not self.imitates_device or op.namespace != "aten":
+    def call(self, op: Op, name: str, args: tuple[object, ...], kwargs: Arguments, arguments: Arguments) -> Any:
+        if not self.imitates_device or is_higher_order(op) or op.namespace != "aten":
             return call_for_user(op, *args, **kwargs)
         half = _only_half(op, arguments) if name in _PRODUCTS else None
         if half and not any(map(is_shape_only, tensors_in(args))):
@@ -103,15 +105,15 @@ def _is_sum_or_copy(arguments: Arguments) -> bool:
     return has_source and arguments.get("reduce") in (None, "add", "sum", "mean")
 
 
-def _only_half(op: Any, arguments: Arguments) -> torch.dtype | None:
+def _only_half(op: OpOverload, arguments: Arguments) -> torch.dtype | None:
     """Return the half-precision dtype that all the op's floating operands share, unless it writes to one."""
     dtypes = {tensor.dtype for tensor in tensors_in(list(arguments.values())) if tensor.is_floating_point()}
     is_plain = len(dtypes) == 1 and not op._schema.is_mutable and arguments.get("out_dtype") is None
     return next((dtype for dtype in _HALVES if is_plain and dtype in dtypes), None)
 
 
-def _in_float32(op: Any, arguments: Arguments, half: torch.dtype) -> Any:
-    def cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
+def _in_float32(op: OpOverload, arguments: Arguments, half: torch.dtype) -> object:
+    def cast(value: object, old: torch.dtype, new: torch.dtype) -> Any:
         return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, value)
 
     widened = {name: cast(value, half, torch.float32) for name, value in arguments.items()}
@@ -119,14 +121,15 @@ def _in_float32(op: Any, arguments: Arguments, half: torch.dtype) -> Any:
     return tuple(result) if len(op._schema.returns) > 1 else result
 
 
-def _saturate(result: Any, source: Any) -> None:
+def _saturate(result: Tensor, source: object) -> None:
     """Correct, in place, a cast of floats to integers.
 
     On the CPU a float that does not fit becomes the most negative integer. CUDA takes the nearest, and 0 for NaN. For
     64 bits on either side, NaN does become the most negative integer.
     """
-    is_cast = isinstance(source, Tensor) and is_dense(source) and source.is_floating_point() and source.itemsize > 1
-    if is_cast and result.dtype in (torch.int32, torch.int64):
+    if not (isinstance(source, Tensor) and is_dense(source) and source.is_floating_point() and source.itemsize > 1):
+        return
+    if result.dtype in (torch.int32, torch.int64):
         limits = torch.iinfo(result.dtype)
         result.masked_fill_(source.double() >= float(limits.max), limits.max)
         result.masked_fill_(source.isnan(), limits.min if 8 in (source.itemsize, result.itemsize) else 0)

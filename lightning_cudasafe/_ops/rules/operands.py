@@ -8,7 +8,7 @@ class Operands(NamedTuple):
 
     names: tuple[str, ...]
     by_element: bool = True  # each element is checked by itself, so the extremes of a large operand decide
-    by_row: bool = False  # and so is the sum of each row
+    by_row: bool = False  # the sum of each row is checked too
     is_rare: bool = False  # a step has few of these ops, and they cause most crashes
 
 
