@@ -7,14 +7,18 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import wraps
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._util import fault_handler
+
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
 
 _VARIABLE = "CUDASAFE_ATTACH"
 _TERMINATED = "terminated"  # the name of an empty file among the notes
@@ -28,11 +32,13 @@ class _Attachment(NamedTuple):
     """What a command passes to its script in the environment variable."""
 
     callback: str | None
-    arguments: dict[str, Any]
+    arguments: Mapping[str, object]
     options: dict[str, Any]
 
 
-def environment(callback: str | None = None, arguments: dict[str, Any] | None = None, **options: Any) -> dict[str, str]:
+def environment(
+    callback: str | None = None, arguments: Mapping[str, object] | None = None, **options: object
+) -> dict[str, str]:
     """Return the environment variables that attach us to a script. Its ranks inherit them.
 
     Args:
@@ -44,7 +50,7 @@ def environment(callback: str | None = None, arguments: dict[str, Any] | None = 
     return {_VARIABLE: json.dumps(attachment), "PYTHONPATH": os.pathsep.join(path)}
 
 
-def callbacks() -> list[Any]:
+def callbacks() -> list[object]:
     """Return the callbacks that a command adds to each Trainer. This is Lightning's entry point.
 
     Every Trainer calls it, so without the variable it does nothing and imports nothing.
@@ -129,7 +135,7 @@ def _attached() -> _Attachment:
 class _AfterImport:
     """An import hook that calls the function in `_TAPS` on each of those modules, once the module has run."""
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> "ModuleSpec | None":
         if name not in _TAPS:
             return None
         finders = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
@@ -138,7 +144,7 @@ class _AfterImport:
         if spec is not None:
             run = spec.loader.exec_module
 
-            def run_and_tap(module: Any) -> None:
+            def run_and_tap(module: ModuleType) -> None:
                 run(module)
                 _TAPS[name](module)
 
@@ -146,7 +152,7 @@ class _AfterImport:
         return spec
 
 
-def _tap_torch(torch: Any) -> None:
+def _tap_torch(torch: ModuleType) -> None:
     def begin() -> None:
         _begin("script", "begin", os.getpid())
 
@@ -157,7 +163,7 @@ def _tap_torch(torch: Any) -> None:
     torch.cuda._lazy_call(begin)  # there is no public way to learn that CUDA is starting
 
 
-def _tap_loaders(module: Any) -> None:
+def _tap_loaders(module: ModuleType) -> None:
     def begin() -> None:
         if not (_is_taken_over or _on_take_over or sys.modules["torch.utils.data"].get_worker_info()):
             _begin("bare", "BareLoop")
@@ -165,19 +171,19 @@ def _tap_loaders(module: Any) -> None:
     imported(f"{__package__}._data.tap:before_each_iterator")(module, begin)
 
 
-def _tap_trainers(module: Any) -> None:
+def _tap_trainers(module: ModuleType) -> None:
     kind = vars(module)["Trainer"]
     build = kind.__init__
 
     @wraps(build)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: object, *args: Any, **kwargs: Any) -> None:
         build(self, *args, **kwargs)
         _begin("huggingface.run", "attach", kind)
 
     kind.__init__ = __init__
 
 
-def _begin(loop: str, name: str, *args: Any) -> None:
+def _begin(loop: str, name: str, *args: object) -> None:
     """Import a module of `_loops`, and call what starts its recording."""
     try:
         getattr(import_module(f"{__package__}._loops.{loop}"), name)(*args)

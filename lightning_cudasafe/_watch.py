@@ -20,7 +20,7 @@ from ._report.report import Report
 
 
 def watch(
-    *parts: Any,
+    *parts: object,
     dirpath: str | os.PathLike[str] | None = None,
     diagnose: bool = True,
     time_limit: float = DEFAULT_TIME_LIMIT,
@@ -28,8 +28,8 @@ def watch(
     anchor_every: int | None = None,
     max_bundles: int = 10,
     stop_on_nonfinite: bool = False,
-    on_report: Callable[[Report], Any] | None = None,
-    describe: Callable[[Any, int], Any] | None = None,
+    on_report: Callable[[Report], object] | None = None,
+    describe: Callable[[Any, int], object] | None = None,
     skip: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     strict: bool = False,
     recover: bool = False,
@@ -85,7 +85,7 @@ def watch(
         raise TypeError(f"{error} The form is:{FORM}") from None
 
 
-def _variables_in(frame: FrameType) -> dict[str, Any]:
+def _variables_in(frame: FrameType) -> dict[str, object]:
     """Return a copy of a frame's local variables."""
     f_locals = frame.f_locals
     variables = dict(f_locals)

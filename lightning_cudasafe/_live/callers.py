@@ -12,7 +12,7 @@ from .._util.errors import owner_of
 from .names import ModuleNames
 
 _MOST_CODES = 20_000  # a notebook or a compiler keeps making more
-_IN_BETWEEN = ("pytorch_lightning.", "lightning.")  # their methods only pass a call on
+_FORWARDING_MODULES = ("pytorch_lightning.", "lightning.")  # their methods only pass a call on
 
 
 class Caller(NamedTuple):
@@ -43,7 +43,8 @@ class Callers:
     def find(self, frame: FrameType | None) -> Caller:
         """Search from `frame` outwards, up to the start of the step if one of our loops is running it."""
         codes = self._codes
-        found = module = None
+        found = None
+        module = None
         is_users = False
         while frame is not None and not (is_users and module is not None):
             code = codes.get(id(frame.f_code)) or self._learn(frame)
@@ -75,8 +76,10 @@ class Callers:
             self._codes.clear()
         code = frame.f_code
         module = str(frame.f_globals.get("__name__"))
-        is_method = code.co_argcount > 0 and code.co_varnames[0] == "self" and not module.startswith(_IN_BETWEEN)
+        has_self = code.co_argcount > 0 and code.co_varnames[0] == "self"
+        is_method = has_self and not module.startswith(_FORWARDING_MODULES)
         is_ours = module.startswith(f"{PACKAGE}.")
         variables = code.co_varnames + code.co_cellvars + code.co_freevars
-        self._codes[id(code)] = learnt = _Code(code, owner_of(frame), is_ours, is_method and not is_ours, variables)
+        learnt = _Code(code, owner_of(frame), is_ours, is_method and not is_ours, variables)
+        self._codes[id(code)] = learnt
         return learnt

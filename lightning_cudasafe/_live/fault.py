@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,8 +59,9 @@ class WitnessedFault:
 
 
 def find_fault(cause: Cause, setup: Setup) -> WitnessedFault | None:
-    """Return the first witness's broken rule that explains how the run ended, if there is one."""
-    for witness in cause.witness_log.witnesses if cause.witness_log else ():
+    """Return the first witnessed call whose broken rule explains how the run ended, if there is one."""
+    witnesses = cause.witness_log.witnesses if cause.witness_log else []
+    for witness in witnesses:
         finding = _finding(witness, setup)
         if finding is not None and _explains(finding.violation, witness, cause):
             return finding
@@ -155,7 +155,7 @@ def _rebuilt(witness: Witness) -> tuple[Arguments, dict[int, tuple[Tensor, int]]
     """Return a call's arguments, and by the id of each reduced operand its whole reduction and its original size."""
     reductions: dict[int, tuple[Tensor, int]] = {}
 
-    def rebuilt(value: Any) -> Any:
+    def rebuilt(value: object) -> object:
         if isinstance(value, list):
             return list(map(rebuilt, value))
         if not isinstance(value, dict):

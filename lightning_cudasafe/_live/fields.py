@@ -101,7 +101,8 @@ def offending_in(field: Tensor, finding: WitnessedFault) -> Tensor | None:
     if not holds(values, violation.operand[violation.offending][:1]):
         return None
     places = torch.arange(field.numel()).view(field.shape)
-    found = _by_reduction(values, places, finding) if finding.reduction is not None else _whole(values, places, finding)
+    find = _by_whole_operand if finding.reduction is None else _by_reduction
+    found = find(values, places, finding)
     if found is None:
         return None
     return torch.zeros(field.numel(), dtype=torch.bool).index_fill(0, found, True).view(field.shape)
@@ -114,18 +115,19 @@ def holds(field: Tensor, bad_values: Tensor) -> bool:
     return bool(torch.isin(values, wanted).any() or (wanted.isnan().any() and values.isnan().any()))
 
 
-def _whole(values: Tensor, places: Tensor, finding: WitnessedFault) -> Tensor | None:
+def _by_whole_operand(values: Tensor, places: Tensor, finding: WitnessedFault) -> Tensor | None:
     """Return the places in the field of the operand's bad elements, if the whole operand matches."""
     operand, offending = map(Tensor.flatten, unexpanded(finding.violation))
-    is_telling = len(operand) >= min(_FEWEST_ELEMENTS, len(places) if places.dim() else 1) and len(operand.unique()) > 1
+    rows = len(places) if places.dim() else 1
+    is_distinctive = len(operand) >= min(_FEWEST_ELEMENTS, rows) and len(operand.unique()) > 1
     if places.numel() == len(operand) and places.dim() and places.shape[-1] > 1:
         # A causal loss drops each row's first label, and pads its end.
         shifted = operand.view(places.shape)[..., :-1].flatten()
         bad = offending.view(places.shape)[..., :-1].flatten()
         moved = places[..., 1:].flatten()
-        if is_telling and bad.any() and is_equal(values[moved], shifted):
+        if is_distinctive and bad.any() and is_equal(values[moved], shifted):
             return moved[bad]
-    if not is_telling and places.numel() != len(operand):
+    if not is_distinctive and places.numel() != len(operand):
         return None
     for part in _parts(places, len(operand)):
         dims = range(part.dim())

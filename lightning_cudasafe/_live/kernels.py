@@ -1,6 +1,6 @@
 """Put one Python kernel before each op that has a rule, for as long as the witness or strict mode is in use.
 
-They stand at the BackendSelect key. That is in every call's key set and is idle for these ops, so no other op pays and
+Their dispatch key is BackendSelect. That is in every call's key set and is idle for these ops, so no other op pays and
 no kernel is replaced. It lies below autograd, modes and subclasses, so it sees plain tensors, on every thread.
 
 Entering one takes microseconds, so those of general indexing are taken away while the witness has no time for them.
@@ -19,8 +19,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
-from .._ops.ops import bind, rule_name
+from .._ops.ops import Arguments, bind, rule_name
 from .._ops.rules.operands import OPERANDS
 from .._util.bugs import passes_on
 from .._util.errors import gist
@@ -34,7 +35,7 @@ _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect
 _CUDA = torch._C.DispatchKey.CUDA
 _OF_THE_DEVICE = re.compile(r"(CUDA|HIP|cuDNN|driver) error|cudaError|_STATUS_")
 
-_MakeCalls = Callable[[Iterable[Callable[[], object]]], bool]
+_MakeCalls = Callable[[Iterable[Callable[[], object]]], bool]  # returns whether it made them
 
 
 class _Thread(threading.local):
@@ -53,18 +54,18 @@ class _Kernels:
 
     def register(self, make_calls: _MakeCalls) -> None:
         self._library = self._library or torch.library.Library("aten", "IMPL")
-        ops: list[Any] = []
+        ops: list[OpOverload] = []
         self.are_registered = make_calls(self._registrations(ops))
         if self.are_registered and hasattr(torch.library, "get_kernel"):  # from torch 2.9
             # Another thread may be waiting to enter a kernel at the moment that it is taken away.
-            _retired.append([torch.library.get_kernel(op, _KEY) for op in ops])
+            _kept_alive.append([torch.library.get_kernel(op, _KEY) for op in ops])
 
     def unregister(self, make_calls: _MakeCalls) -> None:
         """Reset the library through a private name: there is no public way to remove kernels at a known time."""
         if self.are_registered:
             self.are_registered = not make_calls([self._library.m.reset])
 
-    def _registrations(self, ops: list[Any]) -> Iterator[Callable[[], object]]:
+    def _registrations(self, ops: list[OpOverload]) -> Iterator[Callable[[], object]]:
         """Yield a call that registers each kernel, and add its op to `ops`.
 
         `Library.impl` would refuse the script a kernel of its own later. One that the script has already put there
@@ -85,19 +86,22 @@ class _State:
         self.general = _Kernels(is_rare=False)
         self.witnessing: Witnessing | None = None
         self.forgiver: Forgiver | None = None
-        self.witnesses = self.strict = self.debuggers = 0
+        self.witnesses = 0  # this and the next two count the open `with` blocks that ask for each
+        self.strict = 0
+        self.debuggers = 0
 
 
 _thread = _Thread()
 _state = _State()
-_retired: deque[list[Any]] = deque(maxlen=8)
+_kept_alive: deque[list[object]] = deque(maxlen=8)
 
 
 @contextmanager
 def witnessing() -> Iterator[Witnessing]:
     """Run the witness for as long as the block lasts."""
     with _state.lock:
-        _state.witnessing = witness = _state.witnessing or Witnessing(_pace)
+        witness = _state.witnessing or Witnessing(_pace)
+        _state.witnessing = witness
     with _in_use("witnesses"):
         yield witness
 
@@ -137,7 +141,7 @@ def forgiving(forgiver: Forgiver) -> Iterator[None]:
 @contextmanager
 def _in_use(counter: str, count: int = 1) -> Iterator[None]:
     """Keep the kernels registered during the block, and add `count` to the field of `_State` that `counter` names."""
-    state = _state  # a fork has another
+    state = _state  # `_after_fork` replaces the global
     with state.lock:
         setattr(state, counter, getattr(state, counter) + count)
         if not state.general.are_registered and (state.strict or not state.rare.are_registered):
@@ -167,7 +171,7 @@ def _call_now(calls: Iterable[Callable[[], object]]) -> bool:
 def _pace() -> None:
     """Remove the kernels of general indexing while its time is spent, and bring them back afterwards.
 
-    While the witness is thinned, this is called at each step and each rare op, whose kernels always stay.
+    While its time is spent, this is called at each step and each rare op, whose kernels always stay.
     """
     state = _state
     with state.lock:
@@ -181,7 +185,7 @@ def _pace() -> None:
             kernels.register(call_while_others_wait)
         witness.is_thinned = not kernels.are_registered
         if witness.is_thinned:
-            witness.ring.pass_over()  # it stands for the calls that go by unseen from here on
+            witness.ring.pass_over()  # one count for all the calls that will now be missed
 
 
 def _after_fork() -> None:
@@ -192,7 +196,7 @@ def _after_fork() -> None:
 
 
 @cache
-def _kernels(is_rare: bool) -> dict[str, tuple[Any, Callable[..., Any]]]:
+def _kernels(is_rare: bool) -> dict[str, tuple[OpOverload, Callable[..., Any]]]:
     """Make a kernel for each op of the group. A composite op gets none, since its parts are dispatched too."""
     found = {}
     for name in torch._C._dispatch_get_all_op_names():
@@ -207,7 +211,7 @@ def _kernels(is_rare: bool) -> dict[str, tuple[Any, Callable[..., Any]]]:
     return found
 
 
-def _kernel(op: Any, rule: str) -> Callable[..., Any]:
+def _kernel(op: OpOverload, rule: str) -> Callable[..., Any]:
     redispatch = op._handle.redispatch_boxed  # what `op.redispatch` calls, without its frame
     is_rare = OPERANDS[rule].is_rare
     defaults = bind(op, (), {})
@@ -239,7 +243,7 @@ def _kernel(op: Any, rule: str) -> Callable[..., Any]:
     return kernel
 
 
-def _before(rule: str, arguments: dict[str, Any], frame: FrameType | None) -> int | None:
+def _before(rule: str, arguments: Arguments, frame: FrameType | None) -> int | None:
     """Check or copy the operands. Returns the ring's entry, if the call got one."""
     state = _state
     first = _first_of(arguments)
@@ -252,7 +256,7 @@ def _before(rule: str, arguments: dict[str, Any], frame: FrameType | None) -> in
     return None
 
 
-def _after(error: Exception, entry: int | None, rule: str, arguments: dict[str, Any], frame: FrameType | None) -> None:
+def _after(error: Exception, entry: int | None, rule: str, arguments: Arguments, frame: FrameType | None) -> None:
     """Tell the witness that the op raised, unless the error is the device's."""
     witness = _state.witnessing
     first = _first_of(arguments)
@@ -264,7 +268,7 @@ def _after(error: Exception, entry: int | None, rule: str, arguments: dict[str, 
         witness.after_error(rule, arguments, frame, gist(error))
 
 
-def _first_of(arguments: dict[str, Any]) -> Tensor | None:
+def _first_of(arguments: Arguments) -> Tensor | None:
     """Return the first argument, which says where the op runs, or None if it is no plain tensor with values."""
     first: Tensor = next(iter(arguments.values()))
     if type(first).__torch_dispatch__ is not Tensor.__torch_dispatch__ or first.layout is not torch.strided:

@@ -71,7 +71,8 @@ class ModuleNames:
 def _all_modules() -> list[nn.Module]:
     """List every live module.
 
-    The first line is one call into C: a thread that ran while we held its unfinished tuple would fail.
+    `gc.get_objects` also returns tuples that other threads are still filling, and such a thread fails if it runs while
+    we hold one. So the first line fetches and filters in one call into C, which keeps the GIL.
     """
     callables: list[Any] = list(filter(callable, chain.from_iterable(starmap(gc.get_objects, [()]))))
     return [each for each in callables if issubclass(type(each), nn.Module)]

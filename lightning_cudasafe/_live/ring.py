@@ -12,7 +12,7 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._bundle.witnesses import Witness, WitnessedTensor, WitnessLog
 from .._report.model import Source
@@ -30,7 +30,7 @@ _HEADER = struct.Struct("qq")  # of a segment: its serial number, and where its 
 _ENTRY = struct.Struct("6i8x")  # its size, its state, its note's start and end, and its last operand's start and end
 _STATE = struct.Struct("i")
 _COUNT = struct.Struct("q")
-_PASSED_OVER = _SEGMENTS * _SEGMENT  # where that count lies
+_PASSED_OVER = _SEGMENTS * _SEGMENT  # the offset of the count of calls that got no entry
 _SIZE = _PASSED_OVER + mmap.PAGESIZE
 _MARK = bytes.fromhex("f3d9b7e5c1ab9d87")  # no valid operand of two bytes or more begins or ends so
 _MARK_SIZE = len(_MARK)
@@ -41,18 +41,19 @@ class Note(NamedTuple):
 
     op: str
     # A tensor is a tuple of its shape, strides and dtype. An operand adds its stored shape, is_reduced, start and size.
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     file: str | None
     line: int
     module: str | None
     step: tuple[str, int] | None  # the recorder's run id, and the step's serial
     queue: tuple[int | None, int, int]  # its device, its stream and its thread
-    passed_over: int  # calls before it
+    passed_over: int  # how many calls before this one got no entry
     backward_of: str | None
     raised: str | None
 
 
-Call = tuple[int, Note]  # where its entry begins, and its note
+_Memory = mmap.mmap | bytes  # the ring, or a copy of it
+_Call = tuple[int, Note]  # where its entry begins, and its note
 
 
 class Ring:
@@ -114,7 +115,7 @@ class Ring:
         number = (self._serial + 1) % _SEGMENTS
         if own := self._entries[number]:
             later = self._entries[(number + 1) % _SEGMENTS]
-            if not all(_is_over(self.memory, entry) for entry in (*later[-1:], *reversed(own))):
+            if not all(_is_finished(self.memory, entry) for entry in (*later[-1:], *reversed(own))):
                 return False
         self._entries[number] = []
         self._serial += 1
@@ -129,12 +130,12 @@ def read_file(file: int, run_id: str) -> WitnessLog:
     return read(os.pread(file, _SIZE, 0), run_id)
 
 
-def read(memory: Any, run_id: str) -> WitnessLog:
+def read(memory: _Memory, run_id: str) -> WitnessLog:
     """Return the last copy that landed from each device, stream and thread.
 
     The device survived the ops before those. If a step made such a call more than once, the latest are returned too.
     """
-    latest: dict[object, Call] = {}
+    latest: dict[object, _Call] = {}
     landed = []
     seen_up_to = 0
     for entry in _entries_in(memory):
@@ -153,7 +154,7 @@ def read(memory: Any, run_id: str) -> WitnessLog:
     return WitnessLog(witnesses[-_MOST_QUEUES:], passed_over - seen_up_to, earlier)
 
 
-def _repeated(landed: list[Call], lasts: Collection[Call]) -> list[Call]:
+def _repeated(landed: list[_Call], lasts: Collection[_Call]) -> list[_Call]:
     """Return the other calls of the same op and module as one of `lasts`, from the steps that made more than one."""
     places = {(note.op, note.module) for _, note in lasts}
     alike = [(entry, note) for entry, note in landed if (note.op, note.module) in places]
@@ -162,7 +163,7 @@ def _repeated(landed: list[Call], lasts: Collection[Call]) -> list[Call]:
     return [(entry, note) for entry, note in others if in_step[note.op, note.module, note.step] > 1]
 
 
-def _entries_in(memory: Any) -> Iterator[int]:
+def _entries_in(memory: _Memory) -> Iterator[int]:
     """Yield where each entry begins, oldest first."""
     starts = range(0, _PASSED_OVER, _SEGMENT)
     for start in sorted(starts, key=lambda start: _HEADER.unpack_from(memory, start)):
@@ -172,20 +173,20 @@ def _entries_in(memory: Any) -> Iterator[int]:
             entry += _ENTRY.unpack_from(memory, entry)[0]
 
 
-def _is_over(memory: Any, entry: int) -> bool:
+def _is_finished(memory: _Memory, entry: int) -> bool:
     _, state, _, _, first, last = _ENTRY.unpack_from(memory, entry)
     return state == WITHDRAWN or _has_landed(memory, first, last)
 
 
-def _has_landed(memory: Any, first: int, last: int) -> bool:
+def _has_landed(memory: _Memory, first: int, last: int) -> bool:
     """Whether the copy has overwritten the marks. Both ends count: a copy on another stream can be cut part way."""
     if _MARK.startswith(memory[first : min(first + _MARK_SIZE, last)]):
         return False
     return last - first < 2 * _MARK_SIZE or memory[last - _MARK_SIZE : last] != _MARK
 
 
-def _witness(memory: Any, entry: int, note: Note, run_id: str) -> Witness:
-    def plain(value: Any) -> Any:
+def _witness(memory: _Memory, entry: int, note: Note, run_id: str) -> Witness:
+    def plain(value: object) -> object:
         if type(value) is list:
             return list(map(plain, value))
         if type(value) is not tuple:
@@ -199,6 +200,7 @@ def _witness(memory: Any, entry: int, note: Note, run_id: str) -> Witness:
         return asdict(WitnessedTensor(list(shape), list(stride), dtype, list(stored_shape), is_reduced, data))
 
     source = Source(note.file, note.line, linecache.getline(note.file, note.line).strip()) if note.file else None
-    serial = note.step[1] if note.step and note.step[0] == run_id else None
+    step_run_id, step_serial = note.step or (None, None)
+    serial = step_serial if step_run_id == run_id else None
     arguments = {name: plain(value) for name, value in note.arguments.items()}
     return Witness(note.op, arguments, source, note.module, serial, note.backward_of, note.raised)

@@ -5,11 +5,12 @@ import pdb
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._ops.ops import Arguments
 from .._ops.rules.checks import Violation, first_violation
 from .._ops.rules.kernels import as_cuda_reads
 from .._report.announce import say
@@ -20,12 +21,22 @@ from .._util.device import waits_allowed
 from .callers import Callers
 from .fault import WitnessedFault, report_of, unexpanded
 
-# It is told of each check, with what was found or None, and says whether the operand may be overwritten.
+# Called after each check with the fault, or None. It returns whether to overwrite the bad values instead of raising.
 Forgiver = Callable[[WitnessedFault | None], bool]
 
 _MOST_OPERANDS = 3  # of one op, that may each break a rule
+
+
+class _Overwritten(NamedTuple):
+    """The bad elements of an operand, as they were."""
+
+    operand: Tensor
+    mask: Tensor
+    values: Tensor
+
+
 _callers = Callers()
-_overwritten: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=1024)  # an operand, a mask, and the values there
+_overwritten: deque[_Overwritten] = deque(maxlen=1024)
 
 
 class OperandError(IndexError, RuntimeError):
@@ -40,7 +51,7 @@ class OperandError(IndexError, RuntimeError):
 
 def check(
     op: str,
-    arguments: dict[str, Any],
+    arguments: Arguments,
     device: torch.device,
     frame: FrameType | None,
     *,
@@ -60,7 +71,7 @@ def check(
         caller, module = _callers.find(frame)
         node = torch._C._current_autograd_node()
         finding = WitnessedFault.of(op, violation, _source(caller), module, node.name() if node else None)
-        if forgiver is not None and forgiver(finding) and _made_harmless(op, arguments, violation):
+        if forgiver is not None and forgiver(finding) and _overwrite(op, arguments, violation):
             return
     error = OperandError(f"{finding.op}: {finding.problem}" + (f", in {place(module)}" if module else ""))
     error.report = report_of(finding, "", f"OperandError: {error}")
@@ -77,7 +88,7 @@ def check(
         del error  # or it and this frame would keep each other alive, and the step's tensors with them
 
 
-def _made_harmless(op: str, arguments: dict[str, Any], violation: Violation | None) -> bool:
+def _overwrite(op: str, arguments: Arguments, violation: Violation | None) -> bool:
     """Overwrite the bad elements, and return whether the rule then holds.
 
     It works in place, since the backward pass has saved that very tensor.
@@ -85,7 +96,7 @@ def _made_harmless(op: str, arguments: dict[str, Any], violation: Violation | No
     for _ in range(_MOST_OPERANDS):
         if violation is not None:
             operand, offending = unexpanded(violation)
-            _overwritten.append((operand, offending, operand[offending]))
+            _overwritten.append(_Overwritten(operand, offending, operand[offending]))
             operand.masked_fill_(offending, 1 if violation.rule == "bad_sampling_weights" else 0)
             violation = first_violation(op, arguments)
     return violation is None

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +40,7 @@ class Witnessing:
     """The witness of one process, with its ring, its time budgets, and the step that each thread is in."""
 
     def __init__(self, pace: Callable[[], None]) -> None:
-        """`pace` is called at each step while it `is_thinned`."""
+        """`pace` is called at each step while general indexing is out of time. It removes or restores those kernels."""
         self.is_thinned = False  # general indexing has run out of time
         self._pace = pace
         self.ring = ring.Ring()
@@ -50,7 +49,7 @@ class Witnessing:
         self.has_saved_a_crash = False
         self.has_refusal_in_step = False
         self.on_unrecorded: Callable[[torch.device], None] | None = None  # called once, at an op with no recorder
-        self._steps: dict[int, tuple[str, int]] = {}
+        self._steps: dict[int, tuple[str, int]] = {}  # by thread: the recorder's run id, and the step's serial
         self._latest_step: tuple[str, int] | None = None  # for autograd's threads
         self._copied = 0  # bytes in this step
         self._step_began = -math.inf
@@ -59,7 +58,9 @@ class Witnessing:
         self._is_pinned: bool | None = None
 
     def begin_step(self, run_id: str, serial: int) -> None:
-        self._steps[threading.get_ident()] = self._latest_step = run_id, serial
+        step = run_id, serial
+        self._steps[threading.get_ident()] = step
+        self._latest_step = step
         self._copied = 0
         self._step_began = perf_counter()
         self.has_refusal_in_step = False
@@ -129,11 +130,12 @@ class Witnessing:
         file, line = (caller.f_code.co_filename, caller.f_lineno) if caller else (None, 0)
         thread = threading.get_ident()
         # The public call for the stream takes 10 times as long. Every device's default stream is 0.
-        queue = device.index, 0 if raised else torch._C._cuda_getCurrentRawStream(device.index), thread
+        stream = 0 if raised else torch._C._cuda_getCurrentRawStream(device.index)
+        queue = device.index, stream, thread
         node = torch._C._current_autograd_node()
         step = self._steps.get(thread) or self._latest_step
         backward_of = node and node.name()
-        note = pickle.dumps(
+        note = pickle.dumps(  # the fields of a `ring.Note`
             (op, copies.described, file, line, module, step, queue, self.ring.passed_over, backward_of, raised)
         )
         last, last_start = copies.tensors[-1]
@@ -146,7 +148,8 @@ class Witnessing:
         try:
             for tensor, start in copies.tensors:
                 view = self._views.get(tensor.dtype)
-                view = self._view(tensor.dtype) if view is None else view
+                if view is None:
+                    view = self._view(tensor.dtype)
                 target = view.as_strided(tensor.shape, tensor.stride(), (data + start) // tensor.itemsize)
                 target.copy_(tensor, True)  # without blocking. A keyword is slower
         except BaseException:
@@ -192,12 +195,12 @@ class _Copies:
         self._largest = largest
         self._ignored = arguments.get("ignore_index")
         names = operands.names if "p" in arguments or operands.names != ("p",) else ("self",)  # as in `bernoulli(x)`
-        self.described = described = arguments.copy()
+        self.described = arguments.copy()
         for name, value in arguments.items():
             if type(value) not in _PLAIN:
-                described[name] = self._describe(value, name if name in names else None)
+                self.described[name] = self._describe(value, name if name in names else None)
 
-    def _describe(self, value: Any, operand: str | None) -> Any:
+    def _describe(self, value: object, operand: str | None) -> object:
         if isinstance(value, Tensor):
             layout = tuple(value.shape), value.stride(), _DTYPES[value.dtype]
             return layout + self._add(value, operand) if operand and value.numel() else layout
@@ -208,6 +211,7 @@ class _Copies:
         return [self._describe(each, operand) for each in value]
 
     def _add(self, tensor: Tensor, name: str) -> tuple[tuple[int, ...], bool, int, int]:
+        """Add an operand to those to copy, and return the fields that it adds in `Note.arguments`."""
         is_reduced = False
         if not tensor.is_contiguous() or tensor.nbytes > self._largest or tensor.device != self._device:
             tensor, is_reduced = self._fit_to_copy(tensor, name)
@@ -224,9 +228,10 @@ class _Copies:
         if not tensor.is_contiguous():
             tensor = _without_repeats(tensor)
         is_reduced = tensor.nbytes > self._largest
-        if is_reduced and (tensor.dtype in MASK_DTYPES if name == "indices" else not self._operands.by_element):
-            raise _TooLarge
         if is_reduced:
+            can_reduce = tensor.dtype not in MASK_DTYPES if name == "indices" else self._operands.by_element
+            if not can_reduce:
+                raise _TooLarge
             tensor = reduced(tensor, self._ignored, by_row=self._operands.by_row)
         if tensor.device != self._device:  # so that its copy lands in the device's order, as an index from the host
             if tensor.is_cpu:  # an upload would tie the user's pinned block to a stream, and freeing it could abort
