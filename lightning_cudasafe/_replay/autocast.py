@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from .._ops.ops import map_tensors, tensors_in
 from .._ops.placement import is_on_host
@@ -17,7 +18,7 @@ from .._util.bugs import passes_on
 from .._util.patches import Patches
 from .spawn import are_gpus_hidden
 
-# CUDA's lists, from ATen/autocast_mode.h. Every overload that torch registers for CUDA's autocast is meant.
+# CUDA's lists, from ATen/autocast_mode.h. A name covers each overload that CUDA's autocast registers.
 LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
 prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot
 lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _thnn_fused_lstm_cell _thnn_fused_gru_cell
@@ -40,7 +41,7 @@ _LISTS = {name: names for names in (LOWER, FLOAT32, FLOAT32_UNLESS_TOLD, WIDEST)
 def autocast_as_on(device_type: str, patches: Patches) -> None:
     _follow_blocks(device_type, patches)
     if are_gpus_hidden():
-        _register_for_good()
+        _register_permanently()
     else:
         patches.callback(_register()._destroy)  # there is no public way to take kernels back at a known time
 
@@ -54,7 +55,7 @@ def _register() -> torch.library.Library:
 
 
 @cache
-def _register_for_good() -> torch.library.Library:
+def _register_permanently() -> torch.library.Library:
     """Register the kernels once, for this process and its forks. With the GPUs hidden, all trials are on the CPU."""
     return _register()
 
@@ -82,13 +83,13 @@ def _follow_blocks(device_type: str, patches: Patches) -> None:
 
 
 @cache
-def _kernels() -> dict[str, Any]:
+def _kernels() -> dict[str, Callable[..., object]]:
     """Make a kernel for each op that either autocast casts. Only the dispatcher knows this release's overloads."""
 
     def registered(key: str) -> list[str]:
         return [op for op in torch._C._dispatch_get_registrations_for_dispatch_key(key) if op.startswith("aten::")]
 
-    kernels: dict[str, Any] = dict.fromkeys(registered(_KEY), torch.library.fallthrough_kernel)
+    kernels: dict[str, Callable[..., object]] = dict.fromkeys(registered(_KEY), torch.library.fallthrough_kernel)
     for name in [*registered("AutocastCUDA"), f"aten::{_LSTM}"]:
         packet, _, overload = name.removeprefix("aten::").partition(".")
         names = FLOAT32 if packet == _LSTM else _LISTS.get(packet)
@@ -98,28 +99,28 @@ def _kernels() -> dict[str, Any]:
     return kernels
 
 
-def _is_cast(tensor: Tensor) -> bool:
+def _is_castable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
-def _dtype_for(names: str, given: list[Any]) -> torch.dtype | None:
+def _dtype_for(names: str, given: list[object]) -> torch.dtype | None:
     """Return the dtype to cast the operands to, for an op in the list `names`, or None to leave them."""
     tensors = tensors_in(given)
     lower = torch.get_autocast_dtype("cpu")
     if any(map(is_on_host, tensors)) or (names is FLOAT32_UNLESS_TOLD and torch.dtype in map(type, given)):
         return None
     if names is WIDEST:
-        return reduce(torch.promote_types, (tensor.dtype for tensor in tensors if _is_cast(tensor)), lower)
+        return reduce(torch.promote_types, (tensor.dtype for tensor in tensors if _is_castable(tensor)), lower)
     return lower if names is LOWER else torch.float32
 
 
 @passes_on
-def _cast(op: Any, names: str, *args: Any, **kwargs: Any) -> Any:
+def _cast(op: OpOverload, names: str, *args: Any, **kwargs: Any) -> Any:
     switched_off = torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
     with torch._C.DisableTorchFunction(), switched_off:
         dtype = _dtype_for(names, [*args, *kwargs.values()])
 
-        def cast(value: Any) -> Any:
-            return map_tensors(lambda tensor: tensor.to(dtype) if dtype and _is_cast(tensor) else tensor, value)
+        def cast(value: object) -> object:
+            return map_tensors(lambda tensor: tensor.to(dtype) if dtype and _is_castable(tensor) else tensor, value)
 
         return op(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})

@@ -15,7 +15,7 @@ from .._bundle.pickling import take_apart
 from .._record.snapshots.state import named_state
 
 
-def save(model: Any, file: Path) -> None:
+def save(model: object, file: Path) -> None:
     """Save a module, a function that returns one, or such a function's "package.module:name"."""
     pickled = take_apart({"model": model}, {})
     if pickled.lost_modules:  # it may be only the outermost module that refuses
@@ -27,7 +27,7 @@ def save(model: Any, file: Path) -> None:
     pickled.write(file)
 
 
-def _placeholder_if_trainer(value: Any) -> revive.Placeholder | bool:
+def _placeholder_if_trainer(value: object) -> revive.Placeholder | bool:
     return any(kind.__name__ == "Trainer" for kind in type(value).__mro__) and revive.Placeholder("Trainer")
 
 
@@ -46,7 +46,7 @@ def builder(file: Path, folder: str) -> Callable[[], nn.Module]:
     return build
 
 
-def as_model(given: Any, folder: str) -> nn.Module:
+def as_model(given: object, folder: str) -> nn.Module:
     """Turn a module, a factory or a factory's name into a module.
 
     A factory runs in the caller's `folder`, where its configuration files are.
@@ -64,7 +64,7 @@ def with_saved_weights(model: nn.Module, snapshot: dict[str, Any]) -> nn.Module:
     return model
 
 
-def _as_model(given: Any) -> nn.Module:
+def _as_model(given: object) -> nn.Module:
     if isinstance(given, str):
         module, _, name = given.partition(":")
         try:

@@ -31,14 +31,15 @@ class Size:
     """The size of a model and a batch. Every field is 0 if they could not be loaded."""
 
     parameters: int = 0
-    weights: int = 0  # in bytes, as the next two
-    trained: int = 0
-    state: int = 0  # with buffers and the optimizers'
+    weights: int = 0  # bytes
+    trained: int = 0  # bytes of the weights that need gradients
+    state: int = 0  # bytes of the weights, the buffers and the optimizers' state
     positions: int = 0  # roughly how often a step uses each weight: tokens, or rows of floats
 
     @classmethod
-    def of(cls, snapshot: dict[str, Any], batch: Any) -> "Size":
-        if (module := snapshot["module"]) is None:
+    def of(cls, snapshot: dict[str, Any], batch: object) -> "Size":
+        module = snapshot["module"]
+        if module is None:
             return cls()
         weights = [each for each in module.parameters() if not is_lazy(each)]
         state = [each for _, each in named_state(module, snapshot["optimizers"] or []) if not is_lazy(each)]

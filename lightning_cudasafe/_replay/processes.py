@@ -19,7 +19,7 @@ class TrialProcesses:
     """Imports the bundle's code into this process, and runs each trial in a fork of it or in the worker."""
 
     def __init__(self, imports: Imports, setup: Setup, device: str) -> None:
-        """`device` is the one that was asked for."""
+        """`device` is the one that the user asked for, which may differ from the run's."""
         imports.load_framework(Path.cwd())
         is_hidden = spawn.are_gpus_hidden()
         loaded = imports.load_users_code(for_cpu=is_hidden)

@@ -6,9 +6,9 @@ and false for libraries.
 
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -17,6 +17,7 @@ from .._bundle.revive import Idle
 from .._util.errors import owner_of
 from .._util.patches import Patches
 
+# For a bundle that does not describe its GPU.
 _UNRECORDED = {"name": "GPU", "major": 8, "minor": 0, "total_memory": 2**34, "multi_processor_count": 1, "count": 1}
 _IDLE = """Stream Event StreamContext stream set_stream current_stream default_stream synchronize init device device_of
 device_index set_device set_device_index empty_cache ipc_collect reset_peak_memory_stats reset_accumulated_memory_stats
@@ -40,11 +41,11 @@ def answer_queries(setup: Setup, patches: Patches) -> None:
         patches.set(torch, name, Idle)
 
 
-def _answers(setup: Setup) -> dict[str, Any]:
+def _answers(setup: Setup) -> dict[str, Callable[..., object]]:
     gpu = SimpleNamespace(**_UNRECORDED | setup.gpu)
     index = int(setup.device.partition(":")[2] or 0)
     state = torch.zeros(16, dtype=torch.uint8)
-    answers: dict[str, Any] = dict.fromkeys(_GAUGES.split(), 1) | {
+    answers: dict[str, object] = dict.fromkeys(_GAUGES.split(), 1) | {
         "is_current_stream_capturing": False,
         "device_count": gpu.count if setup.device_type != "cpu" else 0,
         "current_device": index,
@@ -71,5 +72,5 @@ def _is_available(setup: Setup) -> bool:
     return setup.device_type == "cuda" and owner_of(sys._getframe(1)) == "user"
 
 
-def _always(value: Any) -> Any:
+def _always(value: object) -> Callable[..., object]:
     return lambda *args, **kwargs: value

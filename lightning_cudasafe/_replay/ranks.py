@@ -1,5 +1,6 @@
 """Replay one rank of several as that rank. The others are taken to hold what it holds."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -22,12 +23,12 @@ def join_group(setup: Setup, rank: int, patches: Patches) -> None:
         dist.init_process_group("fake", rank=rank, world_size=setup.world_size, store=fake.FakeStore())
         patches.callback(dist.destroy_process_group)
     patches.wrap(dist, "all_reduce", _all_reduce)
-    # In a group it refuses the CPU, and over copies of one batch it gives that batch's own statistics.
+    # SyncBatchNorm refuses the CPU in a group. With the same batch on each rank, it equals plain batch norm.
     patches.set(nn.SyncBatchNorm, "forward", nn.modules.batchnorm._BatchNorm.forward)
 
 
 @passes_on
-def _all_reduce(all_reduce: Any, tensor: Tensor, op: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _all_reduce(all_reduce: Callable[..., Any], tensor: Tensor, op: object = None, *args: Any, **kwargs: Any) -> Any:
     op = dist.ReduceOp.SUM if op is None else op
     if op == dist.ReduceOp.SUM and tensor.dtype != torch.bool:
         tensor.detach().mul_(dist.get_world_size())

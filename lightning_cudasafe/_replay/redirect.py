@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.types import Device
 
 from .._bundle.manifest import Setup
 from .._bundle.revive import Idle
@@ -39,7 +40,7 @@ def redirected_to_cpu(setup: Setup) -> Iterator[None]:
         yield
 
 
-def _generator_class(on_cpu: Callable[[Any], Any]) -> type:
+def _generator_class(on_cpu: Callable[[Device], Device]) -> type:
     """Make a stand-in for `torch.Generator`, whose constructor does not pass through function modes.
 
     It stays a class, for isinstance and annotations.
@@ -49,7 +50,7 @@ def _generator_class(on_cpu: Callable[[Any], Any]) -> type:
     class Redirecting(type):
         """Makes real generators, on the CPU."""
 
-        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        def __call__(cls, device: Device = "cpu") -> torch.Generator:
             return real(on_cpu(device))
 
         def __instancecheck__(cls, value: object) -> bool:
@@ -66,7 +67,13 @@ class _ToCpu(TorchFunctionMode):
         self._device_types = device_types
 
     @passes_on
-    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = dict(kwargs or {})
         if function in (Tensor.cuda, Tensor.pin_memory):
             return args[0]
@@ -81,6 +88,6 @@ class _ToCpu(TorchFunctionMode):
             args = (args[0], f"torch.{type_name}", *args[2:])
         return function(*args, **kwargs)
 
-    def on_cpu(self, device: Any) -> Any:
+    def on_cpu(self, device: Device) -> Device:
         is_named = isinstance(device, (str, torch.device)) and str(device).partition(":")[0] in self._device_types
         return "cpu" if is_named or type(device) is int else device

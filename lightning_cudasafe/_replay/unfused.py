@@ -3,7 +3,7 @@
 Even in eager code they count on Dynamo to find the tensors that their functions capture, and a replay has none.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import Any
@@ -37,19 +37,27 @@ def use_plain_attention(module: nn.Module) -> None:
 
 
 def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:
-    place = query.device.type
-    dtype = torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else query.dtype
+    device_type = query.device.type
+    dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else query.dtype
     dense = import_module("torch._higher_order_ops.flex_attention").sdpa_dense
-    with torch.autocast(place, enabled=False), ExitStack() as undo:
+    with torch.autocast(device_type, enabled=False), ExitStack() as undo:
         undo.callback(in_fused_kernel.reset, in_fused_kernel.set(True))
         return dense(query.to(dtype), key.to(dtype), value.to(dtype), *rest, **named)
 
 
-def _cond(is_true: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any) -> Any:
+def _cond(
+    is_true: Tensor | bool, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[object]
+) -> Any:
     return (if_true if is_true else if_false)(*operands)
 
 
-def _while_loop(goes_on: Callable[..., Any], body: Callable[..., Any], carried: Any, fixed: Any, **_: Any) -> Any:
+def _while_loop(
+    goes_on: Callable[..., Any],
+    body: Callable[..., Any],
+    carried: Sequence[object],
+    fixed: Sequence[object],
+    **_: object,
+) -> Any:
     while goes_on(*carried, *fixed):
         carried = body(*carried, *fixed)
     return carried

@@ -16,7 +16,6 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -106,7 +105,7 @@ def main(imports: Imports, device: str) -> None:
     if has_imported:
         load_users_code()
 
-    def run_job() -> Any:
+    def run_job() -> Outcome:
         if not has_imported:
             load_users_code()
         return revive.load(Path(_JOB))()

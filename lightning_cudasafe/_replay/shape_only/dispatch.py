@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._ops.ops import (
     MASK_DTYPES,
+    Arguments,
+    Op,
     bind,
     is_higher_order,
     is_view,
@@ -22,13 +25,13 @@ from ..._util.bugs import PACKAGE, call_for_user
 from ..._util.shape_only_tensors import Unknown, is_shape_only, lose_values
 from .shapes import NoShape, Shape, each_shape, shapes_of
 
-_LARGEST = 2**28  # bytes of a real result
+_LARGEST = 2**28  # bytes of a real result, as are the next two
 _LARGEST_NEW_FLOATS = 2**22  # a larger tensor that is made from nothing is a weight, a cache or an activation
 _LARGEST_LIKE_SHAPE_ONLY = 2**16
 _RESIZING = (torch.ops.aten.resize_, torch.ops.aten.resize_as_)
 # These packages read a tensor's value only to report it, so any value will do.
 _ONLY_REPORT = ("pytorch_lightning.", "lightning.", "lightning_fabric.", "accelerate.", "torch.amp.", "torch.optim.")
-_IN_BETWEEN = (f"{PACKAGE}.", "torch._", "torch.utils._", "torch.overrides")
+_FORWARDING_MODULES = (f"{PACKAGE}.", "torch._", "torch.utils._", "torch.overrides")
 
 
 class ShapesOnly(TorchDispatchMode):
@@ -36,13 +39,15 @@ class ShapesOnly(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Op, types: Any, args: tuple[object, ...] = (), kwargs: Arguments | None = None
+    ) -> object:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass unwraps its tensors, and their ops come here
         with torch._C.DisableTorchFunction():
             return self._run(op, args, kwargs or {})
 
-    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, op: Op, args: tuple[object, ...], kwargs: Arguments) -> object:
         if op.namespace in ("profiler", "prim"):
             return op(*args, **kwargs)
         tensors = tensors_in([*args, *kwargs.values()])
@@ -63,13 +68,13 @@ class ShapesOnly(TorchDispatchMode):
             limit = _LARGEST_LIKE_SHAPE_ONLY if op._schema.name.endswith("_like") else _LARGEST_NEW_FLOATS
         else:
             limit = _LARGEST if tensors else _LARGEST_NEW_FLOATS
-        return _for_real(op, args, kwargs, limit)
+        return _with_values(op, args, kwargs, limit)
 
 
-def _composite_kernel(op: Any) -> Any:
+def _composite_kernel(op: OpOverload) -> torch._C.DispatchKey | None:
     """Return the dispatch key of a kernel that makes this op out of other ops, if there is one.
 
-    In inference mode such ops come here whole, and packing needs its real lengths.
+    In inference mode such ops arrive undecomposed. `_pack_padded_sequence` is decomposed so that it reads real lengths.
     """
     keys = torch._C.DispatchKey
     if op is torch.ops.aten._pack_padded_sequence.default:
@@ -78,18 +83,18 @@ def _composite_kernel(op: Any) -> Any:
     return keys.CompositeImplicitAutograd if is_composite else None
 
 
-def _reads_no_values(op: Any) -> bool:
+def _reads_no_values(op: OpOverload) -> bool:
     name = short_name(op)
     return op.namespace == "aten" and uses_only_shape(name) and "empty" not in name
 
 
-def _for_real(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], most_floats: int) -> Any:
+def _with_values(op: OpOverload, args: tuple[object, ...], kwargs: Arguments, float_limit: int) -> object:
     """Run the op, unless its result would be too large or the CPU has no kernel for it."""
     try:
         shapes = shapes_of(op, args, kwargs)
     except NoShape:
         return call_for_user(op, *args, **kwargs)
-    if any(each.nbytes > (most_floats if each.dtype.is_floating_point else _LARGEST) for each in each_shape(shapes)):
+    if any(each.nbytes > (float_limit if each.dtype.is_floating_point else _LARGEST) for each in each_shape(shapes)):
         return _shape_only_result(op, bind(op, args, kwargs), shapes)
     try:
         return call_for_user(op, *args, **kwargs)
@@ -99,7 +104,7 @@ def _for_real(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], most_float
         raise
 
 
-def _without_values(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _without_values(op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> object:
     name = short_name(op)
     if op is torch.ops.aten._local_scalar_dense.default:
         if _reader().startswith(_ONLY_REPORT):
@@ -125,17 +130,17 @@ def _as_positions(index: Tensor | None) -> tuple[Tensor | None, ...]:
 def _reader() -> str:
     """Return the name of the Python module that is reading a value."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((module for module in modules if not module.startswith(_IN_BETWEEN)), "")
+    return next((module for module in modules if not module.startswith(_FORWARDING_MODULES)), "")
 
 
-def _shape_only_result(op: Any, arguments: dict[str, Any], shapes: Any) -> Any:
+def _shape_only_result(op: OpOverload, arguments: Arguments, shapes: Any) -> object:
     for tensor in tensors_in([arguments[name] for name in written_names(op, arguments)]):
         lose_values(tensor)
     returns = op._schema.returns
     results = []
     for declared, shape in zip(returns, shapes if len(returns) > 1 else [shapes], strict=False):
         if declared.alias_info is None:
-            results.append(_made(shape))
+            results.append(_as_tensors(shape))
             continue
         aliases = declared.alias_info.before_set
         given = next(
@@ -147,7 +152,7 @@ def _shape_only_result(op: Any, arguments: dict[str, Any], shapes: Any) -> Any:
     return tuple(results) if len(returns) > 1 else next(iter(results), None)
 
 
-def _made(shape: Any) -> Any:
+def _as_tensors(shape: object) -> object:
     if isinstance(shape, (list, tuple)):
-        return list(map(_made, shape))
+        return list(map(_as_tensors, shape))
     return shape.shape_only_tensor() if isinstance(shape, Shape) else shape

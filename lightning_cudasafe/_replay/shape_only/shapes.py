@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
+from ..._ops.ops import Arguments
 from ..._util.shape_only_tensors import shape_only_tensor
 
 _MOST_REMEMBERED = 50_000
@@ -31,45 +33,45 @@ class NoShape(Exception):
     """The op has no shape function, its result's shape depends on values, or it rejects these operands."""
 
 
-_known: dict[object, Any] = {}  # a deep model asks the same few hundred questions over and over
+_cache: dict[object, object] = {}  # a deep model repeats the same few hundred calls
 
 
-def shapes_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def shapes_of(op: OpOverload, args: tuple[object, ...], kwargs: Arguments) -> object:
     """Return the op's result with a Shape in place of each tensor, or raise NoShape."""
     try:
-        named = tuple((name, _described(value)) for name, value in kwargs.items())
-        question = op, _described(args), named, torch.get_default_dtype()
-        if question not in _known:
-            if len(_known) > _MOST_REMEMBERED:
-                _known.clear()
-            _known[question] = _ask(op, args, kwargs)
-        return _known[question]
+        named = tuple((name, _as_key(value)) for name, value in kwargs.items())
+        key = op, _as_key(args), named, torch.get_default_dtype()
+        if key not in _cache:
+            if len(_cache) > _MOST_REMEMBERED:
+                _cache.clear()
+            _cache[key] = _run_on_meta(op, args, kwargs)
+        return _cache[key]
     except Exception as error:
         raise NoShape from error
 
 
-def each_shape(result: Any) -> list[Shape]:
+def each_shape(result: object) -> list[Shape]:
     if isinstance(result, (list, tuple)):
         return [shape for part in result for shape in each_shape(part)]
     return [result] if isinstance(result, Shape) else []
 
 
-def _described(value: Any) -> Any:
+def _as_key(value: object) -> object:
     if isinstance(value, (list, tuple)):
-        return tuple(map(_described, value))
+        return tuple(map(_as_key, value))
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.layout
     return None if isinstance(value, torch.Generator) else (type(value), value)  # 1 and 1.0 give other dtypes
 
 
-def _ask(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_on_meta(op: OpOverload, args: tuple[object, ...], kwargs: Arguments) -> object:
     named = {name: _on_meta(value) for name, value in kwargs.items()}
     if any(each.name == "device" and each.kwarg_only for each in op._schema.arguments):
         named["device"] = torch.device("meta")
     return _as_shapes(op(*_on_meta(args), **named))
 
 
-def _on_meta(value: Any) -> Any:
+def _on_meta(value: object) -> Any:
     if isinstance(value, (list, tuple)):
         return list(map(_on_meta, value))
     if isinstance(value, Tensor):
@@ -77,9 +79,10 @@ def _on_meta(value: Any) -> Any:
     return None if isinstance(value, torch.Generator) else value
 
 
-def _as_shapes(result: Any) -> Any:
+def _as_shapes(result: object) -> object:
     if isinstance(result, (list, tuple)):
-        return (list if isinstance(result, list) else tuple)(map(_as_shapes, result))
+        shapes = list(map(_as_shapes, result))
+        return shapes if isinstance(result, list) else tuple(shapes)
     if isinstance(result, Tensor):
         if result.layout != torch.strided:
             raise NotImplementedError

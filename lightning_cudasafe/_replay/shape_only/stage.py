@@ -17,7 +17,7 @@ from ..._util.shape_only_tensors import Unknown, is_shape_only
 from .dispatch import ShapesOnly
 from .triton import pass_over_triton
 
-_READERS = ("tolist", "numpy", "__dlpack__", "__reduce_ex__")  # they go to memory past the dispatcher
+_READERS = ("tolist", "numpy", "__dlpack__", "__reduce_ex__")  # they read a tensor's memory without dispatching an op
 
 
 @contextmanager
@@ -59,13 +59,13 @@ def _shown(show: Callable[..., str], tensor: Tensor, *args: Any, **kwargs: Any) 
 
 
 def _is_cuda(tensor: Tensor) -> bool:
-    """Stand in for `Tensor.is_cuda`, and say yes to an `assert`, as in a kernel's wrapper. That is no branch."""
+    """Stand in for `Tensor.is_cuda`. It is True in an `assert`, so that the wrapper of a kernel accepts the tensor."""
     frame, line = next(traceback.walk_stack(sys._getframe(1)))
     is_assert = linecache.getline(frame.f_code.co_filename, line).lstrip().startswith("assert")
     return is_assert or bool(torch._C.TensorBase.is_cuda.__get__(tensor))  # type: ignore[attr-defined]
 
 
-def _with_no_update(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _with_no_update(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Drop the gradients before an optimizer's step, so that it makes no update.
 
     An update of shape-only weights takes more ops than the step, to no end.
@@ -73,7 +73,7 @@ def _with_no_update(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
 
     @passes_on
-    def then_drop_gradients() -> Any:
+    def then_drop_gradients() -> object:
         loss = closure() if closure else None
         for group in optimizer.param_groups:
             for weight in group["params"]:
