@@ -32,7 +32,8 @@ def dump(rescue: Rescue, setup: Setup, snapshot: dict[str, Any], scratch: Path) 
                 torch.save(snapshot[parts][0].state_dict(), folder / f"{name}.pt")
     except Exception as error:  # a subclass of the user's has run
         raise CannotResume(f"saving its state raised {headline(error)}") from error
-    if setup.world_size == 1 and (states := _random_states(rescue, setup)):
+    states = _random_states(rescue, setup) if setup.world_size == 1 else None
+    if states:
         torch.save(states, folder / "rng_state.pth")
     (folder / KEY).touch()
 

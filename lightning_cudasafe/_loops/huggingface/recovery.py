@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
@@ -21,7 +21,10 @@ from ..._util.code import users_bases
 from ..._util.patches import Patches
 from .state import evaluation_datasets
 
-_OF_THE_MACHINE = ("local_rank", "dataloader_num_workers", "dataloader_prefetch_factor")
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+_MACHINE_SETTINGS = ("local_rank", "dataloader_num_workers", "dataloader_prefetch_factor")
 _MACHINERY = {"Trainer", "Accelerator", "PartialState"}
 
 _runs = itertools.count()
@@ -30,8 +33,8 @@ _runs = itertools.count()
 class HuggingFaceRecovery:
     """Recovers the job in one call of `train`."""
 
-    def __init__(self, trainer: Any, dirpath: Path, launch: Launch | None, max_skipped: int | None) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: "Trainer", dirpath: Path, launch: Launch | None, max_skipped: int | None) -> None:
+        self._trainer: Any = trainer  # its own annotations allow None for what `train` requires
         self._dirpath = dirpath
         self._launch = launch
         self._max_skipped = launch.max_skipped if launch and launch.max_skipped is not None else max_skipped
@@ -46,7 +49,8 @@ class HuggingFaceRecovery:
         script = experiment.script(path, own.global_step if own else 0)
         identity = Identity(script, launches(self._launch), next(_runs), experiment.data({"train": loaders["train"]}))
         homes = map(Path, self._launch.homes.values()) if self._launch else ()
-        self.job = job = Matching(self._dirpath, homes, identity, path).choose(loaders, identity.data)
+        job = Matching(self._dirpath, homes, identity, path).choose(loaders, identity.data)
+        self.job = job
         job.take_over(identity, self._max_skipped)
         job.state.cannot_rescue = _why_not_whole(self._trainer)
         instead = restart.go_on(job, own, is_supervised=self._launch is not None)
@@ -92,7 +96,7 @@ class HuggingFaceRecovery:
             return restart.Checkpoint(str(path), state["global_step"])
         return None
 
-    def _loaders(self) -> dict[str, Any]:
+    def _loaders(self) -> dict[str, DataLoader]:
         """Make loaders over the datasets as given. Asking the Trainer for its own would prepare each a second time."""
         trainer = self._trainer
         datasets = {"train": trainer.train_dataset} | evaluation_datasets(trainer)
@@ -102,7 +106,7 @@ class HuggingFaceRecovery:
 def _experiment_of(trainer: Any) -> Experiment:
     experiment = Experiment(lambda value: any(kind.__name__ in _MACHINERY for kind in type(value).__mro__))
     experiment.add_model(trainer.model)
-    arguments = {name: each for name, each in trainer.args.to_dict().items() if name not in _OF_THE_MACHINE}
+    arguments = {name: each for name, each in trainer.args.to_dict().items() if name not in _MACHINE_SETTINGS}
     experiment.facts.fixed["the training arguments"] = short(numbers_of(arguments))
     experiment.add_attributes("the Trainer", trainer, {"args": arguments, "loss": trainer.compute_loss_func})
     for callback in _users_callbacks(trainer):
@@ -110,11 +114,11 @@ def _experiment_of(trainer: Any) -> Experiment:
     return experiment
 
 
-def _users_callbacks(trainer: Any) -> list[Any]:
+def _users_callbacks(trainer: "Trainer") -> list[object]:
     return [each for each in trainer.callback_handler.callbacks if users_bases(type(each))]
 
 
-def _why_not_whole(trainer: Any) -> str | None:
+def _why_not_whole(trainer: "Trainer") -> str | None:
     """Return why a rescued state would not be whole, or None.
 
     A snapshot has none of the callbacks, and one of the user's may keep an average of the weights or a schedule.

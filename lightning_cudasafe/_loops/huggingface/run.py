@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
@@ -27,19 +27,23 @@ from ..._report.model import Step
 from ..._report.report import Report
 from ..._util.bugs import passes_on
 from ..._util.patches import Patches
+from ..plain.calls import StepCall
 from ..plain.session import Noted, Session, Settings, warn_of_unused
 from .recovery import HuggingFaceRecovery
 from .state import HuggingFaceState, default_dirpath, evaluation_datasets
 
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 _UNUSED = "Nothing is recorded unless `trainer.train()` is called inside a `with watch(trainer):` block."
-_NAME = re.compile(r"train|(validate|predict)( \d+)?")
+_LOADER_NAME = re.compile(r"train|(validate|predict)( \d+)?")
 _attached: dict[int, "TrainerRun"] = {}  # by `cudasafe run`, under their Trainers' ids
 _tapped: set[int] = set()  # the ids of the Trainers that are being watched
 
 _RESUME = "resume_from_checkpoint"
 
 
-def is_hugging_faces(value: Any) -> bool:
+def is_hugging_faces(value: object) -> bool:
     return any((kind.__module__, kind.__name__) == ("transformers.trainer", "Trainer") for kind in type(value).__mro__)
 
 
@@ -56,7 +60,7 @@ def attach(kind: type) -> Patches:
 
 
 @passes_on
-def _watch_call(name: str, method: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _watch_call(name: str, method: Callable[..., Any], trainer: "Trainer", /, *args: Any, **kwargs: Any) -> Any:
     if id(trainer) in _tapped:
         return method(*args, **kwargs)
     if id(trainer) not in _attached:
@@ -73,21 +77,20 @@ class TrainerRun:
         report: The latest Report, or None.
     """
 
-    def __init__(self, trainer: Any, settings: Settings) -> None:
+    def __init__(self, trainer: object, settings: Settings) -> None:
         for name in settings.skips.names:
-            if not _NAME.fullmatch(name):
+            if not _LOADER_NAME.fullmatch(name):
                 raise ValueError(refusal(name, "a Trainer's loaders are 'train', 'validate' and 'predict'"))
         self.report: Report | None = None
-        self._passes: set[str] = set()  # the names that loaders have had
+        self._seen_names: set[str] = set()  # the names that loaders have had
         self._skipped_names: set[str] = set()
-        self._trainer: Any = trainer
+        self._trainer: Any = trainer  # None outside a watched block or call
         self._given = settings
         self._settings = settings  # with what the latest `train` has recovered from
         self._patches = Patches()
         self._session: Session | None = None
         self._recovery: HuggingFaceRecovery | None = None
         self._stage = "train"
-        self._was_last = True
         self._if_unused = weakref.finalize(self, announce.insist, _UNUSED)
 
     def __enter__(self) -> "TrainerRun":
@@ -101,14 +104,14 @@ class TrainerRun:
             announce.insist(_UNUSED)
         if error is None:
             # One list may serve several blocks, so a stage that did not run counts only if nothing was skipped.
-            stages = set(map(stage_of, self._passes))
+            stages = set(map(stage_of, self._seen_names))
             unused = [name for name in self._settings.skips.names if name not in self._skipped_names]
             if self._skipped_names:
                 unused = [name for name in unused if stage_of(name) in stages]
-            warn_of_unused(unused, self._passes)
+            warn_of_unused(unused, self._seen_names)
 
     @passes_on
-    def run_once(self, trainer: Any, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_once(self, trainer: "Trainer", name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Watch the Trainer for this one call of its method `name`."""
         self._trainer = trainer
         wrapper = self._tap()[name]
@@ -127,7 +130,7 @@ class TrainerRun:
             "train": self._train,
             "evaluate": partial(self._run, "validate"),
             "predict": partial(self._run, "predict"),
-            "get_train_dataloader": self._see_loader,
+            "get_train_dataloader": self._note_train_loader,
             "evaluation_loop": self._evaluate,
             "training_step": partial(self._step, "training_step"),
             "prediction_step": partial(self._step, "prediction_step"),
@@ -146,7 +149,7 @@ class TrainerRun:
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run `train`, with recovery if that is asked for.
 
-        Several ranks rescue no state, so under `cudasafe run --recover` the command keeps their list.
+        With several ranks no state is rescued, and `cudasafe run --recover` keeps the skip list itself.
         """
         trainer = self._trainer
         settings = self._given
@@ -196,18 +199,17 @@ class TrainerRun:
         _attach.take_over()
         self._has_run = True
         self._stage = stage
-        self._entry = stage
+        self._entry = stage  # the stage of the outermost call
         self._names: dict[int, str] = {}  # of loaders, by their datasets' ids
-        self._length: int | None = None
-        self._was_last = True
+        self._epoch_length: int | None = None
+        self._has_ended_window = True  # the last training step was followed by an optimizer step
         self._count = 0  # steps of any stage
         self._in_window = 0  # training steps in the present window of accumulation
-        self._evaluation = 0  # the number of the loader that is being evaluated
-        self._evaluated = 0  # its batches so far
-        self._evaluations: dict[str, list[tuple[Any, ...]]] = {}  # by stage, what each has evaluated
-        self._session = session = Session(
-            HuggingFaceState.loop, self._settings, self._name_of, partial(setattr, self, "report")
-        )
+        self._eval_loader = 0  # the number of the loader that is being evaluated
+        self._eval_batches = 0  # its batches so far
+        self._eval_datasets: dict[str, list[object]] = {}  # by stage, a key for each dataset that it has evaluated
+        session = Session(HuggingFaceState.loop, self._settings, self._name_of, partial(setattr, self, "report"))
+        self._session = session
         if self._recovery:
             session.after_crash = self._recovery.after_crash
         session.indices.ahead = self._trainer.args.gradient_accumulation_steps + 2  # it fetches a whole window
@@ -227,51 +229,59 @@ class TrainerRun:
         """Check the evaluation lists before training, since the first evaluation may come only at its end."""
         skips = SkipList(self._settings.skips.by_loader)  # without marks, because the Trainer drops columns
         for name, dataset in evaluation_datasets(self._trainer).items():
-            if dataset is not None and name in skips.names and (problem := misfit(skips, name, DataLoader(dataset))):
+            if dataset is None or name not in skips.names:
+                continue
+            if problem := misfit(skips, name, DataLoader(dataset)):
                 raise ValueError(refusal(name, problem))
 
     @passes_on
-    def _see_loader(self, get: Callable[[], Any]) -> Any:
+    def _note_train_loader(self, get: Callable[[], DataLoader]) -> DataLoader:
         loader = get()
         if self._session:
             self._names[id(getattr(loader, "dataset", None))] = "train"
-            self._passes.add("train")
+            self._seen_names.add("train")
             with suppress(TypeError):
-                self._length = len(loader)
+                self._epoch_length = len(loader)
         return loader
 
     @passes_on
-    def _evaluate(self, loop: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    def _evaluate(self, loop: Callable[..., Any], dataloader: object, *args: Any, **kwargs: Any) -> Any:
         if not self._session:
             return loop(dataloader, *args, **kwargs)
         before = self._names
-        self._evaluated = 0
+        self._eval_batches = 0
         stage = "predict" if self._stage == "predict" else "validate"
         dataset = getattr(dataloader, "dataset", None)
         # The Trainer may make a dataset anew for each evaluation, so that is known by its prefix and its length.
         key = kwargs.get("metric_key_prefix"), known_length(dataset)
-        known = self._evaluations.setdefault(stage, [])
+        known = self._eval_datasets.setdefault(stage, [])
         if key not in known:
             known.append(key)
-        self._evaluation = known.index(key)
-        self._names = {id(dataset): loader_name(stage, self._evaluation, ROOT)}
-        self._passes.update(self._names.values())
+        self._eval_loader = known.index(key)
+        self._names = {id(dataset): loader_name(stage, self._eval_loader, ROOT)}
+        self._seen_names.update(self._names.values())
         try:
             return loop(dataloader, *args, **kwargs)
         finally:
             self._names = before
 
-    def _name_of(self, loader: Any) -> str | None:
+    def _name_of(self, loader: DataLoader) -> str | None:
         return self._names.get(id(loader.dataset))
 
     @passes_on
-    def _step(self, name: str, method: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _step(
+        self, name: str, method: Callable[..., Any], model: object, inputs: object, *args: Any, **kwargs: Any
+    ) -> Any:
         run = partial(method, model, inputs, *args, **kwargs)
-        if (session := self._session) is None:
+        session = self._session
+        if session is None:
             return run()
         return session.step(partial(self._note, session, name, inputs, args, kwargs), run)
 
-    def _note(self, session: Session, name: str, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Noted:
+    def _note(
+        self, session: Session, name: str, inputs: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Noted:
+        """Describe a call of the Trainer's method `name` for the recorder. The first call also starts the recorder."""
         trainer = self._trainer
         is_training = name == "training_step"
         if session.recorder is None:
@@ -283,7 +293,7 @@ class TrainerRun:
         loaded_batch = session.loaded_batches.claim(inputs, may_guess=False)
         state = trainer.state
         self._count += 1
-        call: dict[str, Any] = {
+        call: StepCall = {
             "method": name,
             "count": self._count,
             "is_moved": loaded_batch.on_host is not None,
@@ -292,14 +302,18 @@ class TrainerRun:
         epochs = state.epoch or 0
         accumulate = trainer.args.gradient_accumulation_steps
         if is_training:
-            self._in_window = 1 if self._was_last else self._in_window + 1
-            self._was_last = trainer.accelerator.sync_gradients
+            self._in_window = 1 if self._has_ended_window else self._in_window + 1
+            self._has_ended_window = trainer.accelerator.sync_gradients
             self._state.is_mid_update = self._in_window > 1
-            epoch = math.floor(epochs) if self._length else 0
-            begun = round((epochs - epoch) * self._length) if self._length else state.global_step * accumulate
-            step = Step("train", epoch, begun + self._in_window - 1, 0, state.global_step, self._state.rank)
+            if self._epoch_length:
+                epoch = math.floor(epochs)
+                window_start = round((epochs - epoch) * self._epoch_length)
+            else:  # a stream, which counts as one epoch
+                epoch = 0
+                window_start = state.global_step * accumulate
+            step = Step("train", epoch, window_start + self._in_window - 1, 0, state.global_step, self._state.rank)
             call |= {
-                "is_last": self._was_last,
+                "is_last": self._has_ended_window,
                 "window": getattr(trainer, "current_gradient_accumulation_steps", accumulate),
                 "counts_items": [None if each is None else True for each in (*args, *kwargs.values())],
             }
@@ -307,8 +321,8 @@ class TrainerRun:
         else:
             stage = "predict" if self._stage == "predict" else "validate"
             epoch = max(math.ceil(epochs) - 1, 0)
-            step = Step(stage, epoch, self._evaluated, self._evaluation, state.global_step, self._state.rank)
-            self._evaluated += 1
+            step = Step(stage, epoch, self._eval_batches, self._eval_loader, state.global_step, self._state.rank)
+            self._eval_batches += 1
             call |= {"args": args, "kwargs": kwargs}
             may_snapshot = self._entry != "train"
         batch = inputs if loaded_batch.on_host is None else loaded_batch.on_host

@@ -14,7 +14,8 @@ class TrainerRunner(PlainRunner):
 
     def __init__(self, setup: Setup, snapshot: dict[str, Any], *others: Any) -> None:
         super().__init__(setup, snapshot, *others)
-        self._trainer = trainer = snapshot["trainer"]
+        trainer = snapshot["trainer"]
+        self._trainer = trainer
         self.owners += [
             trainer,
             trainer.data_collator,
@@ -24,7 +25,7 @@ class TrainerRunner(PlainRunner):
         self._hooks.skipped |= dict.fromkeys(snapshot["guards"], "a Trainer's callbacks are not replayed")
 
     @passes_on
-    def _step(self, info: StepInfo, batch: Any) -> None:
+    def _step(self, info: StepInfo, batch: object) -> None:
         trainer = self._trainer
         call = self._call
         model = trainer.model_wrapped
@@ -36,7 +37,7 @@ class TrainerRunner(PlainRunner):
             return
         trainer.current_gradient_accumulation_steps = call["window"]
         accelerator.gradient_state.sync_gradients = call["is_last"]
-        trainer.training_step(model, batch, *[each and self._items(batch) for each in call["counts_items"]])
+        trainer.training_step(model, batch, *[each and self._label_count(batch) for each in call["counts_items"]])
         if call["is_last"]:
             if trainer.args.max_grad_norm:
                 accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
@@ -47,7 +48,7 @@ class TrainerRunner(PlainRunner):
             model.zero_grad()
 
     @passes_on
-    def _items(self, batch: Any) -> Any:
+    def _label_count(self, batch: object) -> torch.Tensor | None:
         """Estimate the window's number of labels, which the run counted on the device, as if its batches were alike."""
         count = self._trainer.get_batch_samples(iter([batch]), 1, self.state.device)[1]
         window = self._call["window"]

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+
+from torch.utils.data import DataLoader
 
 from ..._data.chosen import batches_of, in_groups
 from ..._data.dataset_sample import records_of
@@ -30,20 +31,20 @@ class _Interval:
 class FedPass:
     """Tracks the batches that the loop has been given, and what the live check has seen since."""
 
-    def __init__(self, name: str, loader: Any, epoch: int) -> None:
+    def __init__(self, name: str, loader: DataLoader, epoch: int) -> None:
         self.name = name
         self.loader = loader
         self._epoch = epoch
         self.feeding: Feeding | None = None  # the trial under way
         self.has_ops = False
         self.ahead = 1  # batches that the loop may hold at once
-        self._run = 1  # fetches in a row with no op between them
+        self._fetches_in_a_row = 1  # with no op between them
         self._interval: _Interval | None = None
-        self._of_trial: list[_Interval] = []
+        self._trial_intervals: list[_Interval] = []
         self._recent: deque[Fed] = deque(maxlen=_MOST_AHEAD)
         self._count = 0  # batches that were not trials
-        self._clean = 0  # how many of those have come since a rule was broken
-        self._sweep: Iterator[tuple[list[int], Any]] | None = None
+        self._since_fault = 0  # how many of those have come since a rule was broken
+        self._sweep: Iterator[tuple[list[int], object]] | None = None
         self.total = 0  # records that a sweep covers
         self.swept = 0  # batches that it has given
 
@@ -54,11 +55,13 @@ class FedPass:
             self._interval.has_ops = True
             self._interval.seen = self._interval.seen or seen
         if seen is not None:
-            self._clean = 0
+            self._since_fault = 0
 
     def begin_fetch(self) -> None:
-        self._run = 1 if self._interval is None or self._interval.has_ops else self._run + 1
-        self.ahead = min(max(self.ahead, self._run), _MOST_AHEAD)
+        if self._interval is None or self._interval.has_ops:
+            self._fetches_in_a_row = 0
+        self._fetches_in_a_row += 1
+        self.ahead = min(max(self.ahead, self._fetches_in_a_row), _MOST_AHEAD)
         self._interval = _Interval()
 
     @property
@@ -73,16 +76,17 @@ class FedPass:
     @property
     def passed(self) -> list[int]:
         """The records of a batch that the loop has finished with no rule broken."""
-        return self._recent[-self.ahead - 1].indices if self.ahead < min(self._clean, len(self._recent)) else []
+        return self._recent[-self.ahead - 1].indices if self.ahead < min(self._since_fault, len(self._recent)) else []
 
     def give(self, indices: list[int]) -> None:
+        """Note that the loop gets a batch of these records, which is not a trial."""
         number = self.name.partition(" ")[2]
         step = Step(stage_of(self.name), self._epoch, self._count, int(number) if number.isdecimal() else 0, 0, 0)
         self._recent.append(Fed(step, indices))
         self._count += 1
-        self._clean += 1
+        self._since_fault += 1
 
-    def next_of_sweep(self, first: int) -> Any:
+    def next_of_sweep(self, first: int) -> object:
         """Return the next batch of a sweep over every record, which begins at batch `first`.
 
         A loop's own pass may leave some records out, or end too soon.
@@ -90,32 +94,38 @@ class FedPass:
         if self._sweep is None:
             order, self.total = records_of(self.loader, left_out=())
             self._sweep = batches_of(self.loader, islice(in_groups(order, self.size), first, None))
-            self.swept = self._count = first
+            self.swept = first
+            self._count = first
         indices, batch = next(self._sweep)
         self.swept += 1
         self.give(indices)
         return batch
 
-    def next_of_trial(self, feeding: Feeding) -> Any:
+    def next_of_trial(self, feeding: Feeding) -> object:
         if feeding != self.feeding:
             self.feeding = feeding
-            self._of_trial = []
+            self._trial_intervals = []
         assert self._interval is not None
-        self._of_trial.append(self._interval)
+        self._trial_intervals.append(self._interval)
         needs_worker = self.loader.num_workers and self.loader.worker_init_fn
         changes = {"num_workers": 1} if needs_worker else {"num_workers": 0, "prefetch_factor": None}
         _, batch = next(batches_of(self.loader, [list(feeding.indices)], **changes))
         return batch
 
     @property
+    def _own_intervals(self) -> list[_Interval]:
+        """The trial's intervals, without the first ones, in which the loop may still have run earlier batches."""
+        return self._trial_intervals[self.ahead - 1 :]
+
+    @property
     def has_outcome(self) -> bool:
-        own = self._of_trial[self.ahead - 1 :]
+        own = self._own_intervals
         return self.feeding is not None and len(own) >= self.ahead and any(each.has_ops for each in own)
 
     def end_trial(self) -> Seen | None:
         self.feeding = None
-        return next((each.seen for each in self._of_trial[self.ahead - 1 :] if each.seen), None)
+        return next((each.seen for each in self._own_intervals if each.seen), None)
 
     @property
     def has_failed(self) -> bool:
-        return any(each.seen for each in self._of_trial[self.ahead - 1 :])
+        return any(each.seen for each in self._own_intervals)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from ... import _attach
 from ..._data import tap
 from ..._data.chosen import is_our_copy
@@ -24,17 +26,18 @@ class ScanVisitor:
 
     def __init__(self) -> None:
         self._scanner = scanner(**_attach.option("scan"))
-        self._fetched = weakref.WeakKeyDictionary[Any, int]()
-        self._passes = 0
+        self._fetched = weakref.WeakKeyDictionary[object, int]()  # batches, by iterator
+        self._repeated_passes = 0
 
     def connect(self, patches: Patches, loop: str, name_of: NameOf, indices: LoaderIndices, skips: SkipList) -> None:
         if loop != self._scanner.loop:  # such as a pass for statistics, before the Trainer
             return
 
         @passes_on
-        def start(method: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        def start(method: Callable[..., None], iterator: object, loader: DataLoader, *args: Any, **kwargs: Any) -> None:
             is_new_pass = not (tap.is_part_of_start(args, kwargs) or is_our_copy(loader))
-            if is_new_pass and (name := name_of(loader)):
+            name = name_of(loader) if is_new_pass else None
+            if name:
                 self._begin_pass(name, loader, skips)
                 self._fetched[iterator] = 0
             method(loader, *args, **kwargs)
@@ -43,14 +46,14 @@ class ScanVisitor:
         patches.enter_context(forgiving(lambda *seen: True))
         tap.listen(patches, start=start, restart=start, fetch=self._fetch)
 
-    def _begin_pass(self, name: str, loader: Any, skips: SkipList) -> None:
-        self._passes = self._passes + 1 if name in self._scanner.seen else 0
-        if self._passes > _MOST_PASSES or not self._scanner.scan({name: loader}, [skips]):
+    def _begin_pass(self, name: str, loader: DataLoader, skips: SkipList) -> None:
+        self._repeated_passes = self._repeated_passes + 1 if name in self._scanner.seen else 0
+        if self._repeated_passes > _MOST_PASSES or not self._scanner.scan({name: loader}, [skips]):
             end_script()
         close_network()
 
     @passes_on
-    def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
+    def _fetch(self, fetch: Callable[[], object], iterator: object) -> object:
         if iterator in self._fetched:
             self._fetched[iterator] += 1
             if self._fetched[iterator] > 1:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
 
 from ... import _attach
 from ..._data import tap
@@ -19,7 +20,7 @@ from ..._replay import guard
 from ..._util.bugs import passes_on
 from ..._util.patches import Patches
 
-NameOf = Callable[[Any], str | None]
+NameOf = Callable[[DataLoader], str | None]  # a loader's name in skip lists, if it has one
 
 _permanent = Patches()
 _writable: list[str] = []
@@ -40,13 +41,13 @@ def begin() -> None:
     tap.listen(_permanent, start=_loading, restart=_loading, fetch=_loading)
 
 
-def close_network(*arguments: Any) -> None:
+def close_network(*arguments: object) -> None:
     """Close the network once set-up is over, when it could only log or upload what a trial has made."""
     guard.network.is_open = False
 
 
 @passes_on
-def _loading(load: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+def _loading(load: Callable[..., Any], iterator: object, *args: Any, **kwargs: Any) -> Any:
     with guard.open_network():
         return load(*args, **kwargs)
 
