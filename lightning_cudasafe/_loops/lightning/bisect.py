@@ -4,9 +4,11 @@ import os
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
+from torch import nn
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -33,9 +35,9 @@ _USE_A_SCRIPT = "Put the run in a script, and use: cudasafe bisect train.py"
 
 @dataclass(frozen=True)
 class _Fit:
-    """The arguments that hold no tensors."""
+    """The arguments of `bisect_epoch` that hold no tensors."""
 
-    lightning: str
+    lightning: str  # the package's name
     trainer_kwargs: dict[str, Any]
     ckpt_path: str | os.PathLike[str] | None
     epoch: int | None
@@ -46,16 +48,16 @@ class _Fit:
 
 
 def bisect_epoch(
-    model: Any,
-    train_dataloaders: Any = None,
+    model: nn.Module,
+    train_dataloaders: object = None,
     *,
-    datamodule: Any = None,
+    datamodule: object = None,
     trainer_kwargs: dict[str, Any] | None = None,
     ckpt_path: str | os.PathLike[str] | None = None,
     epoch: int | None = None,
     seed: int | None = None,
     find_all: bool = False,
-    val_dataloaders: Any = None,
+    val_dataloaders: object = None,
     dirpath: str | os.PathLike[str] | None = None,
     time_limit: float = BISECT_TIME_LIMIT,
     max_trials: int | None = None,
@@ -108,10 +110,11 @@ def bisect_epoch(
             raise BisectError(
                 f"The arguments cannot be copied to another process ({reason}). {_USE_A_SCRIPT}"
             ) from error
-        status, trial_error, _ = spawn.run_child(__name__, scratch, spawn.NO_LIMIT, gpus=True)
+        ending = spawn.run_child(__name__, scratch, spawn.NO_LIMIT, gpus=True)
+        trial_error = ending.trial_error
         if (scratch / _ERROR).exists():
             trial_error = (scratch / _ERROR).read_text(encoding="utf-8")
-        return search_recording(scratch, trial_error, status, options)
+        return search_recording(scratch, trial_error, ending.status, options)
 
 
 def main() -> None:
@@ -146,12 +149,12 @@ def _run(scratch: Path, fit: _Fit) -> None:
         trainer.fit(model, **data, ckpt_path=fit.ckpt_path)
 
 
-def _trainer(pl: Any, scratch: Path, fit: _Fit) -> Any:
+def _trainer(pl: ModuleType, scratch: Path, fit: _Fit) -> Any:
     """Make the Trainer that the caller asked for, except that it writes no logs or checkpoints."""
     given = fit.trainer_kwargs.get("callbacks") or []
     muted = (pl.callbacks.Checkpoint, pl.callbacks.ProgressBar, pl.callbacks.ModelSummary)
     callbacks = [each for each in (given if isinstance(given, list) else [given]) if not isinstance(each, muted)]
-    defaults: dict[str, Any] = {"devices": 1}
+    defaults = {"devices": 1}
     if fit.ckpt_path is None and "max_steps" not in fit.trainer_kwargs:
         defaults["max_epochs"] = (fit.epoch or 0) + 1
     callbacks.append(RecordEpochs(str(scratch / RECORDING), fit.options.disk_limit, fit.options.find_all))
@@ -159,7 +162,7 @@ def _trainer(pl: Any, scratch: Path, fit: _Fit) -> Any:
     return pl.Trainer(**defaults | fit.trainer_kwargs | fixed | {"logger": pl.loggers.logger.DummyLogger()})
 
 
-def _forget_workers(loader: Any, in_use: list[Any]) -> None:
+def _forget_workers(loader: object, in_use: object) -> None:
     """Drop the placeholder for persistent workers, which stayed behind in the caller's process."""
     if isinstance(loader, DataLoader) and isinstance(loader._iterator, revive.Placeholder):
         loader._iterator = None

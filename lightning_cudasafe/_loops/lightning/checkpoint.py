@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from ..._bundle import revive
 from ..._bundle.manifest import Setup, SnapshotInfo
@@ -27,13 +28,14 @@ def dump(rescue: Rescue, setup: Setup, snapshot: dict[str, Any], scratch: Path) 
     runner = LightningRunner(setup, snapshot, rescue.snapshot.step, revive.CPU, True, None, HookLog())
     check_weights(runner.module)
     _check_callbacks(snapshot)
-    if lost := snapshot["bookmark"].get("changes", {}).get("lost"):
+    lost = snapshot["bookmark"].get("changes", {}).get("lost")
+    if lost:
         raise CannotResume(f"its state is not whole: the run had changed {listed(lost, 3)}")
     try:
         checkpoint = _dump(runner.trainer, snapshot["bookmark"])
     except Exception as error:  # the user's hooks have run
         raise CannotResume(f"saving its state raised {headline(error)}") from error
-    return checkpoint | {KEY: _beyond_lightning(runner.module, snapshot, rescue.bundle, rescue.snapshot)}
+    return checkpoint | {KEY: _extra_state(runner.module, snapshot, rescue.bundle, rescue.snapshot)}
 
 
 def _check_callbacks(snapshot: dict[str, Any]) -> None:
@@ -53,7 +55,7 @@ def _dump(trainer: Any, loop_position: dict[str, Any]) -> dict[str, Any]:
         return dict(trainer._checkpoint_connector.dump_checkpoint(False))
 
 
-def _beyond_lightning(module: Any, snapshot: dict[str, Any], bundle: Path, info: SnapshotInfo) -> dict[str, Any]:
+def _extra_state(module: nn.Module, snapshot: dict[str, Any], bundle: Path, info: SnapshotInfo) -> dict[str, Any]:
     """Return what an exact resumption needs and Lightning does not save: loop positions and gradients."""
     own = upgraded_loop_position(snapshot["bookmark"], module)
     others = peers.read(bundle, own["batches"], besides=info.step.rank)
@@ -63,7 +65,7 @@ def _beyond_lightning(module: Any, snapshot: dict[str, Any], bundle: Path, info:
     }
 
 
-def _without_pickles(value: Any) -> Any:
+def _without_pickles(value: object) -> object:
     """Turn pickled random states into plain numbers, which load under `weights_only`."""
     if type(value) is list:
         return list(map(_without_pickles, value))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..._bundle.resume import KEY
 from ..._data.skip_list import SkipList
@@ -16,7 +16,10 @@ from .recovery import Recovery
 from .resume import Resumption, keep_best_checkpoints, keep_live_secrets
 from .state import TrainerState
 
-_BETWEEN_SHARED_STEPS = 50  # batches
+if TYPE_CHECKING:
+    from .annotations import Trainer
+
+_BETWEEN_SHARED_STEPS = 50  # batches between the steps at which any rank may take a snapshot
 
 
 class Continuation:
@@ -25,7 +28,7 @@ class Continuation:
     Make it before the recorder, which must see the indices as they are after skipping.
     """
 
-    def __init__(self, trainer: Any, given: SkipList, proven: SkipList, marks: DatasetMarks) -> None:
+    def __init__(self, trainer: "Trainer", given: SkipList, proven: SkipList, marks: DatasetMarks) -> None:
         self._trainer = trainer
         self._is_fit = trainer.state.fn == "fit"
         self._patches = Patches()
@@ -70,12 +73,12 @@ class Continuation:
                 trainer, recorder, is_recovering=recovery is not None, is_sharded=loop.sharded is not None
             )
             if recovery and trainer.world_size > 1:
-                loop.loop_positions.share(anchor_every or _BETWEEN_SHARED_STEPS, recovery.keep)
+                loop.loop_positions.share(anchor_every or _BETWEEN_SHARED_STEPS, recovery.save_loop_position)
             loop.job = recovery.describe_job if recovery else None
             recorder.taps.wrap(connector, "restore_model", restore_model)
             recorder.taps.wrap(connector, "restore_training_state", restore_training_state)
 
-    def after_crash(self, diagnose: Callable[..., None], bundle: Path, *crash: Any) -> None:
+    def after_crash(self, diagnose: Callable[..., None], bundle: Path, *crash: object) -> None:
         diagnose(bundle, *crash)
         if self.recovery:
             self.recovery.after_crash(bundle)

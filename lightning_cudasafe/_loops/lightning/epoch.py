@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
@@ -20,13 +20,16 @@ from .hooks import RecordingCallback
 from .state import TrainerState
 from .taps import evaluation_loops, loader_count, step_method, tap_loaders
 
+if TYPE_CHECKING:
+    from .annotations import Trainer
+
 _permanent = Patches()
 
 
 class RecordEpochs(RecordingCallback):
     """Records into an EpochStore. It takes over from a CudaSafeCallback of the script's own."""
 
-    # The module's own hook comes after these, so a step ends only when the loop's method returns.
+    # These would end a step before the module's own hook has run. `run_step` ends it instead.
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = lambda *_, **__: None
 
     def __init__(self, folder: str, disk_limit: int, find_all: bool) -> None:
@@ -36,7 +39,7 @@ class RecordEpochs(RecordingCallback):
         if _attach.option("scratch"):
             _let_ranks_start()
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: "Trainer", pl_module: object, stage: str) -> None:
         _attach.take_over()
         if has_ended(self._folder):
             return
@@ -55,7 +58,7 @@ class RecordEpochs(RecordingCallback):
             recorder.end_step()
             return result
 
-        def unpin(loader: Any, in_use: list[Any]) -> None:  # pinning fails once the device is dead
+        def unpin(loader: object, in_use: object) -> None:  # pinning fails once the device is dead
             if isinstance(loader, DataLoader):
                 recorder.taps.set(loader, "pin_memory", False)
 
@@ -110,6 +113,7 @@ class _EpochState(TrainerState):
 
 
 def _evaluation(loop: Any, like: Step) -> Iterator[Upcoming]:
+    """Yield the batches that an evaluation loop has left, each with a step that is `like` but for its indices."""
     while (fetched := next(loop._data_fetcher, None)) is not None:  # iter() would start it again
         batch, batch_idx, dataloader_idx = fetched
         yield batch, replace(like, batch_idx=batch_idx, dataloader_idx=dataloader_idx), loader_count(loop)

@@ -2,18 +2,21 @@
 
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fsspec
 
 from ..._report.report import Report, markdown
 
+if TYPE_CHECKING:
+    from .annotations import Trainer
 
-def log_report(logger: Any, trainer: Any, report: Report) -> None:
+
+def log_report(logger: Any, trainer: "Trainer", report: Report) -> None:
     log_text(logger, trainer, "report", str(report), markdown(report))
 
 
-def log_text(logger: Any, trainer: Any, name: str, text: str, marked_up: str | None = None) -> None:
+def log_text(logger: Any, trainer: "Trainer", name: str, text: str, marked_up: str | None = None) -> None:
     """Log the text. On ranks other than 0, Lightning gives a logger an experiment that does nothing."""
     experiment: Any = getattr(logger, "experiment", None)
     kinds = {kind.__name__ for kind in type(logger).__mro__}

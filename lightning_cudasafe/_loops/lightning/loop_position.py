@@ -1,4 +1,4 @@
-"""What a snapshot needs beside its objects to become a checkpoint: where the run was, on this rank.
+"""Read where this rank is in its training loop. A snapshot needs that to become a checkpoint.
 
 It is read from Lightning's private counters. No hook of the user's is called, so a healthy run cannot tell.
 """
@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+
+from torch import Tensor
 
 from ..._bundle.resume import KEY
-from ..._data.places import read_samplers
-from ..._record.recorder import Recorder
+from ..._data.places import Plain, read_samplers
+from ..._record.recorder import Place, Recorder
 from ..._record.run_state.changes import Changes, SavedChanges
 from ..._report.announce import warn
 from ..._util.bugs import passes_on
@@ -20,23 +22,46 @@ from ..._util.errors import explained
 from ..._util.rng import StateReader
 from .parts import bookkeeping_of, is_machinery, loaders_parts, loaders_variables, owners_of_state
 
-LoopPosition = dict[str, Any]
+if TYPE_CHECKING:
+    from .annotations import FitLoop, Trainer
 
 _SUMS = ("value", "cumulated_batch_size")  # of what is logged with on_epoch=True
-_ROOM = 16 * 2**20  # bytes of state that the snapshot would not hold anyway. Recovery sets no limit
-_ROOM_OF_A_RANK = 4 * 2**20  # less, because a rank writes its state to disk while it trains
+_MOST_BYTES = 16 * 2**20  # of state that the snapshot would not hold anyway. Recovery sets no limit
+_MOST_BYTES_OF_A_RANK = 4 * 2**20  # less, because a rank writes its state to disk while it trains
+
+
+class LoopPosition(TypedDict):
+    """Where one rank was at the start of a training step. Bundles and checkpoints store these keys."""
+
+    batches: int  # how many came before this one, in the whole run
+    loop: NotRequired[dict[str, Any]]  # the fit loop's `state_dict`. A checkpoint has it under Lightning's key
+    clock: float
+    rank: int
+    world_size: int
+    epoch_length: float
+    reloaded: tuple[float, float]  # the epochs in which the training and the validation loaders were last made
+    rng: dict[str, Any]
+    indices: list[list[int] | None]  # this and the next two have an item for each training loader
+    places: list[Plain | None]
+    samplers: list[dict[str, Plain]]
+    validation: list[tuple[dict[str, Plain], bool]]  # each loader's samplers, and whether it has persistent workers
+    metrics: dict[str, Tensor]
+    sums: dict[str, dict[str, Tensor]]
+    changes: SavedChanges
+    groups: list[list[list[str | None]]]
+    stateful: list[str | bool]  # for each callback, its class's name if it has a state, or else False
 
 
 class LoopPositions:
     """Reads loop positions, with what has changed in the module and the callbacks since before the start hooks."""
 
-    def __init__(self, trainer: Any, recorder: Recorder, *, is_recovering: bool, is_sharded: bool) -> None:
+    def __init__(self, trainer: "Trainer", recorder: Recorder, *, is_recovering: bool, is_sharded: bool) -> None:
         self._trainer = trainer
         self._recorder = recorder
         self._rng = StateReader(trainer.strategy.root_device)
-        self._room = math.inf if is_recovering else _ROOM
+        self._most_bytes = math.inf if is_recovering else _MOST_BYTES
         self._changes: Changes | None = None
-        self._due = 0
+        self._due = 0  # the count of batches at which the next snapshot is allowed
         self._was_taken = False
         if not is_sharded:  # No state is rescued then, and the weights carry the strategy's freed tensors.
             recorder.taps.wrap(trainer.strategy, "setup", self._begin)
@@ -50,27 +75,29 @@ class LoopPositions:
         also told whether a snapshot was taken.
         """
 
-        def hand_over() -> None:
-            if loop_position := self._read(Changes.of_this_rank, _ROOM_OF_A_RANK):
+        def save_position() -> None:
+            if loop_position := self._read(Changes.of_this_rank, _MOST_BYTES_OF_A_RANK):
                 keep(loop_position, self._was_taken)
 
-        def begin_step(begin: Callable[..., None], batch: Any, place: Any, may_snapshot: bool, **more: Any) -> None:
+        def begin_step(
+            begin: Callable[..., None], batch: object, place: Place, may_snapshot: bool, **more: Any
+        ) -> None:
             batches = self._trainer.fit_loop.epoch_loop.batch_progress.total.ready
             is_due = may_snapshot and batches >= self._due
             self._was_taken = False
             begin(batch, place, is_due, **more)
             if is_due:
                 self._due = batches + every
-                self._recorder.safely(hand_over)
+                self._recorder.safely(save_position)
 
         self._recorder.taps.wrap(self._recorder, "begin_step", begin_step)
 
     def take(self) -> LoopPosition | None:
         """Return the loop position for a snapshot."""
         self._was_taken = True
-        return self._read(Changes.whole, self._room)
+        return self._read(Changes.whole, self._most_bytes)
 
-    def _read(self, read_changes: Callable[[Changes, float], SavedChanges], room: float) -> LoopPosition | None:
+    def _read(self, read_changes: Callable[[Changes, float], SavedChanges], most_bytes: float) -> LoopPosition | None:
         """Read the loop position at the start of a training step, whose batch has been fetched."""
         trainer = self._trainer
         indices = self._recorder.indices
@@ -78,7 +105,7 @@ class LoopPositions:
             return None
         fit = trainer.fit_loop
         is_in_hand = not hasattr(trainer.fit_loop._data_fetcher, "iterator_wrapper")
-        checked = getattr(fit.epoch_loop.val_loop._combined_loader, "flattened", [])
+        validation_loaders = getattr(fit.epoch_loop.val_loop._combined_loader, "flattened", [])
         return {
             "batches": fit.epoch_loop.batch_progress.total.ready,
             "loop": _progress(fit),
@@ -91,18 +118,18 @@ class LoopPositions:
             "indices": self._recorder.feeds,
             "places": indices.places_of(fit._combined_loader.flattened, is_in_hand=is_in_hand),
             "samplers": [read_samplers(each) for each in fit._combined_loader.flattened],
-            "validation": [(read_samplers(each), _has_workers(each)) for each in checked],
+            "validation": [(read_samplers(each), _has_workers(each)) for each in validation_loaders],
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "sums": _sums(fit.epoch_loop._results),
-            "changes": read_changes(self._changes, room),
+            "changes": read_changes(self._changes, most_bytes),
             "groups": _groups(trainer),
             "stateful": [has_state(each) and type(each).__name__ for each in trainer.callbacks],
         }
 
-    def _begin(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+    def _begin(self, set_up: Callable[["Trainer"], None], trainer: "Trainer") -> None:
         set_up(trainer)
         rescued = trainer._checkpoint_connector._loaded_checkpoint.get(KEY, {})
-        with self._following():
+        with self._stop_on_error():
             resumed = [
                 path for each in rescued.get("bookmarks", ()) for path in each.get("changes", {}).get("nodes", ())
             ]
@@ -118,11 +145,11 @@ class LoopPositions:
         setup_data()
         remade = [name for name, part in loaders_parts(self._trainer).items() if before.get(name) is not part]
         if remade and self._changes:
-            with self._following():
+            with self._stop_on_error():
                 self._changes.note(remade, loaders_variables(self._trainer))
 
     @contextmanager
-    def _following(self) -> Iterator[None]:
+    def _stop_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # a crash can still be diagnosed
@@ -130,29 +157,29 @@ class LoopPositions:
             warn(f"The run's state cannot be followed ({explained(error)}), so a crash will give no checkpoint.")
 
 
-def has_state(callback: Any) -> bool:
+def has_state(callback: object) -> bool:
     """Return whether the callback puts anything into a checkpoint."""
     methods = (getattr(type(callback), name, None) for name in ("state_dict", "on_save_checkpoint"))
     return any(not getattr(method, "__qualname__", "").startswith("Callback.") for method in methods)
 
 
-def _progress(fit: Any) -> dict[str, Any]:
+def _progress(fit: "FitLoop") -> dict[str, Any]:
     """Return what `fit.state_dict()` would, without asking the loaders for their states."""
     state = fit.epoch_loop.state_dict(
         {"state_dict": {}, "epoch_progress": fit.epoch_progress.state_dict()}, "epoch_loop."
     )
-    state["epoch_loop.batch_progress"]["is_last_batch"] = False  # that is said of the batch in hand
+    state["epoch_loop.batch_progress"]["is_last_batch"] = False  # it was set for the batch that has yet to run
     return dict(state)
 
 
-def _sums(results: Any) -> dict[str, dict[str, Any]]:
+def _sums(results: Any) -> dict[str, dict[str, Tensor]]:
     running = {
         key: each for key, each in results.items() if each.is_tensor and each.meta.on_epoch and not each.has_reset
     }
     return {key: {name: vars(each)[name] for name in _SUMS if name in vars(each)} for key, each in running.items()}
 
 
-def _groups(trainer: Any) -> list[list[list[str | None]]]:
+def _groups(trainer: "Trainer") -> list[list[list[str | None]]]:
     """Return the names of the weights in each group of each optimizer. A run may add groups as it unfreezes layers."""
     names = {id(weight): name for name, weight in trainer.lightning_module.named_parameters()}
     return [
@@ -161,6 +188,6 @@ def _groups(trainer: Any) -> list[list[list[str | None]]]:
     ]
 
 
-def _has_workers(loader: Any) -> bool:
+def _has_workers(loader: object) -> bool:
     """Return whether the loader has persistent workers, whose seed has already been drawn."""
     return getattr(loader, "__dict__", {}).get("_iterator") is not None

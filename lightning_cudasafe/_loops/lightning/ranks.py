@@ -17,7 +17,7 @@ def trainer_of_rank(pl: Any, setup: Setup, rank: int, device: torch.device, **ar
         def is_global_zero(self) -> bool:
             return rank == 0
 
-        def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
             with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
                 return torch.stack([tensor] * setup.world_size)
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..._data.datasets import has_indices, mark_of
 from ..._data.skip_list import SkipList
@@ -29,6 +29,11 @@ from .loaders import TrainerSkips, named
 from .loggers import log_text
 from .loop_position import LoopPosition
 from .state import lightning_package
+
+if TYPE_CHECKING:
+    from .annotations import Trainer
+
+T = TypeVar("T")
 
 _TAG = "recovery"
 _MODES = {"train": "max_size_cycle", "validate": "sequential"}  # in which Lightning combines several loaders
@@ -50,7 +55,7 @@ class Recovery:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: "Trainer",
         patches: Patches,
         dirpath: Path,
         skips: TrainerSkips,
@@ -69,8 +74,8 @@ class Recovery:
         self._files: LoopPositionFiles | None = None
         self._experiment: Experiment | None = None
         self._data: Facts | None = None
-        self._given: Any = None  # the script's `ckpt_path`
-        self._loops = {"train": trainer.fit_loop, "validate": trainer.fit_loop.epoch_loop.val_loop}
+        self._own_checkpoint: Any = None  # the script's `ckpt_path`
+        self._loops: dict[str, Any] = {"train": trainer.fit_loop, "validate": trainer.fit_loop.epoch_loop.val_loop}
         patches.wrap(trainer._checkpoint_connector, "resume_start", self._before_loading)
         patches.wrap(trainer._checkpoint_connector, "resume_end", self._after_loading)
         patches.wrap(trainer.strategy, "setup", self._after_setup)
@@ -89,9 +94,9 @@ class Recovery:
         with suppress(OSError):
             save_readings(bundle, self._loaders_in_use())
 
-    def keep(self, loop_position: LoopPosition, has_snapshot: bool) -> None:
+    def save_loop_position(self, loop_position: LoopPosition, has_snapshot: bool) -> None:
         if self._files:
-            self._files.write(loop_position, has_snapshot)
+            self._files.write(dict(loop_position), has_snapshot)
 
     def _before_loading(self, resume_start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         connector = self._trainer._checkpoint_connector
@@ -100,8 +105,9 @@ class Recovery:
             return self._load(resume_start, args[0])
         self._describe()
         resume_start(*args, **kwargs)
-        self._given = connector._ckpt_path
-        if strategy.restore_checkpoint_after_setup and (instead := self._start()):
+        self._own_checkpoint = connector._ckpt_path
+        instead = self._start() if strategy.restore_checkpoint_after_setup else None
+        if instead:
             self._load(resume_start, instead)
 
     def _load(self, resume_start: Callable[..., None], path: str) -> None:
@@ -114,21 +120,22 @@ class Recovery:
     def _after_loading(self, resume_end: Callable[[], None]) -> None:
         """Name the script's checkpoint again, because ModelCheckpoint never deletes the file in `trainer.ckpt_path`."""
         resume_end()
-        if self._given:
-            self._trainer._checkpoint_connector._ckpt_path = self._given
+        if self._own_checkpoint:
+            self._trainer._checkpoint_connector._ckpt_path = self._own_checkpoint
 
-    def _after_setup(self, setup: Callable[[Any], None], trainer: Any) -> None:
+    def _after_setup(self, setup: Callable[["Trainer"], None], trainer: "Trainer") -> None:
         """Start recovery after the strategy's setup, which makes the optimizers. They are a part of the experiment."""
         self._describe()  # some strategies load after this
         setup(trainer)
-        if not trainer.strategy.restore_checkpoint_after_setup and (instead := self._start()):
+        instead = None if trainer.strategy.restore_checkpoint_after_setup else self._start()
+        if instead:
             trainer._checkpoint_connector._restore_modules_and_callbacks(instead)
 
     def _describe(self) -> None:
         if self._trainer.is_global_zero and self._experiment is None:
             self._experiment = experiment_of(self._trainer)
 
-    def _describe_data(self, make_loaders: Callable[[], Any]) -> Any:
+    def _describe_data(self, make_loaders: Callable[[], T]) -> T:
         """Describe the loaders the first time that the script makes them. Those of later epochs may be others."""
         loaders = make_loaders()
         if self._experiment and self._data is None:
@@ -141,8 +148,8 @@ class Recovery:
     def _start(self) -> str | None:
         """Find the job, and return a checkpoint to load in place of the script's own, which must be known by now."""
         trainer = self._trainer
-        loaders = self._make_loaders(self._agreed(self._find_candidates))
-        decision: _Decision = self._agreed(lambda: self._decide(loaders))
+        loaders = self._make_loaders(self._from_rank_zero(self._find_candidates))
+        decision = self._from_rank_zero(lambda: self._decide(loaders))
         self.job_name = decision.job_name
         self.has_crashed = decision.has_crashed
         self._skips.proven = decision.skips
@@ -156,7 +163,7 @@ class Recovery:
     def _find_candidates(self) -> list[str]:
         """Find the jobs that this start may continue, and return the stages whose loaders are needed to choose."""
         assert self._experiment is not None
-        checkpoint = self._given and os.path.realpath(self._given)
+        checkpoint = self._own_checkpoint and os.path.realpath(self._own_checkpoint)
         global_step = self._trainer._checkpoint_connector._loaded_checkpoint.get("global_step", 0)
         add_optimizers(self._experiment, self._trainer)
         self._identity = Identity(self._experiment.script(checkpoint, global_step), launches(self._launch), self._fit)
@@ -176,7 +183,7 @@ class Recovery:
             rng.set_states(states, device)
         return loaders
 
-    def _by_name(self, stage: str, loaders: Any) -> dict[str, Any]:
+    def _by_name(self, stage: str, loaders: object) -> dict[str, Any]:
         combined = import_module(f"{lightning_package(self._trainer)}.utilities").CombinedLoader
         return named(stage, loaders if isinstance(loaders, combined) else combined(loaders, _MODES[stage]))
 
@@ -184,7 +191,7 @@ class Recovery:
         found = [named(stage, loop._combined_loader) for stage, loop in self._loops.items()]
         return {name: loader for loaders in found for name, loader in loaders.items()}
 
-    def _agreed(self, decide: Callable[[], Any]) -> Any:
+    def _from_rank_zero(self, decide: Callable[[], T]) -> T:
         """Call `decide` on rank 0, and return its result or raise its error on every rank."""
         decision: Any = None
         if self._trainer.is_global_zero:
@@ -198,7 +205,8 @@ class Recovery:
         return decision
 
     def _decide(self, loaders: dict[str, Any]) -> _Decision:
-        self._job = job = self._matching.choose(loaders, self._data)
+        job = self._matching.choose(loaders, self._data)
+        self._job = job
         job.take_over(replace(self._identity, data=self._data), self._max_skipped)
         connector = self._trainer._checkpoint_connector
         loaded = connector._loaded_checkpoint
@@ -206,7 +214,7 @@ class Recovery:
         checkpoint = restart.go_on(job, given, is_supervised=self._launch is not None)
         if job.told:
             for logger in self._trainer.loggers:
-                with suppress(Exception):  # the file has it all
+                with suppress(Exception):  # the job's own file has the same text
                     log_text(logger, self._trainer, _TAG, "\n".join(job.told))
         return _Decision(job.name, job.has_crashed, job.skips, checkpoint)
 

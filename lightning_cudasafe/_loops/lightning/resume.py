@@ -7,7 +7,9 @@ the epoch's start hooks and its step of a plateau scheduler. So this reaches int
 import warnings
 from collections.abc import Callable, Collection
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
+
+from torch import Tensor
 
 from ..._bundle.resume import KEY
 from ..._bundle.revive import CPU
@@ -23,12 +25,16 @@ from .migrate import upgraded_loop_position
 from .parts import loaders_parts, owners_of_state
 from .state import lightning_package
 
+if TYPE_CHECKING:
+    from .annotations import Trainer
+    from .loop_position import LoopPosition
+
 
 class Resumption:
     """Takes a run from loading our checkpoint to its first step. `is_skipped` says which indices were replaced."""
 
     def __init__(
-        self, trainer: Any, recorder: Recorder, checkpoint: dict[str, Any], is_skipped: Callable[[int], bool]
+        self, trainer: "Trainer", recorder: Recorder, checkpoint: dict[str, Any], is_skipped: Callable[[int], bool]
     ) -> None:
         self._trainer = trainer
         self._recorder = recorder
@@ -36,12 +42,12 @@ class Resumption:
         self._is_skipped = is_skipped
         loop_positions = {each["rank"]: upgraded_loop_position(each) for each in checkpoint[KEY]["bookmarks"]}
         self._crashed = next(iter(loop_positions.values()))  # the loop position of the rank whose state was rescued
-        self._is_own = trainer.global_rank in loop_positions
-        self._loop_position = loop_positions.get(trainer.global_rank, self._crashed)
+        self._has_own_position = trainer.global_rank in loop_positions
+        self._loop_position = cast("LoopPosition", loop_positions.get(trainer.global_rank, self._crashed))
         if _holds_pickles(checkpoint[KEY]):
             raise ValueError(f"The checkpoint's {KEY!r} is damaged. Write it again with `cudasafe checkpoint`.")
-        self._until_step = recorder.taps.enter_context(Patches())
-        self._until_end = recorder.taps.enter_context(Patches())
+        self._until_step = recorder.taps.enter_context(Patches())  # none of these outlasts the first step
+        self._until_end = recorder.taps.enter_context(Patches())  # nor these its epoch
         fit = trainer.fit_loop
         wrap = self._until_step.wrap
         wrap(fit, "setup_data", self._without_loading)
@@ -71,8 +77,8 @@ class Resumption:
     def _start_epoch(self, on_advance_start: Callable[[], None]) -> None:
         """Run the epoch's start hooks, and then load the checkpoint once more.
 
-        The hooks set up what no checkpoint holds, such as a dataset's epoch. Whatever else they change, they had
-        changed before it was taken.
+        The hooks set up what no checkpoint holds, such as a dataset's epoch. Their other changes are already in the
+        checkpoint, so loading it again keeps those from being applied twice.
         """
         trainer = self._trainer
         checkpoint = self._checkpoint
@@ -111,7 +117,7 @@ class Resumption:
 
     def _regroup(self) -> None:
         """Give the optimizers the groups that they had. Loading their state then sets each group's options."""
-        weights = dict(self._trainer.lightning_module.named_parameters())
+        weights: dict[str | None, Tensor] = dict(self._trainer.lightning_module.named_parameters())
         for optimizer, groups in zip(self._trainer.optimizers, self._loop_position.get("groups", ()), strict=False):
             is_grown = list(map(len, groups)) != [len(group["params"]) for group in optimizer.param_groups]
             if is_grown and all(name in weights for group in groups for name in group):
@@ -119,7 +125,7 @@ class Resumption:
 
     def _go_to_batch(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
         trainer = self._trainer
-        fit = self._trainer.fit_loop
+        fit = trainer.fit_loop
         loop_position = self._loop_position
         self._until_step.close()
         loaders = fit._combined_loader.flattened
@@ -136,19 +142,19 @@ class Resumption:
             else:  # this is the first thing that is done with a batch
                 self._until_step.wrap(trainer.precision_plugin, "convert_input", self._first_step)
         on_run_start(fetcher)
-        fit._last_train_dl_reload_epoch = loop_position["reloaded"][0]
+        fit._last_train_dl_reload_epoch, _ = loop_position["reloaded"]
         for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
             if hasattr(loop, "on_iteration_done"):  # Lightning 2.4 lacks it
                 loop.on_iteration_done()
             loop._restarting = False
-        if loop_position["sums"] and self._is_own:
+        if loop_position["sums"] and self._has_own_position:
             self._until_end.wrap(fit.epoch_loop._results, "update_metrics", self._add_to_sum)
             self._until_end.wrap(fit, "on_advance_end", self._end_epoch)
 
     def _prepare_validation(self) -> None:
         """Start the validation loaders, so that what they drew when they were first used is not drawn again later."""
         trainer = self._trainer
-        loop = self._trainer.fit_loop.epoch_loop.val_loop
+        loop = trainer.fit_loop.epoch_loop.val_loop
         saved = self._loop_position["validation"]
         if not saved:
             return
@@ -157,25 +163,26 @@ class Resumption:
             known = owners_of_state(trainer).values()
             loop.setup_data()
             self._apply_changes(owners_of_state(trainer).values().keys() - known)
-        loop._last_val_dl_reload_epoch = self._loop_position["reloaded"][1]
+        _, loop._last_val_dl_reload_epoch = self._loop_position["reloaded"]
         loaders = getattr(loop._combined_loader, "flattened", [])
         for loader, (samplers, has_workers) in zip(loaders, saved, strict=False):
             if has_workers:
                 iter(loader)
-            if self._is_own:
+            if self._has_own_position:
                 set_samplers(loader, samplers)
         trainer.training = True
 
     def _seek(self, fetcher: Any, loaders: list[Any], done: int) -> None:
+        """Start the loaders after the epoch's first `done` batches."""
         places = self._loop_position["places"]
         can_seek = all(places) and all(map(has_indices, loaders)) and fetcher.length is not None
         for loader, place in zip(loaders, places, strict=True):
-            if place and not self._is_own:  # its sampler is taken to depend on the epoch and the rank alone
+            if place and not self._has_own_position:  # its sampler is taken to depend on the epoch and the rank alone
                 place = {"moments": {}, "given": place["given"], "before_fetch": rng.StateReader(CPU).read()}
             if place and not can_seek:
                 place = place | {"given": 0}
             self._recorder.indices.seek(loader, place)
-        if not self._is_own:
+        if not self._has_own_position:
             say(f"The checkpoint has no random states of rank {self._trainer.global_rank}, so that draws anew.")
         iter(fetcher)
         if not can_seek and done:
@@ -187,19 +194,19 @@ class Resumption:
                 fetcher.fetched -= done
             self._apply_changes(loaders_parts(self._trainer))  # collating those has changed them again
         for loader, place in zip(loaders, places, strict=True):
-            if place and self._is_own:  # the batch in hand is about to be collated once more
+            if place and self._has_own_position:  # the batch in hand is about to be collated once more
                 set_attributes(collator_of(loader), place.get("collator", {}))
 
     def _first_step(self, step: Callable[..., Any], *args: Any) -> Any:
         """Set the random states for the first step, and check that its batch is the run's.
 
-        A loader that works in this process has just drawn as in the run, or as its new items need, so the host's states
-        then stay.
+        If a loader without workers has just fetched the batch, only the device's state is set. That fetch has left the
+        host's states as in the run, or as they should be after a skipped record's replacement was loaded.
         """
         self._until_step.close()
         loop_position = self._loop_position
         loaders = self._trainer.fit_loop._combined_loader.flattened
-        if not self._is_own:
+        if not self._has_own_position:
             return step(*args)
         device = self._trainer.strategy.root_device
         states = loop_position["rng"]
@@ -220,7 +227,7 @@ class Resumption:
         self._until_end.close()
         on_advance_end()
 
-    def _add_to_sum(self, update: Callable[..., None], key: str, value: Any, batch_size: int) -> None:
+    def _add_to_sum(self, update: Callable[..., None], key: str, value: Tensor, batch_size: int) -> None:
         """Put a metric's saved sums back at its first update, because Lightning clears them at its first batch."""
         for name, total in self._loop_position["sums"].pop(key, {}).items():
             setattr(self._trainer.fit_loop.epoch_loop._results[key], name, total.to(value.device))
@@ -239,19 +246,21 @@ def keep_best_checkpoints(trainer: Any, checkpoint: dict[str, Any]) -> None:
             states[callback.state_key]["dirpath"] = callback.dirpath
 
 
-def keep_live_secrets(trainer: Any, checkpoint: dict[str, Any]) -> None:
+def keep_live_secrets(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
     """Replace a rescued state's placeholders for secrets with the values of the job that loads it."""
 
-    def with_live(saved: Any, live: Any) -> Any:
+    def with_live(saved: object, live: object) -> object:
         if type(saved) is dict and isinstance(live, dict):
             return {key: with_live(part, live[key]) if key in live else part for key, part in saved.items()}
         return live if _has_placeholder(saved) else saved
 
-    owners = [(checkpoint.get("callbacks", {}), each.state_key, each) for each in trainer.callbacks]
-    owners.append((checkpoint, type(trainer.datamodule).__qualname__, trainer.datamodule))
-    for states, key, owner in owners:
+    def amend(states: dict[str, object], key: str, owner: Any) -> None:
         if _has_placeholder(states.get(key)):
             states[key] = with_live(states[key], owner.state_dict())
+
+    for callback in trainer.callbacks:
+        amend(checkpoint.get("callbacks", {}), callback.state_key, callback)
+    amend(checkpoint, type(trainer.datamodule).__qualname__, trainer.datamodule)
 
 
 def _has_placeholder(state: Any) -> bool:
@@ -260,7 +269,7 @@ def _has_placeholder(state: Any) -> bool:
     return is_withheld(state)
 
 
-def _unless_epoch_start(call: Callable[..., Any], trainer: Any, hook: str, *args: Any, **kwargs: Any) -> Any:
+def _unless_epoch_start(call: Callable[..., Any], trainer: object, hook: str, *args: Any, **kwargs: Any) -> Any:
     return None if hook == "on_train_epoch_start" else call(trainer, hook, *args, **kwargs)
 
 
@@ -270,7 +279,7 @@ def _without_warning(reset: Callable[[], None]) -> None:
         reset()
 
 
-def _holds_pickles(value: Any) -> bool:
+def _holds_pickles(value: object) -> bool:
     """Return whether any random state is a pickle, as it may be in a bundle. It would get past `weights_only`."""
     if isinstance(value, dict):
         is_pickled = any(isinstance(value.get(name), bytes) for name in ("python", "numpy"))
