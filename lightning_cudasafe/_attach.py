@@ -41,6 +41,8 @@ def environment(
 ) -> dict[str, str]:
     """Return the environment variables that attach us to a script. Its ranks inherit them.
 
+    They are CUDASAFE_ATTACH, and PYTHONPATH with one more entry.
+
     Args:
         callback: What each Lightning Trainer gets, as "module:name". It is called with `arguments`.
         options: What `option` returns in the script. With a `scratch` folder, it is a trial run under the guard.

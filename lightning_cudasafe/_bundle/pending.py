@@ -141,6 +141,7 @@ def _counts_against(old: Cause, new: Cause) -> bool:
 
 
 def _severity(cause: Cause) -> int:
+    """Rank a dead GPU or a non-finite loss highest, and then an abort or an exception about a value."""
     if cause.kind in ("device_fault", "nonfinite_loss"):
         return 2
     return int(cause.kind == "abort" or cause.is_about_a_value)

@@ -46,6 +46,8 @@ def replay(
 
     This runs the code in the bundle, so only replay bundles that you trust.
 
+    The bundle's report.json is replaced only if this replay finds more, or as much where that report was unfinished.
+
     Args:
         path: The bundle's folder.
         device: Where to start. From "cpu", the replay moves to the run's device if it has to and can.

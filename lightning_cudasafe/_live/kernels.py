@@ -119,7 +119,7 @@ def strict(*, pdb: bool = False) -> Iterator[None]:
     It waits for the device at each such op, on all threads.
 
     Args:
-        pdb: Stop in the debugger first, at your own line.
+        pdb: Stop in the debugger first, at your own line. There, `c` raises the error and `q` exits.
     """
     with _in_use("strict"), _in_use("debuggers", int(pdb)):
         yield

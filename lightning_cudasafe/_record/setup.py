@@ -40,7 +40,7 @@ def compiled_functions() -> list[str] | None:
     """Return the qualified names of the compiled functions, or None if any code may have been compiled.
 
     What they call is compiled with them. Torch has no public way to ask, so this reads Dynamo's list of the functions
-    that it has been given.
+    that it has been given. If they are not known, a replay accepts everywhere what Inductor accepts.
     """
     dynamo = sys.modules.get("torch._dynamo.convert_frame")
     if dynamo is None:

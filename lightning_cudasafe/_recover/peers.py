@@ -1,4 +1,7 @@
-"""Under `recover` each rank writes its loop position to disk, because a rank that did not crash leaves no bundle."""
+"""Under `recover` each rank writes its loop position to disk, because a rank that did not crash leaves no bundle.
+
+A position holds the rank's random states and up to 4 MiB of other state.
+"""
 
 import shutil
 from contextlib import suppress

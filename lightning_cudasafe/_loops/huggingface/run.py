@@ -236,6 +236,7 @@ class TrainerRun:
 
     @passes_on
     def _note_train_loader(self, get: Callable[[], DataLoader]) -> DataLoader:
+        """Note the training loader. This calls its `len` once more than the Trainer alone would."""
         loader = get()
         if self._session:
             self._names[id(getattr(loader, "dataset", None))] = "train"

@@ -67,11 +67,14 @@ def bisect_epoch(
 
     Ctrl-C during the search, like a spent budget, returns the best result so far with `minimal` false.
 
+    If the steps or the dataset draw from torch's global generator, a later epoch gets another order than it had in the
+    run. In that case, give the loader its own generator, or bisect the script.
+
     Args:
         model: A LightningModule. It is not changed, and nor is this process's device.
         train_dataloaders, val_dataloaders, datamodule: As for `Trainer.fit`.
         trainer_kwargs: Arguments for the Trainer. Its device is also that of the trials.
-        ckpt_path: A checkpoint to take the weights and the optimizers from.
+        ckpt_path: A checkpoint to take the weights, the optimizers and the step count from.
         epoch: The epoch whose order to use. The default is the checkpoint's next, or else 0.
         seed: For `seed_everything`, just before `fit`. The default is this process's present random state.
         find_all: Go on past each fault, and list every bad sample.

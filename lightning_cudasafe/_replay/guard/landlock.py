@@ -1,4 +1,7 @@
-"""Have Linux itself refuse writes, TCP connections and signals. That also binds native code and child processes."""
+"""Have Linux itself refuse writes, TCP connections and signals. That also binds native code and child processes.
+
+It stops file writes from Linux 5.19, truncation from 6.2, TCP connections from 6.7, and signals from 6.12.
+"""
 
 import ctypes
 import os
