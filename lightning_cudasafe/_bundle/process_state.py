@@ -81,7 +81,9 @@ def _refill(old: Any, new: Any) -> bool:
     if type(old) is not type(new) or callable(old) or not (isinstance(old, (dict, list)) or hasattr(old, "__dict__")):
         return False
     base: Any = next((base for base in (OrderedDict, dict, list) if isinstance(old, base)), object)
-    items = [] if base is object else list(base.items(new) if isinstance(new, dict) else new)
+    items = []
+    if base is not object:
+        items = list(base.items(new) if isinstance(new, dict) else new)
     stored_state(old, (dict(getattr(new, "__dict__", {})), base, items))
     return True
 

@@ -300,7 +300,10 @@ def generator(seed: int, state: bytes, on_device: bool) -> torch.Generator:
 
 def stream(is_generic: bool) -> "torch.Stream | Idle":
     place = _loading.get().device
-    return Idle() if place == CPU else (torch if is_generic else torch.get_device_module(place)).Stream(place)
+    if place == CPU:
+        return Idle()
+    module = torch if is_generic else torch.get_device_module(place)
+    return module.Stream(place)
 
 
 def event(is_generic: bool) -> "torch.Event | Idle":

@@ -154,7 +154,9 @@ def _attributes(value: Any) -> dict[str, object]:
 
 
 def _items(value: Any, base: Any) -> list[object]:
-    return [] if base is object else list(base.items(value) if issubclass(base, dict) else base.__iter__(value))
+    if base is object:
+        return []
+    return list(base.items(value) if issubclass(base, dict) else base.__iter__(value))
 
 
 def _safe_to_share(part: Any) -> object:

@@ -41,7 +41,8 @@ skipped_by_loader: dict[int, Collection[int]] = {}
 def records_of(loader: DataLoader[Any], left_out: Collection[int]) -> tuple[Iterator[int], int]:
     """Return the indices that the loader can give except `left_out`, and their number including `left_out`.
 
-    Any first part of their order is spread over the whole dataset, which may be sorted. The order takes no memory.
+    The dataset may be sorted, so however few of the indices are taken, they are spread over all of it. They are
+    computed one by one, which takes no memory.
     """
     pool = indices_of(loader)
     listed = skipped_by_loader.get(id(loader), ())

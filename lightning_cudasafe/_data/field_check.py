@@ -18,7 +18,7 @@ from .._bundle.manifest import Feed, Manifest, StepInfo
 from .._ops.edits import others_than
 from .._ops.layout import leaves_of
 from .._ops.rules.fixes import MARKERS
-from .._ops.table_fields import sequences_of_length
+from .._ops.table_fields import is_embedding, sequences_of_length
 from .._report.model import BatchField, ValidRange, Value, as_value
 from .._report.report import Report
 from .._report.wording import listed
@@ -93,7 +93,8 @@ class FieldCheck:
 
     def bad_values(self, fields: list[Tensor]) -> list[Value]:
         """Return a few of the bad values, including the smallest and the largest."""
-        found = [each[mask].unique() for each in fields if (mask := self.offending(each)) is not None]
+        masks = map(self.offending, fields)
+        found = [each[mask].unique() for each, mask in zip(fields, masks, strict=True) if mask is not None]
         return [as_value(value) for each in found for value in each[: _MOST_MARKERS + 1].tolist() + each[-1:].tolist()]
 
     def require_same_range(self, batch: Any) -> None:
@@ -195,7 +196,7 @@ def _bounds(report: Report, size: int, whole: Any, feed: Feed) -> Iterator[tuple
     if report.rule == "label_out_of_range" and report.culprit and report.culprit.inputs[0] in leaves:
         for path in sequences_of_length(size, leaves, leaves[report.culprit.inputs[0]]):
             yield _route(whole, feed, path), 1
-    elif report.rule == "index_out_of_range" and not str(report.op).startswith("embedding"):
+    elif report.rule == "index_out_of_range" and not is_embedding(report.op):
         for path, leaf in leaves.items():
             for dim, length in enumerate(leaf.shape):
                 if length == size and (dim or length != feed.size):

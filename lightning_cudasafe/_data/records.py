@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -26,7 +26,6 @@ READINGS = 6  # of an item that differs each time
 _CHANCE = 0.02
 
 Describe = Callable[[Any, int], Any]
-Location = tuple[Any, str, int]  # a dataset, the expression that reaches it, and an index into it
 
 _ID = re.compile(r"(^|_)(id|uid|idx|index)$|[a-z]I[dD]$", re.ASCII)
 _NOT_THE_RECORDS = re.compile("class|label|categor|target|token|speaker|lang|task|domain|type", re.IGNORECASE)
@@ -34,6 +33,22 @@ _TABLE = re.compile("path|file|name|sample|img|image|ids|record|item|row|df|fram
 _ORDER = re.compile("ind(ex|ices)|idx|order|perm", re.IGNORECASE)
 _MOST_FIELDS = 8
 _LONGEST_FIELD = 500
+
+
+class Location(NamedTuple):
+    """Where a record is."""
+
+    dataset: Any
+    path: str  # the expression that reaches that dataset
+    at: int  # the index into it
+
+
+class Reading(NamedTuple):
+    """One call of a dataset."""
+
+    item: object
+    record: Record
+    source: str  # whose data the item holds: OWN or ANOTHERS
 
 
 def is_wrapper(dataset: Any) -> bool:
@@ -57,14 +72,13 @@ def locate(dataset: Any, index: int, path: str = OUTERMOST) -> Location:
         return locate(dataset.datasets[part], index - start, f"{path}.datasets[{part}]")
     elif is_arrow_dataset(dataset):
         row = index if dataset._indices is None else dataset._indices.column(0)[index].as_py()
-        return dataset, path, row + _cut_off(dataset._data)
-    return dataset, path, index
+        return Location(dataset, path, row + _cut_off(dataset._data))
+    return Location(dataset, path, index)
 
 
 def index_within(dataset: Any, index: int) -> int:
     """Return the record's index in the innermost dataset."""
-    _, _, at = locate(dataset, index)
-    return at
+    return locate(dataset, index).at
 
 
 def is_arrow_dataset(dataset: Any) -> bool:
@@ -84,8 +98,8 @@ def _cut_off(table: Any) -> int:
     return int(first.offset)
 
 
-def read_item(dataset: Any, index: int, describe: Describe | None) -> tuple[Any, Record, str]:
-    """Read an item after a crash, and return it with its record and whose data it holds (OWN or ANOTHERS).
+def read_item(dataset: Any, index: int, describe: Describe | None) -> Reading:
+    """Read an item after a crash, and find out which record it is.
 
     The calls of `__getitem__` are watched, which sees through the user's own wrappers too.
     """
@@ -111,7 +125,7 @@ def read_item(dataset: Any, index: int, describe: Describe | None) -> tuple[Any,
     if describe is not None:
         own = next((key for owner, key in calls if owner is inner), at)  # a selection takes its own indices
         fields = _described(describe, inner, own if is_arrow_dataset(inner) else at) | fields
-    return item, Record(at, path, dict(list(fields.items())[:_MOST_FIELDS])), _source(calls, failed)
+    return Reading(item, Record(at, path, dict(list(fields.items())[:_MOST_FIELDS])), _source(calls, failed))
 
 
 def is_the_records(own: Sequence[bool], of_others: Callable[[], Sequence[bool]]) -> bool:
@@ -154,8 +168,8 @@ def _innermost(place: Location, calls: list[tuple[Any, Any]]) -> Location:
     if key is None:
         return place
     inner_calls = [(owner, asked) for owner, asked in calls if owner is not outer]
-    dataset, inner_path, at = _innermost(locate(part, key, way), inner_calls)
-    return place if (inner_path, at) == (way, index) else (dataset, inner_path, at)
+    inner = _innermost(locate(part, key, way), inner_calls)
+    return place if (inner.path, inner.at) == (way, index) else inner
 
 
 def _identifying(item: Any, root: str = "item") -> dict[str, Value]:
@@ -165,8 +179,10 @@ def _identifying(item: Any, root: str = "item") -> dict[str, Value]:
         name = path.rpartition("['")[2][:-2] if path.endswith("']") else path.removeprefix("item.")
         if isinstance(part, (str, PurePath)):
             found[name] = str(part)[:_LONGEST_FIELD]
-        elif _ID.search(name) and not _NOT_THE_RECORDS.search(name) and (number := _integer(part)) is not None:
-            found[name] = number
+        elif _ID.search(name) and not _NOT_THE_RECORDS.search(name):
+            number = _integer(part)
+            if number is not None:
+                found[name] = number
     return dict(sorted(found.items(), key=lambda field: not (_ID.search(field[0]) or _TABLE.search(field[0]))))
 
 
@@ -195,7 +211,8 @@ def _from_tables(dataset: Any, index: int) -> dict[str, Value]:
         if _TABLE.search(name):
             row = table.iloc[index] if hasattr(table, "iloc") else table[index]
             fields = _identifying(row.to_dict() if hasattr(row, "to_dict") else row, f"{name}[{index}]")
-            if name.endswith("ids") and (number := _integer(row)) is not None:
+            number = _integer(row) if name.endswith("ids") else None
+            if number is not None:
                 fields = {f"{name}[{index}]": number}
             found |= {key: value for key, value in fields.items() if value not in found.values()}
     return found

@@ -117,7 +117,10 @@ def _by_field(
         assert question.report.culprit is not None
         size = manifest.feed_of(question.report.culprit).size or 1
         count = size
-        while len(values) < WHOLE.records and (indices := list(islice(order, count))):
+        while len(values) < WHOLE.records:
+            indices = list(islice(order, count))
+            if not indices:
+                break
             began = time.monotonic()
             swept = sweep(loader, check, in_groups(indices, size) if is_batched(loader) else indices)
             values |= swept.bad

@@ -78,7 +78,8 @@ class Skipping:
             skipped = self._passes[iterator].skipped
         else:
             skipped = None if is_our_copy(loader) else self._skipped_in(loader)
-        self._passes[iterator] = this = _SkippingPass(id(loader), skipped)
+        this = _SkippingPass(id(loader), skipped)
+        self._passes[iterator] = this
         start(loader, *args, **kwargs)
         if skipped is None:
             return

@@ -43,13 +43,14 @@ def sweep(
     try:
         for indices, batch in batches_of(loader, draws):
             advance(len(indices))
-            if not (fields := check.fields(batch)):
+            fields = check.fields(batch)
+            if not fields:
                 if swept.records:
                     continue
                 break
             swept.records += len(indices)
             check.require_same_range(batch)
-            masks = [mask for each in fields if (mask := check.offending(each)) is not None]
+            masks = [mask for mask in map(check.offending, fields) if mask is not None]
             if not masks:
                 continue
             if loader.collate_fn is default_collate and all(mask.shape[:1] == (len(indices),) for mask in masks):

@@ -5,7 +5,7 @@ import re
 from .._ops.failure import KERNEL_FAULT, Failure
 from .._ops.provenance import Hit, Start
 from .._ops.rules.fixes import MARKERS, UNDEFINED
-from .._ops.table_fields import sequences_of_length
+from .._ops.table_fields import is_embedding, sequences_of_length
 from .._report.wording import listed, number, share
 from .conclusion import Discovery
 from .count import needed_size
@@ -104,11 +104,11 @@ def _with_whose_size(fix: str, failure: Failure, finding: Finding) -> str:
     if finding.has_found(Discovery.TOO_LONG) or finding.has_found(Discovery.TOGETHER):
         return fix
     if failure.layers:
-        which = "Other layers" if _has_a_table(failure) else "Layers"
+        which = "Other layers" if is_embedding(failure.site.op) else "Layers"
         fix += f" {which} of size {failure.size}: {listed(list(map(repr, failure.layers)), 4)}."
-    if _has_a_table(failure) and finding.trace is None and finding.lead and finding.lead.mask.dim() > 1:
+    if is_embedding(failure.site.op) and finding.trace is None and finding.lead and finding.lead.mask.dim() > 1:
         return f"{fix} If the model also predicts these ids, enlarge its head too."  # only a replay knows its layers
-    if _has_a_table(failure) or finding.lead is None:
+    if is_embedding(failure.site.op) or finding.lead is None:
         return fix
     if sequences := sequences_of_length(failure.size or 0, finding.failing_batch, finding.lead.mask):
         return (
@@ -116,10 +116,6 @@ def _with_whose_size(fix: str, failure: Failure, finding: Finding) -> str:
             f"correct or clip it. Otherwise the model may be too small. {fix}"
         )
     return fix
-
-
-def _has_a_table(failure: Failure) -> bool:
-    return "embedding" in str(failure.site.op)
 
 
 def _renumber(failure: Failure, finding: Finding) -> str:
@@ -204,9 +200,10 @@ def _varying_field_of_that_size(failure: Failure, finding: Finding) -> str | Non
 
     A table keeps its size, so only a length that differs in a healthy batch counts.
     """
-    has_a_table = failure.rule != "index_out_of_range" or re.search("embedding|one_hot", str(failure.site.op))
+    op = failure.site.op
+    has_a_fixed_size = failure.rule != "index_out_of_range" or is_embedding(op) or "one_hot" in str(op)
     is_negative = isinstance(failure.value, int) and failure.value < 0
-    if has_a_table or is_negative or not finding.holds_the_value:
+    if has_a_fixed_size or is_negative or not finding.holds_the_value:
         return None
     failing, *healthy = finding.batches or [{}]
     for path, field in failing.items():
@@ -221,7 +218,8 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
     ops = {link.name for link in lead.chain[1:]} if lead else set()
     is_copied = lead is not None and lead.copied
     is_label = failure.rule == "label_out_of_range"
-    rows = _needed(failure, finding, "outputs" if is_label else "rows" if _has_a_table(failure) else "entries")
+    unit = "rows" if is_embedding(failure.site.op) else "entries"
+    rows = _needed(failure, finding, "outputs" if is_label else unit)
     target = "the head" if is_label else "what it indexes"
     if finding.has_found(Discovery.TOGETHER) and value >= size:
         return (
@@ -248,7 +246,7 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
         return f"If such values are real, what they index needs {rows}, and has {size}."
     if finding.conclusion.blame == "batch":
         return None
-    computed = f"The value is computed {f'from {lead.path}' if lead else 'in the step'}"
+    computed = f"The value is computed from {lead.path}" if lead else "The value is computed in the step"
     larger = f" If the value is right, {target} needs {rows}." if value >= size else ""
     if finding.conclusion.blame == "mismatch" and larger:
         return f"{computed}. If that is right, {target} needs {rows}, and has {size}."

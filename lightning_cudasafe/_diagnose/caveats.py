@@ -27,7 +27,8 @@ _OF_THE_SETUP = {*_MISSING, "no_optimizer_state", "shapes_only", "integer_divisi
 def caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> list[Caveat]:
     is_open = not (finding and finding.conclusion.confirmed and finding.holds_the_value)
     may_be_altered = any(name.endswith("batch_start") for name in attempt.outcome.hooks.skipped)
-    dropped = set() if is_open else _OF_THE_TRIAL - {"hooks"} if may_be_altered else _OF_THE_TRIAL
+    harmless = _OF_THE_TRIAL - {"hooks"} if may_be_altered else _OF_THE_TRIAL
+    dropped = set() if is_open else harmless
     found = [(code, message) for code, message in _caveats(trials, attempt, finding) if code not in dropped]
     return [Caveat(code, message, is_open or code not in _OF_THE_SETUP) for code, message in found]
 
@@ -50,7 +51,9 @@ def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Itera
     if lacks_weights(snapshot):
         is_unwritten = snapshot.outline and snapshot.contents == "no_weights"
         lack = "The weights had not been written to the bundle" if is_unwritten else _MISSING[snapshot.contents]
-        used = ", so random ones were used" + ", and zeros for large buffers" * is_unwritten
+        used = ", so random ones were used"
+        if is_unwritten:
+            used += ", and zeros for large buffers"
         yield snapshot.contents, f"{lack}{'' if trial.shape_only else used}."
     elif snapshot.contents == "no_optimizer_state" and not trial.shape_only:
         yield snapshot.contents, "The optimizer's state did not fit the memory budget, so it started afresh."

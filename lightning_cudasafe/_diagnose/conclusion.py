@@ -94,6 +94,8 @@ def conclude(results: Sequence[CheckResult], is_common: bool) -> Conclusion:
         explanation = explanation if names is Names.SAMPLES else decisive.reason
         return Conclusion(decisive.blame, names, None, explanation, decisive.fix)
     is_shape = any(result.cause is Discovery.TOO_LONG for result in results)
-    blame: Blame = "mismatch" if is_common else "shape" if is_shape else "sample"
+    blame: Blame = "shape" if is_shape else "sample"
+    if is_common:
+        blame = "mismatch"
     is_proved = all(result.status is Status.PASSED for result in results)
     return Conclusion(blame, Names.RECORDS, True if is_proved else None, explanation)

@@ -222,14 +222,17 @@ class Trier:
             while groups and found < _MOST_FOUND_BY_TRIALS and unanswered < _MOST_UNANSWERED:
                 tried = list(islice(groups, length))
                 outcome = self._try(tried)
-                sound = len(tried) if outcome.passed else outcome.further_batches if outcome.failure else 0
+                before_the_failure = outcome.further_batches if outcome.failure else 0
+                sound = len(tried) if outcome.passed else before_the_failure
                 yield from ((index, Outcome()) for _ in range(sound) for index in groups.popleft())
                 length = min(length * 4, self._most_batches) if outcome.seconds < _QUICK else length
                 if outcome.trial_error and len(tried) > 1:  # it is not known which of them that was due to
                     length = self._most_batches = 1
-                elif outcome.passed or (sound and self._failure.is_nonfinite):  # an earlier one may have left the NaN
                     continue
-                elif len(group := groups.popleft()) > 1:
+                if outcome.passed or (sound and self._failure.is_nonfinite):  # an earlier one may have left the NaN
+                    continue
+                group = groups.popleft()
+                if len(group) > 1:
                     groups.extendleft([index] for index in reversed(group))
                 else:
                     if self._suspect.may_be_a_total:  # its copies that filled the batch have added to it

@@ -12,6 +12,7 @@ from .._data.screening import Question, in_dataset_sample
 from .._ops.edits import others_than
 from .._ops.failure import KERNEL_FAULT, Failure
 from .._ops.summary import summarise, summarise_step
+from .._ops.tracer import OperandKey
 from .._report.model import UNFINISHED, Advice, Caveat, Comparison, Origin, Verdict
 from .._report.report import Report
 from .._report.wording import command
@@ -55,7 +56,8 @@ def diagnose(
 
     modes = modes_for(trials.manifest, device, trials.runner.size)
     attempts = reproduce(trials, modes, note)
-    if (found := attempts[-1]).result is not Result.REPRODUCED:
+    found = attempts[-1]
+    if found.result is not Result.REPRODUCED:
         return _with_caveats(report(attempts), _lateness(trials, is_confirmed=False))
     note(attempts)
     case = trace_failure(trials, found, needs_every_step)
@@ -64,7 +66,8 @@ def diagnose(
     finding = judge(case)
     note(attempts, finding)
     with suppress(Stopped):
-        if not needs_every_step and (deeper := _from_older_snapshot(trials, found, finding)):
+        deeper = None if needs_every_step else _from_older_snapshot(trials, found, finding)
+        if deeper:
             further = judge(trace_failure(trials, deeper, needs_every_step))
             if further.trace and not trials.stop:
                 found = deeper
@@ -146,7 +149,8 @@ def _count(trials: Trials, finding: Finding, report: Report, earlier: Report | N
     has_trials = items is not None and culprit.dataset_indices and (finding.holds_the_value or not batch.feed.changed)
     question = Question(report, seconds, items.is_collate_portable if items and has_trials else None)
     screening = trials.runner.ask_the_run(question)
-    if screening is None and (dataset_sample := trials.batches.dataset_sample(batch.feed.loader)):
+    dataset_sample = trials.batches.dataset_sample(batch.feed.loader) if screening is None else None
+    if dataset_sample:
         screening = in_dataset_sample(dataset_sample, collate, trials.folder, question)
     if screening is None:
         return None if trials.has_fresh_model else count.earlier_count(earlier, report)
@@ -183,7 +187,8 @@ def _reproduced(trials: Trials, found: Attempt, finding: Finding) -> Report:
     report = with_finding(report, failure, finding)
     if finding.divergence and skipped_steps(trial) and len(trials.manifest.suspects) > 1:
         report = replace(report, step=None)  # with other weights, another step is the first to overflow
-    if finding.trace is not None and (start := finding.trace.origin) is not None:
+    if finding.trace is not None and finding.trace.origin is not None:
+        start = finding.trace.origin
         site = start.site
         step = trials.step_infos[start.serial].step
         origin = Origin(site.module, site.forward_op or site.op or "", step, site.source, site.backward, start.given)
@@ -203,10 +208,11 @@ def _comparisons(found: Attempt, failure: Failure, finding: Finding) -> list[Com
     site = failure.site
     healthy = found.outcome.healthy_operands
     culprit = finding.culprit
-    places = [(operand, (site.op, site.module, operand.name)) for operand in failure.operands]
+    places = [(operand, OperandKey(site.op, site.module, operand.name)) for operand in failure.operands]
     pairs = [Comparison(operand, healthy[place]) for operand, place in places if place in healthy]
     rows = finding.suspect.batch.rows if finding.suspect else None
-    if rows and culprit and culprit.samples and (others := others_than(culprit.samples, rows.size)):
+    if rows and culprit and culprit.samples:
+        others = others_than(culprit.samples, rows.size)
         for path in culprit.inputs:
             field = rows.layout.field_of(path)
             groups = [[rows.fields(row).get(field) for row in each] for each in (culprit.samples, others)]
@@ -225,8 +231,8 @@ def _unreproduced(trials: Trials, attempts: list[Attempt]) -> Report:
     report = replace(report, caveats=caveats(trials, best, None), advice=advise(trials, attempts, verdict))
     if trials.has_fresh_model:
         return replace(report, leads=[])
-    if trials.manifest.cause.device_error_kind is not DeviceErrorKind.HARDWARE and (
-        divergence := find_divergence(trials.manifest)
-    ):
+    if trials.manifest.cause.device_error_kind is DeviceErrorKind.HARDWARE:
+        return report
+    if divergence := find_divergence(trials.manifest):
         return replace(report, divergence=divergence, explanation=f"{explanation} {in_words(divergence)}", fix=DIVERGED)
     return report

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .._report.model import Culprit
 from .batches import PEERS, LoaderBatch
@@ -25,6 +25,12 @@ _STOPPED = unknown("The trials were stopped before every check was made.")
 _OUTLIER = 10  # times the spread of the other samples
 _STEPS_SEARCHED_FOR_OUTLIERS = 64
 _MOST_OUTLIERS = 4
+
+
+class _Outlier(NamedTuple):
+    oddness: float
+    batch: LoaderBatch
+    row: int
 
 
 def judge(case: Case) -> Finding:
@@ -132,7 +138,8 @@ def _suspect(case: Case, batch: LoaderBatch) -> Suspect:
 
 def _too_long(case: Case) -> Finding | None:
     """Blame a size of the batch if cutting it cures the step, where no element leads to the bad index."""
-    if case.trace.hits or not (excess := case.failure.excess):
+    excess = case.failure.excess
+    if case.trace.hits or not excess:
         return None
     with suppress(Stopped):
         for batch in case.batches_of(case.failure.serial):
@@ -164,14 +171,14 @@ def _earlier_outlier(case: Case) -> Finding | None:
     """
     if case.trial.shape_only or not (case.trace.origin or case.trace.hits):
         return None
-    for _, batch, row in sorted(_outliers(case), key=lambda found: -found[0])[:_MOST_OUTLIERS]:
+    for _, batch, row in sorted(_outliers(case), key=lambda found: -found.oddness)[:_MOST_OUTLIERS]:
         finding = _examine(Suspect(case, case.trial, batch, []), hint=row)
         if finding.suspect and finding.suspect.proof and finding.culprit and finding.culprit.samples == [row]:
             return finding
     return None
 
 
-def _outliers(case: Case) -> Iterator[tuple[float, LoaderBatch, int]]:
+def _outliers(case: Case) -> Iterator[_Outlier]:
     trained = [info for info in case.trial.steps if info.step.stage == "train"]
     for info in trained[-_STEPS_SEARCHED_FOR_OUTLIERS:]:
         for batch in case.batches_of(info.serial):
@@ -181,8 +188,9 @@ def _outliers(case: Case) -> Iterator[tuple[float, LoaderBatch, int]]:
             sizes = [leaf.reshape(len(leaf), -1) for leaf in leaves if leaf.numel() and leaf.is_floating_point()]
             peers = [peer.rows for peer in batch.healthy[:PEERS] if peer.rows] if rows.size < PEERS else []
             for row in {int(each.double().abs().nan_to_num(0, 0).amax(1).argmax()) for each in sizes}:
-                if (odd := max(oddness(rows, [row], peers).values())) > _OUTLIER:
-                    yield odd, batch, row
+                odd = max(oddness(rows, [row], peers).values())
+                if odd > _OUTLIER:
+                    yield _Outlier(odd, batch, row)
 
 
 def _rarity(finding: Finding) -> float:

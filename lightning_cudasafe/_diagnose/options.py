@@ -24,5 +24,6 @@ class BisectOptions:
 
     def __post_init__(self) -> None:
         for name in ("time_limit", "max_trials", "disk_limit"):
-            if (value := getattr(self, name)) is not None and not value > 0:
+            value = getattr(self, name)
+            if value is not None and not value > 0:
                 raise ValueError(f"{name} must be positive, got {value}")

@@ -17,7 +17,7 @@ _MOST_FIELDS = 12
 _PEERS_ALONE = 3
 _TRIED_AS_REPLACEMENTS = 6  # single samples of the batch itself, where no healthy batch serves
 
-Seats = Mapping[int, tuple[Samples, int]]
+Seats = Mapping[int, tuple[Samples, int]]  # by place in the batch: whose sample is put there, and which one
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class Prover:
         self.samples = own
         self._healthy = [replacement for replacement in healthy if own.accepts(replacement)]
         self._everyone = list(range(own.size))
-        self._replacement, self._pool = own, self._everyone[:0]
+        self._replacement = own
+        self._pool: list[int] = []
         self._outcomes: dict[object, Outcome] = {}
 
     def prove(self, suspected: Sequence[int], *, certain: bool) -> Proof | None:
@@ -64,7 +65,8 @@ class Prover:
 
     def fails_by_itself(self, sample: int) -> bool:
         """Whether the sample fails in another place and alone. One that came last or added to a total does not."""
-        if not (others := others_than([sample], self.samples.size)):
+        others = others_than([sample], self.samples.size)
+        if not others:
             return True
         if self.alone(sample).passed:
             return len(others) > 1 and self._clashes_with_any(sample, others)
@@ -125,7 +127,8 @@ class Prover:
         known = [sample for sample in candidates if certain and sample in suspected]
         causes = all_causes([sample for sample in candidates if sample not in known], fails, suspected)
         proof = Proof([*([sample] for sample in known), *causes])
-        if not (guilty := proof.samples):
+        guilty = proof.samples
+        if not guilty:
             return None
         without = self._replace(guilty)
         # The replacements cure the whole step, so another failure in it comes from the samples that are left.
@@ -145,7 +148,8 @@ class Prover:
         return self._seated(self._replacements_for(samples), only)
 
     def _seated(self, seats: Seats, only: str | None = None) -> Outcome:
-        if (name := (frozenset(seats.items()), only)) not in self._outcomes:
+        name = frozenset(seats.items()), only
+        if name not in self._outcomes:
             self._outcomes[name] = self._run(self.samples.with_replacements(seats, only), "swapping in healthy samples")
         return self._outcomes[name]
 

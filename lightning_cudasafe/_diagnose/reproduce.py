@@ -101,7 +101,8 @@ def _made_exact(trials: Trials, found: Attempt) -> Attempt:
 
     The weights are then the run's own, and so are the values in the report.
     """
-    if found.result is not Result.REPRODUCED or (failure := found.outcome.failure) is None:
+    failure = found.outcome.failure
+    if found.result is not Result.REPRODUCED or failure is None:
         return found
     trial = found.trial
     whole = trial_since(trials.manifest, trial.snapshot).through(trial.steps[-1].serial)

@@ -33,9 +33,8 @@ def find_too_long(trials: Trials, trial: Trial, batch: LoaderBatch, excess: int)
                 by_size.setdefault(size, {}).setdefault(path, dim)
     for width, axes in sorted(by_size.items(), reverse=True)[:_MOST_SIZES]:
         path, dim = next(iter(axes.items()))
-        healthy = [
-            leaf.shape[dim] for peer in batch.healthy[:PEERS] if (leaf := leaves_of(peer.batch).get(path)) is not None
-        ]
+        leaves = (leaves_of(peer.batch).get(path) for peer in batch.healthy[:PEERS])
+        healthy = [leaf.shape[dim] for leaf in leaves if leaf is not None]
         if max(healthy, default=0) >= width:
             continue
         shorter = trial.with_batch(batch.info.serial, cropped(layout, axes, width - excess))

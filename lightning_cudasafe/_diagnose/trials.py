@@ -85,7 +85,10 @@ class Trials:
         if self._is_paused:
             raise Stopped
         left = self.seconds_left
-        self._stop = self._stop or (Stop.TIME if left <= 0 else Stop.TRIALS if self.count == self._most else None)
+        if left <= 0:
+            self._stop = self._stop or Stop.TIME
+        elif self.count == self._most:
+            self._stop = self._stop or Stop.TRIALS
         if self.stop is Stop.TIME:
             self.cut_short = self.cut_short or purpose
         if self.stop:

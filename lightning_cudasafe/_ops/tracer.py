@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.fx.traceback
@@ -46,6 +46,14 @@ _TRACING_CAN_PAUSE = sys.version_info < (3, 12)  # later releases rewrite all ru
 
 class Halt(BaseException):
     """Ends the step at a failure. Not an Exception, which a step might swallow."""
+
+
+class OperandKey(NamedTuple):
+    """Which operand of which op, in any step."""
+
+    op: str | None
+    module: str | None
+    name: str
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ class Tracer:
         self.caught: Caught | None = None
         self.stopped_by: BaseException | None = None  # its traceback holds the step's frames
         self.silent: Failure | None = None  # the first broken rule of a kernel that does not assert
-        self.healthy_operands: dict[tuple[str | None, str | None, str], TensorSummary] = {}
+        self.healthy_operands: dict[OperandKey, TensorSummary] = {}
         self.drew = False
         self.checked: set[Site] = set()  # the ops of this step whose rule held
         self.unchecked: str | None = None  # the first whose rule needed values that a replay without weights lacks
@@ -136,7 +144,8 @@ class Tracer:
         self.drew |= draws(op, given)
         is_aten = op.namespace == "aten"
         tensors = tensors_in(list(given.values()))
-        arguments = read = self._kernels.as_read(name, given) if is_aten else given
+        read = self._kernels.as_read(name, given) if is_aten else given
+        arguments = read
         violation = self._check(name, arguments | self._kernels.facts, site) if is_aten and name in RULES else None
         compiled = self._kernels.if_compiled(name, site.backward) if violation else None
         if compiled is not None:
@@ -144,7 +153,7 @@ class Tracer:
         if violation is not None and (self._follows or self._is_fatal(violation, tensors)):
             safe = self._on_violation(violation, site)
             arguments = with_tensor_replaced(arguments, violation.operand, safe)
-        if arguments is not read or (read is not given and self._device.is_host):  # a device reads them itself
+        if arguments is not read or (read is not given and self._device.is_host):  # a device needs no imitation
             args = ()
             kwargs = arguments
         operands = [] if is_aten or self._device.is_host else _summaries(arguments)
@@ -331,7 +340,7 @@ class Tracer:
 
     def _note_healthy(self, site: Site, operands: list[TensorSummary]) -> None:
         for operand in operands:
-            place = (site.op, site.module, operand.name)
+            place = OperandKey(site.op, site.module, operand.name)
             known = self.healthy_operands.get(place)
             self.healthy_operands[place] = operand if known is None else merged(known, operand)
 

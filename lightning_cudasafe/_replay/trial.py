@@ -26,7 +26,7 @@ from .._ops.rules.kernels import Kernels
 from .._ops.sites import Site
 from .._ops.summary import decode, is_vocabulary, layers_of_size
 from .._ops.tape import Tape
-from .._ops.tracer import Tracer, lacks_kernel
+from .._ops.tracer import OperandKey, Tracer, lacks_kernel
 from .._record.loop import LoopState, learning_rate
 from .._record.memory_budget import limits
 from .._record.setup import NAN_CHECK
@@ -72,7 +72,7 @@ class Trial:
     passes_missing_kernels: bool = False  # a step that the CPU cannot finish counts for as far as it got
     traced: frozenset[int] | None = None  # trace the failure, and be sure to tape these steps
     tapes_all: bool = False  # as far as memory allows: a hook may use what any step of the epoch left
-    follows: Failure | None = None  # trace instead all that the last step gives to this failure's table
+    follows: Failure | None = None  # if set, trace every index that the last step gives to this failure's table
     runs_callbacks: bool = True
     before_step: Callable[[StepInfo, LoopState], None] | None = None
 
@@ -91,7 +91,7 @@ class Outcome:
     trial_error: TrialError | None = None
     missing_kernel: TrialError | None = None  # what kept a step from finishing
     unknown: str | None = None  # the first thing that could not be done or checked without the weights
-    is_cut_short: bool = False  # a step ended there
+    is_cut_short: bool = False  # a step ended at that unknown thing
     has_unchecked_op: bool = False  # its rule needed values that come from the weights
     is_silent: bool = False  # the failure is of a kernel that does not assert
     poisoned_at: int | None = None  # the first step after which the module held a new NaN or infinity
@@ -99,14 +99,14 @@ class Outcome:
     drew_unseen: bool = False  # from Python's or NumPy's generator, in the last step
     divided_by_zero: bool = False
     asked_for_cuda: bool = False  # on the CPU, and so may have taken another branch than the run
-    healthy_operands: dict[tuple[str | None, str | None, str], TensorSummary] = field(default_factory=dict)
+    healthy_operands: dict[OperandKey, TensorSummary] = field(default_factory=dict)
     trace: Trace | None = None
     hooks: HookLog = field(default_factory=HookLog)
-    losses: dict[int, float] = field(default_factory=dict)  # by global step, as the next two
+    losses: dict[int, float] = field(default_factory=dict)  # this and the next two are by global step
     rates: dict[int, float | None] = field(default_factory=dict)
     weights: dict[int, float] = field(default_factory=dict)  # the largest, in a trial that is traced
     seconds: float = 0
-    further_batches: int = 0  # how many of those it began
+    further_batches: int = 0  # how many of the trial's `further_batches` it began
     withheld: frozenset[str] = frozenset()  # the names of the secrets whose placeholders were read
 
     @property
@@ -256,7 +256,9 @@ class Replayer:
             runner.before_reduction(tracer.check_gradients)
         room = min(limit.free for limit in limits()) // 2
         tape = None if trial.traced is None else Tape(room, trial.traced, runner.state.module.parameters())
-        latest = [] if trial.follows else trial.steps if trial.tapes_all else trial.steps[-_TAPED_STEPS:]
+        latest = trial.steps if trial.tapes_all else trial.steps[-_TAPED_STEPS:]
+        if trial.follows:
+            latest = []
         taped = {info.serial for info in latest}.union(trial.traced or ())
         state = list(named_state(runner.state.module, runner.state.optimizers))
         nonfinite = _nonfinite(runner) if len(trial.steps) > 1 else set()
@@ -269,7 +271,8 @@ class Replayer:
                 batch = self._prepare(runner, info, device)
                 if trial.before_step:
                     trial.before_step(info, runner.state)
-                outcome.further_batches = further = max(number + 1 - len(trial.steps), 0)
+                further = max(number + 1 - len(trial.steps), 0)
+                outcome.further_batches = further
                 batch = trial.further_batches[further - 1] if further else trial.batches.get(info.serial, batch)
                 if trial.seed is not None and info is trial.steps[-1]:
                     rng.reseed(trial.seed, device)

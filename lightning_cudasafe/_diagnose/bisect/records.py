@@ -145,7 +145,8 @@ def search(failing: FailingBatches) -> Answer:
         reason = "Every record fails, and no batch has passed, so none is singled out."
         return Answer(failed("mismatch" if len(guilty) > ALWAYS_ALLOWED else None, reason), {})
     reason = "Fed to the script among sound records, each of these fails every time, and the others pass."
-    return Answer(passed(reason), {index: seen for index in guilty if (seen := among_replacements([index]))})
+    alone = {index: among_replacements([index]) for index in guilty}
+    return Answer(passed(reason), {index: seen for index, seen in alone.items() if seen})
 
 
 def _causes(group: list[int], fails: Callable[[list[int]], Seen | None]) -> list[list[int]]:

@@ -54,7 +54,8 @@ def swap_cures_the_step(suspect: Suspect) -> CheckResult:
     accused = suspect.accused
     proof = suspect.proof
     if proof is not None and suspect.prover is not None:
-        which = f"sample{'s' * (len(accused) > 1)} {listed([each.position for each in accused])}"
+        noun = "samples" if len(accused) > 1 else "sample"
+        which = f"{noun} {listed([each.position for each in accused])}"
         then = "the step passes" if batch.info.serial == suspect.case.failure.serial else "the later step passes"
         then = "the step gets past this op, though it then fails in another way" if proof.then else then
         control = "; with the others replaced, it still fails" if len(accused) < suspect.prover.samples.size else ""
@@ -113,7 +114,8 @@ def value_is_the_datasets(suspect: Suspect) -> CheckResult:
     batch = suspect.batch
     matcher = suspect.batch.matcher
     places = [each.item for each in suspect.accused if each.item is not None]
-    if suspect.prover is not None and isinstance(items := suspect.prover.samples, Items):
+    if suspect.prover is not None and isinstance(suspect.prover.samples, Items):
+        items = suspect.prover.samples
         if not suspect.holders or any(suspect.holds_the_value(items, at) or not items.fields(at) for at in places):
             return PASSED
         # A collate function may shift a value, as it does the edges of a graph, which is then bad without that too.
@@ -203,7 +205,10 @@ def _fails(suspect: Suspect, reading: Items, places: list[int]) -> bool:
     assert prover is not None
     if isinstance(prover.samples, Items):
         return prover.fails_among_replacements({place: (reading, place) for place in places})
-    if layout is None or (batch := reading.with_replacements({})) is None:
+    if layout is None:
+        return False
+    batch = reading.with_replacements({})
+    if batch is None:
         return False
     rows = Rows(replace(layout, batch=batch, leaves=leaves_of(batch, reading.root)), None, is_whole_batch=False)
     return prover.fails_among_replacements({place: (rows, place) for place in places})

@@ -57,7 +57,7 @@ class TrainerSkips:
         self._datasets: dict[str, Any] = {}  # those to which this run applies the given list
         self._skipped: set[str] = set()  # the loaders that have started without the given records
         self._starts: dict[Any, Counter[int]] = {}  # by loop, how often each loader has started in its present pass
-        self._starting: Counter[int] | None = None  # one of those, while that loop is fetching
+        self._starting: Counter[int] | None = None  # the counter of the loop that is fetching
 
     def marks(self) -> DatasetMarks:
         """Return the marks of the datasets as they are at present, since a run may rewrite a column."""

@@ -49,7 +49,8 @@ class LightningRunner:
         arguments = self._precision(setup.precision, device, snapshot.get("scaler"), autocast) | setup.trainer_arguments
         # The accelerator is never set up; the strategy's device is what counts.
         arguments |= QUIET | {"accelerator": "cpu", "logger": setup.has_logger and self._logger()}
-        self.trainer = trainer = trainer_of_rank(self._pl, setup, at.rank, device, **arguments)
+        trainer = trainer_of_rank(self._pl, setup, at.rank, device, **arguments)
+        self.trainer = trainer
         self._loop_events = LoopEvents(trainer, self._pl, at)
         UserHooks(trainer, setup.lightning, hooks)  # it attaches itself to the Trainer
         self.state = TrainerState(trainer)

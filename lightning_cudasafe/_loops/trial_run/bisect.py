@@ -154,7 +154,7 @@ class BisectVisitor:
             state.marks[fed.name] = mark_of(dataset, sorted(self._proved[fed.name]))
         for index in guilty:
             with suppress(Exception):  # the dataset may not work outside its workers
-                _, record, _ = read_item(dataset, index, None)
+                record = read_item(dataset, index, None).record
                 state.records[fed.name, index] = secrets.known().scrub_fields(record)
         self._save()
 

@@ -460,7 +460,7 @@ def _is_container(value: Any) -> bool:
 
 
 def _is_long(collection: Any, base: Any) -> bool:
-    if base in (set, frozenset):  # Their order is another in the next process, so no item can be saved alone.
+    if base in (set, frozenset):  # Their order differs in the next process, so no item can be saved alone.
         return True
     is_of_tensors = issubclass(type(next(_items(collection, base), None)), (Tensor, np.ndarray))
     return bool(base.__len__(collection) > (_LONG_OF_TENSORS if is_of_tensors else _LONG))

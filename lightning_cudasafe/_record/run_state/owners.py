@@ -10,7 +10,7 @@ from ..._util.code import environment_named_by, functions_in, is_users_function,
 
 VariablesByName = dict[str, tuple[Any, str]]  # by a full name, each with its namespace and its name there
 
-_IN_ANY_NAMESPACE = "__doc__"  # It is listed for each, so that a variable which the run has added can be set there.
+_IN_ANY_NAMESPACE = "__doc__"  # Every namespace has it, so it leads to the one where a new variable must be set.
 
 
 @dataclass(frozen=True)
