@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _attach
 from ._bundle.jobs import manifests_in
@@ -28,6 +28,9 @@ from ._report import announce, delivery
 from ._report.report import Report
 from ._util.errors import explained
 from ._util.portable import Portable
+
+if TYPE_CHECKING:
+    from ._loops.lightning.annotations import Trainer
 
 
 class CudaSafeCallback(RecordingCallback):
@@ -104,7 +107,7 @@ class CudaSafeCallback(RecordingCallback):
         self._recover = bool(recover)
         self._since = time.time()  # spawned ranks' bundles from before then are not this callback's to diagnose
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         delivery.print_waiting()  # from an earlier run of a sweep that caught its exception
         self._close(trainer)
         if _first_in(trainer) is not self:
@@ -132,19 +135,19 @@ class CudaSafeCallback(RecordingCallback):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runs": {}}
 
-    def _close(self, trainer: Any) -> None:
+    def _close(self, trainer: "Trainer") -> None:
         super()._close(trainer)
         if run := self._runs.get(id(trainer)):
             self._runs = {key: other for key, other in self._runs.items() if other is not run}
             self._proven, self._marks = run.close()
 
-    def _give_way(self, trainer: Any) -> None:
+    def _give_way(self, trainer: "Trainer") -> None:
         """Stop recording and recovering. Records stay skipped, so that a bisect finds the others."""
         super()._close(trainer)
         if run := self._runs.get(id(trainer)):
             run.stop_recovering()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Any, pl_module: object, exception: BaseException) -> None:
         """Handle a crash. Spawned ranks leave the diagnosis to the user's process, by when they have freed the GPUs."""
         super().on_exception(trainer, pl_module, exception)
         if not (spawns_ranks(trainer) and isinstance(exception, Exception) and _first_in(trainer) is self):
@@ -159,18 +162,18 @@ class CudaSafeCallback(RecordingCallback):
         finally:
             self._since = time.time()
 
-    def _dirpath(self, trainer: Any) -> Path:
+    def _dirpath(self, trainer: "Trainer") -> Path:
         return self._options.dirpath or TrainerState(trainer).default_dirpath
 
-    def _options_for(self, trainer: Any) -> Options:
+    def _options_for(self, trainer: "Trainer") -> Options:
         is_default = not (self._options.dirpath or self._options.url)
         root = trainer.default_root_dir
         url = f"{root}/cudasafe" if is_default and "://" in root else self._options.url
         return replace(self._options, url=url, describe=self._describe.function)
 
-    def _crash_handler(self, trainer: Any, diagnose: bool) -> CrashHandler:
+    def _crash_handler(self, trainer: "Trainer", diagnose: bool) -> CrashHandler:
         loggers = [partial(log_report, logger, trainer) for logger in trainer.loggers]
-        listeners: list[Callable[[Report], Any]] = [partial(setattr, self, "report"), *loggers]
+        listeners: list[Callable[[Report], object]] = [partial(setattr, self, "report"), *loggers]
         if self._on_report.function:
             listeners.append(self._on_report.function)
         is_last_word = diagnose or not (spawns_ranks(trainer) and multiprocessing.parent_process())
@@ -180,13 +183,13 @@ class CudaSafeCallback(RecordingCallback):
 class _AttachedCallback(CudaSafeCallback):
     """What `cudasafe run` adds. If the script has a CudaSafeCallback, it only tells the command where to look."""
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         _attach.take_over()
         super().setup(trainer, pl_module, stage)
         first = _first_in(trainer)
         _attach.tell_command(first._dirpath(trainer), first._options_for(trainer).url, bundles_in)
 
 
-def _first_in(trainer: Any) -> CudaSafeCallback:
+def _first_in(trainer: "Trainer") -> CudaSafeCallback:
     """Return the Trainer's first CudaSafeCallback, which is the only one that records."""
     return next(callback for callback in trainer.callbacks if isinstance(callback, CudaSafeCallback))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._util.bugs import DEMO, PACKAGE
 from .manifest import COLLATION, BundleError
-from .run_state import MODEL, Kind, Node, Path
+from .run_state import MODEL, Kind, LoopPosition, Node, Path
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -37,7 +37,7 @@ def read_collation(folder: pathlib.Path) -> list[dict[str, Any]]:
         raise BundleError(f"{folder / COLLATION} cannot be read ({error}). Copy the bundle again.") from error
 
 
-def upgraded_loop_position(loop_position: dict[str, Any], module: "nn.Module | None" = None) -> dict[str, Any]:
+def upgraded_loop_position(loop_position: Any, module: "nn.Module | None" = None) -> LoopPosition:
     """Return a Lightning loop position in the present form.
 
     The first release listed the module's changed attributes under `leftovers`. A bundle has only their names, and needs
@@ -61,8 +61,9 @@ def upgraded_loop_position(loop_position: dict[str, Any], module: "nn.Module | N
             nodes[path] = (Kind.GENERATOR, generator) if generator else _node(value, path, on_device, tensors)
         except TypeError:  # that release carried over only plain data
             continue
-    others = {key: part for key, part in loop_position.items() if key != "leftovers"}
-    return others | {"changes": {"nodes": nodes, "tensors": tensors, "lost": []}}
+    upgraded = loop_position | {"changes": {"nodes": nodes, "tensors": tensors, "lost": []}}
+    del upgraded["leftovers"]
+    return upgraded
 
 
 def _node(value: Any, path: Path, on_device: bool, tensors: dict[Path, "Tensor"]) -> Node:

@@ -50,6 +50,33 @@ class LoadedStep(TypedDict):
     settings: bytes  # the module's pickled attributes
 
 
+class LoadedSnapshot(TypedDict, total=False):
+    """What a snapshot holds. Besides `module` and `process`, the keys depend on the loop."""
+
+    module: Any  # None if it could not be pickled
+    weights: dict[str, Tensor]  # instead of the module
+    process: list[Any]  # see process_state.py
+    optimizers: Any  # a list, as the schedulers are. Both are None for a sharded Lightning run
+    schedulers: Any
+    gradients: list[tuple[nn.Parameter, Tensor]]
+    guards: dict[str, str]  # the hooks that may change a step, with what each may change
+    # Lightning
+    scaler: dict[str, object] | None
+    datamodule: object
+    loaders: list[object]
+    bookmark: Any  # a LoopPosition, once migrate.py has upgraded it
+    plugins: list[tuple[object, dict[str, object]]]  # each one's class and settings
+    callbacks: list[object]
+    # A plain loop, and Hugging Face
+    models: dict[str, nn.Module]
+    scalers: list[torch.amp.GradScaler]
+    count: int  # of the step that is about to run
+    functions: dict[int, Any]  # the step functions
+    imported: dict[int, dict[str, object]]  # by function, its models and tensors that are globals of other modules
+    trainer: Any
+    later: Callable[[], "LoadedSnapshot"]  # a replay adds it, to load a snapshot that has more functions
+
+
 @dataclass
 class _Loading:
     """The tensors of the file that is being loaded."""
@@ -76,7 +103,9 @@ def load_step(path: Path, device: torch.device = CPU) -> LoadedStep:
     return step
 
 
-def load_snapshot(folder: Path, snapshot: SnapshotInfo, device: torch.device = CPU, *, shape_only: bool = False) -> Any:
+def load_snapshot(
+    folder: Path, snapshot: SnapshotInfo, device: torch.device = CPU, *, shape_only: bool = False
+) -> LoadedSnapshot:
     """Load a snapshot. With `shape_only`, the tensors that are trained, large or missing get no values."""
     return _unpickle(*read_snapshot(folder, snapshot), device, shape_only)
 

@@ -1,6 +1,6 @@
-"""The format in which snapshots and checkpoints hold what a run has changed outside any `state_dict`."""
+"""The format in which snapshots and checkpoints hold a run's position, and its changes outside any `state_dict`."""
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,6 +18,28 @@ class SavedChanges(TypedDict):
     nodes: dict[Path, Node]
     tensors: dict[Path, "Tensor"]
     lost: list[str]  # a description of each thing that could not be saved
+
+
+class LoopPosition(TypedDict):
+    """Where one rank of a Lightning run was at the start of a training step."""
+
+    batches: int  # how many came before this one, in the whole run
+    loop: NotRequired[dict[str, Any]]  # the fit loop's `state_dict`. A checkpoint has it under Lightning's key
+    clock: float
+    rank: int
+    world_size: int
+    epoch_length: float
+    reloaded: tuple[float, float]  # the epochs in which the training and the validation loaders were last made
+    rng: dict[str, Any]
+    indices: list[list[int] | None]  # this and the next two have an item for each training loader
+    places: list[dict[str, Any] | None]
+    samplers: list[dict[str, dict[str, Any]]]
+    validation: list[tuple[dict[str, dict[str, Any]], bool]]  # by loader: its samplers, and whether its workers persist
+    metrics: dict[str, "Tensor"]
+    sums: dict[str, dict[str, "Tensor"]]
+    changes: SavedChanges
+    groups: list[list[list[str | None]]]
+    stateful: list[str | bool]  # for each callback, its class's name if it has a state, or else False
 
 
 class Kind:

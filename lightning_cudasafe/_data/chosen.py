@@ -13,17 +13,17 @@ from torch.utils.data import DataLoader
 class _Chosen:
     """A sampler of the given draws. An iterator with workers starts its sampler twice, so this is no generator."""
 
-    def __init__(self, draws: Iterable[Any]) -> None:
+    def __init__(self, draws: Iterable[object]) -> None:
         self._draws = draws
         self.drawn = deque[list[int]]()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         for keys in self._draws:
             self.drawn.append(as_list(keys))
             yield keys
 
 
-def batches_of(loader: DataLoader[Any], draws: Iterable[Any], **changes: Any) -> Iterator[tuple[list[int], Any]]:
+def batches_of(loader: DataLoader[Any], draws: Iterable[object], **changes: object) -> Iterator[tuple[list[int], Any]]:
     """Yield the indices and the batch of each draw, from a copy of the loader with its workers and collate function."""
     sampler = _Chosen(draws)
     own = copy.copy(loader)
@@ -33,7 +33,7 @@ def batches_of(loader: DataLoader[Any], draws: Iterable[Any], **changes: Any) ->
         yield sampler.drawn.popleft(), batch
 
 
-def is_our_copy(loader: Any) -> bool:
+def is_our_copy(loader: object) -> bool:
     return any(isinstance(vars(loader).get(name), _Chosen) for name in ("batch_sampler", "sampler"))
 
 

@@ -20,7 +20,7 @@ _MOST_PARTS = 64  # of one container
 _HOLD_NO_RECORDS = (type, ModuleType, nn.Module, Sampler, DataLoader, Tensor, np.ndarray)
 
 
-def row_of(dataset: Any, index: int, path: str = "", depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
+def row_of(dataset: object, index: int, path: str = "", depth: int = _DEEPEST) -> Iterator[tuple[str, object]]:
     """Yield each column's path and its value at `index`. A column is a table with as many rows as its dataset."""
     inner, _, at = locate(dataset, index)
     if is_arrow_dataset(inner):
@@ -37,7 +37,7 @@ def _first_row(dataset: Any) -> int:
 
 def _cells(
     value: Any, index: int, length: int, path: str, depth: int, *, is_dataset: bool = False
-) -> Iterator[tuple[str, Any]]:
+) -> Iterator[tuple[str, object]]:
     kind = type(value)
     library = kind.__module__.partition(".")[0]
     is_array = issubclass(kind, (np.ndarray, Tensor)) and value.ndim and getattr(value, "is_cpu", True)
@@ -58,7 +58,7 @@ def _cells(
             yield from _cells(part, index, length, f"{path}.{name}", depth - 1)
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]]:
+def _parts(value: Any) -> list[tuple[object, object]]:
     kind = type(value)
     if issubclass(kind, UserDict):  # as a tokenizer's output is
         return _parts(value.data)
@@ -72,12 +72,12 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
     return _parts(stored_attributes(value))
 
 
-def _arrow_row(table: Any, index: int, path: str) -> Iterator[tuple[str, Any]]:
+def _arrow_row(table: Any, index: int, path: str) -> Iterator[tuple[str, object]]:
     (row,) = table.slice(index, 1).to_pylist()
     cells = row if isinstance(row, dict) else {"": row}
     for name, cell in cells.items():
         yield f"{path}.{name}", cell
 
 
-def _plain(row: Any) -> Any:
+def _plain(row: object) -> object:
     return stored_attributes(row) if dataclasses.is_dataclass(row) else row

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 
 from torch.utils.data import BatchSampler, DataLoader
 
@@ -29,6 +29,24 @@ class ReadLimit:
 
     records: int
     seconds: float
+
+
+class ReadItems(TypedDict, total=False):
+    """What was read for some indices after a crash, as a bundle stores it. Each list is in their order."""
+
+    items: list[object]
+    records: list[dict[str, Any]]  # the fields of each Record
+    sources: list[str]
+    again: list[object]  # a second reading
+    more: list[list[object]]  # further readings, if the second one differed
+    alone: list[object]  # each item as a batch of its own, if a replay could not collate them
+
+
+class DatasetSample(ReadItems, total=False):
+    """Other records of the dataset. It has either `items` or `alone`, and nothing else of its base."""
+
+    indices: list[int]
+    total: int  # how many records the loader can give
 
 
 SAMPLE = ReadLimit(records=256, seconds=2)
@@ -75,14 +93,14 @@ def records_to_count(loader: DataLoader[Any], left_out: Collection[int]) -> tupl
     return (index for index in order if is_drawn[index]), total
 
 
-def _is_users(sampler: Any) -> bool:
+def _is_users(sampler: object) -> bool:
     code = getattr(getattr(type(sampler), "__iter__", None), "__code__", None)
     return code is not None and is_users(code.co_filename)
 
 
 def read_items(
     loader: DataLoader[Any], indices: Iterable[int], is_collate_portable: bool, limit: ReadLimit
-) -> dict[str, Any]:
+) -> DatasetSample:
     """Read records within the limit: as items, or each as a batch of its own if a replay could not collate them."""
     deadline = time.monotonic() + limit.seconds
     read = {}
@@ -94,10 +112,12 @@ def read_items(
             item = _item(loader, index, is_collate_portable)
             room -= take_apart(item, {}).nbytes
             read[index] = item
-    return {"indices": list(read), "items" if is_collate_portable else "alone": list(read.values())}
+    if is_collate_portable:
+        return {"indices": list(read), "items": list(read.values())}
+    return {"indices": list(read), "alone": list(read.values())}
 
 
-def _item(loader: DataLoader[Any], index: int, is_collate_portable: bool) -> Any:
+def _item(loader: DataLoader[Any], index: int, is_collate_portable: bool) -> object:
     if loader.batch_sampler is None:
         return loader.collate_fn(loader.dataset[[index]])
     item = loader.dataset[index]

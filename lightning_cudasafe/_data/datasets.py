@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from torch import Tensor
@@ -21,7 +21,7 @@ _UNKNOWN = "-"
 _VALUES_OF_A_ROW = 256
 
 
-def has_indices(loader: Any) -> bool:
+def has_indices(loader: object) -> TypeGuard[DataLoader[Any]]:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
     return hasattr(loader.dataset, "__len__")
@@ -68,7 +68,7 @@ def mark_of(dataset: Any, indices: Sequence[int] = ()) -> dict[str, Any]:
     }
 
 
-def column_checksums(dataset: Any, length: int) -> dict[str, str]:
+def column_checksums(dataset: object, length: int) -> dict[str, str]:
     """Return the checksums of a few rows of each stored column, joined by spaces.
 
     A column that is the same in all these rows tells nothing, and may be a cache that is yet to be filled.
@@ -143,7 +143,7 @@ def _stored_at(dataset: Any, index: int) -> Iterator[bytes]:
                 yield from _as_bytes(table[index])
 
 
-def _as_bytes(row: Any, depth: int = 2) -> Iterator[bytes]:
+def _as_bytes(row: object, depth: int = 2) -> Iterator[bytes]:
     if isinstance(row, (str, PurePath)):
         yield ascii(str(row).rpartition("/")[2]).encode()
     elif isinstance(row, (int, float, np.number)):

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, cycle, islice
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +11,7 @@ _REMEMBERED = 256  # batches, so that a long run of skipped records does not put
 _PATIENCE = 1000  # batches more than there are skipped records; a sampler may have no end
 
 
-def substituted(draws: Iterator[Any], skipped: Collection[int]) -> Iterator[Any]:
+def substituted(draws: Iterator[object], skipped: Collection[int]) -> Iterator[object]:
     """Replace each skipped record by another of its batch, so by one that the sampler drew. This is for training.
 
     A batch that has no other takes them from an earlier batch, or at the start from the first one that has any.
@@ -38,7 +37,7 @@ def substituted(draws: Iterator[Any], skipped: Collection[int]) -> Iterator[Any]
         raise ValueError("The skip list holds every record that a sampler drew, so none is left to take their places.")
 
 
-def left_out(draws: Iterable[Any], skipped: Collection[int]) -> Iterator[Any]:
+def left_out(draws: Iterable[object], skipped: Collection[int]) -> Iterator[object]:
     """Drop the skipped records, for evaluation. Batches get smaller, and one that would be empty is not given."""
     for drawn in draws:
         kept = _kept(drawn, skipped)
@@ -69,18 +68,18 @@ def left_out_in_step(draws: Iterable[list[int]], skipped: Collection[int]) -> It
         yield held
 
 
-def rebatched(draws: Iterable[Any], size: int) -> Iterator[list[int]]:
+def rebatched(draws: Iterable[object], size: int) -> Iterator[list[int]]:
     """Yield the same records in batches of `size`, of which only the last may be short."""
     indices = chain.from_iterable(map(_indices, draws))
     while batch := list(islice(indices, size)):
         yield batch
 
 
-def _kept(drawn: Any, skipped: Collection[int]) -> list[int]:
+def _kept(drawn: object, skipped: Collection[int]) -> list[int]:
     return [index for index in _indices(drawn) if index not in skipped]
 
 
-def _filled(drawn: Any, skipped: Collection[int], substitutes: list[int]) -> Any:
+def _filled(drawn: object, skipped: Collection[int], substitutes: list[int]) -> object:
     indices = _indices(drawn)
     if not any(index in skipped for index in indices):
         return drawn
@@ -88,7 +87,7 @@ def _filled(drawn: Any, skipped: Collection[int], substitutes: list[int]) -> Any
     return _like(drawn, [next(others) if index in skipped else index for index in indices])
 
 
-def _indices(drawn: Any) -> list[int]:
+def _indices(drawn: object) -> list[int]:
     """Return a draw as a list of indices. A loader without a batch size draws one index at a time."""
     plain = drawn.tolist() if isinstance(drawn, (np.ndarray, Tensor)) else drawn
     indices = []
@@ -102,7 +101,7 @@ def _indices(drawn: Any) -> list[int]:
     return indices
 
 
-def _like(drawn: Any, indices: list[int]) -> Any:
+def _like(drawn: object, indices: list[int]) -> object:
     """Return the indices in the same form as `drawn`, which is what the dataset expects from this sampler."""
     if isinstance(drawn, np.ndarray):
         return np.array(indices if drawn.ndim else indices[0], drawn.dtype)

@@ -41,7 +41,7 @@ class _Part:
     route: Route
     width: int | None  # of its last dim, if only some columns are checked
 
-    def tensors(self, batch: Any) -> list[Tensor]:
+    def tensors(self, batch: object) -> list[Tensor]:
         found = _tensors_at(batch, self.route)
         if self.field.columns is None:
             return found
@@ -66,7 +66,7 @@ class FieldCheck:
         others = f" or {listed([f'{each:g}' for each in self.allowed])}" if self.allowed else ""
         return f"{fields} {'are' if self.parts[1:] else 'is'} {self.valid or 'finite'}{others}"
 
-    def fields(self, batch: Any) -> list[Tensor]:
+    def fields(self, batch: object) -> list[Tensor]:
         """Return the batch's tensors that are checked, or an empty list if it has no such field."""
         return [tensor for part in self.parts for tensor in part.tensors(batch)]
 
@@ -97,7 +97,7 @@ class FieldCheck:
         found = [each[mask].unique() for each, mask in zip(fields, masks, strict=True) if mask is not None]
         return [as_value(value) for each in found for value in each[: _MOST_MARKERS + 1].tolist() + each[-1:].tolist()]
 
-    def require_same_range(self, batch: Any) -> None:
+    def require_same_range(self, batch: object) -> None:
         """Raise CannotScan if the valid range may be a size of the batch, and this batch has another size."""
         for route, dim in self.bounds:
             if self.valid and any(
@@ -152,19 +152,19 @@ def kind_of(value: Value, needed_size: int | None) -> object:
     return "negative" if value < 0 else "too large"
 
 
-def _part(field: BatchField, whole: Any, feed: Feed) -> _Part:
+def _part(field: BatchField, whole: object, feed: Feed) -> _Part:
     path = field.path.replace("[*]", "[0]")
     width = leaves_of(whole)[path].shape[-1] if field.columns else None
     return _Part(field, _route(whole, feed, path), width)
 
 
-def _healthy_batches(bundle: Path, manifest: Manifest, culprit: StepInfo, feed: Feed) -> Iterator[Any]:
+def _healthy_batches(bundle: Path, manifest: Manifest, culprit: StepInfo, feed: Feed) -> Iterator[object]:
     for info in [each for each in manifest.steps if each.serial < culprit.serial][-_HEALTHY_STEPS:]:
         if any(each.path == feed.path for each in info.feeds):
             yield dict(walk(revive.load_step(bundle / info.file)["batch"])).get(feed.path)
 
 
-def _route(whole: Any, feed: Feed, target: str) -> Route:
+def _route(whole: object, feed: Feed, target: str) -> Route:
     node = dict(walk(whole))[feed.path]
     path = feed.path
     route = list[str | None]()
@@ -190,7 +190,7 @@ def _is_of_samples(node: Any, feed: Feed) -> bool:
     return len(kinds) == 1
 
 
-def _bounds(report: Report, size: int, whole: Any, feed: Feed) -> Iterator[tuple[Route, int]]:
+def _bounds(report: Report, size: int, whole: object, feed: Feed) -> Iterator[tuple[Route, int]]:
     """Yield the dims of the batch from which the valid range may come, if it is not a table's."""
     leaves = leaves_of(whole, feed.path)
     if report.rule == "label_out_of_range" and report.culprit and report.culprit.inputs[0] in leaves:
@@ -212,7 +212,7 @@ def _extremes(field: Tensor) -> tuple[float, float]:
     return low.item(), high.item()
 
 
-def _tensors_at(batch: Any, route: Route) -> list[Tensor]:
+def _tensors_at(batch: object, route: Route) -> list[Tensor]:
     nodes = [batch]
     for wanted in route:
         nodes = [child for node in nodes for suffix, _, child in children(node) if wanted in (None, suffix)]

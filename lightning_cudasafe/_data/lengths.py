@@ -26,13 +26,13 @@ def known_length(data: Any) -> int | None:
     return None
 
 
-def _only_reads(data: Any, depth: int) -> bool:
+def _only_reads(data: object, depth: int) -> bool:
     """Return whether `len(data)` has no effect. A library's `__len__` is trusted if those of the object's parts are."""
     method = getattr(type(data), "__len__", None)
     if not isinstance(method, FunctionType):
         return True
     attributes = getattr(data, "__dict__", {})
-    parts: list[Any] | None = list(attributes.values())
+    parts: list[object] | None = list(attributes.values())
     if is_users(method.__code__.co_filename):
         parts = None if _writes(method.__code__) else _parts_read(data, set(method.__code__.co_names))
     elif "_IterableDataset_len_called" in attributes and attributes.get("_dataset_kind"):
@@ -41,7 +41,7 @@ def _only_reads(data: Any, depth: int) -> bool:
     return parts is not None and depth > 0 and all(_only_reads(part, depth - 1) for part in parts)
 
 
-def _parts_read(data: Any, names: set[str]) -> list[Any] | None:
+def _parts_read(data: object, names: set[str]) -> list[object] | None:
     """Return the stored values that the names lead to, as in `self.cfg.n`, or None if a name may run code."""
     parts = []
     owners = [data]

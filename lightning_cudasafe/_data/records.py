@@ -25,7 +25,7 @@ ANOTHERS = "another's"
 READINGS = 6  # of an item that differs each time
 _CHANCE = 0.02
 
-Describe = Callable[[Any, int], Any]
+Describe = Callable[[Any, int], object]
 
 _ID = re.compile(r"(^|_)(id|uid|idx|index)$|[a-z]I[dD]$", re.ASCII)
 _NOT_THE_RECORDS = re.compile("class|label|categor|target|token|speaker|lang|task|domain|type", re.IGNORECASE)
@@ -51,7 +51,7 @@ class Reading(NamedTuple):
     source: str  # whose data the item holds: OWN or ANOTHERS
 
 
-def is_wrapper(dataset: Any) -> bool:
+def is_wrapper(dataset: object) -> bool:
     return isinstance(dataset, (Subset, ConcatDataset)) or is_arrow_dataset(dataset)
 
 
@@ -76,12 +76,12 @@ def locate(dataset: Any, index: int, path: str = OUTERMOST) -> Location:
     return Location(dataset, path, index)
 
 
-def index_within(dataset: Any, index: int) -> int:
+def index_within(dataset: object, index: int) -> int:
     """Return the record's index in the innermost dataset."""
     return locate(dataset, index).at
 
 
-def is_arrow_dataset(dataset: Any) -> bool:
+def is_arrow_dataset(dataset: object) -> bool:
     return type(dataset).__module__ == "datasets.arrow_dataset"
 
 
@@ -104,9 +104,9 @@ def read_item(dataset: Any, index: int, describe: Describe | None) -> Reading:
     The calls of `__getitem__` are watched, which sees through the user's own wrappers too.
     """
     calls: list[tuple[Any, Any]] = []
-    failed: list[Any] = []
+    failed: list[object] = []
 
-    def watch(frame: FrameType, event: str, result: Any) -> None:
+    def watch(frame: FrameType, event: str, result: object) -> None:
         code = frame.f_code
         if code.co_name == "__getitem__" and code.co_argcount > 1 and event in ("call", "return"):
             owner, key = (frame.f_locals.get(name) for name in code.co_varnames[:2])
@@ -141,7 +141,7 @@ def is_the_records(own: Sequence[bool], of_others: Callable[[], Sequence[bool]])
     return not any(others) and chance < _CHANCE
 
 
-def _source(calls: list[tuple[Any, Any]], failed: list[Any]) -> str:
+def _source(calls: list[tuple[object, object]], failed: list[object]) -> str:
     """Return ANOTHERS if the outermost dataset, or one that had raised, was asked for a second index."""
     datasets = {id(owner): owner for owner, _ in calls if isinstance(owner, Dataset) or owner is calls[0][0]}
     keys = {at: {_integer(key) for owner, key in calls if id(owner) == at} - {None} for at in datasets}
@@ -151,7 +151,7 @@ def _source(calls: list[tuple[Any, Any]], failed: list[Any]) -> str:
     return OWN
 
 
-def _innermost(place: Location, calls: list[tuple[Any, Any]]) -> Location:
+def _innermost(place: Location, calls: list[tuple[object, object]]) -> Location:
     """Go through each wrapper of the user's that reads one item of one dataset, if the index changes on the way."""
     outer, path, index = place
     reads = [
@@ -172,7 +172,7 @@ def _innermost(place: Location, calls: list[tuple[Any, Any]]) -> Location:
     return place if (inner.path, inner.at) == (way, index) else inner
 
 
-def _identifying(item: Any, root: str = "item") -> dict[str, Value]:
+def _identifying(item: object, root: str = "item") -> dict[str, Value]:
     """Return the item's strings and paths, and its integers that are named as ids."""
     found: dict[str, Value] = {}
     for path, part in walk(item, root):
@@ -186,7 +186,7 @@ def _identifying(item: Any, root: str = "item") -> dict[str, Value]:
     return dict(sorted(found.items(), key=lambda field: not (_ID.search(field[0]) or _TABLE.search(field[0]))))
 
 
-def _integer(part: Any) -> int | None:
+def _integer(part: object) -> int | None:
     if isinstance(part, (Tensor, np.ndarray, np.generic)) and np.prod(part.shape) == 1:
         part = part.item()
     return part if type(part) is int else None
@@ -218,12 +218,12 @@ def _from_tables(dataset: Any, index: int) -> dict[str, Value]:
     return found
 
 
-def _described(describe: Describe, dataset: Any, index: int) -> dict[str, Value]:
+def _described(describe: Describe, dataset: object, index: int) -> dict[str, Value]:
     try:
         result = describe(dataset, index)
     except Exception as error:
         return {"describe": f"it raised {type(error).__name__}: {first_line(str(error))}"}
     if result is None:
         return {}
-    fields = result if isinstance(result, Mapping) else {"description": result}
+    fields: Mapping[object, Any] = result if isinstance(result, Mapping) else {"description": result}
     return {str(name): str(value) if _integer(value) is None else int(value) for name, value in fields.items()}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
@@ -14,7 +14,7 @@ from .._bundle.manifest import CAUGHT, Feed, Manifest, read_manifest
 from .._report.model import Culprit, Value
 from .._report.report import Report
 from .chosen import in_groups, is_batched
-from .dataset_sample import WHOLE, ReadLimit, read_items, records_to_count
+from .dataset_sample import WHOLE, DatasetSample, ReadLimit, read_items, records_to_count
 from .field_check import field_check
 from .indices import Loaders
 from .refusal import CannotScan
@@ -50,7 +50,7 @@ class Screening:
     passed_in_the_run: int
     cleared: int = 0  # other records, whose field holds no bad value
     values: dict[int, list[Value]] | None = None  # the bad ones, by dataset index. None if no field could be checked
-    items: dict[str, Any] = field(default_factory=dict)  # of the suspects that fit, in a dataset sample's form
+    items: DatasetSample = field(default_factory=DatasetSample)  # the suspects, as far as they fit the limits
 
 
 def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
@@ -74,12 +74,12 @@ def in_dataset(loaders: Loaders, folder: Path, question: Question) -> Screening:
 
 
 def in_dataset_sample(
-    dataset_sample: dict[str, Any], collate: Callable[[Any], Any] | None, folder: Path, question: Question
+    dataset_sample: DatasetSample, collate: Callable[[Any], Any] | None, folder: Path, question: Question
 ) -> Screening:
     """Screen only the records that the bundle holds, for a replay away from the run."""
     _, feed, passed = _known(read_manifest(folder), question.report)
     indices = [index for index in dataset_sample["indices"] if index not in passed]
-    form = "items" if "items" in dataset_sample else "alone"
+    form: Literal["items", "alone"] = "items" if "items" in dataset_sample else "alone"
     records: Any = dict(zip(dataset_sample["indices"], dataset_sample.get(form, ()), strict=True))
     if form == "items":
         loader = DataLoader(records, feed.size, sampler=indices, collate_fn=collate)
@@ -87,7 +87,9 @@ def in_dataset_sample(
         loader = DataLoader(records, None, sampler=indices, collate_fn=lambda batch: batch)
     unchecked = Screening(dataset_sample.get("total", feed.length), len(passed))  # older bundles have no total
     screening = _by_field(loader, iter(indices), folder, question, unchecked)
-    return replace(screening, items={"indices": indices, form: [records[index] for index in indices]})
+    suspects: DatasetSample = {"indices": indices}
+    suspects[form] = [records[index] for index in indices]
+    return replace(screening, items=suspects)
 
 
 def _known(manifest: Manifest, report: Report) -> tuple[Culprit, Feed, set[int]]:

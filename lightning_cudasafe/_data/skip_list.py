@@ -65,7 +65,7 @@ def stage_of(name: str) -> str:
     return name.partition(" ")[0]
 
 
-def read_skip_list(skip: str | os.PathLike[str] | Mapping[str, Any]) -> SkipList:
+def read_skip_list(skip: str | os.PathLike[str] | Mapping[str, object]) -> SkipList:
     if isinstance(skip, Mapping):
         return _checked(skip if "by_loader" in skip else {"by_loader": skip}, "skip")
     if not isinstance(skip, (str, os.PathLike)):
@@ -84,9 +84,9 @@ def read_skip_list(skip: str | os.PathLike[str] | Mapping[str, Any]) -> SkipList
     return _checked(plain, f"The skip list {path}")
 
 
-def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(path: Path, pairs: list[tuple[str, object]]) -> dict[str, object]:
     """Refuse a repeated key. `json` would keep the last entry, and the other entries' records would not be skipped."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for key, value in pairs:
         if key in found:
             raise ValueError(f"The skip list {path} has the key {key!r} twice. Join the two entries.")
@@ -135,11 +135,11 @@ def _indices(given: Any, subject: str) -> list[int]:
     return sorted(indices)
 
 
-def _are_marks(marks: Any) -> bool:
+def _are_marks(marks: object) -> bool:
     return isinstance(marks, dict) and all(map(_is_mark, marks.values()))
 
 
-def _is_mark(mark: Any) -> bool:
+def _is_mark(mark: object) -> bool:
     if not isinstance(mark, dict):
         return False
     columns = mark.get("columns", {})

@@ -14,6 +14,7 @@ from itertools import islice
 from typing import Any
 
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from .._util.bugs import passes_on
 from .._util.patches import Patches
@@ -24,7 +25,7 @@ from .datasets import difference, has_indices, indices_of
 from .draws import left_out, left_out_in_step, rebatched, substituted
 from .skip_list import SkipList
 
-_END: Any = object()
+_END = object()
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class _SkippingPass:
 
     loader: int  # its id
     skipped: Skipped | None
-    draws: Iterator[Any] | None = None
+    draws: Iterator[object] | None = None
     of_a_rank: _RankPass | None = None
     error: str | None = None  # It is raised as the loop gets there, and not as the workers draw ahead.
 
@@ -63,7 +64,7 @@ class Skipping:
     def __init__(self, patches: Patches, skipped_in: Callable[[Any], Skipped | None]) -> None:
         self._patches = patches
         self._skipped_in = skipped_in
-        self._passes = weakref.WeakKeyDictionary[Any, _SkippingPass]()
+        self._passes = weakref.WeakKeyDictionary[object, _SkippingPass]()
         self._loaders: set[int] = set()
         patches.callback(self._forget_loaders)
         tap.listen(patches, start=self._start, restart=self._start, draw=self._draw, fetch=self._fetch)
@@ -93,7 +94,7 @@ class Skipping:
         else:
             self._leave_out(iterator, loader, indices, skipped)
 
-    def _leave_out(self, iterator: Any, loader: Any, indices: Collection[int], skipped: Skipped) -> None:
+    def _leave_out(self, iterator: Any, loader: DataLoader[Any], indices: Collection[int], skipped: Skipped) -> None:
         this = self._passes[iterator]
         sampler = iterator._sampler_iter
         # In `predict`, Lightning notes the indices for its writers as they pass this wrapper, so we go beneath it.
@@ -114,12 +115,12 @@ class Skipping:
             this.draws = draws
 
     @passes_on
-    def _draw(self, draw: Callable[[], Any], iterator: Any) -> Any:
+    def _draw(self, draw: Callable[[], object], iterator: object) -> object:
         this = self._passes.get(iterator)
         return next(this.draws) if this and this.draws else draw()
 
     @passes_on
-    def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
+    def _fetch(self, fetch: Callable[[], object], iterator: object) -> object:
         this = self._passes.get(iterator)
         if this is None:
             return fetch()
@@ -133,7 +134,7 @@ class Skipping:
             raise
 
     @passes_on
-    def _fetch_on_a_rank(self, fetch: Callable[[], Any], rank_pass: _RankPass) -> Any:
+    def _fetch_on_a_rank(self, fetch: Callable[[], object], rank_pass: _RankPass) -> object:
         """Fetch a batch, and let this rank end early only if the others will not wait for it in their later steps."""
         if rank_pass.given == 0:
             rank_pass.collectives = _count_collectives()
@@ -154,15 +155,16 @@ class Skipping:
         return batch
 
 
-def misfit(skips: SkipList, name: str, loader: Any) -> str | None:
+def misfit(skips: SkipList, name: str, loader: object) -> str | None:
     """Return why the list's entry for `name` does not fit this loader, or None if it seems to fit."""
     if not has_indices(loader):
         return "it is not a DataLoader over a dataset with indices and a length"
-    if problem := difference(loader.dataset, skips.datasets.get(name, {})):
+    dataset: Any = loader.dataset
+    if problem := difference(dataset, skips.datasets.get(name, {})):
         return f"the list was made for a different dataset: {problem}"
     indices = skips.by_loader[name]
     last = max(indices)
-    length = len(loader.dataset)
+    length = len(dataset)
     if last >= length:
         return f"the list was made for a different dataset: it has index {last}, and this has {length} records"
     pool = indices_of(loader)
@@ -175,7 +177,7 @@ def refusal(name: str, problem: str) -> str:
     return f"Records of the loader {name!r} cannot be skipped: {problem}."
 
 
-def _draws_of(iterator: Any) -> Iterator[Any]:
+def _draws_of(iterator: Any) -> Iterator[object]:
     """Yield the sampler's draws. `iterator` must be a weak proxy, or neither it nor its workers would be freed."""
     while (drawn := next(iterator._sampler_iter, _END)) is not _END:
         yield drawn
@@ -201,7 +203,7 @@ def _count_collectives() -> int:
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 
-def _accelerates_around(loader: Any) -> Any:
+def _accelerates_around(loader: object) -> Any:
     """Return the loader of Accelerate's that is starting this one, or None."""
     if "accelerate.state" not in sys.modules:
         return None
@@ -209,7 +211,7 @@ def _accelerates_around(loader: Any) -> Any:
     return weakref.proxy(prepared) if getattr(prepared, "base_dataloader", None) is loader else None
 
 
-def _left_out_for_accelerate(iterator: Any, prepared: Any, skipped: Collection[int]) -> Iterator[Any]:
+def _left_out_for_accelerate(iterator: Any, prepared: Any, skipped: Collection[int]) -> Iterator[object]:
     """Leave records out of a loader that Accelerate has prepared.
 
     `gather_for_metrics` needs full batches on every rank, and cuts the last to the loader's `remainder`.
@@ -219,8 +221,8 @@ def _left_out_for_accelerate(iterator: Any, prepared: Any, skipped: Collection[i
     is_sharded = type(sampler).__name__ == "BatchSamplerShard"
     size = getattr(sampler, "batch_size", None)
 
-    def others() -> Iterator[Any]:
-        draws = left_out(sampler.batch_sampler if is_sharded else _draws_of(iterator), skipped)
+    def others() -> Iterator[object]:
+        draws: Iterator[Any] = left_out(sampler.batch_sampler if is_sharded else _draws_of(iterator), skipped)
         count = 0
         for drawn in rebatched(draws, size) if size else draws:
             count += len(drawn) if size else 0
@@ -239,8 +241,8 @@ def _left_out_for_accelerate(iterator: Any, prepared: Any, skipped: Collection[i
 class _Batches:
     """As much of a batch sampler as Accelerate's shard of one needs."""
 
-    batches: Iterator[Any]
+    batches: Iterator[object]
     batch_size: int | None
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self.batches

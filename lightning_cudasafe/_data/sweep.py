@@ -32,7 +32,7 @@ class Swept:
 
 
 def sweep(
-    loader: DataLoader[Any], check: FieldCheck, draws: Iterable[Any], advance: Callable[[int], object] = bool
+    loader: DataLoader[Any], check: FieldCheck, draws: Iterable[object], advance: Callable[[int], object] = bool
 ) -> Swept:
     """Check the drawn records.
 
@@ -103,7 +103,7 @@ def _too_many_for_chance(suspects: int, records: int) -> int:
     return _READINGS
 
 
-def every_record(loader: DataLoader[Any]) -> Iterator[Any]:
+def every_record(loader: DataLoader[Any]) -> Iterator[object]:
     """Yield the loader's own draws, which its collate function may rely on, and then the records that they miss."""
     dataset: Any = loader.dataset
     seen = bytearray(len(dataset))
@@ -125,7 +125,7 @@ def every_record(loader: DataLoader[Any]) -> Iterator[Any]:
         yield keys if size or loader.batch_sampler is not None else keys[0]
 
 
-def _alone(loader: DataLoader[Any], suspects: list[list[int]]) -> Iterator[Any]:
+def _alone(loader: DataLoader[Any], suspects: list[list[int]]) -> Iterator[object]:
     """Draw each suspect by itself, but twice in its batch, since a collate function may need a pair."""
     is_list = is_batched(loader)
     return ([index, index] if is_list else index for index in sorted(set().union(*suspects)))

@@ -12,6 +12,7 @@ from .._bundle import revive
 from .._bundle.integrity import lost_files
 from .._bundle.manifest import CAUGHT, Feed, Manifest, StepInfo, collate_file, dataset_sample_file, items_file
 from .._bundle.migrate import read_collation
+from .._data.dataset_sample import DatasetSample, ReadItems
 from .._data.records import OWN
 from .._ops.layout import Collated, Layout, axes_of, find_layout, is_equal, leaves_of
 from .._replay.guard import kept_alive
@@ -27,7 +28,7 @@ _STEPS_IN_MEMORY = 8  # a step and its peers, and some to spare; an epoch would 
 class LoaderBatch:
     """The samples that one loader put into one step. Everything is loaded when it is first asked for."""
 
-    def __init__(self, batches: "Batches", info: StepInfo, feed: Feed, healthy_before: int, altered: Any) -> None:
+    def __init__(self, batches: "Batches", info: StepInfo, feed: Feed, healthy_before: int, altered: object) -> None:
         self.info = info
         self.feed = feed
         self.root = feed.path
@@ -36,7 +37,7 @@ class LoaderBatch:
         self._altered = altered
 
     @property
-    def batch(self) -> Any:
+    def batch(self) -> object:
         return self._batches.load(self.info.file)["batch"] if self._altered is None else self._altered
 
     @cached_property
@@ -99,7 +100,7 @@ class LoaderBatch:
         return self.feed.record_at(item)
 
     @cached_property
-    def _saved(self) -> dict[str, Any]:
+    def _saved(self) -> ReadItems:
         """What was read from the dataset for this batch after the crash. It is empty if nothing was."""
         return self._batches.items(self.info).get(self.feed.loader, {})
 
@@ -126,7 +127,7 @@ class LoaderBatch:
         return Collated(self.batch, feed.path, feed.size, feed.default_collate, known.get(feed.loader))
 
     @cached_property
-    def _alone(self) -> list[Any]:
+    def _alone(self) -> list[object]:
         return [batch for batch in self.items.alone if batch is not None] if self.items else []
 
     def _axes_shown_by_contents(self) -> dict[str, int] | None:
@@ -172,16 +173,16 @@ class Batches:
             return False
         return info.serial in self.cleared or (info.serial < before and info.serial not in self.unhealthy)
 
-    def items(self, info: StepInfo) -> dict[int, dict[str, Any]]:
+    def items(self, info: StepInfo) -> dict[int, ReadItems]:
         with suppress(Exception):  # their classes may not import here
             if info.serial in self.manifest.items:
                 return dict(self._load_optional(items_file(info.serial)))
         return {}
 
-    def dataset_sample(self, loader: int) -> dict[str, Any] | None:
+    def dataset_sample(self, loader: int) -> DatasetSample | None:
         with suppress(Exception):
             if loader in self.manifest.dataset_samples:
-                return dict(self._load_optional(dataset_sample_file(loader)))
+                return DatasetSample(**self._load_optional(dataset_sample_file(loader)))
         return None
 
     def probed_order(self, info: StepInfo, feed: Feed) -> list[int] | None:

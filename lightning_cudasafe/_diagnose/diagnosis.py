@@ -213,6 +213,8 @@ def _comparisons(found: Attempt, failure: Failure, finding: Finding) -> list[Com
     rows = finding.suspect.batch.rows if finding.suspect else None
     if rows and culprit and culprit.samples:
         others = others_than(culprit.samples, rows.size)
+        if not others:
+            return pairs
         for path in culprit.inputs:
             field = rows.layout.field_of(path)
             groups = [[rows.fields(row).get(field) for row in each] for each in (culprit.samples, others)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor
 
@@ -74,7 +73,7 @@ class Matcher:
         if batch is None:
             return set(self._steady) == self._rows[0].keys()
 
-        def is_one_item(row: dict[str, Any]) -> bool:
+        def is_one_item(row: dict[str, object]) -> bool:
             return any(all(_holds(part, item.get(name)) for name, part in row.items()) for item in self._alone)
 
         again = self._layout.of_one(batch)
@@ -84,16 +83,16 @@ class Matcher:
         return _holds(self._rows[row].get(name), self._alone[item].get(name))
 
 
-def _parts(layout: Layout, row: int) -> dict[str, Any]:
+def _parts(layout: Layout, row: int) -> dict[str, object]:
     return {layout.field_of(path): part for path, part in layout.parts(row).items()}
 
 
-def _is_telling(part: Any) -> bool:
+def _is_telling(part: object) -> bool:
     """Whether a match in this part identifies an item. A label may match by chance."""
     return isinstance(part, str) or (isinstance(part, Tensor) and (part.numel() > 2 or part.is_floating_point()))
 
 
-def _holds(row: Any, alone: Any) -> bool:
+def _holds(row: object, alone: object) -> bool:
     """Whether the row's part equals that of an item collated alone, apart from padding at one end."""
     if not (isinstance(row, Tensor) and isinstance(alone, Tensor)):
         return alone is not None and is_equal(row, alone)

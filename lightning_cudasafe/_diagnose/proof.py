@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import Any
 
 from .._ops.edits import others_than
 from .._ops.failure import Failure
@@ -153,7 +152,7 @@ class Prover:
             self._outcomes[name] = self._run(self.samples.with_replacements(seats, only), "swapping in healthy samples")
         return self._outcomes[name]
 
-    def _run(self, batch: Any, purpose: str) -> Outcome:
+    def _run(self, batch: object, purpose: str) -> Outcome:
         if batch is None:
             return UNCOLLATED
         return self._trials.run(self._trial.with_batch(self._serial, batch), purpose)

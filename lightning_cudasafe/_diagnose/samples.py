@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._bundle import revive
 from .._bundle.containers import copied, replace_parts
+from .._data.dataset_sample import ReadItems
 from .._ops.edits import by_itself, fits, substitute
 from .._ops.layout import Layout, leaves_of
 from .._replay.trial import Outcome
@@ -36,7 +37,7 @@ class Rows:
     def accepts(self, replacement: "Samples") -> bool:
         return isinstance(replacement, Rows) and (self._stands_alone or fits(self.layout, replacement.layout))
 
-    def with_replacements(self, swaps: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
+    def with_replacements(self, swaps: Mapping[int, tuple[Any, int]], only: str | None = None) -> object:
         """Return the batch with some rows replaced, in every field or `only` one.
 
         `swaps` gives, for each row to replace, the Rows of another batch and the row to take from there.
@@ -46,7 +47,7 @@ class Rows:
                 return other.layout.batch
         return substitute(self.layout, {row: (other.layout, at) for row, (other, at) in swaps.items()}, only)
 
-    def by_itself(self, sample: int) -> Any:
+    def by_itself(self, sample: int) -> object:
         return by_itself(self.layout, sample)
 
     def fields(self, sample: int) -> Fields:
@@ -59,7 +60,7 @@ class Items:
     """What the dataset gave when it was read again, with the user's own collate function."""
 
     def __init__(
-        self, saved: dict[str, Any], collate: Callable[[Any], Any] | None, indices: list[int], whole: Any, root: str
+        self, saved: ReadItems, collate: Callable[[Any], Any] | None, indices: list[int], whole: object, root: str
     ) -> None:
         self.size = len(indices)
         self.indices = indices
@@ -75,14 +76,14 @@ class Items:
     def accepts(self, replacement: "Samples") -> bool:
         return isinstance(replacement, Items) and replacement.items is not None
 
-    def with_replacements(self, swaps: Mapping[int, tuple[Any, int]], only: str | None = None) -> Any:
+    def with_replacements(self, swaps: Mapping[int, tuple[Any, int]], only: str | None = None) -> object:
         """Return the batch with some items replaced, as `Rows` does for rows, or None if they cannot be collated."""
         if self.items is None:
             return None
         chosen = [swaps.get(place, (self, place)) for place in range(self.size)]
         return self.collated([other.items[at] for other, at in chosen])
 
-    def collated(self, items: Sequence[Any]) -> Any:
+    def collated(self, items: Sequence[object]) -> object:
         rng.reseed(self.seed, revive.CPU)
         with suppress(Exception):
             if self._collate is not None:
@@ -90,7 +91,7 @@ class Items:
         return None
 
     @cached_property
-    def alone(self) -> list[Any]:
+    def alone(self) -> list[object]:
         """Each item as a batch of its own, or None where the collate function refuses that."""
         if self._alone is not None:
             return [self._in_place(batch) for batch in self._alone]
@@ -99,7 +100,7 @@ class Items:
     def fields(self, sample: int) -> Fields:
         return {} if self.alone[sample] is None else leaves_of(self.alone[sample], self.root)
 
-    def by_itself(self, sample: int) -> Any:
+    def by_itself(self, sample: int) -> object:
         return self.alone[sample]
 
     @cached_property
@@ -109,10 +110,10 @@ class Items:
             return [self]
         return [self, *map(self.with_items, self._further)]
 
-    def with_items(self, items: list[Any]) -> "Items":
+    def with_items(self, items: list[object]) -> "Items":
         return Items({"items": items}, self._collate, self.indices, self._whole, self.root)
 
-    def _in_place(self, batch: Any) -> Any:
+    def _in_place(self, batch: object) -> object:
         """Return the step's whole batch, with this loader's part beside what the step's other loaders gave."""
         return batch if self.root == "batch" else replace_parts(copied(self._whole), {self.root: batch})
 

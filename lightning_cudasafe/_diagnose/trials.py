@@ -1,13 +1,15 @@
 """The seam through which the judge runs trials, and the one budget for them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol, overload
 
-from .._data.screening import Question, Reread
+from torch import nn
+
+from .._data.screening import Question, Reread, Screening
 from .._live.fault import WitnessedFault, find_fault
 from .._ops.failure import Failure
 from .._replay.imports import Size
@@ -37,14 +39,25 @@ class Runner(Protocol):
     def run(self, replayer: Replayer, trial: Trial, seconds: float, purpose: str) -> Outcome:
         """Run a trial for at most `seconds`. Raises Stopped if it is interrupted meanwhile."""
 
-    def ask_the_run(self, question: Question | Reread) -> Any:
-        """Return a Screening or the items, or None unless the crashed process is still there with its dataset."""
+    @overload
+    def ask_the_run(self, question: Question) -> Screening | None:
+        """Return the answer, or None unless the crashed process is still there with its dataset."""
+
+    @overload
+    def ask_the_run(self, question: Reread) -> list[object] | None: ...
 
 
 class Trials:
     """Owns the count of one bundle's trials, and their deadline."""
 
-    def __init__(self, batches: Batches, runner: Runner, seconds: float, most: int | None = None, model: Any = None):
+    def __init__(
+        self,
+        batches: Batches,
+        runner: Runner,
+        seconds: float,
+        most: int | None = None,
+        model: Callable[[], nn.Module] | None = None,
+    ) -> None:
         """`most` limits their number. `model`, unless None, builds a module to use instead of the saved one."""
         self.batches = batches
         self.runner = runner

@@ -1,6 +1,7 @@
 """What to say, and to advise, when no attempt reproduced the failure."""
 
 from pathlib import PurePath
+from typing import NamedTuple
 
 from .._bundle.device_errors import DeviceErrorKind
 from .._replay.trial_error import TrialError, TrialErrorKind
@@ -27,8 +28,14 @@ _WHEN_TO_RETRY = {
 }
 
 
-def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, str]:
-    """Return the most telling attempt, the verdict and its explanation."""
+class Explained(NamedTuple):
+    best: Attempt  # the most telling one
+    verdict: Verdict
+    explanation: str
+
+
+def explain(trials: Trials, attempts: list[Attempt]) -> Explained:
+    """Say why the attempts have not reproduced the failure."""
     ran = [each for each in attempts if each.outcome.trial_error != TrialError(TrialErrorKind.NO_DEVICE)] or attempts
     with_weights = [each for each in ran if not each.trial.shape_only]
     if any(each.result is not Result.TRIAL_ERROR or each.trial.device == "cpu" for each in with_weights):
@@ -37,21 +44,23 @@ def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, 
     best = on_device[-1] if on_device else min(ran, key=lambda each: each.result.value)
     trial_error = best.outcome.trial_error
     if trial_error and trial_error.kind is TrialErrorKind.UNKNOWN:
-        return best, "replay_failed", f"Nobody is accused: the step was replayed, but {trial_error}."
+        return Explained(best, "replay_failed", f"Nobody is accused: the step was replayed, but {trial_error}.")
     if best.result is Result.BY_A_DRAW and best.trial.shape_only:
-        return best, "replay_failed", "Nobody is accused: without weights, the random draws are not those of the run."
+        return Explained(
+            best, "replay_failed", "Nobody is accused: without weights, the random draws are not those of the run."
+        )
     if best.result is Result.PASSED and best.trial.shape_only and not trials.has_fresh_model:
         blind = "which says nothing of faults in the weights or inside kernels"
-        return best, "replay_failed", f"Nobody is accused: the suspect steps pass without weights, {blind}."
+        return Explained(best, "replay_failed", f"Nobody is accused: the suspect steps pass without weights, {blind}.")
     if best.result is Result.TRIAL_ERROR:
-        return best, "replay_failed", f"The replay failed for its own reasons: {trial_error}."
+        return Explained(best, "replay_failed", f"The replay failed for its own reasons: {trial_error}.")
     if best.result is Result.DIFFERENT:
         cause = trials.manifest.cause
         if cause.device_died and cause.device_error_kind not in (DeviceErrorKind.ASSERT, DeviceErrorKind.UNKNOWN):
             why = "cannot have given the error that the device died of"
         else:
             why = "is not the one that the run had"
-        return best, "different_failure", f"This failure {why}, so nobody is accused."
+        return Explained(best, "different_failure", f"This failure {why}, so nobody is accused.")
     best = next(each for each in reversed(ran) if each.result is best.result)
     is_on_both = on_device and ran[0].trial.device == "cpu"
     places = "CPU and on the device" if is_on_both else best.trial.device.replace("cpu", "CPU")
@@ -67,7 +76,7 @@ def explain(trials: Trials, attempts: list[Attempt]) -> tuple[Attempt, Verdict, 
         explanation = f"With the given model, the suspect steps pass on {places}."
     if trial_error := next((each.outcome.trial_error for each in ran if each.outcome.trial_error), None):
         explanation += f" Not every replay could run: {trial_error}."
-    return best, "not_reproduced", explanation
+    return Explained(best, "not_reproduced", explanation)
 
 
 def advise(trials: Trials, attempts: list[Attempt], verdict: Verdict) -> list[Advice]:

@@ -46,7 +46,7 @@ class BareLoop:
         self._process = os.getpid()
         self._patches = Patches()
         self._streams = Streams()
-        self._passes = weakref.WeakKeyDictionary[Any, Stream]()
+        self._passes = weakref.WeakKeyDictionary[object, Stream]()
         self._steps = 0
         self._is_fetching = False
         self._names = _Names()
@@ -65,7 +65,7 @@ class BareLoop:
         return name
 
     @passes_on
-    def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
+    def _fetch(self, fetch: Callable[[], object], iterator: Any) -> object:
         is_main = threading.current_thread() is threading.main_thread() and os.getpid() == self._process
         if self._is_fetching or self._session.is_over or not is_main:
             return fetch()
@@ -83,7 +83,7 @@ class BareLoop:
         self._session.begin_step(partial(self._note, iterator, batch))
         return batch
 
-    def _note(self, iterator: Any, batch: Any) -> Noted:
+    def _note(self, iterator: Any, batch: object) -> Noted:
         session = self._session
         is_on_device = session.recorder is not None and self._state.device.type != "cpu"
         device = self._state.device if is_on_device else device_in_use()
@@ -146,12 +146,12 @@ class _Names:
         self.given: set[str] = set()
         self._datasets: dict[str, list[tuple[int, object, object]]] = {}  # by stage: each one's id, kind and rows
 
-    def of(self, dataset: Any) -> str:
+    def of(self, dataset: object) -> str:
         name = loader_name(_stage(), self.number_of(dataset), ROOT)
         self.given.add(name)
         return name
 
-    def number_of(self, dataset: Any) -> int:
+    def number_of(self, dataset: object) -> int:
         """Return the dataset's number in its stage. A dataset that is made again for each epoch keeps its number."""
         known = self._datasets.setdefault(_stage(), [])
         length = known_length(dataset)

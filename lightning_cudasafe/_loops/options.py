@@ -2,9 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from .._bundle.upload import check_url
 from .._record.recent import Options
@@ -19,7 +17,7 @@ def checked_options(
     stop_on_nonfinite: bool,
     strict: bool,
     max_skipped: int | None,
-    **functions: Callable[..., Any] | None,
+    **functions: object,
 ) -> Options:
     limits = {
         "time_limit": time_limit,

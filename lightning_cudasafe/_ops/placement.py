@@ -57,7 +57,7 @@ class Placement:
         """Whether all were on the device. Scalars are left out, since they mix with any device."""
         return _storages([tensor for tensor in tensors if tensor.dim()]) <= self._on_device
 
-    def follow_op(self, given: list[Tensor], result: Any) -> None:
+    def follow_op(self, given: list[Tensor], result: object) -> None:
         """Put the op's result on the side where its operands are."""
         storages = _storages(given)
         if storages & self._on_device:
@@ -65,7 +65,7 @@ class Placement:
         elif storages & _on_host:
             _on_host.update(_storages(result))
 
-    def follow_call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def follow_call(self, function: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, Any]) -> object:
         """Make the call, and note a move to or from the device. Such a move shows only above the dispatcher."""
         if getattr(getattr(function, "__self__", None), "__name__", None) == "is_cuda":
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
@@ -121,7 +121,7 @@ def _compares_a_device(code: CodeType) -> bool:
     return False
 
 
-def _moved(result: Any, source: set[StorageWeakRef], target: set[StorageWeakRef]) -> Any:
+def _moved(result: object, source: set[StorageWeakRef], target: set[StorageWeakRef]) -> object:
     if isinstance(result, Tensor) and _storages(result) & source:
         result = result.clone()  # on the CPU a move gives the same tensor
         source -= _storages(result)
@@ -133,6 +133,6 @@ def _is_stored(tensor: Tensor) -> bool:
     return is_shape_only(tensor) or (is_dense(tensor) and torch._C._has_storage(tensor))  # not under vmap
 
 
-def _storages(value: Any) -> set[StorageWeakRef]:
+def _storages(value: object) -> set[StorageWeakRef]:
     stored = (each for each in tensors_in(value) if _is_stored(each))
     return {StorageWeakRef(each.untyped_storage()) for each in stored}

@@ -24,7 +24,7 @@ from .._util.patches import Patches
 from .._util.shape_only_tensors import Unknown, is_shape_only, with_zeros
 from .failure import ABOUT_VALUES, EXCEPTION, KERNEL_CHECK, KERNEL_FAULT, NAN_IN_COLLECTIVE, NONFINITE_LOSS, Failure
 from .flow import Part
-from .ops import bind, draws, is_view, map_tensors, short_name, tensors_in, with_tensor_replaced
+from .ops import Arguments, Op, bind, draws, is_view, map_tensors, short_name, tensors_in, with_tensor_replaced
 from .placement import Placement, is_on_host
 from .rules import fixes
 from .rules.checks import RULES, Violation, first_violation
@@ -132,7 +132,7 @@ class Tracer:
                 self.caught = self._explain(error)
                 self.stopped_by = error
 
-    def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_op(self, op: Any, args: tuple[object, ...], kwargs: Arguments) -> object:
         if self.caught is not None:  # a bare `except:` got in the way
             raise Halt
         if op.namespace in ("profiler", "prim"):
@@ -184,7 +184,7 @@ class Tracer:
             self._tape.after(entry, arguments, result)
         return result
 
-    def run_one_hot(self, function: Any, tensor: Tensor, num_classes: int = -1) -> Any:
+    def run_one_hot(self, function: Callable[..., Tensor], tensor: Tensor, num_classes: int = -1) -> Tensor:
         """Check `one_hot` as one op. On the CPU it checks its labels itself, and on a device scatter does."""
         site = self._sites.here("one_hot")
         if is_shape_only(tensor) and num_classes >= 0:
@@ -239,7 +239,7 @@ class Tracer:
         except RuntimeError as error:
             self._halt(self._kernel_fault(error, replace(self._sites.here(None), source=None), self._inputs[-1], []))
 
-    def _check(self, name: str, arguments: dict[str, Any], site: Site) -> Violation | None:
+    def _check(self, name: str, arguments: Arguments, site: Site) -> Violation | None:
         try:
             violation = first_violation(name, arguments)
             self._follow(name, arguments, site)
@@ -251,7 +251,7 @@ class Tracer:
         self.checked.add(site)
         return violation
 
-    def _follow(self, name: str, arguments: dict[str, Any], site: Site) -> None:
+    def _follow(self, name: str, arguments: Arguments, site: Site) -> None:
         failure = self._follows
         if not (failure and self._tape and failure.valid and isinstance(failure.value, (int, float))):
             return
@@ -289,7 +289,7 @@ class Tracer:
         self.silent = self.silent or caught.failure
         return violation.operand.masked_fill(violation.offending, 0)
 
-    def _rejected(self, error: Exception, op: Any, site: Site, seeds: list[Part]) -> Caught:
+    def _rejected(self, error: Exception, op: Op, site: Site, seeds: list[Part]) -> Caught:
         """Describe the error of a kernel that has no rule.
 
         What an extension's CPU kernel checks, its CUDA kernel may well not.
@@ -347,11 +347,11 @@ class Tracer:
     def _hook_modules(self, stack: ExitStack) -> None:
         """Summarise each module's inputs, which stand in for the operands of unseen kernels that it launches."""
 
-        def before(module: nn.Module, args: tuple[Any, ...]) -> None:
+        def before(module: nn.Module, args: tuple[object, ...]) -> None:
             with _disable_current_modes():
                 self._inputs.append(_summaries({f"module input {i}": arg for i, arg in enumerate(args)}))
 
-        def after(module: nn.Module, args: Any, output: Any) -> None:
+        def after(module: nn.Module, args: object, output: object) -> None:
             self.check_device()
             self._note_healthy(self._sites.here(None), self._inputs.pop())
 
@@ -370,7 +370,9 @@ class _EveryOp(TorchDispatchMode):
         super().__init__()
         self._tracer = tracer
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Op, types: object, args: tuple[object, ...] = (), kwargs: Arguments | None = None
+    ) -> object:
         # Placement traces calls to see the user's code. None runs under an ATen op on plain tensors.
         trace_function = sys.gettrace()
         pauses = _TRACING_CAN_PAUSE and self._tracer.placement and op.namespace == "aten" and not types
@@ -392,7 +394,9 @@ class _AboveDispatcher(TorchFunctionMode):
         self._tracer = tracer
 
     @passes_on
-    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Arguments | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if function is nn.functional.one_hot and args:
             return self._tracer.run_one_hot(function, *args, **kwargs)
@@ -401,7 +405,7 @@ class _AboveDispatcher(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _raise_as_with_weights(op: Any, arguments: dict[str, Any]) -> None:
+def _raise_as_with_weights(op: Op, arguments: Arguments) -> None:
     """Run the op on zeros, so that it raises.
 
     A shape function checks no index, and the step may be counting on the CPU's own exception.
@@ -410,7 +414,7 @@ def _raise_as_with_weights(op: Any, arguments: dict[str, Any]) -> None:
         call_for_user(op, **{name: map_tensors(with_zeros, value) for name, value in arguments.items()})
 
 
-def _summaries(arguments: dict[str, Any]) -> list[TensorSummary]:
+def _summaries(arguments: Arguments) -> list[TensorSummary]:
     return [summarise(name, each) for name, each in arguments.items() if isinstance(each, Tensor) and is_dense(each)]
 
 

@@ -18,7 +18,7 @@ from .._bundle.containers import copied
 from .._bundle.manifest import Feed, Manifest, StepInfo, collate_file, dataset_sample_file, items_file, read_manifest
 from .._bundle.pickling import Pickled, take_apart
 from .._bundle.saving import put_file
-from .._data.dataset_sample import SAMPLE, WHOLE, ReadLimit, read_items, records_to_count
+from .._data.dataset_sample import SAMPLE, WHOLE, ReadItems, ReadLimit, read_items, records_to_count
 from .._data.records import READINGS, Describe, read_item
 from .._ops.layout import is_same_batch
 from .._util import rng
@@ -134,10 +134,11 @@ class ItemSaver:
         for number in suspect_loaders & portable.keys():
             with suppress(Exception):
                 order, total = records_to_count(self.loaders[number], left_out=_drawn(passed, number))
-                dataset_sample = read_items(self.loaders[number], order, portable[number], limit) | {"total": total}
+                dataset_sample = read_items(self.loaders[number], order, portable[number], limit)
+                dataset_sample["total"] = total
                 yield _File(dataset_sample_file(number), number, take_apart(dataset_sample, {}))
 
-    def _read(self, feed: Feed, is_collate_portable: bool, again: bool) -> dict[str, Any]:
+    def _read(self, feed: Feed, is_collate_portable: bool, again: bool) -> ReadItems:
         loader = self.loaders[feed.loader]
         indices = feed.indices or []
         dataset: Any = loader.dataset
@@ -145,7 +146,7 @@ class ItemSaver:
             return {"alone": [loader.collate_fn(dataset[[index]]) for index in indices]}
         began = time.monotonic()
         items, records, sources = zip(*(read_item(dataset, index, self.describe) for index in indices), strict=True)
-        found = {"items": list(items), "records": list(map(asdict, records)), "sources": list(sources)}
+        found: ReadItems = {"items": list(items), "records": list(map(asdict, records)), "sources": list(sources)}
         if again:
             affordable = min(
                 _TIME_FOR_READINGS / max(time.monotonic() - began, 1e-9),
@@ -163,7 +164,7 @@ class ItemSaver:
         return found
 
 
-def _further_readings(dataset: Any, indices: list[int], first: list[Any], most: int) -> dict[str, Any]:
+def _further_readings(dataset: Any, indices: list[int], first: list[object], most: int) -> ReadItems:
     """Read the items up to `most` more times. Once is enough for a dataset that gives the same items each time."""
     if not most:
         return {}

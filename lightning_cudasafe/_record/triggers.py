@@ -110,14 +110,14 @@ def _records(loader: DataLoader[Any], match: Match, describe: Describe | None) -
     return {} if is_added_to_all else found
 
 
-def _fields_with_the_value(alone: Any, match: Match) -> list[Tensor]:
+def _fields_with_the_value(alone: object, match: Match) -> list[Tensor]:
     assert match.feed
     wanted = _field(match.inputs[0], match.feed)
     fields = [part for path, part in leaves_of(alone, match.feed.path).items() if _field(path, match.feed) == wanted]
     return [field.cpu() for field in fields if holds(field.cpu(), match.values)]
 
 
-def _is_in_item(item: Any, match: Match) -> bool:
+def _is_in_item(item: object, match: Match) -> bool:
     """Whether the item itself holds the bad value.
 
     If not, the collate function has made the value: from the record, as a tokenizer does, or by itself.

@@ -6,11 +6,11 @@ A position holds the rank's random states and up to 4 MiB of other state.
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from .._bundle import revive
 from .._bundle.manifest import read_manifest
 from .._bundle.pickling import take_apart
+from .._bundle.run_state import LoopPosition
 from .._bundle.saving import put_file
 from .._report.announce import warn
 from .job import RANKS, folder_of
@@ -32,7 +32,7 @@ class LoopPositionFiles:
         self._written: list[int] = []
         self._snapshotted: list[int] = []
 
-    def write(self, loop_position: dict[str, Any], has_snapshot: bool) -> None:
+    def write(self, loop_position: LoopPosition, has_snapshot: bool) -> None:
         """Write a loop position, which waits for the device. A failing disk only makes a resumed run less exact."""
         batches = loop_position["batches"]
         chunks = take_apart(loop_position, {}).buffers()
@@ -68,7 +68,7 @@ class LoopPositionFiles:
         return self._marks / f"{batches}.{self._rank}"
 
 
-def read(bundle: Path, batches: int, besides: int) -> list[dict[str, Any]]:
+def read(bundle: Path, batches: int, besides: int) -> list[LoopPosition]:
     """Return the loop positions that every rank except `besides` wrote after that many batches."""
     setup = read_manifest(bundle).setup
     if not setup.experiment:

@@ -5,7 +5,6 @@ import pickle
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +21,7 @@ from .._util.patches import Patches
 from .rescue import Rescue
 
 # It gets the snapshot and the scratch folder, and returns what to save, or None if it has written the output itself.
-Dump = Callable[[Rescue, Setup, dict[str, Any], Path], dict[str, object] | None]
+Dump = Callable[[Rescue, Setup, revive.LoadedSnapshot, Path], dict[str, object] | None]
 
 
 def main(dump: Dump) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import chdir
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +11,7 @@ from torch import nn
 from .._bundle import revive
 from .._bundle.manifest import BundleError
 from .._bundle.pickling import take_apart
+from .._bundle.revive import LoadedSnapshot
 from .._record.snapshots.state import named_state
 
 
@@ -55,7 +55,7 @@ def as_model(given: object, folder: str) -> nn.Module:
         return _as_model(given)
 
 
-def with_saved_weights(model: nn.Module, snapshot: dict[str, Any]) -> nn.Module:
+def with_saved_weights(model: nn.Module, snapshot: LoadedSnapshot) -> nn.Module:
     saved = snapshot["weights"] if snapshot["module"] is None else dict(named_state(snapshot["module"]))
     with torch.no_grad():
         for name, tensor in model.state_dict().items():

@@ -10,7 +10,7 @@ from contextlib import chdir, nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -25,6 +25,9 @@ from .redirect import redirected_to_cpu
 from .runner import runner_for
 from .shape_only.stage import without_weights
 
+if TYPE_CHECKING:
+    from .._bundle.revive import LoadedSnapshot
+
 
 @dataclass(frozen=True)
 class Size:
@@ -37,7 +40,7 @@ class Size:
     positions: int = 0  # roughly how often a step uses each weight: tokens, or rows of floats
 
     @classmethod
-    def of(cls, snapshot: dict[str, Any], batch: object) -> "Size":
+    def of(cls, snapshot: "LoadedSnapshot", batch: object) -> "Size":
         module = snapshot["module"]
         if module is None:
             return cls()

@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import nn
 
 from .._bundle.manifest import BundleError, Cause, Setup, StepInfo
+from .._bundle.revive import LoadedSnapshot
 from .._record.loop import LoopState
 from .._report.model import Step
 from .._util.bugs import PACKAGE
@@ -50,12 +51,12 @@ class StepRunner(Protocol):
     """Runs recorded steps as their loop did, on the objects of one snapshot."""
 
     state: LoopState
-    owners: list[Any]  # the module and whatever else may hold its tokenizer
+    owners: list[object]  # the module and whatever else may hold its tokenizer
 
     def __init__(
         self,
         setup: Setup,
-        snapshot: dict[str, Any],
+        snapshot: LoadedSnapshot,
         at: Step,
         device: torch.device,
         autocast: bool,
@@ -67,7 +68,7 @@ class StepRunner(Protocol):
     def prepare(self, info: StepInfo, attributes: bytes) -> None:
         """Put the loop and the module where they were just before this step."""
 
-    def run(self, info: StepInfo, batch: Any) -> None:
+    def run(self, info: StepInfo, batch: object) -> None:
         """Run the step, and the hooks that followed it."""
 
     def before_backward(self, see: Callable[[torch.Tensor], None]) -> None:

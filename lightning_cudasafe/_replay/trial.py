@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -65,8 +64,8 @@ class Trial:
     autocast: bool = True
     shape_only: bool = False  # on the CPU
     must_reach: Site | None = None  # a shape-only trial has not passed unless its last step checked this op
-    batches: Mapping[int, Any] = field(default_factory=dict)  # by serial, instead of the recorded ones
-    further_batches: Sequence[Any] = ()  # the last step is run again with each, which is quicker than a trial each
+    batches: Mapping[int, object] = field(default_factory=dict)  # by serial, instead of the recorded ones
+    further_batches: Sequence[object] = ()  # the last step is run again with each, which is quicker than a trial each
     seed: int | None = None  # for the last step, instead of its recorded random states
     halt_at_silent: bool = False
     passes_missing_kernels: bool = False  # a step that the CPU cannot finish counts for as far as it got
@@ -76,7 +75,7 @@ class Trial:
     runs_callbacks: bool = True
     before_step: Callable[[StepInfo, LoopState], None] | None = None
 
-    def with_batch(self, serial: int, batch: Any) -> "Trial":
+    def with_batch(self, serial: int, batch: object) -> "Trial":
         return replace(self, batches={**self.batches, serial: batch})
 
     def through(self, serial: int) -> "Trial":
@@ -213,7 +212,7 @@ class Replayer:
         guard.divert_native_code()
         return runner
 
-    def _prepare(self, runner: StepRunner, info: StepInfo, device: torch.device) -> Any:
+    def _prepare(self, runner: StepRunner, info: StepInfo, device: torch.device) -> object:
         """Restore the loop and the random states to just before the step, and return its recorded batch."""
         recorded = revive.load_step(self.folder / info.file, device)
         runner.prepare(info, recorded["settings"])

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ class Device:
         self.module = torch.get_device_module(place)
         self._has_streams = hasattr(self.module, "current_stream")  # MPS has one queue, and its calls name no device
 
-    def mark(self) -> Any:
+    def mark(self) -> torch.Event | None:
         """Queue an event behind the work so far, and return it for `has_reached`. On the CPU it is None."""
         if self.is_host:
             return None
@@ -36,7 +35,7 @@ class Device:
             event.record()
         return event
 
-    def has_reached(self, mark: Any) -> bool:
+    def has_reached(self, mark: torch.Event | None) -> bool:
         """Return whether the device has finished the work before a mark. A dead device raises its error."""
         return mark is None or bool(mark.query())
 
@@ -66,14 +65,14 @@ class Device:
         """Whether work that is queued now would become part of the user's CUDA graph."""
         return self.place.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, int | str]:
         """Return the GPU's properties, so that a replay on the CPU can answer a step that asks for them."""
         if self.place.type != "cuda":
             return {}
         return plain_properties(torch.cuda.get_device_properties(self.place)) | {"count": torch.cuda.device_count()}
 
 
-def plain_properties(properties: Any) -> dict[str, Any]:
+def plain_properties(properties: object) -> dict[str, int | str]:
     values = {name: getattr(properties, name) for name in dir(properties) if not name.startswith(("_", "pci"))}
     return {name: value for name, value in values.items() if isinstance(value, (int, str))}
 

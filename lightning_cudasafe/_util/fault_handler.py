@@ -3,7 +3,8 @@
 It writes to one file only, and cannot be asked for its settings. So `follow_settings` wraps its functions, which then
 note what the user asks for. While it is borrowed, the borrower passes each traceback on to the user's file.
 
-If `faulthandler.enable` was called before this package was imported, its `all_threads=False` is lost.
+If `faulthandler.enable` was called before `follow_settings`, which runs as the callback or `watch` is imported, its
+`all_threads=False` is lost.
 """
 
 import faulthandler

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..._bundle.manifest import Setup, StepInfo
+from ..._bundle.revive import LoadedSnapshot
 from ..._util.bugs import passes_on
 from ..plain.runner import PlainRunner, Scope
 
@@ -12,7 +13,7 @@ from ..plain.runner import PlainRunner, Scope
 class TrainerRunner(PlainRunner):
     """The StepRunner for a Hugging Face Trainer. Its callbacks do not run."""
 
-    def __init__(self, setup: Setup, snapshot: dict[str, Any], *others: Any) -> None:
+    def __init__(self, setup: Setup, snapshot: LoadedSnapshot, *others: Any) -> None:
         super().__init__(setup, snapshot, *others)
         trainer = snapshot["trainer"]
         self._trainer = trainer

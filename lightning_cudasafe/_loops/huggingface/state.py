@@ -1,7 +1,7 @@
 """A Hugging Face Trainer as a LoopState."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._bundle.containers import ROOT
 from ..._bundle.manifest import loader_name
@@ -10,15 +10,18 @@ from ..._record.loop import Lighten
 from ..plain.parts import Parts, unwrapped
 from ..plain.state import PlainState, device_of
 
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 _DATASETS = ("train_dataset", "eval_dataset")
 
 
-def default_dirpath(trainer: Any) -> Path:
+def default_dirpath(trainer: "Trainer") -> Path:
     """Return the bundles' folder. Its name starts with "_", which keeps `push_to_hub` from uploading it."""
     return Path(trainer.args.output_dir or ".", "_cudasafe").absolute()
 
 
-def evaluation_datasets(trainer: Any) -> dict[str, Any]:
+def evaluation_datasets(trainer: "Trainer") -> dict[str, Any]:
     """Return the Trainer's evaluation datasets, by the names that skip lists give their loaders."""
     given = trainer.eval_dataset
     if given is None:
@@ -32,7 +35,7 @@ class HuggingFaceState(PlainState):
 
     loop = "huggingface"
 
-    def __init__(self, trainer: Any, is_training: bool, job: dict[str, Any]) -> None:
+    def __init__(self, trainer: "Trainer", is_training: bool, job: dict[str, Any]) -> None:
         """`job` has the fields of a bundle's Setup that recovery sets."""
         self._job = job
         parts = Parts({"model": unwrapped(trainer.model)})
@@ -63,7 +66,7 @@ class HuggingFaceState(PlainState):
         own = {"trainer": lighten(trainer, data, _DATASETS), "guards": dict.fromkeys(altering_hooks, "gradients")}
         return super().snapshot_contents(lighten, is_full=is_full) | own
 
-    def stand_in_for(self, value: Any) -> Placeholder | None:
+    def stand_in_for(self, value: object) -> Placeholder | None:
         if value is self.trainer.callback_handler:
             return Muted("CallbackHandler")
         return super().stand_in_for(value)

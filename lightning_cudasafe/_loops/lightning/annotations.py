@@ -4,19 +4,29 @@ from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning import loops
+from pytorch_lightning.trainer import states
 from pytorch_lightning.utilities import CombinedLoader
+
+
+class State(states.TrainerState):
+    """The state of a Trainer that is running."""
+
+    fn: states.TrainerFn
+    stage: Any  # a RunningStage, except between stages
 
 
 class FitLoop(loops._FitLoop):
     """The loop of a `fit` whose data has been set up."""
 
     _combined_loader: CombinedLoader
+    _data_fetcher: loops.fetchers._DataFetcher
     epoch_progress: Any  # Lightning's annotation lacks the counters `started` and `processed`
 
 
 class Trainer(pl.Trainer):
     """A Trainer, with the attributes that its connectors set on it from outside."""
 
+    state: State
     fit_loop: FitLoop
     callbacks: list[pl.Callback]
     datamodule: pl.LightningDataModule | None

@@ -12,6 +12,7 @@ from ..._bundle import revive
 from ..._bundle.manifest import Setup, SnapshotInfo
 from ..._bundle.migrate import upgraded_loop_position
 from ..._bundle.resume import KEY, CannotResume
+from ..._bundle.revive import LoadedSnapshot
 from ..._recover import peers
 from ..._recover.rescue import Rescue
 from ..._recover.writer import check_weights, main
@@ -22,7 +23,7 @@ from ..._util.patches import Patches
 from .runner import LightningRunner
 
 
-def dump(rescue: Rescue, setup: Setup, snapshot: dict[str, Any], scratch: Path) -> dict[str, Any]:
+def dump(rescue: Rescue, setup: Setup, snapshot: LoadedSnapshot, scratch: Path) -> dict[str, Any]:
     if not snapshot.get("bookmark"):
         raise CannotResume("its weights were saved without the loop's progress")
     runner = LightningRunner(setup, snapshot, rescue.snapshot.step, revive.CPU, True, None, HookLog())
@@ -38,7 +39,7 @@ def dump(rescue: Rescue, setup: Setup, snapshot: dict[str, Any], scratch: Path) 
     return checkpoint | {KEY: _extra_state(runner.module, snapshot, rescue.bundle, rescue.snapshot)}
 
 
-def _check_callbacks(snapshot: dict[str, Any]) -> None:
+def _check_callbacks(snapshot: LoadedSnapshot) -> None:
     saved = snapshot.get("callbacks", ())
     for place, name in enumerate(snapshot["bookmark"]["stateful"]):
         if name and (place >= len(saved) or isinstance(saved[place], revive.Placeholder)):
@@ -55,7 +56,7 @@ def _dump(trainer: Any, loop_position: dict[str, Any]) -> dict[str, Any]:
         return dict(trainer._checkpoint_connector.dump_checkpoint(False))
 
 
-def _extra_state(module: nn.Module, snapshot: dict[str, Any], bundle: Path, info: SnapshotInfo) -> dict[str, Any]:
+def _extra_state(module: nn.Module, snapshot: LoadedSnapshot, bundle: Path, info: SnapshotInfo) -> dict[str, Any]:
     """Return what an exact resumption needs and Lightning does not save: loop positions and gradients."""
     own = upgraded_loop_position(snapshot["bookmark"], module)
     others = peers.read(bundle, own["batches"], besides=info.step.rank)

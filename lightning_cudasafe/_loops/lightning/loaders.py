@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import SequentialSampler
 
@@ -20,6 +20,9 @@ from ..._util.bugs import passes_on
 from ..._util.patches import Patches
 from .state import lightning_package
 from .taps import evaluation_loops
+
+if TYPE_CHECKING:
+    from .annotations import Trainer
 
 _STAGES = {"fit": ("train", "validate")}  # each other entry runs the stage of its own name
 _OWN_WAY = "its iterator is not one that torch starts for each pass"
@@ -47,16 +50,16 @@ class TrainerSkips:
     `given` is the user's, and is refused where it does not fit. `proven` is recovery's.
     """
 
-    def __init__(self, trainer: Any, given: SkipList, proven: SkipList, marks: DatasetMarks) -> None:
+    def __init__(self, trainer: "Trainer", given: SkipList, proven: SkipList, marks: DatasetMarks) -> None:
         """`marks` are of the datasets to which earlier runs have applied the given list."""
         self._trainer = trainer
         self.given = given
         self.proven = proven
         self._marks = dict(marks)
         self._said: set[str] = set()
-        self._datasets: dict[str, Any] = {}  # those to which this run applies the given list
+        self._datasets: dict[str, object] = {}  # those to which this run applies the given list
         self._skipped: set[str] = set()  # the loaders that have started without the given records
-        self._starts: dict[Any, Counter[int]] = {}  # by loop, how often each loader has started in its present pass
+        self._starts: dict[object, Counter[int]] = {}  # by loop, how often each loader has started in its present pass
         self._starting: Counter[int] | None = None  # the counter of the loop that is fetching
 
     def marks(self) -> DatasetMarks:
@@ -112,7 +115,7 @@ class TrainerSkips:
                     text = f"{refusal(name, problem)} They stay listed for the data in which they were proven."
                     self._say_once(delivery.tell, text)
 
-    def _other_dataset(self, name: str, dataset: Any) -> str | None:
+    def _other_dataset(self, name: str, dataset: object) -> str | None:
         """Return a problem if this is not the first dataset that has had the name.
 
         A name stands for that first dataset, since a list need not say which one it was made for.
@@ -125,7 +128,7 @@ class TrainerSkips:
         return None
 
     @passes_on
-    def _begin_pass(self, begin: Callable[[], Any], combined: Any) -> Any:
+    def _begin_pass(self, begin: Callable[[], object], combined: Any) -> object:
         loop = self._trainer._active_loop
         if loop is None or combined is not loop._combined_loader:
             return begin()
@@ -141,7 +144,7 @@ class TrainerSkips:
         """
         if not (self.given.by_loader or self.proven.by_loader):
             return fetch()
-        loop = self._trainer._active_loop
+        loop: Any = self._trainer._active_loop
         if loop is None or combined is not loop._combined_loader:
             return fetch()
         fetched = self._counting_starts(fetch, loop)
@@ -154,19 +157,19 @@ class TrainerSkips:
         return fetched
 
     @passes_on
-    def _counting_starts(self, call: Callable[[], Any], loop: Any) -> Any:
+    def _counting_starts(self, call: Callable[[], Any], loop: object) -> Any:
         self._starting = self._starts.get(loop)
         try:
             return call()
         finally:
             self._starting = None
 
-    def _skipped_in(self, loader: Any) -> Skipped | None:
+    def _skipped_in(self, loader: object) -> Skipped | None:
         loop = self._trainer._active_loop
         stage = self._trainer.state.stage
         if stage is None or loop is None:
             return None
-        combined = loop._combined_loader
+        combined: Any = loop._combined_loader
         loaders = named(stage.value, combined)
         names = [name for name, each in loaders.items() if each is loader]
         if not names:
@@ -185,7 +188,7 @@ class TrainerSkips:
         error = None if self._lose_the_same_batches(loaders) else refusal(names[0], _UNPAIRED)
         return Skipped(indices, is_training=False, if_emptied=error)
 
-    def _listed(self, name: str, loader: Any) -> frozenset[int]:
+    def _listed(self, name: str, loader: object) -> frozenset[int]:
         fitting = [
             skips for skips in (self.given, self.proven) if name in skips.names and not misfit(skips, name, loader)
         ]

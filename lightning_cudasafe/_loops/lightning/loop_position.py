@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from ..._bundle.resume import KEY
-from ..._data.places import Plain, read_samplers
+from ..._bundle.run_state import LoopPosition
+from ..._data.places import read_samplers
 from ..._record.recorder import Place, Recorder
 from ..._record.run_state.changes import Changes, SavedChanges
 from ..._report.announce import warn
@@ -28,28 +29,6 @@ if TYPE_CHECKING:
 _SUMS = ("value", "cumulated_batch_size")  # of what is logged with on_epoch=True
 _MOST_BYTES = 16 * 2**20  # of state that the snapshot would not hold anyway. Recovery sets no limit
 _MOST_BYTES_OF_A_RANK = 4 * 2**20  # less, because a rank writes its state to disk while it trains
-
-
-class LoopPosition(TypedDict):
-    """Where one rank was at the start of a training step. Bundles and checkpoints store these keys."""
-
-    batches: int  # how many came before this one, in the whole run
-    loop: NotRequired[dict[str, Any]]  # the fit loop's `state_dict`. A checkpoint has it under Lightning's key
-    clock: float
-    rank: int
-    world_size: int
-    epoch_length: float
-    reloaded: tuple[float, float]  # the epochs in which the training and the validation loaders were last made
-    rng: dict[str, Any]
-    indices: list[list[int] | None]  # this and the next two have an item for each training loader
-    places: list[Plain | None]
-    samplers: list[dict[str, Plain]]
-    validation: list[tuple[dict[str, Plain], bool]]  # each loader's samplers, and whether it has persistent workers
-    metrics: dict[str, Tensor]
-    sums: dict[str, dict[str, Tensor]]
-    changes: SavedChanges
-    groups: list[list[list[str | None]]]
-    stateful: list[str | bool]  # for each callback, its class's name if it has a state, or else False
 
 
 class LoopPositions:

@@ -13,6 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from ..._bundle.run_state import LoopPosition
 from ..._data.datasets import has_indices, mark_of
 from ..._data.skip_list import SkipList
 from ..._recover import restart
@@ -27,7 +28,6 @@ from ..._util.patches import Patches
 from .experiment import add_optimizers, experiment_of
 from .loaders import TrainerSkips, named
 from .loggers import log_text
-from .loop_position import LoopPosition
 from .state import lightning_package
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Recovery:
 
     def save_loop_position(self, loop_position: LoopPosition, has_snapshot: bool) -> None:
         if self._files:
-            self._files.write(dict(loop_position), has_snapshot)
+            self._files.write(loop_position, has_snapshot)
 
     def _before_loading(self, resume_start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         connector = self._trainer._checkpoint_connector

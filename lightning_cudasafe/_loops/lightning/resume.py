@@ -7,7 +7,7 @@ the epoch's start hooks and its step of a plateau scheduler. So this reaches int
 import warnings
 from collections.abc import Callable, Collection
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -27,7 +27,6 @@ from .state import lightning_package
 
 if TYPE_CHECKING:
     from .annotations import Trainer
-    from .loop_position import LoopPosition
 
 
 class Resumption:
@@ -43,7 +42,7 @@ class Resumption:
         loop_positions = {each["rank"]: upgraded_loop_position(each) for each in checkpoint[KEY]["bookmarks"]}
         self._crashed = next(iter(loop_positions.values()))  # the loop position of the rank whose state was rescued
         self._has_own_position = trainer.global_rank in loop_positions
-        self._loop_position = cast("LoopPosition", loop_positions.get(trainer.global_rank, self._crashed))
+        self._loop_position = loop_positions.get(trainer.global_rank, self._crashed)
         if _holds_pickles(checkpoint[KEY]):
             raise ValueError(f"The checkpoint's {KEY!r} is damaged. Write it again with `cudasafe checkpoint`.")
         self._until_step = recorder.taps.enter_context(Patches())  # none of these outlasts the first step

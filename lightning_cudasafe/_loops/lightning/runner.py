@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ..._bundle.manifest import BundleError, Setup, StepInfo
-from ..._bundle.revive import Placeholder
+from ..._bundle.revive import LoadedSnapshot, Placeholder
 from ..._record.run_state.attributes import apply_attributes
 from ..._replay.fresh_model import with_saved_weights
 from ..._replay.runner import HookLog, fit_optimizers
@@ -33,11 +33,11 @@ class LightningRunner:
     def __init__(
         self,
         setup: Setup,
-        snapshot: dict[str, Any],
+        snapshot: LoadedSnapshot,
         at: Step,
         device: torch.device,
         autocast: bool,
-        model: Any,
+        model: nn.Module | None,
         hooks: HookLog,
     ) -> None:
         if model is not None and not hasattr(model, "training_step"):
@@ -109,7 +109,7 @@ class LightningRunner:
             apply_attributes(self.module, pickle.loads(attributes), modes_only=self._is_fresh)
         self._previous = step
 
-    def run(self, info: StepInfo, batch: Any) -> None:
+    def run(self, info: StepInfo, batch: object) -> None:
         if info.step.stage == "train":
             is_last = info.step.batch_idx + 1 == info.epoch_length
             fetcher = _OneBatch(batch, is_last) if info.fetches is None else self._fetcher(info, batch)
@@ -139,7 +139,7 @@ class LightningRunner:
         fetcher.length = info.epoch_length if step.stage == "train" else None
         return fetcher
 
-    def _evaluate_fetching(self, info: StepInfo, batch: Any) -> None:
+    def _evaluate_fetching(self, info: StepInfo, batch: object) -> None:
         step = info.step
         if step.stage != "predict":
             self.trainer._logger_connector.on_batch_start(None, step.dataloader_idx if info.loaders > 1 else None)
@@ -147,7 +147,7 @@ class LightningRunner:
             iterator = next(self._fetcher(info, batch))
             self._pl.trainer.call._call_strategy_hook(self.trainer, f"{HOOK_STEMS[step.stage]}_step", iterator)
 
-    def _evaluate(self, info: StepInfo, batch: Any) -> None:
+    def _evaluate(self, info: StepInfo, batch: object) -> None:
         trainer = self.trainer
         step = info.step
         call = self._pl.trainer.call
@@ -168,7 +168,7 @@ class LightningRunner:
         call._call_callback_hooks(trainer, f"on_{stem}_batch_end", output, *arguments)
         call._call_lightning_module_hook(trainer, f"on_{stem}_batch_end", output, *arguments)
 
-    def _take_on_callbacks_and_plugins(self, snapshot: dict[str, Any], hooks: HookLog) -> None:
+    def _take_on_callbacks_and_plugins(self, snapshot: LoadedSnapshot, hooks: HookLog) -> None:
         """Give the Trainer the saved callbacks. The replay's plugin and strategy take on the user's subclasses."""
         trainer = self.trainer
         saved = snapshot.get("callbacks", ())
@@ -185,13 +185,15 @@ class LightningRunner:
             name: "it could not be rebuilt" for name in hooks.altering_hooks if name.partition(".")[0] not in present
         }
 
-    def _logger(self) -> Any:
+    def _logger(self) -> object:
         """Make a mute logger whose folders are the guard's temporary one, where even native code can save files."""
         folders = dict.fromkeys(("log_dir", "save_dir", "root_dir"), tempfile.gettempdir())
         return type("Logger", (self._pl.loggers.logger.DummyLogger,), folders)()
 
-    def _precision(self, precision: str, device: torch.device, saved: Any, autocast: bool) -> dict[str, Any]:
-        plugins: list[Any] = [import_module(f"{self._pl.__name__}.plugins.environments").LightningEnvironment()]
+    def _precision(
+        self, precision: str, device: torch.device, saved: dict[str, object] | None, autocast: bool
+    ) -> dict[str, Any]:
+        plugins = [import_module(f"{self._pl.__name__}.plugins.environments").LightningEnvironment()]
         if precision not in ("16-mixed", "bf16-mixed"):
             return {"plugins": plugins, "precision": precision if precision.endswith("-true") else "32-true"}
         # The scaler stays even without autocast: the steps that it skipped must not poison the replay's weights.
@@ -203,7 +205,7 @@ class LightningRunner:
             mixed.autocast_context_manager = nullcontext
         return {"plugins": [*plugins, mixed]}
 
-    def _set_up_optimizers(self, snapshot: dict[str, Any], device: torch.device) -> None:
+    def _set_up_optimizers(self, snapshot: LoadedSnapshot, device: torch.device) -> None:
         strategy = self.trainer.strategy
         if not self._is_fresh and snapshot["optimizers"] is None:  # they were sharded
             self._build_stand_in_optimizers()
@@ -246,9 +248,9 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
 class _OneBatch:
     """As much of a data fetcher as the training loop asks for."""
 
-    def __init__(self, batch: Any, is_last: bool) -> None:
+    def __init__(self, batch: object, is_last: bool) -> None:
         self._batch = batch
         self.done = is_last
 
-    def __next__(self) -> tuple[Any, int, int]:
+    def __next__(self) -> tuple[object, int, int]:
         return self._batch, 0, 0

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -21,6 +21,9 @@ from .altering_hooks import altering_hooks_of
 from .hooks import RecordingCallback
 from .loop_position import LoopPositions, has_state
 
+if TYPE_CHECKING:
+    from .annotations import Trainer
+
 QUIET: dict[str, Any] = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 _TRAINER_ARGUMENTS = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
@@ -29,12 +32,12 @@ _SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 _SCALER_STATE = ("_scale", "_growth_tracker", "_init_scale", "_growth_factor", "_backoff_factor", "_growth_interval")
 
 
-def lightning_package(instance: Any) -> str:
+def lightning_package(instance: object) -> str:
     unified = any(base.__module__.startswith("lightning.pytorch") for base in type(instance).__mro__)
     return "lightning.pytorch" if unified else "pytorch_lightning"
 
 
-def spawns_ranks(trainer: Any) -> bool:
+def spawns_ranks(trainer: "Trainer") -> bool:
     """Return whether the user's process only waits for the ranks, as under `ddp_spawn` and in a notebook."""
     return hasattr(trainer.strategy.launcher, "_start_method")
 
@@ -46,7 +49,7 @@ class TrainerState:
     loop_positions: LoopPositions | None = None  # in a run that could be resumed
     job: Callable[[], dict[str, Any]] | None = None  # under `recover`, it describes the job
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "Trainer") -> None:
         self.trainer = trainer
         self._pl = sys.modules[lightning_package(trainer)]
         self.device = trainer.strategy.root_device
@@ -107,14 +110,14 @@ class TrainerState:
             "callbacks": [self._callback(each, lighten) for each in trainer.callbacks],
         }
 
-    def _callback(self, callback: Any, lighten: Lighten) -> Any:
+    def _callback(self, callback: object, lighten: Lighten) -> object:
         """Return what a snapshot holds of a callback. Ours and a progress bar keep only their places in the list."""
         if isinstance(callback, (RecordingCallback, self._pl.callbacks.ProgressBar)):
             return self._pl.Callback()
         is_needed_whole = self.job is not None and has_state(callback)  # as an average of the weights is
         return callback if is_needed_whole else lighten(callback)
 
-    def stand_in_for(self, value: Any) -> Placeholder | None:
+    def stand_in_for(self, value: object) -> Placeholder | None:
         if isinstance(value, self._pl.Trainer):
             return Placeholder("Trainer")
         return Muted(type(value).__name__) if isinstance(value, (self._pl.loggers.Logger, RecordingCallback)) else None
@@ -124,7 +127,7 @@ class TrainerState:
 
         Lightning closes it only when a stage ends well.
         """
-        bar = self.trainer.progress_bar_callback
+        bar: Any = self.trainer.progress_bar_callback
         if hasattr(bar, "_stop_progress"):
             bar._stop_progress()
         for stage in ("val", "train", "test", "predict"):
@@ -136,7 +139,7 @@ class TrainerState:
         launcher = self.trainer.strategy.launcher
         if launcher is not None and not spawns_ranks(self.trainer):
             launcher.kill(signal.SIGTERM)
-        users = self.trainer._signal_connector._original_handlers.get(signal.SIGTERM)
+        users: object = self.trainer._signal_connector._original_handlers.get(signal.SIGTERM)
         if callable(users):
             users(signal.SIGTERM, None)
         else:
@@ -150,7 +153,7 @@ class TrainerState:
         trainer = self.trainer
         patches = Patches()
 
-        def quietly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        def quietly(method: Callable[..., object], *args: Any, **kwargs: Any) -> None:
             with suppress(Exception):
                 method(*args, **kwargs)
 
@@ -174,7 +177,7 @@ def _loaders(given: Any) -> Any:
     return given if isinstance(given, DataLoader) else None
 
 
-def _settings(plugin: Any) -> dict[str, Any]:
+def _settings(plugin: object) -> dict[str, object]:
     """Return a plugin's plain values and what the user's methods name. A replay has its own scaler and devices."""
     members = [member for base in users_bases(type(plugin)) for member in vars(base).values()]
     named = {name for member in members for each in functions_in(member) for name in each.__code__.co_names}

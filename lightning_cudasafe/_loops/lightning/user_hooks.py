@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._replay.runner import HookLog
 from ..._util.bugs import passes_on
@@ -13,6 +13,9 @@ from ..._util.patches import Patches
 from ..._util.shape_only_tensors import Unknown
 from .altering_hooks import is_users_hook
 
+if TYPE_CHECKING:
+    from .annotations import Trainer
+
 _BETWEEN_STEPS = re.compile(r"on_(train|validation|test|predict)_((epoch_)?(start|end)|model_(eval|train))")
 _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -20,14 +23,14 @@ _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_b
 class UserHooks:
     """Runs and logs one Trainer's hooks. Lightning's own callbacks only log and save, so they are not run."""
 
-    def __init__(self, trainer: Any, lightning: str, log: HookLog) -> None:
+    def __init__(self, trainer: "Trainer", lightning: str, log: HookLog) -> None:
         self.log = log
         trainer._user_hooks = self
         _take_over(lightning)
 
     @passes_on
     def call_callbacks(
-        self, trainer: Any, name: str, *args: Any, monitoring_callbacks: Any = None, **kwargs: Any
+        self, trainer: "Trainer", name: str, *args: Any, monitoring_callbacks: object = None, **kwargs: Any
     ) -> None:
         module = trainer.lightning_module
         before = module._current_fx_name
@@ -40,13 +43,13 @@ class UserHooks:
         module._current_fx_name = before
 
     @passes_on
-    def call_module(self, name: str, hook: Callable[[], Any]) -> Any:
+    def call_module(self, name: str, hook: Callable[[], object]) -> object:
         if _BETWEEN_STEPS.fullmatch(name):
             return self.run_if_it_can(name, hook)
         return self.named(name, hook) if name.startswith("on_") or name in _TRANSFER else hook()
 
     @passes_on
-    def named(self, name: str, hook: Callable[[], Any]) -> Any:
+    def named(self, name: str, hook: Callable[[], object]) -> object:
         """Run a hook with its name in the log. After an exception the name stays, so that the report can give it."""
         before = self.log.running
         self.log.running = name
@@ -55,7 +58,7 @@ class UserHooks:
         return result
 
     @passes_on
-    def run_if_it_can(self, name: str, hook: Callable[[], Any]) -> None:
+    def run_if_it_can(self, name: str, hook: Callable[[], object]) -> None:
         before = self.log.running
         try:
             self.named(name, hook)
@@ -75,13 +78,13 @@ def _take_over(lightning: str) -> None:
     patches = Patches()
 
     @passes_on
-    def callbacks(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def callbacks(original: Callable[..., object], trainer: "Trainer", *args: Any, **kwargs: Any) -> None:
         hooks = getattr(trainer, "_user_hooks", None)
         call_hooks = hooks.call_callbacks if hooks else original
         call_hooks(trainer, *args, **kwargs)
 
     @passes_on
-    def module(original: Any, trainer: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    def module(original: Callable[..., object], trainer: "Trainer", name: str, *args: Any, **kwargs: Any) -> object:
         hook = partial(original, trainer, name, *args, **kwargs)
         hooks = getattr(trainer, "_user_hooks", None)
         return hooks.call_module(name, hook) if hooks else hook()

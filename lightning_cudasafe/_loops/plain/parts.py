@@ -25,7 +25,7 @@ class Parts:
     schedulers: list[Any] = field(default_factory=list)
     scalers: list[GradScaler] = field(default_factory=list)
 
-    def adopt(self, value: Any) -> None:
+    def adopt(self, value: object) -> None:
         """Add the value if it is an optimizer, a scheduler or a scaler that is not yet known."""
         value = unwrapped(value)
         lists: Any = (Optimizer, self.optimizers), (LRScheduler, self.schedulers), (GradScaler, self.scalers)
@@ -42,7 +42,7 @@ class Parts:
         return root
 
 
-def parts_of(given: Sequence[Any], read_variables: Callable[[], Mapping[str, Any]]) -> Parts:
+def parts_of(given: Sequence[object], read_variables: Callable[[], Mapping[str, object]]) -> Parts:
     """Sort the arguments of `watch`. Several models are named by their keys, or else by the caller's variables."""
     parts = Parts()
     variables = {}
@@ -71,7 +71,7 @@ def parts_of(given: Sequence[Any], read_variables: Callable[[], Mapping[str, Any
     return parts
 
 
-def is_part(value: Any) -> bool:
+def is_part(value: object) -> bool:
     return issubclass(type(unwrapped(value)), (nn.Module, Optimizer, LRScheduler, GradScaler))
 
 
@@ -85,7 +85,7 @@ def unwrapped(value: Any) -> Any:
     return value if inner is None else unwrapped(inner)
 
 
-def _flattened(given: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(given: object, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(given, Mapping):
         for name, each in given.items():
             yield from _flattened(each, str(name))

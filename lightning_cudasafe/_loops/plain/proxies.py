@@ -5,7 +5,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 from ..._data.lengths import known_length
 from ..._util.bugs import passes_on
@@ -20,7 +20,7 @@ class _Proxy:
     _cudasafe_target: Any
     _cudasafe_call: Callable[..., Any]
 
-    def __init__(self, target: Any, call: Callable[[Any], Any]) -> None:
+    def __init__(self, target: object, call: Callable[[Any], Any]) -> None:
         object.__setattr__(self, "_cudasafe_target", target)
         object.__setattr__(self, "_cudasafe_call", call)
 
@@ -33,7 +33,7 @@ class _Proxy:
         return getattr(object.__getattribute__(self, "_cudasafe_target"), name)
 
     @passes_on
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._cudasafe_target, name, value)
 
     @passes_on
@@ -43,13 +43,13 @@ class _Proxy:
     def __bool__(self) -> bool:
         return known_length(self._cudasafe_target) != 0
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return operator.itemgetter(0), ((self._cudasafe_target,),)
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> Self:
         return type(self)(copy.copy(self._cudasafe_target), self._cudasafe_call)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(copy.deepcopy(self._cudasafe_target, memo), self._cudasafe_call)
 
 
@@ -68,7 +68,7 @@ class IteratorProxy(_Proxy):
         return self
 
     @passes_on
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         return self._cudasafe_call(self._cudasafe_target)
 
     def close(self) -> None:
@@ -80,23 +80,23 @@ class IteratorProxy(_Proxy):
 class ResettingProxy(IteratorProxy):
     """Stands for a loader that is its own iterator. Its `__iter__` may reset it, so each call begins a new pass."""
 
-    def __init__(self, target: Any, call: Callable[[Any], Any]) -> None:
+    def __init__(self, target: object, call: Callable[[Any], Any]) -> None:
         super().__init__(target, call)
         object.__setattr__(self, "_cudasafe_pass", None)
 
     @passes_on
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Self:
         object.__setattr__(self, "_cudasafe_pass", self._cudasafe_call(self._cudasafe_target))
         return self
 
     @passes_on
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         if self._cudasafe_pass is None:
             object.__setattr__(self, "_cudasafe_pass", self._cudasafe_call(self._cudasafe_target, is_started=True))
         return next(self._cudasafe_pass)
 
 
-def loader_proxy(loader: Any, iterate: Callable[..., Iterator[Any]]) -> Any:
+def loader_proxy(loader: object, iterate: Callable[..., Iterator[Any]]) -> Any:
     """Return a proxy for a loader. `iterate(loader)` begins a pass, and with `is_started` does not call `iter`."""
     base = ResettingProxy if hasattr(type(loader), "__next__") else LoaderProxy
     return _class_for(base, loader)(loader, iterate)
@@ -109,7 +109,7 @@ def pass_proxy(iterator: Iterator[Any], fetch: Callable[[Any], Any], end: Callab
     return proxy
 
 
-def _class_for(base: type, target: Any) -> type:
+def _class_for(base: type, target: object) -> type:
     return _subclass(base, tuple(name for name in _SPECIAL if hasattr(type(target), name)))
 
 

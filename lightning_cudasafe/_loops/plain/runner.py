@@ -4,14 +4,14 @@ import io
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..._bundle.containers import replace_parts
 from ..._bundle.manifest import CAUGHT, BundleError, Setup, StepInfo
-from ..._record.run_state.attributes import apply_attributes
+from ..._bundle.revive import LoadedSnapshot
+from ..._record.run_state.attributes import Attributes, apply_attributes
 from ..._replay.fresh_model import with_saved_weights
 from ..._replay.runner import HookLog, fit_optimizers
 from ..._report.model import Step
@@ -31,7 +31,7 @@ class PlainRunner:
     def __init__(
         self,
         setup: Setup,
-        snapshot: dict[str, Any],
+        snapshot: LoadedSnapshot,
         at: Step,
         device: torch.device,
         autocast: bool,
@@ -40,14 +40,14 @@ class PlainRunner:
     ) -> None:
         if snapshot["module"] is None:
             raise BundleError("the step function could not be saved, because it refers to a model that could not")
-        parts = Parts(*(snapshot[name] for name in ("models", "optimizers", "schedulers", "scalers")))
+        parts = Parts(snapshot["models"], snapshot["optimizers"], snapshot["schedulers"], snapshot["scalers"])
         self.state = PlainState(parts, snapshot["functions"], device)
         self._previous = at
         self._hooks = hooks
         self._autocast = autocast
         self._is_fresh = model is not None
         self._call: StepCall = {}
-        self._attributes: Any = None
+        self._attributes: Attributes | None = None
         self._is_at_snapshot = False  # the step is the one that the snapshot precedes
         self._is_next = False  # no step was left out before it
         self._count = snapshot["count"]
@@ -62,7 +62,7 @@ class PlainRunner:
         if self._is_fresh or (setup.device == "cpu" and device.type != "cpu"):
             self.state.module.to(device)
         fit_optimizers(parts.optimizers, device)
-        self.owners: list[Any] = list(self.state.module.modules())
+        self.owners: list[object] = list(self.state.module.modules())
         self._load_later = snapshot.get("later")
         _bind_imported(snapshot)
 
@@ -89,7 +89,7 @@ class PlainRunner:
             self._borrow_functions()
 
     @passes_on
-    def run(self, info: StepInfo, batch: Any) -> None:
+    def run(self, info: StepInfo, batch: object) -> None:
         if CAUGHT in info.then:
             return
         if self._call["is_moved"]:
@@ -102,7 +102,7 @@ class PlainRunner:
             self._step(info, batch)
 
     @passes_on
-    def _step(self, info: StepInfo, batch: Any) -> None:
+    def _step(self, info: StepInfo, batch: object) -> None:
         call = self._call
         function = self.state.functions[call["function"]]
         self._redo_the_loop(Variables(function), batch)
@@ -111,7 +111,7 @@ class PlainRunner:
                 modes.enter_context(torch.autocast(self.state.device.type, call["autocast"]))
             function(batch)
 
-    def _redo_the_loop(self, variables: Variables, batch: Any) -> None:
+    def _redo_the_loop(self, variables: Variables, batch: object) -> None:
         """Do what the loop did before this step: set its variables and learning rates, and clear gradients.
 
         What the step itself changes is left to it, since a trial may have given an earlier step other samples.
@@ -153,7 +153,7 @@ class PlainRunner:
 
         They refer to that snapshot's models and optimizers, which are made to share the attributes of ours.
         """
-        later = self._load_later() if self._load_later else {"functions": {}}
+        later: LoadedSnapshot = self._load_later() if self._load_later else {"functions": {}}
         if self._call["function"] not in later.get("functions", ()):
             raise BundleError("this step's function was not saved")
         ours = dict(self.state.module.named_modules())
@@ -196,13 +196,13 @@ class PlainRunner:
             optimizer.state.clear()
 
 
-def _make_duplicate(duplicate: Any, of: Any) -> None:
+def _make_duplicate(duplicate: object, of: object) -> None:
     """Give `duplicate` the class and the very same `__dict__` as `of`."""
     object.__setattr__(duplicate, "__class__", type(of))
     object.__setattr__(duplicate, "__dict__", vars(of))
 
 
-def _bind_imported(snapshot: dict[str, Any]) -> None:
+def _bind_imported(snapshot: LoadedSnapshot) -> None:
     """Put the saved models and tensors into the globals of the imported modules that the step functions use."""
     for number, imported in snapshot["imported"].items():
         Variables(snapshot["functions"][number]).write(imported)
@@ -211,5 +211,5 @@ def _bind_imported(snapshot: dict[str, Any]) -> None:
 class Scope:
     """Holds a step's variables as attributes, since a tokenizer is looked for among the attributes of `owners`."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, object]) -> None:
         vars(self).update(values)

@@ -82,7 +82,7 @@ class PlainState:
             "imported": {number: _lightened(Variables(step), lighten) for number, step in self.functions.items()},
         }
 
-    def stand_in_for(self, value: Any) -> Placeholder | None:
+    def stand_in_for(self, value: object) -> Placeholder | None:
         kind = type(value)
         homes = [str(base.__module__) for base in kind.__mro__]
         if kind.__module__.startswith(__package__.rpartition(".")[0]):
@@ -109,7 +109,7 @@ def device_of(module: nn.Module, leaves: Collection[Tensor] = ()) -> torch.devic
     return next((place for place in places if place.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
-def _lightened(variables: Variables, lighten: Lighten) -> dict[str, Any]:
+def _lightened(variables: Variables, lighten: Lighten) -> dict[str, object]:
     """Keep out of the snapshot any corpus that a step has within reach.
 
     Returns those of the step's models and tensors that are globals of an importable module, since a replay's import

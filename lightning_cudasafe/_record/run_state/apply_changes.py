@@ -59,7 +59,7 @@ class _Applying:
             return owner._buffers[path[-1][1]]
         return _ABSENT if owner is _ABSENT else parts_of(owner).get(self._step(path[-1]), _ABSENT)
 
-    def put(self, path: Path, value: Any) -> None:
+    def put(self, path: Path, value: object) -> None:
         if value is _ABSENT:
             return
         if len(path) > 1:
@@ -139,7 +139,7 @@ class _Applying:
                 _set(new, (is_attribute, key), value)
         return new
 
-    def _part(self, before: dict[PathStep, Any], step: PathStep, node: Node, path: Path) -> Any:
+    def _part(self, before: dict[PathStep, Any], step: PathStep, node: Node, path: Path) -> object:
         return self.value(before.get(self._step(step), _ABSENT), node, (*path, step))
 
     def _step(self, step: PathStep) -> PathStep:
@@ -149,7 +149,7 @@ class _Applying:
         return is_attribute, self.find(key[1]) if is_link else key
 
 
-def _can_take(old: Any, saved: Tensor, on_device: bool) -> bool:
+def _can_take(old: object, saved: Tensor, on_device: bool) -> bool:
     """Whether the saved values can be copied into `old` in place."""
     if not isinstance(old, Tensor):
         return False
@@ -183,7 +183,7 @@ def _blank(kind: Any, option: Any) -> Any:
     return blank
 
 
-def _array(old: Any, data: Tensor, dtype: str, shape: tuple[int, ...], is_scalar: bool) -> Any:
+def _array(old: object, data: Tensor, dtype: str, shape: tuple[int, ...], is_scalar: bool) -> object:
     saved = np.frombuffer(data.cpu().numpy().tobytes(), dtype).reshape(shape)
     if isinstance(old, np.ndarray) and (old.shape, old.dtype) == (saved.shape, saved.dtype) and old.flags.writeable:
         old[...] = saved

@@ -3,11 +3,9 @@
 They are cheap to record at every change of epoch or stage, which a snapshot is not.
 """
 
-from typing import Any
-
 from torch import nn
 
-Attributes = dict[tuple[str, str], Any]
+Attributes = dict[tuple[str, str], object]
 
 
 class AttributeWatch:

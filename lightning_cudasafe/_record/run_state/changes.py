@@ -40,7 +40,7 @@ _MOST_TRANSFORMS = 64  # in a dataset's list of them
 _MOST_NUMBERS = 4  # in a tuple that counts as a setting of a dataset
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE, which every class that is written in Python has
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_MISSING: Any = object()
+_MISSING = object()
 
 
 def parts_of(value: Any) -> dict[PathStep, Any]:
@@ -75,9 +75,9 @@ class Changes:
         self._find_owners = find_owners
         self.is_ignored = is_ignored
         self.bookkeeping_of = bookkeeping_of
-        self.first: dict[Path, Any] = {}
+        self.first: dict[Path, object] = {}
         self.first_steps: dict[Path, list[PathStep]] = {}
-        self.remade: dict[Path, Any] | None = None  # what cannot be saved, as the start hooks left it
+        self.remade: dict[Path, object] | None = None  # what cannot be saved, as the start hooks left it
         self.logs: dict[Path, list[object] | None] = dict.fromkeys(resumed)  # None for a list that is no log
         owners = find_owners()
         self._known = {*owners.values(), *owners.managed}
@@ -132,7 +132,7 @@ class _Reading:
 
     def __init__(self, changes: Changes, room: float, *, new: Collection[str] = (), is_of_a_rank: bool = False) -> None:
         self.tensors: dict[Path, Tensor] = {}
-        self.unsaved: dict[Path, Any] = {}
+        self.unsaved: dict[Path, object] = {}
         self.too_large: list[Path] = []
         self.ahead: list[Path] = []  # what collating the batch in hand may have changed, and would change once more
         self._changes = changes
@@ -161,7 +161,7 @@ class _Reading:
             nodes[name,] = self._attributes(owners.managed[name], (name,), omitted)
         return {path: node for path, node in nodes.items() if node is not None}
 
-    def _is_a_log(self, value: Any, path: Path) -> bool:
+    def _is_a_log(self, value: object, path: Path) -> bool:
         """Whether it is a list that has only been appended to. Such results belong to this process, and are not saved.
 
         A list of arrays is never a log, since it may be an average of the weights.
@@ -178,7 +178,7 @@ class _Reading:
         self._changes.logs[path] = now if is_log else None
         return is_log
 
-    def _note_ahead(self, value: Any, node: Node, path: Path) -> None:
+    def _note_ahead(self, value: object, node: Node, path: Path) -> None:
         """Note the changed state of a collate function that may already reflect the next batch.
 
         A loader's place has a collate object's numbers and generators from before the batch, and nothing else.
@@ -243,7 +243,7 @@ class _Reading:
             return self._object(value, path, is_whole)
         return self._note_unsaved(value, path, is_whole)
 
-    def _annotated(self, value: Any, path: Path, node: Node | None) -> Node | None:
+    def _annotated(self, value: object, path: Path, node: Node | None) -> Node | None:
         """Add to the node of a tensor or a function the attributes that were put on it.
 
         A library's subclass of Tensor is left alone, since it keeps its own workings in its attributes.
@@ -252,7 +252,7 @@ class _Reading:
         attributes = self._attributes(value, path) if is_plain else None
         return (Kind.ANNOTATED, node or (Kind.KEPT,), attributes) if attributes else node
 
-    def _attributes(self, value: Any, path: Path, omitted: Collection[str] = ()) -> Node | None:
+    def _attributes(self, value: object, path: Path, omitted: Collection[str] = ()) -> Node | None:
         """Return the changed attributes of an object that each start of the script makes for itself."""
         parts = {(True, name): part for name, part in vars(value).items() if name not in omitted}
         return self._parts(value, parts, path, is_whole=False)
@@ -269,7 +269,7 @@ class _Reading:
             return True
         return False
 
-    def _note_unsaved(self, value: Any, path: Path, is_whole: bool) -> Node | None:
+    def _note_unsaved(self, value: object, path: Path, is_whole: bool) -> Node | None:
         """Note a value that cannot be saved, if it has changed. It gets no node."""
         function = value.__func__ if type(value) is MethodType else value
         fingerprint: object = function.__code__ if type(function) is FunctionType else id(value)
@@ -296,7 +296,7 @@ class _Reading:
             self.tensors[path] = tensor.detach()
         return Kind.TENSOR, not tensor.is_cpu, tensor.requires_grad if isinstance(tensor, nn.Parameter) else None
 
-    def _array(self, value: Any, path: Path, is_whole: bool) -> Node | None:
+    def _array(self, value: object, path: Path, is_whole: bool) -> Node | None:
         array = np.asarray(value)
         node = Kind.ARRAY, array.dtype.str, array.shape, isinstance(value, np.generic)
         if not (self._has_changed(path, (node, checksum_of(array, _CHECKED_BYTES))) or is_whole):
@@ -313,7 +313,7 @@ class _Reading:
             self.too_large.append(path)
         return False
 
-    def _dataset(self, dataset: Any, path: Path) -> Node | None:
+    def _dataset(self, dataset: object, path: Path) -> Node | None:
         """Save only the numbers in a dataset.
 
         Once its data has changed, an integer may describe a shard, which is not carried over.
@@ -345,7 +345,7 @@ class _Reading:
         first_path = self._paths.setdefault(id(part), path)
         return self._dataset(part, path) if first_path == path else None
 
-    def _object(self, value: Any, path: Path, is_whole: bool) -> Node | None:
+    def _object(self, value: object, path: Path, is_whole: bool) -> Node | None:
         kind = type(value)
         base = base_among(kind, (dict, *SEQUENCES))
         if base and _is_long(value, base) and path[-1] != (True, "_modules"):
@@ -359,7 +359,7 @@ class _Reading:
         is_whole |= self._has_changed(path, (kind, len(parts) if base in SEQUENCES else None))
         return self._parts(value, parts, path, is_whole)
 
-    def _parts(self, value: Any, parts: dict[PathStep, Any], path: Path, is_whole: bool) -> Node | None:
+    def _parts(self, value: object, parts: dict[PathStep, Any], path: Path, is_whole: bool) -> Node | None:
         if self._is_first:
             self._changes.first_steps[path] = list(parts)
         gone = [step for step in self._changes.first_steps.get(path, ()) if step not in parts]
@@ -388,7 +388,7 @@ class _Reading:
         nodes = {step: self._node(part, (*path, step), is_whole) for step, part in parts.items()}
         return {step: node or (Kind.KEPT,) for step, node in nodes.items() if node or is_whole}
 
-    def _state_of(self, value: Any, path: Path) -> dict[PathStep, Any]:
+    def _state_of(self, value: object, path: Path) -> dict[PathStep, Any]:
         """Return an object's parts, without the framework's own attributes."""
         omitted = {*OF_ANY_MODULE} if issubclass(type(value), nn.Module) else set()
         omitted.update(self._changes.bookkeeping_of(value))
@@ -398,7 +398,7 @@ class _Reading:
                 found[is_attribute, self._key(key, path)] = part
         return found
 
-    def _key(self, key: Any, owner: Path) -> Any:
+    def _key(self, key: object, owner: Path) -> object:
         """Return a dict's key as plain data. A key that is an object, as in an optimizer, becomes a link."""
         if _is_plain_key(key):
             return key
@@ -424,7 +424,7 @@ def _is_written_in_python(kind: type) -> bool:
     return bool(kind.__flags__ & _HEAP_TYPE) and has_storage
 
 
-def _is_own_method(owner: Any, name: str, part: Any) -> bool:
+def _is_own_method(owner: object, name: str, part: object) -> bool:
     """Whether an attribute is just the owner's method of that name.
 
     A wrapper leaves one behind when it puts the original back, as DDP's does for `forward`.
@@ -432,28 +432,28 @@ def _is_own_method(owner: Any, name: str, part: Any) -> bool:
     return type(part) is MethodType and part.__self__ is owner and part.__func__ is getattr(type(owner), name, None)
 
 
-def _is_handle(part: Any) -> bool:
+def _is_handle(part: object) -> bool:
     return type(part) not in (*_VALUES, dict, list, tuple, weakref.ref) and not callable(part) and is_resource(part)
 
 
-def _is_native(part: Any) -> bool:
+def _is_native(part: object) -> bool:
     """Whether its data lies in an extension, out of our sight."""
     kind = type(part)
     is_readable = kind in (*_VALUES, weakref.ref) or issubclass(kind, (Tensor, np.ndarray, np.generic, Enum))
     return not (is_readable or callable(part) or can_be_rebuilt(kind) or read_generator(part))
 
 
-def _items(collection: Any, base: Any) -> Iterator[Any]:
+def _items(collection: Any, base: Any) -> Iterator[object]:
     return iter(dict.values(collection)) if base is dict else base.__iter__(collection)
 
 
-def _is_numbers(value: Any, kinds: tuple[type, ...]) -> bool:
+def _is_numbers(value: object, kinds: tuple[type, ...]) -> bool:
     """Whether it is one number of these kinds, or a few, such as an image's size."""
     numbers = value if type(value) is tuple and len(value) <= _MOST_NUMBERS else [value]
     return all(issubclass(type(each), kinds) for each in numbers)
 
 
-def _is_container(value: Any) -> bool:
+def _is_container(value: object) -> bool:
     """Whether it can hold the user's data. In a library's object, such as a tokenizer, only caches change."""
     kind = type(value)
     return issubclass(kind, (list, dict, set, deque, Tensor, np.ndarray)) or bool(users_bases(kind))
@@ -476,7 +476,7 @@ def _object_node(value: Any, parts: dict[PathStep, Node], gone: list[PathStep] |
     return Kind.OBJECT, kind.__module__, kind.__qualname__, parts, gone, option
 
 
-def _is_plain_key(key: Any) -> bool:
+def _is_plain_key(key: object) -> bool:
     return all(map(_is_plain_key, key)) if type(key) is tuple else type(key) in _VALUES
 
 

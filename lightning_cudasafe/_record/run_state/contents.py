@@ -21,7 +21,7 @@ _REPORTERS = (
 )
 
 
-def is_resource(value: Any) -> bool:
+def is_resource(value: object) -> bool:
     """Whether it belongs to this process, as a file, a lock or a tracker does. Each start makes its own."""
     module = str(type(value).__module__)
     if module.partition(".")[0] in _REPORTERS:

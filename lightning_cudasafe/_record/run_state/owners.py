@@ -8,7 +8,8 @@ from typing import Any
 
 from ..._util.code import environment_named_by, functions_in, is_users_function, users_bases, variables_named_by
 
-VariablesByName = dict[str, tuple[Any, str]]  # by a full name, each with its namespace and its name there
+Variable = tuple[Any, str]  # its namespace, and its name there
+VariablesByName = dict[str, Variable]  # by its full name
 
 _IN_ANY_NAMESPACE = "__doc__"  # Every namespace has it, so it leads to the one where a new variable must be set.
 
@@ -23,10 +24,10 @@ class Owners:
     frameworks_own: dict[str, Collection[str]] = field(default_factory=dict)  # attributes to skip, by managed object
     collating: Collection[str] = ()  # the variables with which this process makes its training batches
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> dict[str, object]:
         return self.objects | {key: names[name] for key, (names, name) in self.variables.items()}
 
-    def variable(self, key: str) -> tuple[Any, str] | None:
+    def variable(self, key: str) -> Variable | None:
         """Return the namespace of a variable and its name there. The variable need not exist yet."""
         if key in self.variables:
             return self.variables[key]
@@ -38,7 +39,7 @@ class Owners:
         return namespace, name
 
 
-def variables_of(code: Iterable[Any]) -> VariablesByName:
+def variables_of(code: Iterable[object]) -> VariablesByName:
     """Return the attributes and methods of these classes, and the globals and environment variables that they name.
 
     It goes on through the user's functions, and `code` may hold such functions too.
@@ -59,7 +60,7 @@ def variables_of(code: Iterable[Any]) -> VariablesByName:
     return found
 
 
-def _named_by(function: FunctionType) -> Iterator[tuple[str, tuple[Any, str]]]:
+def _named_by(function: FunctionType) -> Iterator[tuple[str, Variable]]:
     variables = list(variables_named_by(function))
     namespaces = [function.__globals__, *(namespace for namespace, _ in variables)]
     for namespace, name in [*variables, *((each, _IN_ANY_NAMESPACE) for each in namespaces)]:
@@ -91,10 +92,10 @@ class _ClassAttributes:
 
     kind: type
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         return vars(self.kind).get(name)
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         type.__setattr__(self.kind, name, value)
 
 

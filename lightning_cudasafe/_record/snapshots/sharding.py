@@ -45,7 +45,7 @@ class Unsharder:
                 tied = self._flattened[id(info.prim_module)][info.prim_param_name]
                 self._flattened.setdefault(id(info.module), {})[info.param_name] = tied
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: object) -> Any:
         if isinstance(value, nn.Module):
             return self._module(value)
         if isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and _is_from_sharding_library(type(value))):
@@ -71,6 +71,6 @@ class Unsharder:
         return revive.blank, (kind,), state
 
 
-def _is_from_sharding_library(code: Any) -> bool:
+def _is_from_sharding_library(code: object) -> bool:
     inner = getattr(code, "func", code)  # a hook may be a functools.partial
     return str(getattr(inner, "__module__", "")).startswith(_LIBRARIES)

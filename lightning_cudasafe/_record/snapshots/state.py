@@ -101,14 +101,14 @@ class StatePickler:
         own = {kind.__name__ for kind in kinds}  # a callback's module costs only that callback
         return replace(pickled, lost_modules=[name for name in pickled.lost_modules if name in own])
 
-    def pickle_function(self, function: Any) -> Pickled:
+    def pickle_function(self, function: object) -> Pickled:
         """Pickle a collate function. A method keeps its object, even a dataset, but not its large attributes."""
         bound = getattr(function, "func", function)
         owner = getattr(bound, "__self__", bound)
         has_attributes = hasattr(owner, "__dict__") and not isinstance(owner, (type, FunctionType, ModuleType))
         replacements = {id(owner): self._corpus_in(vars(owner))} if has_attributes else {}
 
-        def leave_out(value: Any) -> Placeholder | bool:
+        def leave_out(value: object) -> Placeholder | bool:
             return value is self.loop.module or (value is not owner and self._leave_out(value))
 
         return take_apart(function, {}, leave_out=leave_out, replacements=replacements)
@@ -125,7 +125,7 @@ class StatePickler:
         self._bulky.update(found)
         return found
 
-    def _leave_out(self, value: Any) -> Placeholder | bool:
+    def _leave_out(self, value: object) -> Placeholder | bool:
         """Return the placeholder that a snapshot holds for this value, or False if it holds the value itself."""
         kind = type(value)
         if isinstance(value, (nn.Module, Tensor)):
@@ -140,10 +140,10 @@ class StatePickler:
         is_for_reading = "config" in kind.__name__.lower()  # as wandb.config is
         return False if is_for_reading else Muted(kind.__name__)
 
-    def _leave_out_model(self, value: Any) -> Placeholder | bool:
+    def _leave_out_model(self, value: object) -> Placeholder | bool:
         return id(value) in self._of_model or self._leave_out(value)
 
-    def _corpus_in(self, attributes: dict[str, Any]) -> dict[str, Placeholder]:
+    def _corpus_in(self, attributes: dict[str, object]) -> dict[str, Placeholder]:
         """Return placeholders for the large attributes. A list is measured each time, since steps may append to it."""
         for name, value in attributes.items():
             key = name, id(value)
@@ -154,11 +154,11 @@ class StatePickler:
         return {name: _large(value) for name, value in attributes.items() if self._is_corpus[name, id(value)]}
 
 
-def _large(value: Any) -> Placeholder:
+def _large(value: object) -> Placeholder:
     return DataPlaceholder(f"large {type(value).__name__}", known_length(value), {})
 
 
-def _description(data: Any) -> dict[str, Any]:
+def _description(data: object) -> dict[str, object]:
     """Return what a step may read from a dataset or loader without touching its items, such as its classes."""
 
     def is_small(value: Any) -> bool:
