@@ -40,7 +40,7 @@ class Case:
 
     @property
     def needed_steps(self) -> list[int]:
-        """The steps that a bisect has found to cause the failure together. A NaN has one source, and so has none."""
+        """The steps that a bisect has found to cause the failure together. Empty for a NaN, which has one source."""
         has_nan = self.trace.origin is not None or any(hit.nonfinite for hit in self.trace.hits)
         return [info.serial for info in self.trial.steps] if self.needs_every_step and not has_nan else []
 

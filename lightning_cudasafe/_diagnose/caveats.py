@@ -19,7 +19,8 @@ _MISSING = {
 }
 
 
-# None of these can make a value that lies in the batch break a rule. Programs may still ask what a bundle lacked.
+# None of these can make a value that lies in the batch break a rule. Once such a value is confirmed, those of the trial
+# are dropped. Those of the setup are only marked as not mattering, since a program may ask what a bundle lacked.
 _OF_THE_TRIAL = {"stale_weights", "precision", "random_draws", "hooks"}
 _OF_THE_SETUP = {*_MISSING, "no_optimizer_state", "shapes_only", "integer_division", "one_rank", "compiled", "versions"}
 

@@ -8,7 +8,7 @@ from .._report.model import Blame
 
 
 class Status(Enum):
-    """Of a check."""
+    """How a check ended."""
 
     PASSED = auto()
     FAILED = auto()

@@ -31,8 +31,8 @@ _SHARE_FOR_FIELDS = 0.5  # of the count's time
 _MOST_LISTED = 1000
 _MOST_OTHER_VALUES = 8
 _TRIED_OF_A_KIND = 3  # records with a bad value; if none of them passes, the step does not mask such values
-_MOST_FOUND_BY_TRIALS = 100  # each costs two, and by then the share is known
-_MOST_UNANSWERED = 3  # in a row
+_MOST_FOUND_BY_TRIALS = 100  # each costs two trials, and by then the share is known
+_MOST_UNANSWERED = 3  # records in a row that neither pass nor fail in the same way
 _QUICK = 1  # seconds; after a trial that takes no longer, the next may have more batches
 _MOST_BATCHES = 128  # in one trial
 _OUTLIER = 10  # times the next smaller value
@@ -88,7 +88,8 @@ def count_of(
 ) -> Count:
     """Sum up the `failing` records, which come with their bad values.
 
-    So many are `expected` in the whole dataset of this `length`. Other records hold the `unchecked` values.
+    `expected` estimates their number in the whole dataset, which has `length` records. `unchecked` are the bad values
+    of records that no trial could test.
     """
     triggers = [Trigger(index, _chief(failing[index], failure)) for index in sorted(failing)]
     held = list(chain(*failing.values()))
@@ -247,7 +248,8 @@ class Trier:
         trials = self._suspect.case.trials
         if left <= 0:
             raise Stopped
-        first, *further = batches = [self._collated(group, size or self._batch_size) for group in groups]
+        batches = [self._collated(group, size or self._batch_size) for group in groups]
+        first, *further = batches
         if any(batch is None for batch in batches):
             return UNCOLLATED
         trial = replace(self._trial.with_batch(self._suspect.batch.info.serial, first), further_batches=further)

@@ -14,7 +14,7 @@ DIVERGED = (
 
 _GROWTH = {"loss": 50, "weights": 10}  # times their usual size
 _RAISED = 2  # times the usual size: from here on it counts as growing
-_FEWEST_STEPS = 2  # raised and still finite; a single jump is one batch's doing
+_FEWEST_STEPS = 2  # that must be raised and still finite, since one batch can cause a single jump
 _WINDOW = 5  # steps, of which a median is taken
 _POINTS = 40  # the most that a report shows
 

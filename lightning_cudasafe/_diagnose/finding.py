@@ -32,7 +32,7 @@ class Finding:
     forward_stack: list[Source] = field(default_factory=list)
     read_batches: Callable[[], list[dict[str, Tensor]]] = list  # gives `batches` if there is no suspect
     table_fields: list[BatchField] = field(default_factory=list)  # those that were seen to index the failing table
-    has_seen_a_whole_step: bool = True  # or else a later call may index it with another field
+    has_seen_a_whole_step: bool = True  # if not, a later call may index that table with another field
 
     @cached_property
     def batches(self) -> list[dict[str, Tensor]]:

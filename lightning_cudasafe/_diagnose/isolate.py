@@ -67,7 +67,7 @@ def _among_items(suspect: Suspect, items: Items, rows: list[int] | None) -> Susp
     if not is_same_batch(items.with_replacements({}), suspect.batch.batch):
         again = items.readings[1:2]
         if not (again and prover.fails_among_replacements({item: (again[0], item) for item in proof.samples})):
-            return None  # that reading may have been unlucky, and the run's in another item
+            return None  # a random dataset may have spoiled this item now, and another one in the run
     row_of = {item: matcher.row_of(item) if matcher else None for item in proof.samples}
     accused = [Accused(item if row is None else row, item, row is not None) for item, row in row_of.items()]
     return replace(suspect, accused=sorted(accused, key=lambda each: each.position), proof=proof, prover=prover)

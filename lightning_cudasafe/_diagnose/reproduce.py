@@ -21,7 +21,7 @@ from .._report.wording import position
 from .modes import Mode, latest_snapshot, snapshots_before
 from .trials import Stop, Stopped, Trials
 
-_FEW_STEPS = 32  # steps; so few are worth running for the exact weights
+_FEW_STEPS = 32  # up to this many skipped steps are worth running, to get the exact weights
 _CHEAP_SECONDS = 20  # the estimate is high, as it charges a trial's start to each step
 _SLOW_SECONDS = 5  # a trial that takes longer is worth shortening
 _AROUND_NONFINITE = 8  # steps before the first non-finite loss
@@ -37,7 +37,7 @@ class Result(Enum):
 
     REPRODUCED = auto()
     BY_A_DRAW = auto()  # the CPU fails, by a draw that the device made differently
-    BY_A_BRANCH = auto()  # or in a branch that the device does not take
+    BY_A_BRANCH = auto()  # the CPU fails in a branch that the device does not take
     PASSED = auto()
     DIFFERENT = auto()
     TRIAL_ERROR = auto()
@@ -72,7 +72,7 @@ def reproduce(trials: Trials, modes: list[Mode], keep: Callable[[list[Attempt]],
             try:
                 last = attempt(trials, trial, share)
                 has_died = last.outcome.trial_error and last.outcome.trial_error.kind is TrialErrorKind.DIED
-                if has_died:  # perhaps by a callback's doing
+                if has_died:  # a callback may have killed the process
                     last = attempt(trials, replace(trial, runs_callbacks=False), share)
             except Stopped:
                 return [*attempts, _after_error(trial, Outcome(), (trials.stop or Stop.TIME).value)]

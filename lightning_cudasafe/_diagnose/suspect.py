@@ -22,7 +22,7 @@ from .trials import Stopped
 UNUSUAL = 0.5  # widths of the healthy range, outside it
 
 _STEPS_SEARCHED_FOR_THE_VALUE = 64
-_FEWEST_OF_A_WHOLE_BATCH = 4  # so few bad records could be skipped
+_FEWEST_OF_A_WHOLE_BATCH = 4  # rows. If a smaller batch is all bad, its records could still be skipped
 
 
 @dataclass(frozen=True)

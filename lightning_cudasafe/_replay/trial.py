@@ -263,7 +263,7 @@ class Replayer:
         nonfinite = _nonfinite(runner) if len(trial.steps) > 1 else set()
         leak(runner, tracer)
         # Anomaly mode's own NaN check would fire on a gradient scaler's routine overflows.
-        could_be_backward = trial.must_reach is None or trial.must_reach.backward  # no weights, no NaN to trace
+        could_be_backward = trial.must_reach is None or trial.must_reach.backward  # a shape-only trial traces no NaN
         needs_forward_stacks = tape is not None and could_be_backward and not trial.follows
         with torch.autograd.set_detect_anomaly(needs_forward_stacks, check_nan=False):
             for number, info in enumerate([*trial.steps, *trial.steps[-1:] * len(trial.further_batches)]):

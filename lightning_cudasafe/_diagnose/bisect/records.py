@@ -134,7 +134,7 @@ def search(failing: FailingBatches) -> Answer:
     causes = [cause for group in groups for cause in _causes(group, among_replacements)]
     singles = list(dict.fromkeys(cause[0] for cause in causes if len(cause) == 1))
     steady = [index for index in singles if all(among_replacements([index], repeat) for repeat in range(_REPEATS))]
-    guilty = list(filter(fails_alone, steady))  # one that only added to a total does not
+    guilty = list(filter(fails_alone, steady))  # a record that only added to a total passes alone
     if replacements and among_replacements([], repeat=1):
         return Answer(failed("model", _MODEL_AT_FAULT), {})
     if not causes or len(steady) < len(singles):

@@ -39,7 +39,7 @@ def save_reduced(source: Path, manifest: Manifest, trial: Trial, healthy: list[S
     if later := manifest.with_more_functions(trial.snapshot):
         snapshots.append(replace(later, serial=len(kept)))  # after every step, so no replay starts there
         files[snapshots[-1].file] = _chunks(source / later.file)
-    cause = replace(manifest.cause, step=steps[-1].step, witness_log=None)  # that was of other batches
+    cause = replace(manifest.cause, step=steps[-1].step, witness_log=None)  # the witness saw the run's batches
     reduced = replace(
         manifest,
         run_id=uuid.uuid4().hex,

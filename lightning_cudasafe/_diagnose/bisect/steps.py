@@ -46,7 +46,7 @@ class StepSearch:
         self.whole = replace(trial_since(manifest, snapshot), device=options.device or manifest.setup.device)
         self.cases: list[FailingSteps] = []
         self.other_failure: Failure | None = None
-        self.gave_up: str | None = None  # why, if it did with budget to spare
+        self.gave_up: str | None = None  # the reason, if it gave up before its budget was spent
 
     def run(self) -> None:
         outcome, resume_from, has_passed = self._first_pass()

@@ -25,7 +25,7 @@ def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
     missing = [name for name, kind in case.outcome.hooks.missing_altering_hooks.items() if matters[kind]]
     if not (missing and finding.conclusion.blame):
         return PASSED
-    # What the run died of, no hook has prevented. Of several samples, though, one may have been made harmless.
+    # No hook has prevented the failure that the run died of. But if several samples fail, a hook may have masked one.
     is_only_one = bool(suspect and suspect.proof and len(suspect.accused) == 1 and not finding.accomplices)
     if case.trials.was_witnessed(case.failure) and (is_only_one or finding.holds_the_value):
         return PASSED
