@@ -67,13 +67,12 @@ class LoadedSnapshot(TypedDict, total=False):
     bookmark: Any  # a LoopPosition, once migrate.py has upgraded it
     plugins: list[tuple[object, dict[str, object]]]  # each one's class and settings
     callbacks: list[object]
-    # A plain loop, and Hugging Face
+    # A plain loop, and Hugging Face, which adds its Trainer
     models: dict[str, nn.Module]
     scalers: list[torch.amp.GradScaler]
     count: int  # of the step that is about to run
     functions: dict[int, Any]  # the step functions
     imported: dict[int, dict[str, object]]  # by function, its models and tensors that are globals of other modules
-    trainer: Any
     later: Callable[[], "LoadedSnapshot"]  # a replay adds it, to load a snapshot that has more functions
 
 

@@ -28,6 +28,8 @@ _MOST_OUTLIERS = 4
 
 
 class _Outlier(NamedTuple):
+    """A row that lies far outside the others."""
+
     oddness: float
     batch: LoaderBatch
     row: int

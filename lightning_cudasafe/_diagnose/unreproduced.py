@@ -29,13 +29,14 @@ _WHEN_TO_RETRY = {
 
 
 class Explained(NamedTuple):
+    """Why the attempts have not reproduced the failure."""
+
     best: Attempt  # the most telling one
     verdict: Verdict
     explanation: str
 
 
 def explain(trials: Trials, attempts: list[Attempt]) -> Explained:
-    """Say why the attempts have not reproduced the failure."""
     ran = [each for each in attempts if each.outcome.trial_error != TrialError(TrialErrorKind.NO_DEVICE)] or attempts
     with_weights = [each for each in ran if not each.trial.shape_only]
     if any(each.result is not Result.TRIAL_ERROR or each.trial.device == "cpu" for each in with_weights):

@@ -1,6 +1,7 @@
 """Turn a snapshot into a folder that `resume_from_checkpoint` accepts, in a process of its own."""
 
 import random
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,13 @@ import torch
 from ..._bundle import revive
 from ..._bundle.manifest import Setup, read_manifest
 from ..._bundle.resume import KEY, CannotResume
-from ..._bundle.revive import LoadedSnapshot
 from ..._recover.rescue import Rescue
 from ..._recover.writer import check_weights, main
 from ..._util import rng
 from ..._util.errors import headline
 
 
-def dump(rescue: Rescue, setup: Setup, snapshot: LoadedSnapshot, scratch: Path) -> None:
+def dump(rescue: Rescue, setup: Setup, snapshot: Mapping[str, Any], scratch: Path) -> None:
     """Write the checkpoint under the Trainer's file names.
 
     The Trainer saves the model, so that peft gives only its adapters.
@@ -28,10 +28,9 @@ def dump(rescue: Rescue, setup: Setup, snapshot: LoadedSnapshot, scratch: Path) 
     try:
         trainer.save_model(str(folder), _internal_call=True)  # or it would push to the Hub
         trainer.state.save_to_json(str(folder / "trainer_state.json"))
-        kept = {"optimizer": snapshot["optimizers"], "scheduler": snapshot["schedulers"], "scaler": snapshot["scalers"]}
-        for name, parts in kept.items():
-            if parts:
-                torch.save(parts[0].state_dict(), folder / f"{name}.pt")
+        for name, parts in (("optimizer", "optimizers"), ("scheduler", "schedulers"), ("scaler", "scalers")):
+            if snapshot[parts]:
+                torch.save(snapshot[parts][0].state_dict(), folder / f"{name}.pt")
     except Exception as error:  # a subclass of the user's has run
         raise CannotResume(f"saving its state raised {headline(error)}") from error
     states = _random_states(rescue, setup) if setup.world_size == 1 else None

@@ -10,10 +10,16 @@ from ..._util.bugs import passes_on
 from ..plain.runner import PlainRunner, Scope
 
 
+class _TrainerSnapshot(LoadedSnapshot):
+    """A snapshot of a Hugging Face run."""
+
+    trainer: Any
+
+
 class TrainerRunner(PlainRunner):
     """The StepRunner for a Hugging Face Trainer. Its callbacks do not run."""
 
-    def __init__(self, setup: Setup, snapshot: LoadedSnapshot, *others: Any) -> None:
+    def __init__(self, setup: Setup, snapshot: _TrainerSnapshot, *others: Any) -> None:
         super().__init__(setup, snapshot, *others)
         trainer = snapshot["trainer"]
         self._trainer = trainer
