@@ -132,10 +132,15 @@ def said(capfd, recwarn):
 
 @pytest.fixture
 def own_tmp(tmp_path, monkeypatch):
-    """The system's temporary folder is `tmp` in the test's own, so that what is left there can be seen."""
-    (tmp_path / "tmp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+    """The system's temporary folder is the test's own, and is linked as `tmp`, so that what is left there can be seen.
+
+    It is not under `tmp_path`: a loader's worker makes a socket in it, and the loader hangs if that path is too long.
+    """
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        (tmp_path / "tmp").symlink_to(folder)
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield
 
 
 @pytest.fixture(autouse=True)
