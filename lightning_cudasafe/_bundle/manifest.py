@@ -103,7 +103,7 @@ class Cause:
         return f"{self.type}: {first_line(self.message)}"
 
 
-@dataclass(frozen=True)
+@dataclass  # Nothing changes it, but a frozen one takes three times as long to make, and each step makes one.
 class Feed:
     """What one DataLoader put into a step's batch."""
 

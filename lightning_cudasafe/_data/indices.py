@@ -3,7 +3,9 @@
 Loaders, samplers and iterators stay the user's own objects, and nothing of theirs is called.
 """
 
+import math
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
@@ -43,6 +45,7 @@ class _WatchedLoader:
     original: weakref.ref[DataLoader[Any]]
     has_indices: bool
     is_stock: bool  # each row is the item at the sampler's index, unless the collate function is the user's
+    is_wrapped: bool  # its dataset is a Subset or the like
     length: int | None  # of its dataset
     columns: dict[str, str] | None
     has_fed: bool = False
@@ -79,6 +82,9 @@ class LoaderIndices:
         self._numbers = count()
         self._rng = StateReader(CPU)
         self.is_holding = False  # while it is set, iterators draw nothing, so that workers load nothing
+        # Only a snapshot needs the states from before a fetch, so they are not read until one can fall due.
+        self.quiet_until = -math.inf
+        self.has_noted_states = True  # for every fetch since the recorder last set this
         self._iterators: dict[int, _Pass] = {}
         self.thread = _Thread()
         self.thread.is_own = True
@@ -103,7 +109,7 @@ class LoaderIndices:
             length = known_length(loader.dataset) if has_indices else None
             columns = column_checksums(loader.dataset, length) if length else None
             kept = _without_workers(loader) if self._watches_all else loader
-            facts = has_indices, _is_stock(loader), length, columns
+            facts = has_indices, _is_stock(loader), is_wrapper(loader.dataset), length, columns
             self._watched[next(self._numbers)] = _WatchedLoader(kept, weakref.ref(loader), *facts)
 
     def loaders(self) -> Loaders:
@@ -122,7 +128,7 @@ class LoaderIndices:
                 if path is not None and path not in paths:
                     size = watched.loader.batch_size if indices is None else len(indices)
                     is_stacked = watched.is_stock and watched.loader.collate_fn is default_collate
-                    behind = _behind(watched.loader.dataset, indices)
+                    behind = _behind(watched.loader.dataset, indices) if watched.is_wrapped else (None, None)
                     feeds.append(
                         Feed(path, number, is_stacked, size, indices, *behind, watched.length, False, watched.columns)
                     )
@@ -214,7 +220,8 @@ class LoaderIndices:
     @passes_on
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
         if (known := self._iterators.get(id(iterator))) and known.place:
-            known.place.before_fetch()
+            if not known.place.before_fetch(notes_states=time.monotonic() >= self.quiet_until):
+                self.has_noted_states = False
             if (places := known.watched.places)[-1] is not known.place:
                 known.watched.places = [*(each for each in places if each is not known.place), known.place]
         batch = fetch()
@@ -258,11 +265,11 @@ def _keeps_order(dataset: Any) -> bool:
 
 
 def _behind(dataset: Any, indices: Indices) -> tuple[Indices, list[str] | None]:
-    """Return the indices in the innermost datasets, and those datasets' paths, if the dataset is a wrapper.
+    """Return the indices in the innermost datasets, and those datasets' paths.
 
     This is done at each step, because a process that aborts cannot be asked later.
     """
-    if indices is None or not is_wrapper(dataset):
+    if indices is None:
         return None, None
     _, paths, within = zip(*(locate(dataset, each) for each in indices), strict=True) if indices else ((), (), ())
     return list(within), list(paths[:1] if len(set(paths)) == 1 else paths)

@@ -37,7 +37,7 @@ class LoaderPlace:
         self._saved = saved
         self._moments: dict[str, Plain] = {}
         self._reach("start")
-        self._before_fetch = self._moments["start"]["rng"]
+        self._before_fetch: Plain | None = self._moments["start"]["rng"]
         self._fetches = saved["given"] if saved else 0
         self._collator: Plain = {}  # before the latest fetch
 
@@ -56,18 +56,25 @@ class LoaderPlace:
                 draw()
             rng.set_states(saved["before_fetch"], CPU)  # a dataset may draw as it loads
 
-    def before_fetch(self) -> None:
+    def before_fetch(self, *, notes_states: bool) -> bool:
+        """Count a fetch, and return whether `save` will be able to give the place from before it."""
         self._fetches += 1
         if self._loader.num_workers:  # they draw from states of their own
-            return
+            return True
+        if not notes_states:
+            self._before_fetch = None
+            return False
         self._collator = _read_collator(self._loader)
         if self._saved and "first draw" not in self._moments:
             self._before_fetch = self._saved["before_fetch"]
         else:
             self._before_fetch = self._reader.read()
+        return True
 
-    def save(self, *, is_in_hand: bool) -> Plain:
+    def save(self, *, is_in_hand: bool) -> Plain | None:
         """Return the place as plain data. With `is_in_hand`, the latest batch is untrained and must be given again."""
+        if is_in_hand and self._before_fetch is None:
+            return None
         now = _read_collator(self._loader)
         return {
             "collator": {

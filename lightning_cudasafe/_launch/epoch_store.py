@@ -24,7 +24,8 @@ from .._diagnose.options import BisectError
 from .._record.crash import is_unrelated, nonfinite_loss
 from .._record.items import ItemSaver, SavedItems
 from .._record.loop import LoopState
-from .._record.ring_buffer.index import BETWEEN_STEPS, PHASES
+from .._record.place import StepStart
+from .._record.ring_buffer.index import BACKWARD, BETWEEN_STEPS, PHASES
 from .._record.setup import changeable_setup, compiled_functions, describe_setup
 from .._record.snapshots.state import StatePickler
 from .._report.from_json import from_plain
@@ -56,6 +57,8 @@ class EpochLoop(LoopState, Protocol):
 class EpochStore:
     """Writes one rank's epoch to a folder. It waits for the device after each step, so only the latest is suspect."""
 
+    quiet_until = -math.inf
+
     def __init__(self, loop: EpochLoop, folder: Path, limit: int, find_all: bool, stop_on_nonfinite: bool) -> None:
         self._loop = loop
         self._device = Device(loop.device)
@@ -72,17 +75,19 @@ class EpochStore:
     def enter(self, phase: int) -> None:
         self.phase = PHASES[phase]
 
-    def add(self, info: StepInfo, batch: object, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
+    def add(self, start: StepStart, batch: object, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
+        info = start.info()
         step = info.step
         if not self._steps or _epoch_of(self._steps[-1].step) != _epoch_of(step):
             self._begin_epoch(step)
         self._write_step(info, batch, moment)
 
-    def amend(self, info: StepInfo, batch: object, moment: Moment) -> None:
+    def amend(self, start: StepStart, batch: object, moment: Moment) -> None:
         self._steps.pop()
-        self._write_step(info, batch, moment)
+        self._write_step(start.info(), batch, moment)
 
-    def note_loss(self, loss: torch.Tensor) -> None:
+    def begin_backward(self, loss: torch.Tensor) -> None:
+        self.enter(BACKWARD)
         if self._setup.stop_on_nonfinite and loss.numel() == 1 and not math.isfinite(loss.item()):
             raise nonfinite_loss(self._steps[-1].step)
 

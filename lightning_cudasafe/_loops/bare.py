@@ -22,9 +22,8 @@ from .._data.lengths import known_length
 from .._data.skip_list import SkipList, with_the_commands
 from .._data.skipping import misfit
 from .._live.kernels import witnessing
+from .._record.place import Place
 from .._record.recent import Options
-from .._record.recorder import Place
-from .._report.model import Step
 from .._util.assertions import listen_for_assertions
 from .._util.bugs import passes_on
 from .._util.device import Device, device_in_use
@@ -98,10 +97,10 @@ class BareLoop:
             stream.number = self._names.number_of(iterator._dataset)
             weakref.finalize(iterator, self._abandon, stream).atexit = False
         self._streams.advance(stream)
-        step = Step(stream.stage, stream.epoch, stream.batch_idx, stream.number, self._steps, self._state.rank)
+        place = Place(stream.stage, stream.epoch, stream.batch_idx, stream.number, self._steps, self._state.rank)
         if stream.stage == "train":
             self._steps += 1
-        return Noted(batch, session.indices.of(batch), Place(step), {})
+        return Noted(batch, session.indices.of(batch), place, {})
 
     def _abandon(self, stream: Stream) -> None:
         """End a pass whose iterator was freed.

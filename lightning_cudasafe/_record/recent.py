@@ -1,6 +1,8 @@
 """A run's store: recent steps and snapshots in memory, with a crash writer beside them, until they are saved."""
 
+import math
 import sys
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from .._bundle.cleanup import remove_partial_files
-from .._bundle.manifest import Cause, StepInfo, read_manifest
+from .._bundle.manifest import Cause, read_manifest
 from .._bundle.pending import PendingBundle, TooManyBundles, add_model, add_the_rest
 from .._bundle.saving import extend, holding
 from .._bundle.step_file import Moment
@@ -30,8 +32,9 @@ from .crash_writer.link import CrashWriterLink, warn_of_no_crash_writer
 from .items import ItemSaver, SavedItems, likeliest_first
 from .loop import LoopState, learning_rate
 from .memory_budget import MemoryBudget
+from .place import StepStart
 from .recorder import warn_of_stopping
-from .ring_buffer.index import BETWEEN_STEPS, PHASES, RingBufferIndex
+from .ring_buffer.index import BACKWARD, BETWEEN_STEPS, PHASES, RingBufferIndex
 from .ring_buffer.slots import RingBuffer
 from .setup import changeable_setup, compiled_functions, describe_setup, is_writable
 from .snapshots.state import StatePickler
@@ -77,6 +80,7 @@ class RecentStore:
         dirpath = self._pending.dirpath
         self._budget = MemoryBudget(options.memory_budget, setup.ranks.get("num_devices", 1), self._held)
         self._is_snapshotting = options.has_steps
+        self.quiet_until = -math.inf
         self._stage = ("", 0)
         self._link: CrashWriterLink | None = None
         self._witness: Witnessing | None = None
@@ -94,8 +98,11 @@ class RecentStore:
             if loop.device.type == "cuda" or options.strict or not options.has_steps:  # a CPU raises at the line
                 self._start_witness(resources)
             self._resources = resources.pop_all()
-        self.abandon, self.demand_snapshot = warn_of_stopping, self._snapshots.demand
-        self.enter, self.amend, self.note_loop_event = self._index.enter, self._steps.amend, self._steps.note_loop_event
+        self.abandon = warn_of_stopping
+        self.demand_snapshot = self._snapshots.demand
+        self.enter = self._index.enter
+        self.amend = self._steps.amend
+        self.note_loop_event = self._steps.note_loop_event
 
     @property
     def phase(self) -> str:
@@ -106,23 +113,27 @@ class RecentStore:
         if self._options.stop_on_nonfinite and (info := self._steps.first_nonfinite) is not None:
             raise nonfinite_loss(info.step)
 
-    def add(self, info: StepInfo, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
-        serial = info.serial
-        step = info.step
+    def add(self, start: StepStart, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None:
+        serial = start.serial
+        place = start.place
         if self._witness is not None:
             self._witness.begin_step(self._pending.run_id, serial)
-        should_evict = self._steps.add(info, batch, moment, may_defer)
-        if self._is_snapshotting and self._snapshots.needs_attention(serial, step.stage):
-            self._snapshot(serial, step, may_snapshot)
+        should_evict = self._steps.add(start, batch, moment, may_defer)
+        is_quiet = time.monotonic() < self._snapshots.quiet_until or not self._is_snapshotting
+        if not is_quiet and self._snapshots.needs_attention(serial, place.stage):
+            self._snapshot(serial, place.step, may_snapshot)
+            self.quiet_until = self._snapshots.quiet_until
             should_evict = True
         if should_evict:
             oldest = self._snapshots.oldest if self._options.has_steps else serial - _STEPS_FOR_LEADS
             self._steps.evict(oldest, self._snapshots.newest_finite)
-        if serial < 2 or (step.stage, step.epoch) != self._stage:  # the first step compiles; a new stage may set flags
-            self._stage = step.stage, step.epoch
+        # The first step compiles, and a new stage may set flags.
+        if serial < 2 or (place.stage, place.epoch) != self._stage:
+            self._stage = place.stage, place.epoch
             self._tell_crash_writer(is_first=serial == 0)
 
-    def note_loss(self, loss: Tensor) -> None:
+    def begin_backward(self, loss: Tensor) -> None:
+        self.enter(BACKWARD)
         self._steps.note_loss(loss, learning_rate(self._loop))
 
     def end_step(self) -> None:

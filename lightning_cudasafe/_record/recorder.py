@@ -5,23 +5,22 @@ first training step, the first call of each step function, and the end of the ru
 """
 
 import itertools
+import math
 import multiprocessing
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .._bundle.manifest import Cause, Feed, StepInfo
+from .._bundle.manifest import Cause, Feed
 from .._bundle.pending import TooManyBundles
 from .._bundle.step_file import Moment
 from .._data.indices import LoaderIndices, Loaders
 from .._report import announce, delivery
-from .._report.model import Step
 from .._util import errors
 from .._util.device import Device
 from .._util.patches import Patches
@@ -29,26 +28,18 @@ from .._util.rng import StateReader
 from .._util.signals import Terminated, unwinding
 from . import crash
 from .loop import LoopState
-from .ring_buffer.index import BACKWARD, FORWARD, TRANSFER
+from .place import Place, StepStart
+from .ring_buffer.index import FORWARD, TRANSFER
 from .run_state.attributes import AttributeWatch
 
 _PROBE_PATIENCE = 10  # seconds
 _RESTART = "The GPU cannot be used again in this process: restart the kernel before you run anything else on it."
 
 
-@dataclass(slots=True)
-class Place:
-    """What a loop knows of the step that is about to run. The fields are as in StepInfo."""
-
-    step: Step
-    loaders: int = 1
-    epoch_length: int | None = None
-    accumulate: int = 1
-    function: int = 0
-
-
 class Store(Protocol):
     """Where steps and snapshots are kept: the recent ones in memory, or for a bisect a whole epoch on disk."""
+
+    quiet_until: float  # no snapshot falls due before this time, as `time.monotonic` gives it
 
     @property
     def phase(self) -> str: ...
@@ -62,15 +53,15 @@ class Store(Protocol):
         It is called between steps, and once more with `has_ended` when the loop is over and the device is idle.
         """
 
-    def add(self, info: StepInfo, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None: ...
+    def add(self, start: StepStart, batch: Any, moment: Moment, may_snapshot: bool, may_defer: bool) -> None: ...
 
     def demand_snapshot(self) -> None:
         """Take a snapshot before the next step, because the earlier ones could not replay it."""
 
-    def amend(self, info: StepInfo, batch: Any, moment: Moment) -> None:
+    def amend(self, start: StepStart, batch: Any, moment: Moment) -> None:
         """Replace the latest step's batch, while the step is under way."""
 
-    def note_loss(self, loss: torch.Tensor) -> None: ...
+    def begin_backward(self, loss: torch.Tensor) -> None: ...
 
     def note_loop_event(self, loop_event: str) -> None:
         """Note that the loop is about to run the hooks for one of the LOOP_EVENTS."""
@@ -109,7 +100,7 @@ class Recorder:
         self._rng = StateReader(loop.device)
         self._store: Store | None = None
         self._is_running = False
-        self._latest: StepInfo | None = None
+        self._latest: StepStart | None = None
         self._part_of_run: object = None  # the latest step's stage, epoch and loader
 
     def run(self, loop: Callable[[], Any]) -> Any:
@@ -159,6 +150,7 @@ class Recorder:
         fetches: int | None = None,
         feeds: list[Feed] | None = None,
         call: bytes = b"",
+        phase: int = TRANSFER,
     ) -> None:
         """Record the step that is about to run.
 
@@ -167,37 +159,30 @@ class Recorder:
             may_snapshot: No gradients are pending, and the module is in the mode that later steps need.
             feeds: Given by a loop that knows them better than the loaders do.
             call: A pickle of the loop's own, which its StepRunner gets in a replay.
+            phase: The one of the PHASES in which the step begins.
         """
         if (store := self._store) is None:
             return
         try:
             store.poll()
-            step = place.step
-            part_of_run = step.stage, step.epoch, step.dataloader_idx
+            indices = self.indices
+            part_of_run = place.stage, place.epoch, place.dataloader_idx
             if part_of_run != self._part_of_run:
                 self._part_of_run = part_of_run
                 self._attributes = pickle.dumps(self._attribute_watch.read())
-            self._latest = StepInfo(
-                next(self._serials),
-                step,
-                self.indices.of(batch) if feeds is None else feeds,
-                place.loaders,
-                place.epoch_length,
-                place.accumulate,
-                fetches=fetches,
-                function=place.function,
-            )
+            self._latest = StepStart(next(self._serials), place, indices.of(batch) if feeds is None else feeds, fetches)
             self._moment = self._rng.read(), self._attributes + call
-            store.add(self._latest, batch, self._moment, may_snapshot, self.may_defer)
-            store.enter(TRANSFER)
+            store.add(self._latest, batch, self._moment, may_snapshot and indices.has_noted_states, self.may_defer)
+            indices.has_noted_states = True
+            indices.quiet_until = store.quiet_until
+            store.enter(phase)
         except Exception as error:
             self._give_up(error)
 
     def begin_fetching_step(self, place: Place, may_snapshot: bool) -> None:
         """Begin a step that fetches its own batches, each of which then goes to `add_fetched`."""
         self._fetched: list[Any] = []
-        self.begin_step([], place, may_snapshot, fetches=0)
-        self.enter(FORWARD)
+        self.begin_step([], place, may_snapshot, fetches=0, phase=FORWARD)
 
     def add_fetched(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         if self._store:
@@ -208,9 +193,8 @@ class Recorder:
             self._store.enter(phase)
 
     def begin_backward(self, loss: torch.Tensor) -> None:
-        if store := self._store:
-            store.enter(BACKWARD)
-            self.safely(store.note_loss, loss)
+        if self._store:
+            self.safely(self._store.begin_backward, loss)
 
     def loop_event(self, loop_event: str) -> None:
         if self._store:
@@ -233,20 +217,20 @@ class Recorder:
 
     def _amend(self, store: Store, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         assert self._latest is not None
-        step = self._latest.step
+        place = self._latest.place
         earlier = self._latest.feeds
         feeds = self.indices.of(batch)
         # The step may change the batch before it fetches again.
         self._fetched.append(tree_map_only(torch.Tensor, torch.Tensor.clone, batch))
         count = len(self._fetched)
         if count == 1:
-            step = replace(step, batch_idx=batch_idx, dataloader_idx=dataloader_idx)
+            place = place._replace(batch_idx=batch_idx, dataloader_idx=dataloader_idx)
             self._moment = self._rng.read(), self._attributes  # fetching may draw, and a replay does not fetch
         else:  # the step's batch is now a list of them
             if count == 2:
                 earlier = [feed.as_part("batch[0]") for feed in earlier]
             feeds = earlier + [feed.as_part(f"batch[{count - 1}]") for feed in feeds]
-        self._latest = replace(self._latest, step=step, feeds=feeds, fetches=count)
+        self._latest = self._latest._replace(place=place, feeds=feeds, fetches=count)
         store.amend(self._latest, self._fetched if count > 1 else self._fetched[0], self._moment)
 
     def safely(self, action: Callable[..., object], *args: Any) -> None:
@@ -268,6 +252,7 @@ class Recorder:
         """Close the store, so that nothing more is recorded in this run."""
         store = self._store
         self._store = None
+        self.indices.quiet_until = -math.inf
         if store:
             store.close()
 
@@ -304,7 +289,7 @@ class Recorder:
                 f"{errors.headline(error)}. It came{where} before the first step, so there is nothing to replay."
             )
         if self._store and self._latest and isinstance(error, Exception):
-            cause = crash.cause_of(error, sticky, self._store.phase, self._latest.step)
+            cause = crash.cause_of(error, sticky, self._store.phase, self._latest.place.step)
             self._folder = self._store.save_bundle(cause, error, self.indices)
             if self._folder:
                 if _RESTART in getattr(error, "__notes__", ()):  # for a cell that catches it

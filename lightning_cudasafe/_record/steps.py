@@ -17,8 +17,8 @@ from .._report.announce import warn
 from .._util.device import Device, HostBuffer, Staging, devices_of, waits_allowed
 from .._util.memory import Buffer, host_bytes, is_dense
 from .memory_budget import MemoryBudget
+from .place import StepStart, unpack
 from .ring_buffer.index import RingBufferIndex
-from .ring_buffer.packing import pack, unpack
 from .ring_buffer.slots import RingBuffer, Slot
 
 _MOST_STEPS = 2000
@@ -92,28 +92,28 @@ class Steps:
             all(map(self._land, suspects))  # the crash writer can save only what is in the ring buffer
         self._in_use = None  # only now: freeing a pinned batch on a dead device aborts the process
 
-    def add(self, info: StepInfo, batch: Any, moment: Moment, stays_unchanged: bool) -> bool:
+    def add(self, start: StepStart, batch: Any, moment: Moment, stays_unchanged: bool) -> bool:
         """Record a step, and return whether it is time to `evict`.
 
         With `stays_unchanged`, the step will not write to its host tensors, so a thread may copy the large ones.
         """
-        self._suspects.append(self._hold(info, batch, moment, stays_unchanged))
+        self._suspects.append(self._hold(start, batch, moment, stays_unchanged))
         return self.size > self._evict_at
 
-    def amend(self, info: StepInfo, batch: Any, moment: Moment) -> None:
+    def amend(self, start: StepStart, batch: Any, moment: Moment) -> None:
         old = self._suspects[-1]
-        new = self._hold(info, batch, moment, stays_unchanged=False)
+        new = self._hold(start, batch, moment, stays_unchanged=False)
         self._release(old)
         old.slot = new.slot
         old.arriving = new.arriving
 
-    def _hold(self, info: StepInfo, batch: Any, moment: Moment, stays_unchanged: bool) -> _Held:
+    def _hold(self, start: StepStart, batch: Any, moment: Moment, stays_unchanged: bool) -> _Held:
         found: Found = {}
         buffers = plain_step(batch, moment, found)
         arriving = None
         if buffers is None:
             buffers, arriving = self._any_step(batch, moment)
-        slot = self._ring_buffer.reserve(sum(map(len, buffers)), pack(info))
+        slot = self._ring_buffer.reserve(sum(map(len, buffers)), start.packed())
         if arriving is None and stays_unchanged and max(map(len, buffers)) >= _LARGE_LEAF:
             buffers = [buffer if len(buffer) >= _LARGE_LEAF else bytes(buffer) for buffer in buffers]
             self._in_use = buffers, found
@@ -121,7 +121,7 @@ class Steps:
         elif arriving is None:
             self._ring_buffer.write(slot, buffers)
         self.size += slot.touched
-        return _Held(info.serial, info.step.global_step, slot, arriving)
+        return _Held(start.serial, start.place.global_step, slot, arriving)
 
     def _any_step(self, batch: Any, moment: Moment) -> tuple[list[Buffer], _Arriving | None]:
         with waits_allowed():  # for a sparse tensor

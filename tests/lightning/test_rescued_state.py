@@ -4,6 +4,7 @@ import os
 import shutil
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,9 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from lightning_cudasafe import CudaSafeCallback
+from lightning_cudasafe._data import indices
+from lightning_cudasafe._record import recent
+from lightning_cudasafe._record.snapshots import schedule
 
 LATE = 45  # in step 5 of 6
 
@@ -129,6 +133,35 @@ def test_a_recovered_job_ends_as_one_that_never_crashed(monkeypatch):
         results("cpu", recover=True)
     assert results("cpu", recover=True) == expected
     assert "resumes from the rescued state at global step 5" in Path("cudasafe/recovery.log").read_text()
+
+
+@pytest.mark.parametrize(("due_in", "resumed_at"), [("the step before", 3), ("the fetch", 4)])
+def test_a_snapshot_that_falls_due_by_the_clock_has_the_states_from_before_its_fetch(monkeypatch, due_in, resumed_at):
+    now = [0.0]
+    for module in (indices, recent, schedule):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    class Draws(Noisy):
+        def __call__(self, items):
+            now[0] += 1e6 * (due_in == "the fetch" and self.calls == 3)
+            batch = super().__call__(items)
+            return batch | {"x": batch["x"] + torch.rand(())}
+
+    class Waits(Model):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            now[0] += 1e6 * (due_in == "the step before" and batch_idx == 2)
+
+    def weights(**options):
+        pl.seed_everything(0, verbose=False)
+        model, data = Waits(), shuffled(Records(48, bad=[LATE], label=99), shuffle=False, collate_fn=Draws())
+        trainer("cpu", CudaSafeCallback(**options)).fit(model, data)
+        return [each.tolist() for each in model.parameters()]
+
+    expected = weights(skip={"by_loader": {"train": [LATE]}})
+    with pytest.raises(IndexError):
+        weights(recover=True)
+    assert weights(recover=True) == expected
+    assert f"resumes from the rescued state at global step {resumed_at}" in Path("cudasafe/recovery.log").read_text()
 
 
 class Pairs(Model):

@@ -19,11 +19,10 @@ from ..._bundle.manifest import loader_name
 from ..._data.lengths import known_length
 from ..._data.skip_list import SkipList, stage_of, with_the_commands
 from ..._data.skipping import misfit, refusal
+from ..._record.place import Place
 from ..._record.recent import Options
-from ..._record.recorder import Place
 from ..._recover.identity import supervisors_launch
 from ..._report import announce, delivery
-from ..._report.model import Step
 from ..._report.report import Report
 from ..._util.bugs import passes_on
 from ..._util.patches import Patches
@@ -312,7 +311,7 @@ class TrainerRun:
             else:  # a stream, which counts as one epoch
                 epoch = 0
                 window_start = state.global_step * accumulate
-            step = Step("train", epoch, window_start + self._in_window - 1, 0, state.global_step, self._state.rank)
+            place = Place("train", epoch, window_start + self._in_window - 1, 0, state.global_step, self._state.rank)
             call |= {
                 "is_last": self._has_ended_window,
                 "window": getattr(trainer, "current_gradient_accumulation_steps", accumulate),
@@ -322,9 +321,9 @@ class TrainerRun:
         else:
             stage = "predict" if self._stage == "predict" else "validate"
             epoch = max(math.ceil(epochs) - 1, 0)
-            step = Step(stage, epoch, self._eval_batches, self._eval_loader, state.global_step, self._state.rank)
+            place = Place(stage, epoch, self._eval_batches, self._eval_loader, state.global_step, self._state.rank)
             self._eval_batches += 1
             call |= {"args": args, "kwargs": kwargs}
             may_snapshot = self._entry != "train"
         batch = inputs if loaded_batch.on_host is None else loaded_batch.on_host
-        return Noted(batch, loaded_batch.feeds, Place(step), call, may_snapshot)
+        return Noted(batch, loaded_batch.feeds, place, call, may_snapshot)

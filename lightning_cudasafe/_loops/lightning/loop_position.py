@@ -15,7 +15,8 @@ from torch import Tensor
 from ..._bundle.resume import KEY
 from ..._bundle.run_state import LoopPosition
 from ..._data.places import read_samplers
-from ..._record.recorder import Place, Recorder
+from ..._record.place import Place
+from ..._record.recorder import Recorder
 from ..._record.run_state.changes import Changes, SavedChanges
 from ..._report.announce import warn
 from ..._util.bugs import passes_on

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..._record.recorder import Place, Recorder
-from ..._report.model import Step
+from ..._record.place import Place
+from ..._record.recorder import Recorder
 from ..._util.patches import Patches
 
 _HOST_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
@@ -111,8 +111,19 @@ class Taps:
             self._last_update = update
         else:  # within fit, a snapshot in eval mode would not serve the training steps after it
             may_snapshot = trainer.state.fn != "fit"
-        step = Step(stage, trainer.current_epoch, batch_idx, dataloader_idx, update, trainer.strategy.global_rank)
-        return Place(step, loaders, epoch_length(trainer), trainer.accumulate_grad_batches), may_snapshot
+        rank = trainer.strategy.global_rank
+        place = Place(
+            stage,
+            trainer.current_epoch,
+            batch_idx,
+            dataloader_idx,
+            update,
+            rank,
+            loaders,
+            epoch_length(trainer),
+            trainer.accumulate_grad_batches,
+        )
+        return place, may_snapshot
 
 
 def tap_loaders(trainer: Any, patches: Patches, watch: Callable[[Any, list[Any]], None]) -> None:

@@ -9,9 +9,8 @@ import torch
 
 from ... import _attach
 from ..._data.skipping import refusal
-from ..._record.recorder import Place
+from ..._record.place import Place
 from ..._report import announce, delivery
-from ..._report.model import Step
 from ..._report.report import Report
 from ..._util.bugs import passes_on
 from ..._util.uncompiled import hidden_from_dynamo
@@ -244,12 +243,19 @@ class Run:
         self._latest_batch = stream, stream.batch_idx
         self._accumulated += is_training and self._updates.goes_on_accumulating
         global_step = self._training_steps - self._accumulated
-        step = Step(stream.stage, stream.epoch, stream.batch_idx, stream.number, global_step, self._state.rank)
+        place = Place(
+            stream.stage,
+            stream.epoch,
+            stream.batch_idx,
+            stream.number,
+            global_step,
+            self._state.rank,
+            function=call["function"],
+        )
         self._state.is_mid_update = self._updates.is_mid_update
         may_snapshot = self._updates.may_snapshot and (is_training or not self._training_steps)
         self._training_steps += is_training
         call["is_moved"] = on_host is not None
-        place = Place(step, function=call["function"])
         return Noted(batch if on_host is None else on_host, feeds, place, call, may_snapshot, is_new or is_rebuilt)
 
     def _after(self) -> None:

@@ -17,8 +17,9 @@ from ..._data.skip_list import SkipList, stage_of
 from ..._data.skipping import Skipped, Skipping, misfit, refusal
 from ..._diagnose.options import DEFAULT_TIME_LIMIT
 from ..._launch.after_crash import CrashHandler
+from ..._record.place import Place
 from ..._record.recent import Options, RecentStore
-from ..._record.recorder import Place, Recorder, warn_of_stopping
+from ..._record.recorder import Recorder, warn_of_stopping
 from ..._record.ring_buffer.index import FORWARD
 from ..._report import announce, delivery
 from ..._report.report import Report
@@ -145,11 +146,12 @@ class Session:
             self._forget_exception()
             if noted.must_snapshot:
                 recorder.demand_snapshot()
-            recorder.begin_step(noted.batch, noted.place, noted.may_snapshot, feeds=noted.feeds, call=call)
+            recorder.begin_step(
+                noted.batch, noted.place, noted.may_snapshot, feeds=noted.feeds, call=call, phase=FORWARD
+            )
         except BaseException as error:  # the device's, or a loss that is not finite
             self.close(error)
             raise
-        recorder.enter(FORWARD)
         self.is_in_step = True
 
     def end_step(self, error: BaseException | None = None) -> None:

@@ -70,9 +70,10 @@ class Variables:
             self._visit(value.__self__, f"{path}.self", _names_of(value), depth)
         elif kind is partial:
             self._visit(value.func, f"{path}.", names, depth)
-            for key in (*range(len(value.args)), *value.keywords):
-                holder = value if type(key) is int else value.keywords
-                self._add(f"{path}.{'argument ' * (holder is value)}{key}", holder, key, _names_of(value), depth)
+            for index in range(len(value.args)):
+                self._add(f"{path}.argument {index}", value, index, _names_of(value), depth)
+            for key in value.keywords:
+                self._add(f"{path}.{key}", value.keywords, key, _names_of(value), depth)
         elif kind is dict:
             for key in list(value) if len(value) <= _LONGEST else [name for name in _in_order(names) if name in value]:
                 if type(key) in (str, int):
@@ -93,8 +94,8 @@ class Variables:
         self.functions.append(function)
         names = _names_in(code)
         scope = function.__globals__
-        for name in _in_order(names):
-            if name in scope and name[:2] != "__":
+        for name in filter(scope.__contains__, _in_order(names)):
+            if not name.startswith("__"):
                 self._add(f"{path}.{name}", scope, name, names, depth)
         for index, cell in enumerate(function.__closure__ or ()):
             self._add(f"{path}.{code.co_freevars[index]}", cell, None, names, depth)

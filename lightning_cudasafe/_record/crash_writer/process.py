@@ -25,8 +25,8 @@ from ..._bundle.saving import remove_partial
 from ..._live import ring
 from ..._report.wording import command, printable
 from ..._util.bugs import PACKAGE
+from ..place import unpack
 from ..ring_buffer.index import Entry, RingBufferIndex, loop_events_in
-from ..ring_buffer.packing import unpack
 from ..ring_buffer.split_snapshots import SplitSnapshot, with_snapshots_joined
 
 _LONGEST_HOLD = 30  # seconds; then the process may die, and saving goes on
@@ -152,7 +152,7 @@ def _parts(entries: list[Entry]) -> BundleParts:
         if not entry.is_whole:
             continue
         info = entry.info()
-        if isinstance(info, tuple):  # a packed StepInfo
+        if isinstance(info, tuple):  # a PackedStep
             then = loop_events_in(entry.then)
             info = replace(unpack(info), suspect=not entry.confirmed, finite_loss=entry.finite_loss, then=then)
         file = info.info.file if isinstance(info, SplitSnapshot) else info.file

@@ -36,8 +36,8 @@ _ROWS = 2**15  # more than the steps that are kept and those that a launch queue
 _WIDTH = 8  # words in a row. Row 0 is the header.
 _TABLE = _ROWS * _WIDTH * STAMP.size
 _LOSSES = 2000  # the latest, in a ring behind the table
-_LOSS = struct.Struct("qdd")  # the global step before a step, its loss, and the learning rate
-_SIZE = _TABLE + _LOSSES * _LOSS.size
+_LOSS = 3  # doubles: the global step before a step, its loss, and the learning rate
+_SIZE = _TABLE + _LOSSES * _LOSS * struct.calcsize("d")
 _PHASE, _NOTICE, _CRASH_WRITER, _LOSS_COUNT, _LENDER, _LENT_RING_BUFFER, _JOB = range(7)
 _STAMP, _FILE, _OFFSET, _LENGTH, _NOTE, _STATE, _THEN = range(7)
 _WATCHING, _READING, _DONE = range(3)
@@ -95,6 +95,7 @@ class RingBufferIndex:
         self.file = file
         self._memory = mmap.mmap(-1 if file is None else file, _SIZE)
         self._words = memoryview(self._memory).cast("q")
+        self._losses = memoryview(self._memory)[_TABLE:].cast("d")
         self._free = list(range(_TABLE // STAMP.size - _WIDTH, 0, -_WIDTH))
         self._stamps = int.from_bytes(os.urandom(7))  # unlike whatever a reused slot held before
 
@@ -119,8 +120,12 @@ class RingBufferIndex:
         row = self._free.pop()
         words = self._words
         self._stamps += 1
-        words[row + _FILE], words[row + _OFFSET], words[row + _LENGTH] = file, offset, length
-        words[row + _NOTE], words[row + _STATE], words[row + _THEN] = note, _UNCONFIRMED, 0
+        words[row + _FILE] = file
+        words[row + _OFFSET] = offset
+        words[row + _LENGTH] = length
+        words[row + _NOTE] = note
+        words[row + _STATE] = _UNCONFIRMED
+        words[row + _THEN] = 0
         words[row + _STAMP] = self._stamps
         return row, STAMP.pack(self._stamps)
 
@@ -137,15 +142,18 @@ class RingBufferIndex:
 
     def add_loss(self, global_step: int, loss: float, rate: float) -> None:
         count = self._words[_LOSS_COUNT]
-        _LOSS.pack_into(self._memory, _TABLE + count % _LOSSES * _LOSS.size, global_step, loss, rate)
+        at = count % _LOSSES * _LOSS
+        self._losses[at] = global_step
+        self._losses[at + 1] = loss
+        self._losses[at + 2] = rate
         self._words[_LOSS_COUNT] = count + 1
 
     def history(self) -> list[tuple[int, Value, float | None]]:
         """Return the global step, the loss and the learning rate of recent steps, oldest first."""
         count = self._words[_LOSS_COUNT]
-        places = (_TABLE + at % _LOSSES * _LOSS.size for at in range(max(count - _LOSSES, 0), count))
-        rows = (_LOSS.unpack_from(self._memory, place) for place in places)
-        return [(step, as_value(loss), rate if math.isfinite(rate) else None) for step, loss, rate in rows]
+        places = (at % _LOSSES * _LOSS for at in range(max(count - _LOSSES, 0), count))
+        rows = (self._losses[at : at + _LOSS] for at in places)
+        return [(int(step), as_value(loss), rate if math.isfinite(rate) else None) for step, loss, rate in rows]
 
     def remove(self, row: int) -> None:
         self._words[row + _STAMP] = 0
@@ -168,7 +176,8 @@ class RingBufferIndex:
         return self._entries()
 
     def lend(self, ring_buffer: int, job: str) -> None:
-        self._words[_LENT_RING_BUFFER], self._words[_JOB] = ring_buffer, zlib.crc32(job.encode())
+        self._words[_LENT_RING_BUFFER] = ring_buffer
+        self._words[_JOB] = zlib.crc32(job.encode())
         self._words[_LENDER] = os.getpid()
 
     def lent_by(self, process: int, job: str) -> int | None:
@@ -193,6 +202,7 @@ class RingBufferIndex:
 
     def close(self) -> None:
         self._words.release()
+        self._losses.release()
         self._memory.close()
         if self.file is not None:
             os.close(self.file)

@@ -14,6 +14,11 @@ class ByClock:
     def __init__(self) -> None:
         self._due = -math.inf
 
+    @property
+    def quiet_until(self) -> float:
+        """The time before which the schedule need not be asked, as `time.monotonic` gives it."""
+        return self._due
+
     def begin_step(self, stage: str) -> None:
         pass
 
@@ -45,6 +50,8 @@ class ByCount(ByClock):
     Several ranks keep to its multiples, or one late snapshot would put them out of step for good.
     """
 
+    quiet_until = -math.inf
+
     def __init__(self, every: int, keeps_to_multiples: bool) -> None:
         self._every = every
         self._due = 0
@@ -71,6 +78,8 @@ class OnGrid(ByClock):
     The interval is a power of two, from the mean time of a step and the estimated cost, which the ranks have in
     common. Should two round it differently, one's steps are still among the other's, and the next may agree again.
     """
+
+    quiet_until = -math.inf
 
     def __init__(self) -> None:
         self._steps = -1

@@ -95,6 +95,7 @@ class Snapshots:
         self._local_rank_zero: LocalRankZero | None = None  # set on the ranks that leave their weights to it
         self._pickling_times = deque([0.0], maxlen=2)
         self._functions = 0
+        self.quiet_until = -math.inf  # before this time, a step needs no attention
         self.oldest = 0  # this and the next are serials of snapshots that are held
         self.newest_finite = 0
         if setup.job and setup.ranks.get("num_devices", 1) > 1 and loop.sharded is None:
@@ -104,9 +105,10 @@ class Snapshots:
         """Ask for a snapshot at the next step, because the loop has a new step function."""
         self._is_demanded = True
         self._functions += 1
+        self.quiet_until = -math.inf
 
     def needs_attention(self, serial: int, stage: str) -> bool:
-        """Whether to call `consider`. It is asked once in each step."""
+        """Whether to call `consider`. It is asked once in each step after `quiet_until`."""
         self._schedule.begin_step(stage)
         return self._is_first(serial, stage) or self._schedule.is_due(serial) or self._pending is not None
 
@@ -125,6 +127,8 @@ class Snapshots:
             else:
                 self._schedule.missed()
             self._poll()
+        is_idle = self._has_trained and self._pending is None
+        self.quiet_until = self._schedule.quiet_until if is_idle else -math.inf
 
     @property
     def size(self) -> int:
