@@ -155,7 +155,7 @@ def attempt(trials: Trials, trial: Trial, share: float = 1) -> Attempt:
     purpose = "replaying without weights" if trial.shape_only else f"replaying on {device}"
     if len(trial.steps) - len(trials.manifest.suspects) > _FEW_STEPS:
         share = min(share, _LONG_TRIALS_SHARE)
-    outcome = trials.run(trial, purpose, share_of_time=share)
+    outcome = trials.run(replace(trial, notes_asking=True), purpose, share_of_time=share)
     if outcome.failure is None:
         outcome = replace(outcome, trial_error=outcome.trial_error or outcome.missing_kernel or outcome.missing_values)
         return Attempt(Result.PASSED if outcome.passed else Result.TRIAL_ERROR, trial, outcome)

@@ -31,6 +31,7 @@ class Placement:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._on_device: set[StorageWeakRef] = set()
+        self.sees_calls = True
         self.has_asked = False  # If the step asked where it runs, it may have taken another branch than in the run.
 
     @contextmanager
@@ -39,7 +40,7 @@ class Placement:
             side -= {storage for storage in side if storage.expired()}
         self._on_device |= _storages([*self._module.parameters(), *self._module.buffers()])
         trace_function = sys.gettrace()
-        sys.settrace(self._see_call)
+        sys.settrace(self._see_call if self.sees_calls else trace_function)
         try:
             yield
         finally:

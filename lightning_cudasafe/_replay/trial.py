@@ -73,6 +73,7 @@ class Trial:
     tapes_all: bool = False  # as far as memory allows: a hook may use what any step of the epoch left
     follows: Failure | None = None  # if set, trace every index that the last step gives to this failure's table
     runs_callbacks: bool = True
+    notes_asking: bool = False  # find out `asked_for_cuda`. That slows down all Python code in the step
     before_step: Callable[[StepInfo, LoopState], None] | None = None
 
     def with_batch(self, serial: int, batch: object) -> "Trial":
@@ -240,6 +241,8 @@ class Replayer:
             lambda: outcome.hooks.running,
             trial.follows,
         )
+        if tracer.placement:
+            tracer.placement.sees_calls = trial.notes_asking
 
         def note_loss(loss: torch.Tensor) -> None:
             if (size := tracer.read(loss)) is not None:

@@ -122,7 +122,7 @@ class StepSearch:
         def fails(serials: Sequence[int], purpose: str = "searching the steps") -> bool:
             nonlocal outcome
             trial = replace(whole, steps=[*(by_serial[serial] for serial in serials), last])
-            tried = self._trials.run(trial, purpose)
+            tried = self._trials.run(replace(trial, notes_asking=True), purpose)
             if tried.trial_error and self._trials.stop:
                 raise Stopped
             if tried.repeats(case.failure) and len(trial.steps) <= len(case.trial.steps):
