@@ -73,6 +73,11 @@ class Suspect:
         return None if self.holders and None in owners else sorted({row for found in owners for row in found or ()})
 
     @property
+    def are_all_in_the_operand(self) -> bool:
+        """Whether each accused sample gave the failing call a bad value. Another might fail only in a later call."""
+        return self.is_certain and len(self._rows) == len(self.accused) and self._rows == set(self.traced_rows or ())
+
+    @property
     def has_only_bad_rows(self) -> bool:
         """Whether every row is bad and no batch has passed, so that there is nothing sound to compare with."""
         size = self.batch.layout.size if self.batch.layout else 0

@@ -5,6 +5,7 @@ import pickle
 import platform
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,14 +24,10 @@ from .._util.signals import unwinding
 from .request import MODEL, QUESTION, READING, RECORDS, Request
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from torch import nn
-
     from .._report.bisection import Bisection
     from .datasets import Datasets
 
-    FreshModel = nn.Module | Callable[[], nn.Module] | str  # a string is the command's "module:factory"
+FreshModel = Callable[..., object] | str  # a module, a function that builds one, or the command's "module:factory"
 
 _TIME_FOR_IMPORTS = 45  # seconds, on top of the limit
 
@@ -39,7 +36,7 @@ def replay(
     path: str | os.PathLike[str],
     *,
     device: str = "cpu",
-    model: "FreshModel | None" = None,
+    model: FreshModel | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> Report:
     """Run a bundle's suspect steps again in a fresh process, and diagnose the failure.
@@ -61,7 +58,7 @@ def replay(
 
 
 def diagnose_bundle(
-    folder: Path, device: str, model: "FreshModel | None", time_limit: float, datasets: "Datasets | None" = None
+    folder: Path, device: str, model: FreshModel | None, time_limit: float, datasets: "Datasets | None" = None
 ) -> Report:
     """Diagnose a bundle. Only the crashed process has `datasets`."""
     deadline = time.monotonic() + time_limit

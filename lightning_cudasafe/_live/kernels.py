@@ -269,8 +269,10 @@ def _after(error: Exception, entry: int | None, rule: str, arguments: Arguments,
 
 
 def _first_of(arguments: Arguments) -> Tensor | None:
-    """Return the first argument, which says where the op runs, or None if it is no plain tensor with values."""
-    first: Tensor = next(iter(arguments.values()))
+    """Return the first tensor, which says where the op runs, or None if it is no plain tensor with values."""
+    first = next(filter(torch.is_tensor, arguments.values()), None)
+    if first is None:
+        return None
     if type(first).__torch_dispatch__ is not Tensor.__torch_dispatch__ or first.layout is not torch.strided:
         return None
     return None if first.is_meta or first.is_nested else first

@@ -1,6 +1,5 @@
 """A run's store: recent steps and snapshots in memory, with a crash writer beside them, until they are saved."""
 
-import math
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -80,7 +79,6 @@ class RecentStore:
         dirpath = self._pending.dirpath
         self._budget = MemoryBudget(options.memory_budget, setup.ranks.get("num_devices", 1), self._held)
         self._is_snapshotting = options.has_steps
-        self.quiet_until = -math.inf
         self._stage = ("", 0)
         self._link: CrashWriterLink | None = None
         self._witness: Witnessing | None = None
@@ -108,6 +106,10 @@ class RecentStore:
     def phase(self) -> str:
         return self._index.phase
 
+    @property
+    def quiet_until(self) -> float:
+        return self._snapshots.quiet_until
+
     def poll(self, has_ended: bool = False) -> None:
         self._steps.poll(has_ended)
         if self._options.stop_on_nonfinite and (info := self._steps.first_nonfinite) is not None:
@@ -122,7 +124,6 @@ class RecentStore:
         is_quiet = time.monotonic() < self._snapshots.quiet_until or not self._is_snapshotting
         if not is_quiet and self._snapshots.needs_attention(serial, place.stage):
             self._snapshot(serial, place.step, may_snapshot)
-            self.quiet_until = self._snapshots.quiet_until
             should_evict = True
         if should_evict:
             oldest = self._snapshots.oldest if self._options.has_steps else serial - _STEPS_FOR_LEADS

@@ -39,7 +39,9 @@ _RESTART = "The GPU cannot be used again in this process: restart the kernel bef
 class Store(Protocol):
     """Where steps and snapshots are kept: the recent ones in memory, or for a bisect a whole epoch on disk."""
 
-    quiet_until: float  # no snapshot falls due before this time, as `time.monotonic` gives it
+    @property
+    def quiet_until(self) -> float:
+        """No snapshot falls due before this time, as `time.monotonic` gives it."""
 
     @property
     def phase(self) -> str: ...

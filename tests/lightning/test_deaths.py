@@ -168,6 +168,11 @@ def test_where_the_witness_agrees_no_device_is_needed(gpu, tmp_path):
     assert replay_without_a_gpu(unwitnessed(bundle)).culprit.confirmed is None
 
 
+def test_the_witness_says_nothing_of_a_model_that_is_mended_on_the_device(gpu, tmp_path):
+    bundle = crash(tmp_path, gpu, StricterOnCpu(lambda self, x: False), loader(bad=[45], label=-1))
+    assert replay(bundle, model=StricterOnCpu()).culprit is None
+
+
 def test_the_witness_does_not_vouch_for_a_later_sample_that_only_the_cpu_rejects(gpu, tmp_path):
     data = labelled(bad=[43])
     data.tensors[1][45] = -1

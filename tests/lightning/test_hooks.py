@@ -241,6 +241,25 @@ def test_nobody_is_accused_when_a_guard_that_cannot_run_has_made_the_bad_value(t
     )
 
 
+class TwoTables(Classifier):
+    def __init__(self, is_shared):
+        super().__init__()
+        self.first = torch.nn.Embedding(CLASSES, 2)
+        self.second = self.first if is_shared else torch.nn.Embedding(CLASSES, 2)
+
+    def training_step(self, batch, batch_idx):
+        return (self.first(batch[1]) + self.second(batch[0])).sum()
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_masked_record_is_not_taken_for_the_same_value_in_another_field(tmp_path, device, is_shared):
+    masked, unmasked = torch.arange(48) % CLASSES, torch.arange(48) % CLASSES
+    masked[18] = unmasked[BAD] = CLASSES
+    data = DataLoader(list(zip(unmasked, masked, strict=True)), 8)
+    clamps = CannotRun(lambda ids: ids.clamp_(max=CLASSES - 1))
+    assert accused(replay(crash(tmp_path, device, TwoTables(is_shared), data, callbacks=[clamps]))) in ([BAD], None)
+
+
 def test_a_callback_whose_code_is_gone_costs_nothing(tmp_path, monkeypatch):
     Path("tracker.py").write_text("import pytorch_lightning as pl\nclass Tracks(pl.Callback): ...")
     monkeypatch.syspath_prepend(tmp_path)

@@ -25,16 +25,21 @@ def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
     missing = [name for name, kind in case.outcome.hooks.missing_altering_hooks.items() if matters[kind]]
     if not (missing and finding.conclusion.blame):
         return PASSED
-    # No hook has prevented the failure that the run died of. But if several samples fail, a hook may have masked one.
-    is_only_one = bool(suspect and suspect.proof and len(suspect.accused) == 1 and not finding.accomplices)
-    if case.trials.was_witnessed(case.failure) and (is_only_one or finding.holds_the_value):
+    nobody = failed(None, f"Nobody is accused: {listed(missing, 3)} did not run in the replay, and may prevent this.")
+    # No hook has prevented what the run died of. That says nothing if the step fails without the accused samples too.
+    if suspect is None or suspect.proof is None or suspect.proof.then or finding.accomplices:
+        return nobody
+    is_only_one = len(suspect.accused) == 1
+    if case.trials.was_witnessed(case.failure) and (is_only_one or suspect.are_all_in_the_operand):
         return PASSED
-    if _ended_the_run(case) and is_only_one and (finding.holds_the_value or through_gradients):
-        return PASSED
-    return failed(None, f"Nobody is accused: {listed(missing, 3)} did not run in the replay, and may prevent this.")
+    if not (is_only_one and _may_have_ended_the_run(case) and (finding.holds_the_value or through_gradients)):
+        return nobody
+    if case.trials.manifest.cause.device_died:  # its error does not say what failed
+        return unknown(f"But {listed(missing, 3)} did not run in the replay, and may prevent this.")
+    return PASSED
 
 
-def _ended_the_run(case: Case) -> bool:
+def _may_have_ended_the_run(case: Case) -> bool:
     """Whether the failure is in the run's last step, and has the words of the run's exception if that was one."""
     manifest = case.trials.manifest
     is_same_error = manifest.cause.kind != "exception" or case.failure.error == manifest.cause.headline

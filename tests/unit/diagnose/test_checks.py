@@ -139,8 +139,8 @@ def test_a_bad_record_passes_every_check(step, collate):
     assert (not_passed(finding), named(finding)) == ({}, ("sample", [13], True))
 
 
-def test_a_missing_hook_has_not_prevented_the_only_value_that_could_end_the_run():
-    assert named(FakeRun(BAD, outcome={"hooks": HOOK}).judged()) == ("sample", [13], True)
+def test_with_a_missing_hook_and_no_witness_the_only_value_that_could_kill_the_device_is_not_confirmed():
+    assert named(FakeRun(BAD, outcome={"hooks": HOOK}).judged()) == ("sample", [13], None)
 
 
 def test_a_missing_hook_may_have_prevented_a_failure_before_the_runs_last_step():
