@@ -136,6 +136,9 @@ def _with_tensors(outline: Any, path: str, stored: dict[str, Tensor]) -> object:
     return stored[path].clone() if path in stored else outline
 
 
+used_placeholders: list[str] = []  # the kinds that were asked for, since the code that asks may catch the error
+
+
 class PlaceholderUsed(Exception):
     """The step needs something that was not saved."""
 
@@ -157,6 +160,7 @@ class Placeholder:
 
     @passes_on
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        used_placeholders.append(self._kind)
         raise PlaceholderUsed(f"the step uses a {self._kind}, which could not be saved")
 
     __call__ = __getitem__ = __iter__ = __next__ = _refuse

@@ -52,9 +52,11 @@ class LoaderPlace:
         self._reach("first draw")
         saved = self._saved
         if saved and saved["given"]:
-            for _ in range(saved["given"]):
-                draw()
-            rng.set_states(saved["before_fetch"], CPU)  # a dataset may draw as it loads
+            try:
+                for _ in range(saved["given"]):
+                    draw()
+            finally:  # also if the loader has run out, as the shorter of two may have
+                rng.set_states(saved["before_fetch"], CPU)  # a dataset may draw as it loads
 
     def before_fetch(self, *, notes_states: bool) -> bool:
         """Count a fetch, and return whether `save` will be able to give the place from before it."""

@@ -97,8 +97,10 @@ def _agrees(report: Report, fault: WitnessedFault, step: Step | None) -> bool:
     if is_same_op + is_same_line + is_same_module < 2:
         return False
     is_copied = report.is_copied and isinstance(report.value, int)
-    operand = fault.violation.operand
-    return not is_copied or fault.reduction is not None or holds(operand, operand.new_tensor([report.value]))
+    if not is_copied or fault.reduction is not None:
+        return True
+    bad = fault.violation.operand[fault.violation.offending]
+    return holds(bad, bad.new_tensor([report.value]))
 
 
 def _without_a_field(report: Report, fault: WitnessedFault, match: Match | None) -> Report:

@@ -39,6 +39,11 @@ class HookLog:
     def missing_altering_hooks(self) -> dict[str, str]:
         return {name: kind for name, kind in self.altering_hooks.items() if name in self.skipped}
 
+    def leave_out(self, name: str, may_change: str, reason: str) -> None:
+        """Note that something did not run which may change the step, as an altering hook may."""
+        self.skipped[name] = reason
+        self.altering_hooks[name] = may_change
+
     def is_the_runs(self, error: BaseException) -> bool:
         """Whether this is the exception that ended the run, by its type and its line or its words."""
         if self.cause is None or type(error).__name__ != self.cause.type:

@@ -283,6 +283,7 @@ class Replayer:
                 before = _host_generators() if info is trial.steps[-1] or tape else None
                 if tape is not None and info.serial in taped:
                     tape.begin_step(info.serial, leaves_of(batch))
+                revive.used_placeholders.clear()
                 try:
                     with tracer.watching(info.serial, tape if info.serial in taped else None):
                         runner.run(info, batch)
@@ -294,6 +295,8 @@ class Replayer:
                     if not (trial.passes_missing_kernels and kernels.imitates_device and lacks_kernel(error, True)):
                         raise
                     outcome.missing_kernel = TrialError.of(error)
+                for kind in revive.used_placeholders:  # the step has caught the error, and gone on without it
+                    outcome.hooks.leave_out(f"The step's use of a {kind}", "batch", "it could not be saved")
                 if tracer.caught is not None or (trial.further_batches and tracer.silent):
                     break
                 if outcome.poisoned_at is None and info is not trial.steps[-1] and _nonfinite(runner) - nonfinite:

@@ -173,6 +173,17 @@ def test_the_witness_says_nothing_of_a_model_that_is_mended_on_the_device(gpu, t
     assert replay(bundle, model=StricterOnCpu()).culprit is None
 
 
+def test_a_value_that_the_device_ignored_is_not_taken_for_the_one_that_the_witness_saw(gpu, tmp_path):
+    class IgnoresAnother(Classifier):
+        def loss(self, batch):
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1], ignore_index=255 if self.on_gpu else -1)
+
+    data = labelled(bad=[45], label=-1)
+    data.tensors[1][43] = 255
+    report = replay_without_a_gpu(crash(tmp_path, gpu, IgnoresAnother(), DataLoader(data, 8)))
+    assert (report.value, report.culprit.dataset_indices) == (-1, [45])
+
+
 def test_the_witness_does_not_vouch_for_a_later_sample_that_only_the_cpu_rejects(gpu, tmp_path):
     data = labelled(bad=[43])
     data.tensors[1][45] = -1

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -239,6 +240,31 @@ def test_nobody_is_accused_when_a_guard_that_cannot_run_has_made_the_bad_value(t
         replay(crash(tmp_path, "cpu", Classifier(), DataLoader(data, 8), callbacks=[CannotRun(relabel)])).culprit
         is None
     )
+
+
+def mask_if_possible(markers, labels):
+    with suppress(Exception):
+        labels.masked_fill_(labels == next(markers), -100)
+
+
+@pytest.mark.parametrize("place", ["callback", "step"])
+def test_nobody_is_accused_when_a_guard_catches_its_own_failure_to_run(tmp_path, place):
+    class Masks(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if place == "callback":
+                mask_if_possible(module.markers, batch[1])
+
+    class MasksToo(Classifier):
+        def training_step(self, batch, batch_idx):
+            if place == "step":
+                mask_if_possible(self.markers, batch[1])
+            return self.loss(batch)
+
+    model = MasksToo()
+    model.markers = (255 for _ in range(99))
+    report = replay(crash(tmp_path, "cpu", model, with_a_harmless_255(), callbacks=[Masks()]))
+    assert (report.verdict, report.culprit) == ("reproduced", None)
+    assert "hooks" in [caveat.code for caveat in report.caveats]
 
 
 class TwoTables(Classifier):

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.utilities import CombinedLoader
 from support import TESTS, trainer
 from support.recovery_cases import Counting, Model, Records, counted_records, shuffled
 from torch import nn
@@ -162,6 +163,26 @@ def test_a_snapshot_that_falls_due_by_the_clock_has_the_states_from_before_its_f
         weights(recover=True)
     assert weights(recover=True) == expected
     assert f"resumes from the rescued state at global step {resumed_at}" in Path("cudasafe/recovery.log").read_text()
+
+
+@pytest.mark.parametrize("mode", ["max_size", "max_size_cycle"])
+def test_a_job_is_resumed_after_the_shorter_of_two_loaders_has_run_out(mode):
+    class Draws(Model):
+        def training_step(self, batch, batch_idx):
+            return sum(self.loss(each) for each in batch.values() if each) * torch.rand(())
+
+    def weights(**options):
+        pl.seed_everything(0, verbose=False)
+        model = Draws()
+        loaders = {"long": shuffled(Records(48, bad=[LATE], label=99), shuffle=False), "short": shuffled(Records(16))}
+        trainer("cpu", CudaSafeCallback(anchor_every=1, **options)).fit(model, CombinedLoader(loaders, mode))
+        return [each.tolist() for each in model.parameters()]
+
+    expected = weights(skip={"by_loader": {"train batch['long']": [LATE]}})
+    with pytest.raises(IndexError):
+        weights(recover=True)
+    assert weights(recover=True) == expected
+    assert "resumes from the rescued state at global step 5" in Path("cudasafe/recovery.log").read_text()
 
 
 class Pairs(Model):

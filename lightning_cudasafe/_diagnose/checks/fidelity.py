@@ -20,7 +20,8 @@ def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
     is_earlier = (
         finding.culprit is not None and suspect is not None and suspect.batch.info.serial != case.failure.serial
     )
-    through_gradients = is_earlier or (origin is not None and origin.site.backward)
+    has_bad_weights = case.outcome.poisoned_at is not None and not finding.holds_the_value
+    through_gradients = is_earlier or has_bad_weights or (origin is not None and origin.site.backward)
     matters = {"batch": True, "values": not finding.holds_the_value, "gradients": through_gradients}
     missing = [name for name, kind in case.outcome.hooks.missing_altering_hooks.items() if matters[kind]]
     if not (missing and finding.conclusion.blame):

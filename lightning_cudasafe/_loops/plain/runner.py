@@ -145,8 +145,7 @@ class PlainRunner:
                 )
 
     def _note_not_replayed(self, name: str, kind: str) -> None:
-        self._hooks.skipped[name] = "it is outside the step"
-        self._hooks.altering_hooks[name] = kind
+        self._hooks.leave_out(name, kind, "it is outside the step")
 
     def _borrow_functions(self) -> None:
         """Take the step functions that this snapshot lacks from a later one.

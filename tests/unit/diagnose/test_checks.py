@@ -150,6 +150,12 @@ def test_a_missing_hook_may_have_prevented_a_failure_before_the_runs_last_step()
     assert named(run.judged()) == (None, None, None)
 
 
+def test_the_model_is_not_blamed_for_weights_that_a_missing_hook_may_have_kept_finite():
+    hooks = HookLog(skipped={"Clips.step": ""}, altering_hooks={"Clips.step": "gradients"})
+    assert named(FakeRun(AT_STEP_3, drifts, outcome={"poisoned_at": 2}).judged())[0] == "model"
+    assert named(FakeRun(AT_STEP_3, drifts, outcome={"poisoned_at": 2, "hooks": hooks}).judged())[0] is None
+
+
 def test_a_missing_hook_may_have_changed_what_a_value_is_computed_from():
     assert named(FakeRun(BAD, computes, outcome={"hooks": HOOK}).judged()) == (None, None, None)
 
