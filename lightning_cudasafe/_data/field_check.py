@@ -17,8 +17,9 @@ from .._bundle.containers import children, is_within, walk
 from .._bundle.manifest import Feed, Manifest, StepInfo
 from .._ops.edits import others_than
 from .._ops.layout import leaves_of
+from .._ops.ops import is_embedding
 from .._ops.rules.fixes import MARKERS
-from .._ops.table_fields import is_embedding, sequences_of_length
+from .._ops.table_fields import sequences_of_length
 from .._report.model import BatchField, ValidRange, Value, as_value
 from .._report.report import Report
 from .._report.wording import listed

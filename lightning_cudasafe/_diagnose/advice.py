@@ -3,9 +3,10 @@
 import re
 
 from .._ops.failure import KERNEL_FAULT, Failure
+from .._ops.ops import is_embedding
 from .._ops.provenance import Hit, Start
-from .._ops.rules.fixes import MARKERS, UNDEFINED
-from .._ops.table_fields import is_embedding, sequences_of_length
+from .._ops.rules.fixes import MARKERS, UNDEFINED, too_small
+from .._ops.table_fields import sequences_of_length
 from .._report.wording import listed, number, share
 from .conclusion import Discovery
 from .count import needed_size
@@ -81,8 +82,8 @@ def model_fix(failure: Failure, finding: Finding) -> str | None:
         )
     if field := _varying_field_of_that_size(failure, finding):
         return (
-            f"What it indexes has {failure.size} entries, as {field} has in this batch. So the index points past the "
-            "data: correct it, or supply the entries that are missing."
+            f"The indexed tensor has {failure.size} entries, as {field} has in this batch. So the index points past "
+            "the data: correct it, or supply the entries that are missing."
         )
     is_marker = failure.value in MARKERS and not (lead and _ARITHMETIC & {link.name for link in lead.chain[1:]})
     if "one_hot" in str(failure.site.op) and failure.value >= failure.size and failure.value not in MARKERS:
@@ -217,10 +218,8 @@ def _varying_field_of_that_size(failure: Failure, finding: Finding) -> str | Non
 def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: int, size: int) -> str | None:
     ops = {link.name for link in lead.chain[1:]} if lead else set()
     is_copied = lead is not None and lead.copied
-    is_label = failure.rule == "label_out_of_range"
-    unit = "rows" if is_embedding(failure.site.op) else "entries"
-    rows = _needed(failure, finding, "outputs" if is_label else unit)
-    target = "the head" if is_label else "what it indexes"
+    target, unit = too_small(failure.rule, failure.site.op)
+    rows = _needed(failure, finding, unit)
     if finding.has_found(Discovery.TOGETHER) and value >= size:
         return (
             f"Together they need {rows}, and there are {size}. Raise that limit, or make batches that stay within it."
@@ -243,7 +242,7 @@ def _for_an_index(failure: Failure, finding: Finding, lead: Hit | None, value: i
     if is_copied and value < 0:
         return f"If {value} marks padding or a missing value, map it to a valid one and mask the result."
     if is_copied:
-        return f"If such values are real, what they index needs {rows}, and has {size}."
+        return f"If such values are real, {target} needs {rows}, and has {size}."
     if finding.conclusion.blame == "batch":
         return None
     computed = f"The value is computed from {lead.path}" if lead else "The value is computed in the step"

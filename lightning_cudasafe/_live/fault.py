@@ -81,7 +81,7 @@ def report_of(finding: WitnessedFault, bundle: str, error: str) -> Report:
         rule=violation.rule,
         value=violation.value,
         problem=finding.problem,
-        fix=_fix(violation),
+        fix=_fix(violation, finding.op),
         source=finding.source,
         picture=draw(f"the operand of {finding.op}", violation.offending) if is_whole else None,
         element=finding.element,
@@ -113,16 +113,15 @@ def _needed_size(violation: Violation) -> int | None:
     return 1 + int(max([value, *(each for each in others if each not in fixes.MARKERS)]))
 
 
-def _fix(violation: Violation) -> str | None:
+def _fix(violation: Violation, op: str) -> str | None:
     value = violation.value
     if isinstance(value, str):
         return fixes.NONFINITE
     if violation.size is None or not isinstance(value, int):
         return violation.fix
-    is_label = violation.rule == "label_out_of_range"
     needed = _needed_size(violation) or violation.size
     can_ignore = violation.ignored == fixes.DEFAULT_IGNORE_INDEX
-    return fixes.out_of_range(value, violation.size, needed, is_label=is_label, can_ignore=can_ignore)
+    return fixes.out_of_range(violation.rule, op, value, violation.size, needed, can_ignore=can_ignore)
 
 
 def _explains(violation: Violation, witness: Witness, cause: Cause) -> bool:

@@ -39,6 +39,10 @@ def is_higher_order(op: Op) -> "TypeIs[HigherOrderOperator]":
     return isinstance(op, HigherOrderOperator)
 
 
+def is_embedding(name: str | None) -> bool:
+    return "embedding" in str(name)
+
+
 def is_view(op: Op) -> bool:
     return not is_higher_order(op) and (op.is_view or torch.Tag.inplace_view in op.tags)
 

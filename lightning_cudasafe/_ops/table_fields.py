@@ -14,10 +14,6 @@ from .rules.checks import first_violation
 _MOST_COLUMNS = 0.75
 
 
-def is_embedding(op: str | None) -> bool:
-    return "embedding" in str(op)
-
-
 def operands_with_range(op: str, arguments: Arguments, value: float, valid: ValidRange) -> list[Tensor]:
     """Return the operands of a call that must lie in the range `valid`, found by putting the bad `value` into each."""
     found = []

@@ -21,7 +21,8 @@ def test_rule_names_the_value_its_valid_range_and_its_sample(name, gpu, tmp_path
     ("name", "words"),
     [
         ("nll_loss", "ignore_index=255"),
-        ("embedding", "what they index needs"),
+        ("embedding", "the embedding table needs"),
+        ("gather", "the indexed tensor needs"),
         ("one_hot", "Raise num_classes"),
     ],
 )

@@ -1,5 +1,7 @@
 """The usual fix for each broken rule. The advice for an index or a label depends on the evidence."""
 
+from ..ops import is_embedding
+
 DEFAULT_IGNORE_INDEX = -100
 MARKERS = (255, -1, DEFAULT_IGNORE_INDEX)  # labels that usually mean "unlabelled"
 
@@ -41,15 +43,26 @@ UNDEFINED = {
 }
 
 
-def out_of_range(value: int, size: int, needed: int, *, is_label: bool, can_ignore: bool) -> str:
+def too_small(rule: str, op: str | None) -> tuple[str, str]:
+    """Return the words for what a label or an index picks from, and for the unit of its size."""
+    if rule == "label_out_of_range":
+        return "the head", "outputs"
+    if is_embedding(op):
+        return "the embedding table", "rows"
+    if "one_hot" in str(op):
+        return "one_hot", "classes"
+    return "the indexed tensor", "entries"
+
+
+def out_of_range(rule: str, op: str, value: int, size: int, needed: int, *, can_ignore: bool) -> str:
     """Advise on a bad index or label when only this batch is known. Its values would fit the size `needed`."""
     otherwise = "If not, correct the data or the code that computes it."
-    if is_label and value in MARKERS and can_ignore:
+    if rule == "label_out_of_range" and value in MARKERS and can_ignore:
         return f"{value} usually means 'unlabelled'. If so, pass ignore_index={value} to the loss. {otherwise}"
     if value < 0:
         return f"If {value} marks padding or a missing value, map it to a valid one and mask the result."
-    needs = f"the model needs {needed} outputs" if is_label else f"what it indexes needs {needed} entries"
-    return f"If such values are real, {needs} or more, and has {size}. {otherwise}"
+    target, unit = too_small(rule, op)
+    return f"If such values are real, {target} needs {needed} {unit} or more, and has {size}. {otherwise}"
 
 
 def bce_target(value: float) -> str:
