@@ -23,6 +23,7 @@ from torch.jit import _serialization
 from torch.utils._pytree import tree_map_only
 
 from .._util.bugs import passes_on
+from .._util.denials import note_denial
 from .._util.errors import leak
 from .._util.shape_only_tensors import shape_only_tensor
 from . import tensorfile
@@ -136,9 +137,6 @@ def _with_tensors(outline: Any, path: str, stored: dict[str, Tensor]) -> object:
     return stored[path].clone() if path in stored else outline
 
 
-used_placeholders: list[str] = []  # the kinds that were asked for, since the code that asks may catch the error
-
-
 class PlaceholderUsed(Exception):
     """The step needs something that was not saved."""
 
@@ -160,7 +158,7 @@ class Placeholder:
 
     @passes_on
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        used_placeholders.append(self._kind)
+        note_denial(f"its {self._kind} could not be saved")
         raise PlaceholderUsed(f"the step uses a {self._kind}, which could not be saved")
 
     __call__ = __getitem__ = __iter__ = __next__ = _refuse

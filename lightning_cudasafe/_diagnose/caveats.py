@@ -27,7 +27,7 @@ _OF_THE_SETUP = {*_MISSING, "no_optimizer_state", "shapes_only", "integer_divisi
 
 def caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> list[Caveat]:
     is_open = not (finding and finding.conclusion.confirmed and finding.holds_the_value)
-    may_be_altered = any(name.endswith("batch_start") for name in attempt.outcome.hooks.skipped)
+    may_be_altered = "batch" in attempt.outcome.hooks.missing_altering_hooks.values()
     harmless = _OF_THE_TRIAL - {"hooks"} if may_be_altered else _OF_THE_TRIAL
     dropped = set() if is_open else harmless
     found = [(code, message) for code, message in _caveats(trials, attempt, finding) if code not in dropped]
@@ -67,7 +67,7 @@ def _caveats(trials: Trials, attempt: Attempt, finding: Finding | None) -> Itera
     if outcome.divided_by_zero:
         yield "integer_division", "An integer was divided by zero. A device lets that pass, so the replay did too."
     unsaved = [name for name in snapshot.placeholders if name != "Trainer"]  # the replay has its own
-    if unsaved and attempt.result is not Result.REPRODUCED:  # a step that had used one would have stopped there
+    if unsaved and attempt.result is not Result.REPRODUCED:  # else any use of one has a caveat of its own
         yield "placeholders", f"Not saved, and replaced by placeholders: {listed(unsaved)}."
     if setup.world_size > 1:
         others = "without the others' gradients. What it gathers or sums is copies of its own tensors"

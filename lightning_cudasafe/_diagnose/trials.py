@@ -93,7 +93,7 @@ class Trials:
             return False
         site = failure.site
         is_same_place = (fault.serial, fault.module, fault.source) == (failure.serial, site.module, site.source)
-        return is_same_place and site.op in fault.op.split() and fault.violation.problem == failure.problem
+        return is_same_place and site.op in fault.op.split() and failure.has_problem_of(fault.violation)
 
     def run(self, trial: Trial, purpose: str, share_of_time: float = 1) -> Outcome:
         if self._is_paused:

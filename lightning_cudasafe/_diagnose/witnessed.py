@@ -96,10 +96,12 @@ def _agrees(report: Report, fault: WitnessedFault, step: Step | None) -> bool:
         is_same_line = report.in_backward
     if is_same_op + is_same_line + is_same_module < 2:
         return False
-    is_copied = report.is_copied and isinstance(report.value, int)
-    if not is_copied or fault.reduction is not None:
+    if not (report.is_copied and isinstance(report.value, int)):
         return True
-    bad = fault.violation.operand[fault.violation.offending]
+    operand = fault.violation.operand
+    if fault.reduction is not None:  # only its extremes are known
+        return report.value != fault.ignored and bool(operand.min() <= report.value <= operand.max())
+    bad = operand[fault.violation.offending]
     return holds(bad, bad.new_tensor([report.value]))
 
 

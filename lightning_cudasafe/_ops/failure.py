@@ -36,6 +36,8 @@ class Failure:
     ignored: int | None = None
     also_holds: tuple[int, ...] = ()
     valid: ValidRange | None = None
+    bad_elements: int = 0
+    elements: int = 0  # of the operand
     is_token_table: bool = False
     layers: tuple[str, ...] = ()  # the model's other layers that have `size` rows or outputs
     token: str | None = None  # the value, as the module's tokenizer reads it
@@ -55,7 +57,16 @@ class Failure:
             ignored=violation.ignored,
             also_holds=violation.also_holds,
             valid=violation.valid,
+            bad_elements=int(violation.offending.sum()),
+            elements=violation.operand.numel(),
         )
+
+    def has_problem_of(self, violation: Violation) -> bool:
+        """Whether the same value breaks the same bounds in as many elements. Two ops may word that differently."""
+        if self.valid is None:
+            return self.problem == violation.problem
+        theirs = violation.value, violation.valid, int(violation.offending.sum()), violation.operand.numel()
+        return (self.value, self.valid, self.bad_elements, self.elements) == theirs
 
     @property
     def is_nonfinite(self) -> bool:

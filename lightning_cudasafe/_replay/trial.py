@@ -33,6 +33,7 @@ from .._record.snapshots.state import named_state
 from .._report.model import TensorSummary
 from .._util import rng
 from .._util.bugs import is_our_bug
+from .._util.denials import noting_denials
 from .._util.device import Device
 from .._util.errors import frames_of, headline, leak, users_line
 from .._util.flags import apply_flags
@@ -283,9 +284,11 @@ class Replayer:
                 before = _host_generators() if info is trial.steps[-1] or tape else None
                 if tape is not None and info.serial in taped:
                     tape.begin_step(info.serial, leaves_of(batch))
-                revive.used_placeholders.clear()
                 try:
-                    with tracer.watching(info.serial, tape if info.serial in taped else None):
+                    with (
+                        noting_denials() as denials,
+                        tracer.watching(info.serial, tape if info.serial in taped else None),
+                    ):
                         runner.run(info, batch)
                 except Unknown as unknown:
                     outcome.unknown = outcome.unknown or _in_words(unknown)
@@ -295,8 +298,8 @@ class Replayer:
                     if not (trial.passes_missing_kernels and kernels.imitates_device and lacks_kernel(error, True)):
                         raise
                     outcome.missing_kernel = TrialError.of(error)
-                for kind in revive.used_placeholders:  # the step has caught the error, and gone on without it
-                    outcome.hooks.leave_out(f"The step's use of a {kind}", "batch", "it could not be saved")
+                if denials:  # the step may have caught the error, and gone another way than in the run
+                    outcome.hooks.leave_out("A part of the step", "batch", denials[0])
                 if tracer.caught is not None or (trial.further_batches and tracer.silent):
                     break
                 if outcome.poisoned_at is None and info is not trial.steps[-1] and _nonfinite(runner) - nonfinite:

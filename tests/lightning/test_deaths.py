@@ -184,6 +184,19 @@ def test_a_value_that_the_device_ignored_is_not_taken_for_the_one_that_the_witne
     assert (report.value, report.culprit.dataset_indices) == (-1, [45])
 
 
+def test_nor_if_the_witness_saw_only_the_extremes_of_a_large_operand(gpu, tmp_path):
+    class Segments(Classifier):
+        def loss(self, batch):
+            logits = self.net(batch[0])[..., None].expand(-1, -1, batch[1].shape[1])
+            return nn.functional.cross_entropy(logits, batch[1], ignore_index=255 if self.on_gpu else -1)
+
+    masks = torch.zeros(16, 2**14, dtype=torch.long)
+    masks[11, 0], masks[13, 0] = 255, -1
+    data = DataLoader(list(zip(torch.ones(16, 6), masks, strict=True)), 8)
+    report = replay_without_a_gpu(crash(tmp_path, gpu, Segments(), data))
+    assert (report.value, report.culprit.dataset_indices) == (-1, [13])
+
+
 def test_the_witness_does_not_vouch_for_a_later_sample_that_only_the_cpu_rejects(gpu, tmp_path):
     data = labelled(bad=[43])
     data.tensors[1][45] = -1

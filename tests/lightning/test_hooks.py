@@ -267,6 +267,39 @@ def test_nobody_is_accused_when_a_guard_catches_its_own_failure_to_run(tmp_path,
     assert "hooks" in [caveat.code for caveat in report.caveats]
 
 
+class AsksACommand(Classifier):
+    def training_step(self, batch, batch_idx):
+        with suppress(Exception):
+            marker = int(subprocess.check_output(["expr", "250", "+", "5"]))
+            batch[1].masked_fill_(batch[1] == marker, -100)
+        return self.loss(batch)
+
+
+def test_nobody_is_accused_when_the_step_goes_on_without_what_the_replay_refused(tmp_path):
+    report = replay(crash(tmp_path, "cpu", AsksACommand(), with_a_harmless_255()))
+    assert (report.verdict, report.culprit) == ("reproduced", None)
+    assert any("may not run `expr`" in caveat.message for caveat in report.caveats)
+
+
+def test_but_the_only_record_that_could_end_the_run_is_still_proved(tmp_path, device):
+    assert_proves(replay(crash(tmp_path, device, AsksACommand(), loader(bad=[BAD]))))
+
+
+class Positions(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(4, 2)
+
+    def training_step(self, batch, batch_idx):
+        return self.table(torch.arange(batch[0].shape[1], device=self.device)).sum()
+
+
+def test_a_callback_that_cannot_run_does_not_hide_a_witnessed_fault_of_no_record(tmp_path, gpu):
+    report = replay(crash(tmp_path, gpu, Positions(), loader(), callbacks=[CannotRun(len)]))
+    assert (report.blame, accused(report)) == ("shape", None)
+    assert "too long" in report.fix
+
+
 class TwoTables(Classifier):
     def __init__(self, is_shared):
         super().__init__()

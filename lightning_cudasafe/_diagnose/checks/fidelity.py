@@ -15,29 +15,52 @@ def altering_hooks_ran(case: Case, finding: Finding) -> CheckResult:
 
     A hook that masks labels or zeroes gradients makes samples harmless which fail without it.
     """
-    origin = case.trace.origin
-    suspect = finding.suspect
-    is_earlier = (
-        finding.culprit is not None and suspect is not None and suspect.batch.info.serial != case.failure.serial
-    )
-    has_bad_weights = case.outcome.poisoned_at is not None and not finding.holds_the_value
-    through_gradients = is_earlier or has_bad_weights or (origin is not None and origin.site.backward)
-    matters = {"batch": True, "values": not finding.holds_the_value, "gradients": through_gradients}
-    missing = [name for name, kind in case.outcome.hooks.missing_altering_hooks.items() if matters[kind]]
-    if not (missing and finding.conclusion.blame):
+    missing = _missing_hooks_that_matter(case, finding)
+    if not (missing and finding.conclusion.blame) or _witness_bears_out(case, finding):
         return PASSED
-    nobody = failed(None, f"Nobody is accused: {listed(missing, 3)} did not run in the replay, and may prevent this.")
-    # No hook has prevented what the run died of. That says nothing if the step fails without the accused samples too.
-    if suspect is None or suspect.proof is None or suspect.proof.then or finding.accomplices:
-        return nobody
-    is_only_one = len(suspect.accused) == 1
-    if case.trials.was_witnessed(case.failure) and (is_only_one or suspect.are_all_in_the_operand):
-        return PASSED
-    if not (is_only_one and _may_have_ended_the_run(case) and (finding.holds_the_value or through_gradients)):
-        return nobody
+    is_only_one = finding.suspect is not None and _is_proved_alone(finding) and len(finding.suspect.accused) == 1
+    is_traced = finding.holds_the_value or _came_through_gradients(case, finding)
+    if not (is_only_one and is_traced and _may_have_ended_the_run(case)):
+        return failed(None, f"Nobody is accused: {listed(missing, 3)} did not run in the replay, and may prevent this.")
     if case.trials.manifest.cause.device_died:  # its error does not say what failed
         return unknown(f"But {listed(missing, 3)} did not run in the replay, and may prevent this.")
-    return PASSED
+    return PASSED  # no hook has prevented what the run died of
+
+
+def _missing_hooks_that_matter(case: Case, finding: Finding) -> list[str]:
+    blames_bad_weights = finding.conclusion.blame in ("model", "state") and case.outcome.poisoned_at is not None
+    matters = {
+        "batch": True,
+        "values": not finding.holds_the_value,
+        "gradients": blames_bad_weights or _came_through_gradients(case, finding),
+    }
+    return [name for name, kind in case.outcome.hooks.missing_altering_hooks.items() if matters[kind]]
+
+
+def _came_through_gradients(case: Case, finding: Finding) -> bool:
+    origin = case.trace.origin
+    return _names_an_earlier_step(case, finding) or (origin is not None and origin.site.backward)
+
+
+def _names_an_earlier_step(case: Case, finding: Finding) -> bool:
+    suspect = finding.suspect
+    return finding.culprit is not None and suspect is not None and suspect.batch.info.serial != case.failure.serial
+
+
+def _is_proved_alone(finding: Finding) -> bool:
+    """Whether the step passes without the accused samples. If not, the run may have died of something else."""
+    proof = finding.suspect and finding.suspect.proof
+    return proof is not None and not proof.then and not finding.accomplices
+
+
+def _witness_bears_out(case: Case, finding: Finding) -> bool:
+    """Whether the run, with all its hooks, was seen to fail in the same way, and by each sample that is named."""
+    if not case.trials.was_witnessed(case.failure):
+        return False
+    suspect = finding.suspect
+    if suspect is None or not finding.names_samples:
+        return not _names_an_earlier_step(case, finding)
+    return _is_proved_alone(finding) and (len(suspect.accused) == 1 or suspect.are_all_in_the_operand)
 
 
 def _may_have_ended_the_run(case: Case) -> bool:

@@ -6,10 +6,9 @@ from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ..._bundle.revive import used_placeholders
-from ..._replay.guard import refusals
 from ..._replay.runner import HookLog
 from ..._util.bugs import passes_on
+from ..._util.denials import noting_denials
 from ..._util.errors import headline
 from ..._util.patches import Patches
 from ..._util.shape_only_tensors import Unknown
@@ -62,10 +61,9 @@ class UserHooks:
     @passes_on
     def run_if_it_can(self, name: str, hook: Callable[[], object]) -> None:
         before = self.log.running
-        earlier_uses = len(used_placeholders)
-        earlier_refusals = len(refusals.so_far)
         try:
-            self.named(name, hook)
+            with noting_denials() as denials:
+                self.named(name, hook)
         except (Exception, SystemExit, KeyboardInterrupt, Unknown) as error:
             if self.log.is_the_runs(error):
                 raise
@@ -73,11 +71,8 @@ class UserHooks:
             self.log.skipped.setdefault(name, headline(error))
             if isinstance(error, Unknown):
                 self.log.unknown = self.log.unknown or f"in {name}, {error}"
-        # A hook that catches such an error has not done its work either.
-        unsaved = [f"its {kind} could not be saved" for kind in used_placeholders[earlier_uses:]]
-        del used_placeholders[earlier_uses:]
-        for reason in (*unsaved, *refusals.so_far[earlier_refusals:]):
-            self.log.skipped.setdefault(name, reason)
+        if denials:  # a hook that has caught the error has not done its work either
+            self.log.skipped.setdefault(name, denials[0])
 
 
 @cache

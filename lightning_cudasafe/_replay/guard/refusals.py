@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from ..._report.model import Source
 from ..._util.bugs import passes_on
+from ..._util.denials import note_denial
 from ..._util.errors import Refused, frames_of, headline, users_line
 
 # How native code words Landlock's refusal, how sqlite words ours, and what a server says if the run still has its port.
@@ -18,6 +19,7 @@ in_imports: list[str] = []  # the refusals that left a module imported only in p
 
 def note(action: str) -> None:
     so_far.append(f"a replay may not {action}{at_line(users_line(traceback.walk_stack(sys._getframe())))}")
+    note_denial(so_far[-1])
 
 
 @passes_on

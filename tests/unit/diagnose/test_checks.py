@@ -156,6 +156,15 @@ def test_the_model_is_not_blamed_for_weights_that_a_missing_hook_may_have_kept_f
     assert named(FakeRun(AT_STEP_3, drifts, outcome={"poisoned_at": 2, "hooks": hooks}).judged())[0] is None
 
 
+def test_a_cached_infinity_does_not_make_a_gradient_hook_matter_to_a_sample():
+    hooks = HookLog(skipped={"Clips.step": ""}, altering_hooks={"Clips.step": "gradients"})
+    assert named(FakeRun(BAD, computes, outcome={"poisoned_at": 2, "hooks": hooks}).judged()) == ("sample", [13], True)
+
+
+def test_nor_does_it_excuse_a_missing_hook_that_may_change_the_batch():
+    assert named(FakeRun(BAD, computes, outcome={"poisoned_at": 2, "hooks": HOOK}).judged()) == (None, None, None)
+
+
 def test_a_missing_hook_may_have_changed_what_a_value_is_computed_from():
     assert named(FakeRun(BAD, computes, outcome={"hooks": HOOK}).judged()) == (None, None, None)
 
