@@ -87,13 +87,13 @@ class Trials:
         return find_fault(self.manifest.cause, self.manifest.setup)
 
     def was_witnessed(self, failure: Failure) -> bool:
-        """Whether the run itself was seen to fail in that very place, with that value in as many elements."""
+        """Whether the run itself was seen to fail in that very place, and in the same way."""
         fault = self._witnessed
         if fault is None or self.has_fresh_model:
             return False
         site = failure.site
         is_same_place = (fault.serial, fault.module, fault.source) == (failure.serial, site.module, site.source)
-        return is_same_place and site.op in fault.op.split() and failure.has_problem_of(fault.violation)
+        return is_same_place and site.op in fault.op.split() and fault.has_problem_of(failure)
 
     def run(self, trial: Trial, purpose: str, share_of_time: float = 1) -> Outcome:
         if self._is_paused:

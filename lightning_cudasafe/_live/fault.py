@@ -11,6 +11,7 @@ from torch import Tensor
 from .._bundle.device_errors import DeviceErrorKind
 from .._bundle.manifest import Cause, Setup
 from .._bundle.witnesses import Witness, WitnessedTensor, WitnessLog
+from .._ops.failure import Failure
 from .._ops.ops import Arguments
 from .._ops.rules import fixes
 from .._ops.rules.checks import Violation, first_violation
@@ -56,6 +57,18 @@ class WitnessedFault:
         if self.reduction is not None or self.violation.value is None or not offending.dim():
             return None
         return list(offending.nonzero()[0].tolist())
+
+    def has_problem_of(self, failure: Failure) -> bool:
+        """Whether a replay's operand breaks the same bounds in the same way. Two ops may word that differently."""
+        violation = self.violation
+        if violation.valid != failure.valid:
+            return False
+        if self.reduction is not None:
+            return (self.size, tuple(self.reduction.tolist())) == (failure.elements, failure.reduction)
+        if violation.valid is None:
+            return violation.problem == failure.problem
+        seen = violation.value, int(violation.offending.sum()), violation.operand.numel()
+        return seen == (failure.value, failure.bad_elements, failure.elements)
 
 
 def find_fault(cause: Cause, setup: Setup) -> WitnessedFault | None:

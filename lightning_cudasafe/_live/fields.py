@@ -13,10 +13,10 @@ from .._bundle import tensorfile
 from .._bundle.containers import ROOT, is_within
 from .._bundle.manifest import BARE, Feed, Manifest, StepInfo
 from .._ops.layout import is_equal
+from .._ops.reduction import reduced
 from .._ops.table_fields import as_fields
 from .._report.model import BatchField
 from .fault import WitnessedFault, operands_like, unexpanded
-from .reduction import reduced
 
 _MOST_DIMS = 4  # that are tried in every order
 _MOST_COLUMNS = 8

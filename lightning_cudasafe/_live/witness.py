@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from .._bundle.witnesses import WitnessLog
 from .._ops.ops import MASK_DTYPES, Arguments
+from .._ops.reduction import reduced
 from .._ops.rules.operands import OPERANDS, Operands
 from . import ring
 from .budget import TimeBudget
 from .callers import Callers
-from .reduction import reduced
 
 _LARGEST_OPERAND = 2**18  # bytes. A larger one is reduced
 _BYTES_IN_A_STEP = 3 * 2**20  # after which all but the smallest are reduced

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from .._bundle.device_errors import DeviceErrorKind
 from .._report.model import Picture, TensorSummary, ValidRange, Value
+from .reduction import reduced
 from .rules.checks import Violation
 from .sites import Site
 
@@ -38,12 +39,15 @@ class Failure:
     valid: ValidRange | None = None
     bad_elements: int = 0
     elements: int = 0  # of the operand
+    reduction: tuple[int, ...] | None = None  # of an operand of indices or labels, as the witness keeps a large one
     is_token_table: bool = False
     layers: tuple[str, ...] = ()  # the model's other layers that have `size` rows or outputs
     token: str | None = None  # the value, as the module's tokenizer reads it
 
     @classmethod
     def of(cls, violation: Violation, serial: int, site: Site) -> "Failure":
+        operand = violation.operand
+        is_reducible = violation.size is not None and not operand.is_floating_point()
         return cls(
             serial,
             site,
@@ -58,15 +62,9 @@ class Failure:
             also_holds=violation.also_holds,
             valid=violation.valid,
             bad_elements=int(violation.offending.sum()),
-            elements=violation.operand.numel(),
+            elements=operand.numel(),
+            reduction=tuple(reduced(operand, violation.ignored, by_row=False).tolist()) if is_reducible else None,
         )
-
-    def has_problem_of(self, violation: Violation) -> bool:
-        """Whether the same value breaks the same bounds in as many elements. Two ops may word that differently."""
-        if self.valid is None:
-            return self.problem == violation.problem
-        theirs = violation.value, violation.valid, int(violation.offending.sum()), violation.operand.numel()
-        return (self.value, self.valid, self.bad_elements, self.elements) == theirs
 
     @property
     def is_nonfinite(self) -> bool:

@@ -210,6 +210,29 @@ def test_nor_for_several_records_that_the_witness_has_seen(tmp_path, gpu):
     assert (accused(report), report.culprit.confirmed) == ([18, BAD], True)
 
 
+class Segments(Classifier):
+    def loss(self, batch):
+        return F.cross_entropy(self.net(batch[0])[..., None].expand(-1, -1, batch[1].shape[1]), batch[1])
+
+
+def large_masks(values):
+    """The witness keeps only the extremes and the sum of a batch of these."""
+    masks = torch.zeros(16, 2**14, dtype=torch.long)
+    for index, value in values.items():
+        masks[index, 0] = value
+    return DataLoader(list(zip(torch.ones(16, 6), masks, strict=True)), 8)
+
+
+def test_nor_for_a_record_in_a_large_operand(tmp_path, gpu):
+    assert_proves(replay(crash(tmp_path, gpu, Segments(), large_masks({13: 9}), callbacks=[CannotRun(len)])), 13)
+
+
+def test_a_large_operand_does_not_vouch_for_a_record_that_a_guard_has_masked(tmp_path, gpu):
+    masks = CannotRun(lambda labels: labels.masked_fill_(labels == 7, -100))
+    report = replay(crash(tmp_path, gpu, Segments(), large_masks({11: 7, 13: 9}), callbacks=[masks]))
+    assert accused(report) in ([13], None)
+
+
 def mask_in_numpy(labels):
     np.putmask(labels.numpy(), labels.numpy() == 255, -100)
 

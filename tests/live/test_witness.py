@@ -19,10 +19,11 @@ from torch import nn
 
 from lightning_cudasafe import OperandError, strict
 from lightning_cudasafe._bundle.manifest import NO_STEP
-from lightning_cudasafe._live import budget, reduction, threads
+from lightning_cudasafe._live import budget, threads
 from lightning_cudasafe._live.fault import find_fault
 from lightning_cudasafe._live.kernels import witnessing
 from lightning_cudasafe._live.names import ModuleNames
+from lightning_cudasafe._ops import reduction
 from lightning_cudasafe._record.crash import cause_of
 
 SETUP = SimpleNamespace(device_type="cuda", flags={}, gpu={})

@@ -49,7 +49,7 @@ def _names_an_earlier_step(case: Case, finding: Finding) -> bool:
 
 def _is_proved_alone(finding: Finding) -> bool:
     """Whether the step passes without the accused samples. If not, the run may have died of something else."""
-    proof = finding.suspect and finding.suspect.proof
+    proof = finding.suspect.proof if finding.suspect else None
     return proof is not None and not proof.then and not finding.accomplices
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from lightning_cudasafe._live.fault import WitnessedFault
 from lightning_cudasafe._live.fields import offending_in
-from lightning_cudasafe._live.reduction import reduced
+from lightning_cudasafe._ops.reduction import reduced
 from lightning_cudasafe._ops.rules.checks import first_violation
 
 FIELD = torch.randint(0, 50, (6, 5, 4), generator=torch.Generator().manual_seed(0))
