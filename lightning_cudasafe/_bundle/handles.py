@@ -23,16 +23,14 @@ _MADE_ANEW: dict[str, object] = {
     "multiprocessing.synchronize.Event": threading.Event,
 }
 _Cached = type(functools.cache(int))
-_MUTED = {
-    "threading.Thread",
-    "multiprocessing.process.BaseProcess",
+_MUTED = {"threading.Thread", "multiprocessing.process.BaseProcess", "_csv.writer"}
+_DISCONNECTED = {
     "multiprocessing.connection.Connection",
     "multiprocessing.managers.BaseProxy",  # it would connect to the run's manager
     "subprocess.Popen",
     "socket.socket",
     "sqlite3.Connection",
     "sqlite3.Cursor",
-    "_csv.writer",
 }
 
 
@@ -45,6 +43,8 @@ def reduce_handle(value: Any) -> Reduction | None:
             return _MADE_ANEW[name], ()
     if not _MUTED.isdisjoint(names):
         return revive.Muted, (kind.__name__,)
+    if not _DISCONNECTED.isdisjoint(names):
+        return revive.Disconnected, (kind.__name__,)
     if kind is queue.Queue:  # it comes back empty, since a replay has no consumer and a full queue would block
         return queue.Queue, ()
     if kind is _Cached and (value.__module__ in ("__main__", "__mp_main__") or "<locals>" in value.__qualname__):

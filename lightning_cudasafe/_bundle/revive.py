@@ -202,6 +202,16 @@ class Muted(Placeholder):
         return self
 
 
+class Disconnected(Muted):
+    """Stands for a connection or a process. Its answers are missing, so the step may go another way than in the run."""
+
+    def _accept(self, *args: object, **kwargs: object) -> Any:
+        note_denial(f"its {self._kind} is not connected in a replay")
+        return self
+
+    __call__ = __getitem__ = __setitem__ = _accept
+
+
 class Idle(Muted):
     """A stream, an event or a call that has nothing to do on the CPU."""
 

@@ -107,6 +107,8 @@ def _with_whose_size(fix: str, failure: Failure, finding: Finding) -> str:
     if failure.layers:
         which = "Other layers" if is_embedding(failure.site.op) else "Layers"
         fix += f" {which} of size {failure.size}: {listed(list(map(repr, failure.layers)), 4)}."
+    elif failure.rule == "label_out_of_range" and failure.has_no_such_weight:
+        fix += f" But no weight has a dim of {failure.size}, so see whether the logits are sliced or transposed."
     if is_embedding(failure.site.op) and finding.trace is None and finding.lead and finding.lead.mask.dim() > 1:
         return f"{fix} If the model also predicts these ids, enlarge its head too."  # only a replay knows its layers
     if is_embedding(failure.site.op) or finding.lead is None:

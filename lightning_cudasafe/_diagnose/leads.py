@@ -16,7 +16,7 @@ from .._bundle import tensorfile
 from .._bundle.containers import is_within
 from .._bundle.manifest import BARE, CAUGHT, Feed, Manifest, StepInfo, read_manifest
 from .._report.model import Lead
-from .._report.wording import counted, number
+from .._report.wording import counted, listed, number
 
 _HEALTHY_STEPS = 40
 _SUSPECTS = 16
@@ -145,7 +145,7 @@ def _lead(info: StepInfo, name: str, where: Tensor, words: str, row: int | None 
     if samples:
         place = f" in {index_in_words(feed, samples[0])}" if feed and indices else f" in sample {samples[0]}"
         if len(samples) > 1:
-            place += f" and {len(samples) - 1} more"
+            place += f", and unusual in {listed((indices or samples)[1:], 3)} too"
     return Lead(info.step, name, samples, indices, f"{name} {words}{place}.")
 
 

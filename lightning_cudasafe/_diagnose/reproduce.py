@@ -211,10 +211,10 @@ def shortest(trials: Trials, trial: Trial, failure: Failure) -> Trial:
 def checked_on_device(trials: Trials, trial: Trial, outcome: Outcome) -> Attempt:
     """Repeat the trial on the device if the step asked where it runs, since the CPU may take another branch.
 
-    That is needless if the witness has already seen the device fail in the same way.
+    That is needless if the witness has already seen the same model fail in the same way on the device.
     """
     failure = outcome.failure
-    if not outcome.asked_for_cuda or failure is None or trials.was_witnessed(failure):
+    if not outcome.asked_for_cuda or failure is None or (trials.was_witnessed(failure) and not trials.has_fresh_model):
         return Attempt(Result.REPRODUCED, trial, outcome)
     there = Outcome(trial_error=TrialError(TrialErrorKind.LATE))
     with suppress(Stopped):

@@ -83,13 +83,13 @@ class Trials:
         return self._deadline - time.monotonic()
 
     @cached_property
-    def _witnessed(self) -> WitnessedFault | None:
+    def witnessed(self) -> WitnessedFault | None:
         return find_fault(self.manifest.cause, self.manifest.setup)
 
     def was_witnessed(self, failure: Failure) -> bool:
         """Whether the run itself was seen to fail in that very place, and in the same way."""
-        fault = self._witnessed
-        if fault is None or self.has_fresh_model:
+        fault = self.witnessed
+        if fault is None:
             return False
         site = failure.site
         is_same_place = (fault.serial, fault.module, fault.source) == (failure.serial, site.module, site.source)

@@ -47,7 +47,8 @@ def with_witness(
     if fault is None:
         return report if report.verdict in _FOUND else _unwitnessed(report, manifest)
     step = next((info.step for info in manifest.steps if info.serial == fault.serial), None)
-    if report.verdict in _FOUND and _agrees(report, fault, step):
+    is_doubted = report.blame is None and any(caveat.code == "hooks" for caveat in report.caveats)
+    if report.verdict in _FOUND and not is_doubted and _agrees(report, fault, step):
         return report
     kept = ("surfaced_step", "suspects", "device_error", "error_code", "caveats", "leads", "advice")
     seen = replace(report_of(fault, report.bundle, report.error), step=step, **{n: getattr(report, n) for n in kept})
@@ -63,7 +64,9 @@ def with_witness(
         seen = replace(seen, divergence=report.divergence, fix=report.fix)
     if manifest.setup.loop == BARE:
         return replace(seen, advice=_next_steps(seen, failing, manifest))
-    if report.verdict in _FOUND:
+    if report.verdict in _FOUND and is_doubted:
+        replayed = "A replay had to leave out some of the run's code, so nobody is confirmed."
+    elif report.verdict in _FOUND:
         replayed = f"A replay failed elsewhere, at {report.op}: {report.problem}. So nobody is confirmed."
     else:
         replayed = report.explanation or ""
@@ -109,7 +112,7 @@ def _without_a_field(report: Report, fault: WitnessedFault, match: Match | None)
     size = fault.violation.size
     is_past_the_end = size is not None and isinstance(report.value, int) and report.value >= size
     if size and is_past_the_end and is_position_table(fault.module):
-        report = replace(report, fix=for_a_long_sequence(size, " to the longest sequence"))
+        report = replace(report, fix=for_a_long_sequence(size, " to the longest sequence plus that offset"))
     if fault.serial is None:
         reason = "No DataLoader gave the batch in the main thread, so no record can be named."
         return replace(report, explanation=f"{_SEEN} {reason}")

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._bundle.device_errors import DeviceErrorKind
 from .._bundle.manifest import Cause, Setup
 from .._bundle.witnesses import Witness, WitnessedTensor, WitnessLog
-from .._ops.failure import Failure
+from .._ops.failure import Failure, checksum_of_places
 from .._ops.ops import Arguments
 from .._ops.rules import fixes
 from .._ops.rules.checks import Violation, first_violation
@@ -67,8 +67,8 @@ class WitnessedFault:
             return (self.size, tuple(self.reduction.tolist())) == (failure.elements, failure.reduction)
         if violation.valid is None:
             return violation.problem == failure.problem
-        seen = violation.value, int(violation.offending.sum()), violation.operand.numel()
-        return seen == (failure.value, failure.bad_elements, failure.elements)
+        seen = violation.value, checksum_of_places(violation.offending), violation.operand.numel()
+        return seen == (failure.value, failure.bad_places, failure.elements)
 
 
 def find_fault(cause: Cause, setup: Setup) -> WitnessedFault | None:

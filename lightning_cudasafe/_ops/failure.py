@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from .._bundle.device_errors import DeviceErrorKind
 from .._report.model import Picture, TensorSummary, ValidRange, Value
 from .reduction import reduced
@@ -16,6 +18,10 @@ EXCEPTION = "exception"  # raised outside any op
 NAN_IN_COLLECTIVE = "nan_in_collective"  # a fault only under TORCH_NCCL_NAN_CHECK
 _CAST_NAN = (-(2**63), 2**63 - 1, -(2**31), 2**31 - 1)  # what a NaN or an infinity becomes as an integer
 ABOUT_VALUES = re.compile(r"out of (bounds|range)|ind(ex|ices)|between|negative|invalid(?! for)|nan", re.IGNORECASE)
+
+
+def checksum_of_places(mask: Tensor) -> int:
+    return hash(tuple(mask.flatten().nonzero().flatten().tolist()))  # integers hash alike in every process
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,12 @@ class Failure:
     ignored: int | None = None
     also_holds: tuple[int, ...] = ()
     valid: ValidRange | None = None
-    bad_elements: int = 0
+    bad_places: int = 0  # a checksum of where the bad elements are
     elements: int = 0  # of the operand
     reduction: tuple[int, ...] | None = None  # of an operand of indices or labels, as the witness keeps a large one
     is_token_table: bool = False
     layers: tuple[str, ...] = ()  # the model's other layers that have `size` rows or outputs
+    has_no_such_weight: bool = False  # a replay has found no weight with a dim of `size`
     token: str | None = None  # the value, as the module's tokenizer reads it
 
     @classmethod
@@ -61,7 +68,7 @@ class Failure:
             ignored=violation.ignored,
             also_holds=violation.also_holds,
             valid=violation.valid,
-            bad_elements=int(violation.offending.sum()),
+            bad_places=checksum_of_places(violation.offending),
             elements=operand.numel(),
             reduction=tuple(reduced(operand, violation.ignored, by_row=False).tolist()) if is_reducible else None,
         )

@@ -343,9 +343,11 @@ def _with_its_table(failure: Failure, runner: StepRunner) -> Failure:
     if not (isinstance(failure.value, int) and failure.size):
         return failure
     module = runner.state.module
+    weights = [each for each in (*module.parameters(), *module.buffers()) if not nn.parameter.is_lazy(each)]
     return replace(
         failure,
         layers=tuple(name for name in layers_of_size(module, failure.size) if name and name != failure.site.module),
+        has_no_such_weight=all(failure.size not in weight.shape for weight in weights),
         is_token_table=is_vocabulary(module, failure.size),
         token=decode(runner.owners, failure.value, failure.size),
     )

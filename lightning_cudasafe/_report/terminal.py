@@ -173,7 +173,8 @@ def _count(prevalence: Prevalence, report: Diagnosis) -> str:
     more = f" and {prevalence.records - _MOST_ROWS:,} more" if prevalence.records > _MOST_ROWS else ""
     which = f": dataset indices {listed(indices[:_MOST_ROWS])}{more}" if len(indices) > 1 else ""
     partial = "" if prevalence.complete else " There may be more."
-    how = ", assuming that each record reaches this op" if report.verdict == "witnessed" else ""
+    may_be_masked = report.verdict == "witnessed" or any(caveat.code == "hooks" for caveat in report.caveats)
+    how = ", assuming that each record reaches this op" if may_be_masked else ""
     return f"{share(prevalence)}{which}.{partial}" + (f" Checked: {where}{how}." if where else "")
 
 

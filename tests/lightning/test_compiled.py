@@ -51,7 +51,7 @@ def test_a_negative_index_is_the_fault_where_the_run_had_eager_kernels(gpu_or_cp
 def test_a_lead_gives_a_value_with_the_record_that_holds_it(tmp_path):
     bundle = bundle_of(tmp_path, "cpu", look_up, {25: -1, 29: 99})
     (lead,) = find_leads(bundle, read_manifest(bundle))
-    assert "is 99 in dataset index 29 and 1 more" in lead.message
+    assert "is 99 in dataset index 29, and unusual in 25 too" in lead.message
 
 
 def halve(values):

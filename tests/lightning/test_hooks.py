@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sqlite3
 import subprocess
 import threading
 from contextlib import suppress
@@ -290,22 +291,49 @@ def test_nobody_is_accused_when_a_guard_catches_its_own_failure_to_run(tmp_path,
     assert "hooks" in [caveat.code for caveat in report.caveats]
 
 
-class AsksACommand(Classifier):
+def from_a_commands_output(self):
+    return int(subprocess.check_output(["expr", "250", "+", "5"]))
+
+
+def from_an_exit_status(self):
+    return subprocess.run(["sh", "-c", "touch asked; exit 255"]).returncode or -100
+
+
+def from_a_database(self):
+    return int(self.base.execute("select 255").fetchone()[0])
+
+
+class Asks(Classifier):
+    def __init__(self, marker):
+        super().__init__()
+        self.marker, self.base = marker, sqlite3.connect(":memory:")
+
     def training_step(self, batch, batch_idx):
         with suppress(Exception):
-            marker = int(subprocess.check_output(["expr", "250", "+", "5"]))
-            batch[1].masked_fill_(batch[1] == marker, -100)
+            batch[1].masked_fill_(batch[1] == self.marker(self), -100)
         return self.loss(batch)
 
 
-def test_nobody_is_accused_when_the_step_goes_on_without_what_the_replay_refused(tmp_path):
-    report = replay(crash(tmp_path, "cpu", AsksACommand(), with_a_harmless_255()))
+@pytest.mark.parametrize("marker", [from_a_commands_output, from_an_exit_status, from_a_database])
+def test_nobody_is_accused_when_the_step_goes_on_without_an_answer(tmp_path, marker):
+    report = replay(crash(tmp_path, "cpu", Asks(marker), with_a_harmless_255()))
     assert (report.verdict, report.culprit) == ("reproduced", None)
-    assert any("may not run `expr`" in caveat.message for caveat in report.caveats)
+    assert "A part of the step" in report.explanation
+    assert f"is 255 in dataset index 18, and unusual in {BAD} too" in report.leads[0].message
 
 
 def test_but_the_only_record_that_could_end_the_run_is_still_proved(tmp_path, device):
-    assert_proves(replay(crash(tmp_path, device, AsksACommand(), loader(bad=[BAD]))))
+    assert_proves(replay(crash(tmp_path, device, Asks(from_an_exit_status), loader(bad=[BAD]))))
+
+
+def test_the_witness_does_not_vouch_for_the_same_value_in_another_place(tmp_path, gpu):
+    def swap(labels):
+        labels.copy_(torch.where(labels == 9, 0, torch.where(labels == 3, 9, labels)))
+
+    data = labelled(classes=3)
+    data.tensors[1][18], data.tensors[1][BAD] = 9, 3
+    report = replay(crash(tmp_path, gpu, Classifier(), DataLoader(data, 8), callbacks=[CannotRun(swap)]))
+    assert (report.verdict, report.element, accused(report)) == ("witnessed", [BAD % 8], None)
 
 
 class Positions(Classifier):

@@ -210,3 +210,13 @@ def test_a_nan_is_explained_by_what_its_op_was_given(make_nan, given, fix, tmp_p
     values[BAD] = 0
     report = replay(crash(tmp_path, "cpu", Computes(step), DataLoader(values, 8)))
     assert (accused(report), given in report.origin.given, fix in report.fix) == ([BAD], True, True), str(report)
+
+
+@pytest.mark.parametrize("outputs", [CLASSES, 20])
+def test_a_head_that_is_large_enough_is_not_simply_called_too_small(tmp_path, outputs):
+    class Slices(Classifier):
+        def loss(self, batch):
+            return F.cross_entropy(self.net(batch[0])[:, :CLASSES], batch[1])
+
+    report = replay(crash(tmp_path, "cpu", Slices(outputs), loader(bad=[BAD])))
+    assert ("sliced or transposed" in report.fix) == (outputs > CLASSES)

@@ -65,6 +65,8 @@ def _witness_bears_out(case: Case, finding: Finding) -> bool:
 
 def _may_have_ended_the_run(case: Case) -> bool:
     """Whether the failure is in the run's last step, and has the words of the run's exception if that was one."""
+    if case.trials.witnessed is not None:  # it would have borne the failure out
+        return False
     manifest = case.trials.manifest
     is_same_error = manifest.cause.kind != "exception" or case.failure.error == manifest.cause.headline
     return case.failure.serial == manifest.suspects[-1].serial and is_same_error

@@ -77,8 +77,7 @@ def _start(view: View, initialise: Function, /, *args: Any, **kwargs: Any) -> No
         with exempt():
             options["cwd"] = view.to_read(os.fsdecode(options.get("cwd") or os.curdir))
     else:
-        name = os.path.basename(words[0].partition(" ")[0])  # its arguments may hold a secret
-        refusals.note(f"run `{name}`", is_answer_read=options.get("stdout") == subprocess.PIPE)
+        refusals.note(f"run `{os.path.basename(words[0].partition(' ')[0])}`")  # its arguments may hold a secret
         is_fed = options.get("stdin") == subprocess.PIPE and os.name == "posix"
         options |= {"args": _DISCARDS_INPUT if is_fed else "exit 0", "shell": True}
         options |= {"executable": None, "cwd": None, "env": None}

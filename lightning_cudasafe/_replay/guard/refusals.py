@@ -17,11 +17,9 @@ so_far: list[str] = []  # a description of each refusal
 in_imports: list[str] = []  # the refusals that left a module imported only in part
 
 
-def note(action: str, *, is_answer_read: bool = True) -> None:
-    """Note a refusal. Going without an answer that the user's code reads may change what it computes."""
+def note(action: str) -> None:
     so_far.append(f"a replay may not {action}{at_line(users_line(traceback.walk_stack(sys._getframe())))}")
-    if is_answer_read:
-        note_denial(so_far[-1])
+    note_denial(so_far[-1])
 
 
 @passes_on
