@@ -41,7 +41,9 @@ class TestNames:
     `names-b245c0d` has every name that commit could save, those of its three callbacks too.
     """
 
-    @pytest.mark.parametrize("name", ["names-b245c0d", "names-streams", "names-handles", "names-plain"])
+    @pytest.mark.parametrize(
+        "name", ["names-b245c0d", "names-streams", "names-handles", "names-plain", "names-connection"]
+    )
     def test_it_gives_the_diagnosis_that_it_gave(self, name, tmp_path):
         folder = shutil.copytree(TESTS / "fixtures" / name, tmp_path / "bundle")
         then, now = load_bundle(folder).report, replay(folder)
