@@ -17,6 +17,7 @@ _NOT_ABOUT_VALUES = re.compile(
 )
 _COMPILER_FAILURES = ("BackendCompilerFailed", "InductorError", "InternalTorchDynamoError")
 _COMPILERS = ("torch._dynamo.", "torch._inductor.", "torch._functorch._aot_autograd.")  # they word errors their own way
+_KEEPS_COMPILER_OUT = "torch._dynamo.external_utils"  # its wrapper is around every `run.step`
 
 
 class NonfiniteLoss(RuntimeError):
@@ -61,6 +62,7 @@ def cause_of(
     else:
         kind = "exception"
     frames = errors.frames_of(error)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
     return Cause(
         kind=kind,
         type=type(error).__name__,
@@ -68,7 +70,7 @@ def cause_of(
         phase=phase,
         step=step,
         source=errors.users_line(frames),
-        compiled=any(frame.f_globals.get("__name__", "").startswith(_COMPILERS) for frame, _ in frames),
+        compiled=any(name.startswith(_COMPILERS) and name != _KEEPS_COMPILER_OUT for name in modules),
         device_error=errors.gist(sticky) if sticky else None,
         error_code=errors.error_code(sticky),
         in_loader=is_in_loader(error),

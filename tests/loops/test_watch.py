@@ -5,6 +5,7 @@ import copy
 import gc
 import itertools
 import json
+import os
 import sys
 import threading
 import weakref
@@ -494,3 +495,17 @@ def test_what_a_replay_would_lack_is_said_while_it_can_be_mended(said):
             optimizer.step()
     first, second = said()
     assert "optimizer steps outside" in first and "`noise`" in second
+
+
+def test_a_replay_that_fails_at_another_line_in_other_words_accuses_nobody():
+    model, optimizer, train_step = training("cpu")
+
+    def step(batch, home=os.getpid()):  # noqa: B008
+        if os.getpid() == home and batch[1].max() >= CLASSES:
+            raise IndexError("list index out of range")
+        return train_step(batch)
+
+    with crashes(), watch(model, optimizer) as watched:
+        for batch in watched.batches(loader(bad=[BAD])):
+            watched.step(step, batch)
+    assert (watched.report.verdict, watched.report.culprit) == ("different_failure", None)
